@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(wildcard pyx/*)
+
+.PHONY: build test lint
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+# $(VENV)/extra-NAME installs one extra of pyproject.toml without building again.
+$(VENV)/extra-%: pyproject.toml | $(VENV)/built
+	$(BIN)/python -c "import importlib.metadata as m; \
+	  print(*(r.partition(';')[0] for r in m.requires('ndnn') if r.endswith('extra == \"$*\"')), sep='\n')" > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	touch $@
+
+build: $(VENV)/built
+
+test: $(VENV)/built $(VENV)/extra-test
+	$(BIN)/pytest
+
+lint: $(VENV)/built $(VENV)/extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint pyx/*.pyx pyx/*.px[di]
+	$(BIN)/mypy

@@ -1,0 +1,39 @@
+"""Fast neural-network kernels on NumPy and CuPy arrays."""
+
+from . import models
+from ._block import ConvBN, ResNetBasicBlock, resnet_basic_block
+from ._block_training import resnet_basic_block_training
+from ._conv import Conv, conv
+from ._cpu.threads import get_num_threads, set_num_threads
+from ._fc import FC, fc, pad_weights
+from ._norm import affine_channel, batch_norm, batch_norm_training, instance_norm
+from ._paddle_pool import max_pool2d_with_index, pool2d, pool3d
+from ._pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FC",
+    "Conv",
+    "ConvBN",
+    "ResNetBasicBlock",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "affine_channel",
+    "avg_pool",
+    "batch_norm",
+    "batch_norm_training",
+    "conv",
+    "fc",
+    "get_num_threads",
+    "instance_norm",
+    "max_pool",
+    "max_pool2d_with_index",
+    "models",
+    "pad_weights",
+    "pool2d",
+    "pool3d",
+    "resnet_basic_block",
+    "resnet_basic_block_training",
+    "set_num_threads",
+]

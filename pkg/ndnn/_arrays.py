@@ -1,0 +1,169 @@
+"""Users' arrays on the way in and out: which device they are on, and what form kernels get them in."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from ._backend import FLOAT64, WIDE, Array, Backend, DType, Shape
+from ._cpu import CpuBackend
+
+CPU: Backend = CpuBackend()
+
+_DLPACK_HOST = (1, 3)  # plain and pinned
+_DLPACK_CUDA = (2, 13)  # plain and managed
+_NATIVE_FLOATS = {form: dtype for dtype in WIDE for form in (dtype, dtype.newbyteorder())}
+
+
+def _locate(name: str, value: Any) -> Backend | None:
+    """The back end of a tensor, or None for a list and the like."""
+    if isinstance(value, ndarray):
+        # Nobody has a masked array before numpy.ma is imported, which is slow.
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array; expected a plain one, such as {name}.filled(0)")
+        return CPU
+    if not hasattr(value, "__dlpack_device__"):
+        return None
+    if getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True):
+        raise TypeError(f"{name} needs gradients, which ndnn does not compute; pass {name}.detach()")
+    kind, index = value.__dlpack_device__()
+    if kind in _DLPACK_HOST:
+        return CPU
+    if kind in _DLPACK_CUDA:
+        from ._cuda import backend_for
+
+        return backend_for(index)
+    raise TypeError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or a CUDA GPU")
+
+
+def _numbers(name: str, array: Array) -> Array:
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{name} has type {array.dtype}; expected real numbers")
+    return array
+
+
+def adopt(backend: Backend, name: str, value: Any) -> Array:
+    """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has."""
+    if type(value) is ndarray and backend is CPU:
+        return _numbers(name, value)
+    home = _locate(name, value)
+    if home is None:
+        if value is None:
+            raise TypeError(f"{name} is None; expected an array")
+        try:
+            array = _numbers(name, np.asarray(value))
+        except ValueError as error:
+            raise ValueError(f"{name} is not a regular array: {error}") from None
+        return backend.upload(CPU.dense(array, array.dtype.newbyteorder("=")))
+    if home is not backend:
+        raise TypeError(f"{name} is on {home.name}; expected it on {backend.name}, where x is")
+    if isinstance(value, ndarray):
+        value = np.asarray(value)
+    elif not backend.owns(value):
+        try:
+            value = backend.view(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            kind = getattr(value, "dtype", "unknown")
+            raise TypeError(
+                f"{name}, of type {kind}, cannot be read through DLPack ({error}); "
+                "convert it to a plain float16, float32 or float64 tensor"
+            ) from None
+    return _numbers(name, value)
+
+
+def adopt_anywhere(name: str, value: Any) -> tuple[Backend, Array]:
+    backend = _locate(name, value) or CPU
+    return backend, adopt(backend, name, value)
+
+
+def take_input(x: Any) -> tuple[Backend, Array]:
+    """The back end that `x` chooses, and `x` as a dense array."""
+    backend = CPU
+    if type(x) is not ndarray:
+        backend, x = adopt_anywhere("x", x)
+    dtype = _NATIVE_FLOATS.get(x.dtype)
+    if dtype is None:
+        raise TypeError(f"x has type {x.dtype}; expected float16, float32 or float64: use x.astype('float32')")
+    return backend, backend.dense(x, dtype)
+
+
+def check_shape(name: str, array: Array, shape: Shape) -> Array:
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
+    return array
+
+
+def take_residual(backend: Backend, residual: Any, shape: Shape, dtype: DType) -> Array | None:
+    if residual is None:
+        return None
+    return backend.dense(check_shape("residual", adopt(backend, "residual", residual), shape), dtype)
+
+
+def take_channels(backend: Backend, name: str, value: Any, channels: int, dtype: DType | None = None) -> Array:
+    """A dense array of one value for each channel: of `dtype`, or else of a float type that loses nothing."""
+    if type(value) is not ndarray or backend is not CPU or value.dtype not in WIDE:
+        value = adopt(backend, name, value)
+    if value.shape != (channels,):
+        raise ValueError(f"{name} has shape {value.shape}; expected ({channels},), one value for each channel")
+    return backend.dense(value, _NATIVE_FLOATS.get(value.dtype, FLOAT64) if dtype is None else dtype)
+
+
+def host_copy(name: str, value: Any) -> ndarray[Any, Any]:
+    """A private NumPy copy of a parameter from any device."""
+    backend, array = adopt_anywhere(name, value)
+    return np.array(backend.download(array), dtype=_NATIVE_FLOATS.get(array.dtype, FLOAT64), order="C")
+
+
+def filled(backend: Backend, shape: Shape, dtype: DType, value: float) -> Array:
+    array = backend.empty(shape, dtype)
+    with backend.selected():
+        array.fill(value)
+    return array
+
+
+def result(
+    backend: Backend,
+    out: Any,
+    shape: Shape,
+    dtype: DType,
+    inputs: tuple[Array | None, ...] = (),
+    elementwise: tuple[Array | None, ...] = (),
+) -> Array:
+    """The array for a kernel to write: `out` where that is safe, or else a new one. Pass it to `deliver` afterwards.
+
+    `out` may be the very memory of an `elementwise` input, but must not overlap any in another way.
+    """
+    if out is None:
+        return backend.empty(shape, dtype)
+    _check_out(backend, out, shape, dtype)
+    if out.size and backend.is_dense(out):
+        start, stop = backend.span(out)
+        spans = [backend.span(array) for array in inputs if array is not None and array.size]
+        spans += {backend.span(array) for array in elementwise if array is not None} - {(start, stop)}
+        if not any(low < stop and start < high for low, high in spans):
+            return out
+    return backend.empty(shape, dtype)
+
+
+def _check_out(backend: Backend, out: Any, shape: Shape, dtype: DType) -> None:
+    home = _locate("out", out)
+    if home is None or not home.owns(out):
+        raise TypeError(f"out is a {type(out).__name__}; expected a NumPy or CuPy array")
+    if home is not backend:
+        raise TypeError(f"out is on {home.name}; expected it on {backend.name}, where x is")
+    if out.dtype.type is not dtype.type:
+        raise TypeError(f"out has type {out.dtype}; expected {dtype}, the type of x")
+    check_shape("out", out, shape)
+    if isinstance(out, ndarray) and not out.flags.writeable:
+        raise ValueError("out is read-only; expected a writable array")
+
+
+def deliver(backend: Backend, y: Array, out: Any) -> Array:
+    if out is None or out is y:
+        return y
+    with backend.selected():
+        out[...] = y
+    return out

@@ -1,0 +1,209 @@
+"""The ResNet basic block for inference: three convolutions with their norms folded in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._arrays import adopt, check_shape, deliver, host_copy, result, take_input
+from ._backend import FLOAT64, WIDE, Array, Backend, DType, Shape, Weights
+from ._conv import ConvPlan, Filter, check_filter, freeze_window, plan_conv
+from ._geometry import Layout, check_format, read_layout
+from ._layer import Layer, StoredWeights
+from ._options import Ints, Padding, check_epsilon, memoised, text
+
+NORM_FIELDS = ("scale", "bias", "mean", "var")
+
+
+@dataclass(frozen=True, eq=False)
+class ConvBN:
+    """A convolution without bias, and the batch norm that follows it. The arrays are not copied.
+
+    Parameters
+    ----------
+    weight : array of shape (out_channels, in_channels / groups, *kernel)
+    scale, bias, mean, var : array of shape (out_channels,)
+        As in `batch_norm`.
+    stride, padding, dilation, groups
+        As in `conv`.
+
+    Examples
+    --------
+    >>> ones, zeros = np.ones(8), np.zeros(8)
+    >>> ndnn.ConvBN(np.ones((8, 8, 3, 3)), scale=ones, bias=zeros, mean=zeros, var=ones, padding=1).stride
+    1
+    """
+
+    weight: Array
+    _: KW_ONLY
+    scale: Array
+    bias: Array
+    mean: Array
+    var: Array
+    stride: Ints = 1
+    padding: Padding = 0
+    dilation: Ints = 1
+    groups: int = 1
+
+
+def check_unit(name: str, unit: Any, backend: Backend | None) -> tuple[ConvBN, Filter]:
+    """`unit` with checked arrays on `backend`, or with private host copies if that is None."""
+    if not isinstance(unit, ConvBN):
+        raise TypeError(f"{name} is a {type(unit).__name__}; expected a ConvBN")
+
+    def take(field: str) -> Array:
+        label, value = f"{name}.{field}", getattr(unit, field)
+        return adopt(backend, label, value) if backend else host_copy(label, value)
+
+    weight, window = take("weight"), freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
+    taps = check_filter(f"{name}.weight", weight.shape, **window)
+    norm: dict[str, Any] = {
+        field: None
+        if field in ("scale", "bias") and getattr(unit, field) is None
+        else check_shape(f"{name}.{field}", take(field), weight.shape[:1])
+        for field in NORM_FIELDS
+    }
+    return ConvBN(weight, **norm, **window), taps
+
+
+def check_units(
+    conv1: Any, conv2: Any, shortcut: Any, backend: Backend | None
+) -> tuple[tuple[ConvBN, ...], tuple[Filter, ...]]:
+    checked = [check_unit("conv1", conv1, backend), check_unit("conv2", conv2, backend)]
+    if shortcut is not None:
+        checked.append(check_unit("shortcut", shortcut, backend))
+    units, filters = zip(*checked, strict=True)
+    return units, filters
+
+
+def fold_norm(unit: ConvBN, epsilon: float) -> tuple[Array, Array]:
+    """The float64 scale and bias that stand for the unit's norm."""
+    with np.errstate(all="ignore"):
+        scale = (unit.var.astype(FLOAT64) + epsilon) ** -0.5
+        if unit.scale is not None:
+            scale = scale * unit.scale
+        return scale, -scale * unit.mean if unit.bias is None else unit.bias - scale * unit.mean
+
+
+class BlockPlan(NamedTuple):
+    conv1: ConvPlan
+    conv2: ConvPlan
+    shortcut: ConvPlan | None
+
+    def run(self, backend: Backend, x: Array, weights: Sequence[Weights], y: Array) -> Array:
+        hidden = self.conv1.run(x, weights[0], None, backend.empty(self.conv1.shape, x.dtype))
+        skip = self.shortcut.run(x, weights[2], None, y) if self.shortcut else x
+        return self.conv2.run(hidden, weights[1], skip, y)
+
+
+@memoised
+def plan_block(
+    backend: Backend, x: Layout, dtype: DType, filters: tuple[Filter, ...], prepared: bool, fused: bool = True
+) -> BlockPlan:
+    """Unless `fused`, the convolutions have no ReLU and all keep the layout of `x`."""
+
+    def plan(source: Layout, taps: Filter, channels_last: bool, relu: bool) -> ConvPlan:
+        return plan_conv(backend, source, dtype, taps, channels_last=channels_last, relu=relu, prepared=prepared)
+
+    conv1 = plan(x, filters[0], fused or x.channels_last, fused)
+    conv2 = plan(conv1.layout, filters[1], x.channels_last, fused)
+    shortcut = plan(x, filters[2], x.channels_last, False) if len(filters) > 2 else None
+    name, skip_shape = ("shortcut gives", shortcut.shape) if shortcut else ("shortcut is None and x has", x.shape)
+    if skip_shape != conv2.shape:
+        raise ValueError(f"{name} shape {skip_shape}; expected {conv2.shape}, which conv2 gives")
+    return BlockPlan(conv1, conv2, shortcut)
+
+
+@memoised
+def _plan(
+    backend: Backend, shape: Shape, dtype: DType, data_format: str | None, filters: tuple[Filter, ...], prepared: bool
+) -> BlockPlan:
+    return plan_block(backend, read_layout(shape, data_format, least_rank=3), dtype, filters, prepared)
+
+
+def resnet_basic_block(
+    x: Array,
+    conv1: ConvBN,
+    conv2: ConvBN,
+    shortcut: ConvBN | None = None,
+    *,
+    epsilon: float = 1e-5,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Compute ``relu(conv2(relu(conv1(x))) + (shortcut(x) if shortcut else x))`` with stored statistics.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    conv1, conv2 : ConvBN
+    shortcut : ConvBN, optional
+    epsilon : float
+    data_format, out
+        As in `conv`.
+
+    Returns
+    -------
+    array
+        With the axes and type of `x`.
+
+    Examples
+    --------
+    >>> double = ndnn.ConvBN([[[2]]], scale=[1], bias=[0], mean=[0], var=[1])
+    >>> ndnn.resnet_basic_block(np.array([[[1.0, -1.0]]]), double, double, epsilon=0)
+    array([[[5., 0.]]])
+    """
+    backend, x = take_input(x)
+    epsilon, dtype = check_epsilon(epsilon), x.dtype
+    units, filters = check_units(conv1, conv2, shortcut, backend)
+    plan = _plan(backend, x.shape, dtype, text("data_format", data_format), filters, False)
+    with backend.selected():
+        norms = [[backend.dense(array, WIDE[dtype]) for array in fold_norm(unit, epsilon)] for unit in units]
+    weights = [Weights(backend.dense(unit.weight, dtype), *norm) for unit, norm in zip(units, norms, strict=True)]
+    y = result(backend, out, plan.conv2.shape, dtype, (x, *(each.weight for each in weights)))
+    return deliver(backend, plan.run(backend, x, weights, y), out)
+
+
+class ResNetBasicBlock(Layer):
+    """A basic block that copies its parameters, and folds and packs them once.
+
+    ``layer(x, *, out=None)`` gives what `resnet_basic_block` gives, on the device of `x`.
+
+    Parameters
+    ----------
+    conv1, conv2, shortcut, epsilon, data_format
+        As in `resnet_basic_block`.
+
+    Examples
+    --------
+    >>> double = ndnn.ConvBN([[[2]]], scale=[1], bias=[0], mean=[0], var=[1])
+    >>> ndnn.ResNetBasicBlock(double, double, epsilon=0)(np.array([[[1.0, -1.0]]]))
+    array([[[5., 0.]]])
+    """
+
+    def __init__(
+        self,
+        conv1: ConvBN,
+        conv2: ConvBN,
+        shortcut: ConvBN | None = None,
+        *,
+        epsilon: float = 1e-5,
+        data_format: str | None = None,
+    ) -> None:
+        epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
+        units, self._filters = check_units(conv1, conv2, shortcut, None)
+        self._weights = [StoredWeights(unit.weight, *fold_norm(unit, epsilon)) for unit in units]
+        self._arguments = {"units": [vars(unit) for unit in units], "epsilon": epsilon, "data_format": data_format}
+
+    def _prepare(self, units: list[dict[str, Any]], **options: Any) -> None:
+        ResNetBasicBlock.__init__(self, *(ConvBN(**unit) for unit in units), **options)
+
+    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
+        backend, x = take_input(x)
+        plan = _plan(backend, x.shape, x.dtype, self._format, self._filters, True)
+        y = result(backend, out, plan.conv2.shape, x.dtype, (x,))
+        return deliver(backend, plan.run(backend, x, [each.on(backend, x.dtype) for each in self._weights], y), out)

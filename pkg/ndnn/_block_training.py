@@ -1,0 +1,111 @@
+"""The ResNet basic block's forward pass in training."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._arrays import filled, take_input
+from ._backend import FLOAT64, WIDE, Array, Backend, DType, Weights
+from ._block import ConvBN, check_units, plan_block
+from ._conv import ConvPlan
+from ._geometry import read_layout
+from ._norm import BatchStats, batch_norm, batch_norm_training
+from ._options import check_epsilon, check_momentum
+
+
+@dataclass(frozen=True, eq=False)
+class SavedConv:
+    """What one convolution read and wrote, the statistics of its norm, and with `find_max` its largest magnitudes."""
+
+    input: Array
+    output: Array
+    stats: BatchStats
+    input_max: Array | None
+    weight_max: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class SavedBlock:
+    """What a backward pass or a calibration needs of a block."""
+
+    conv1: SavedConv
+    conv2: SavedConv
+    shortcut: SavedConv | None
+
+
+def _stored_stats(backend: Backend, unit: ConvBN, epsilon: float, dtype: DType) -> BatchStats:
+    with backend.selected(), np.errstate(all="ignore"):
+        invstd = (unit.var.astype(FLOAT64) + epsilon) ** -0.5
+        return BatchStats(*(array.astype(dtype) for array in (unit.mean, unit.var, invstd, unit.mean, unit.var)))
+
+
+def _abs_max(backend: Backend, array: Array) -> Array:
+    return backend.abs_max(array) if array.size else filled(backend, (), WIDE[array.dtype], 0)
+
+
+def resnet_basic_block_training(
+    x: Array,
+    conv1: ConvBN,
+    conv2: ConvBN,
+    shortcut: ConvBN | None = None,
+    *,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    use_global_stats: bool = False,
+    find_max: bool = False,
+    data_format: str | None = None,
+) -> tuple[Array, SavedBlock]:
+    """Run a basic block on batch statistics, and keep what a backward pass or a calibration needs.
+
+    Parameters
+    ----------
+    x, conv1, conv2, shortcut, epsilon, data_format
+        As in `resnet_basic_block`.
+    momentum : float
+        As in `batch_norm_training`.
+    use_global_stats : bool
+        Normalise by the stored statistics instead, and leave the running ones as they are.
+    find_max : bool
+        Also find the largest magnitude in each convolution's input and weight.
+
+    Returns
+    -------
+    y : array
+        With the axes and type of `x`.
+    saved : record
+        Its ``conv1``, ``conv2`` and ``shortcut`` (or None) each have the convolution's ``input`` and ``output``,
+        the norm's ``stats`` as from `batch_norm_training`, and 0-d ``input_max`` and ``weight_max`` (or None).
+
+    Examples
+    --------
+    >>> double = ndnn.ConvBN([[[2]]], scale=[1], bias=[0], mean=[0], var=[1])
+    >>> y, saved = ndnn.resnet_basic_block_training(np.array([[[1.0, 3.0]]]), double, double)
+    >>> saved.conv1.output, saved.conv1.stats.mean
+    (array([[[2., 6.]]]), array([4.]))
+    """
+    backend, x = take_input(x)
+    momentum, epsilon, dtype = check_momentum(momentum), check_epsilon(epsilon), x.dtype
+    units, filters = check_units(conv1, conv2, shortcut, backend)
+    plan = plan_block(backend, read_layout(x.shape, data_format, least_rank=3), dtype, filters, False, fused=False)
+
+    def run(
+        step: ConvPlan, unit: ConvBN, source: Array, activation: str | None, residual: Array | None = None
+    ) -> tuple[Array, SavedConv]:
+        weight = backend.dense(unit.weight, dtype)
+        output = step.run(source, Weights(weight, None, None), None, backend.empty(step.shape, dtype))
+        norm = output, unit.mean, unit.var, unit.scale, unit.bias
+        out = None if residual is x else residual  # the shortcut's result is needed no more
+        options = {"activation": activation, "residual": residual, "data_format": data_format, "out": out}
+        if use_global_stats:
+            y, stats = batch_norm(*norm, epsilon=epsilon, **options), _stored_stats(backend, unit, epsilon, WIDE[dtype])
+        else:
+            y, stats = batch_norm_training(*norm, momentum=momentum, epsilon=epsilon, **options)
+        maxima = [_abs_max(backend, array) if find_max else None for array in (source, weight)]
+        return y, SavedConv(source, output, stats, *maxima)
+
+    hidden, first = run(plan.conv1, units[0], x, "relu")
+    skip, third = run(plan.shortcut, units[2], x, None) if plan.shortcut else (x, None)
+    y, second = run(plan.conv2, units[1], hidden, "relu", skip)
+    return y, SavedBlock(first, second, third)

@@ -1,0 +1,219 @@
+"""Convolution."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ._arrays import adopt, check_shape, deliver, host_copy, result, take_channels, take_input, take_residual
+from ._backend import WIDE, Array, Backend, ConvKernel, ConvProblem, DType, Shape, Weights
+from ._geometry import Layout, check_format, read_layout, three_axes, window_axis, window_rank
+from ._layer import Layer, StoredWeights
+from ._options import (
+    Frozen,
+    Ints,
+    Padding,
+    bounded,
+    freeze,
+    integer,
+    is_relu,
+    memoised,
+    padding_per_axis,
+    per_axis,
+    text,
+)
+
+
+class Filter(NamedTuple):
+    """All of a convolution that is known without `x`, checked."""
+
+    name: str  # what errors call the weight
+    shape: Shape
+    stride: Shape
+    padding: tuple[tuple[int, int] | None, ...]
+    dilation: Shape
+    groups: int
+
+
+class ConvPlan(NamedTuple):
+    layout: Layout  # of the result
+    shape: Shape
+    kernel: ConvKernel | None  # None for an empty batch
+
+    def run(self, x: Array, weights: Weights, residual: Array | None, y: Array) -> Array:
+        if self.kernel:
+            self.kernel(x, weights, residual, y)
+        return y
+
+
+def freeze_window(stride: Ints, padding: Padding, dilation: Ints, groups: int) -> dict[str, Frozen]:
+    return {
+        "stride": freeze("stride", stride),
+        "padding": freeze("padding", padding),
+        "dilation": freeze("dilation", dilation),
+        "groups": groups if type(groups) is int else integer("groups", groups),
+    }
+
+
+@memoised
+def check_filter(name: str, shape: Shape, stride: Frozen, padding: Frozen, dilation: Frozen, groups: int) -> Filter:
+    rank = len(shape) - 2
+    if not 1 <= rank <= 3 or 0 in shape:
+        raise ValueError(
+            f"{name} has shape {shape}; expected (out_channels, in_channels / groups, *kernel), "
+            "with 1 to 3 kernel axes and none empty"
+        )
+    if shape[0] % bounded("groups", groups, 1):
+        raise ValueError(f"groups is {groups}; expected a divisor of the {shape[0]} output channels of {name}")
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    return Filter(name, shape, strides, padding_per_axis(padding, rank), dilations, groups)
+
+
+def plan_conv(
+    backend: Backend, x: Layout, dtype: DType, taps: Filter, *, channels_last: bool, relu: bool, prepared: bool
+) -> ConvPlan:
+    """Plan a convolution whose result is `channels_last` or not, whichever `x` is."""
+    out_channels, group_channels, *kernel = taps.shape
+    if len(kernel) != window_rank(x):
+        raise ValueError(f"{taps.name} has shape {taps.shape}; expected {len(x.spatial)} kernel axes, as x has")
+    if group_channels * taps.groups != x.channels:
+        raise ValueError(
+            f"{taps.name} has shape {taps.shape} and groups is {taps.groups}, for {group_channels * taps.groups} "
+            f"input channels; expected the {x.channels} that its input has"
+        )
+    if out_channels > 1 and not x.has_channels:
+        raise ValueError(f"data_format has no C; expected one, as {taps.name} has {out_channels} output channels")
+    axes = list(map(window_axis, x.spatial, kernel, taps.stride, taps.dilation, taps.padding))
+    y = x.resized(out_channels, axes)._replace(channels_last=channels_last)
+    problem = ConvProblem(
+        dtype,
+        x.batch,
+        x.channels,
+        y.channels,
+        taps.groups,
+        three_axes(axes),
+        x.channels_last,
+        channels_last,
+        relu,
+        prepared,
+    )
+    return ConvPlan(y, y.shape, backend.conv(problem) if x.batch else None)
+
+
+@memoised
+def _plan(
+    backend: Backend, shape: Shape, dtype: DType, data_format: str | None, taps: Filter, relu: bool, prepared: bool
+) -> ConvPlan:
+    x = read_layout(shape, data_format, least_rank=3)
+    return plan_conv(backend, x, dtype, taps, channels_last=x.channels_last, relu=relu, prepared=prepared)
+
+
+def _convolve(backend: Backend, plan: ConvPlan, x: Array, weights: Weights, residual: Any, out: Any) -> Array:
+    residual = take_residual(backend, residual, plan.shape, x.dtype)
+    y = result(backend, out, plan.shape, x.dtype, (x, weights.weight, weights.bias), (residual,))
+    return deliver(backend, plan.run(x, weights, residual, y), out)
+
+
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    residual: Array | None = None,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Compute ``activation(correlate(x, weight) + bias + residual)`` on 1 to 3 spatial axes.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    weight : array of shape (out_channels, in_channels / groups, *kernel)
+        The same in every data format.
+    bias : array of shape (out_channels,), optional
+    stride, dilation : int or one for each axis
+    padding : int, one for each axis, a (before, after) pair for each axis, "valid" or "same"
+    groups : int
+    activation : {None, "relu"}
+    residual : array of the result's shape, optional
+    data_format : str, optional
+        The axes of `x`, such as ``"NHWC"`` or ``"HW"``. By default batch, channels, then the rest.
+    out : array, optional
+        Where to write the result.
+
+    Returns
+    -------
+    array
+        With the axes and type of `x`.
+
+    Examples
+    --------
+    >>> ndnn.conv(np.ones((2, 3)), np.ones((1, 1, 3, 3)), padding="same", data_format="HW")
+    array([[4., 6., 4.],
+           [4., 6., 4.]])
+    """
+    backend, x = take_input(x)
+    weight = adopt(backend, "weight", weight)
+    taps = check_filter("weight", weight.shape, **freeze_window(stride, padding, dilation, groups))
+    plan = _plan(backend, x.shape, x.dtype, text("data_format", data_format), taps, is_relu(activation), False)
+    if bias is not None:
+        bias = take_channels(backend, "bias", bias, taps.shape[0], WIDE[x.dtype])
+    return _convolve(backend, plan, x, Weights(backend.dense(weight, x.dtype), None, bias), residual, out)
+
+
+class Conv(Layer):
+    """A convolution that copies its parameters and packs them once.
+
+    ``layer(x, *, residual=None, out=None)`` gives what `conv` gives, on the device of `x`.
+
+    Parameters
+    ----------
+    weight, bias, stride, padding, dilation, groups, activation, data_format
+        As in `conv`.
+
+    Examples
+    --------
+    >>> layer = ndnn.Conv(np.ones((8, 3, 3, 3)), stride=2, padding=1, data_format="HWC")
+    >>> layer(np.zeros((32, 48, 3), np.float32)).shape
+    (16, 24, 8)
+    """
+
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        stride: Ints = 1,
+        padding: Padding = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        activation: str | None = None,
+        data_format: str | None = None,
+    ) -> None:
+        self._prepare(weight, bias, activation, data_format, **freeze_window(stride, padding, dilation, groups))
+
+    def _prepare(
+        self, weight: Array, bias: Array | None, activation: str | None, data_format: str | None, **window: Frozen
+    ) -> None:
+        weight = host_copy("weight", weight)
+        self._taps, self._relu = check_filter("weight", weight.shape, **window), is_relu(activation)
+        self._format = check_format(data_format)
+        if bias is not None:
+            bias = check_shape("bias", host_copy("bias", bias), weight.shape[:1])
+        self._weights = StoredWeights(weight, None, bias)
+        self._arguments = {
+            "weight": weight,
+            "bias": bias,
+            "activation": activation,
+            "data_format": data_format,
+        } | window
+
+    def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
+        backend, x = take_input(x)
+        plan = _plan(backend, x.shape, x.dtype, self._format, self._taps, self._relu, True)
+        return _convolve(backend, plan, x, self._weights.on(backend, x.dtype), residual, out)

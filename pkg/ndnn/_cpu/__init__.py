@@ -1,0 +1,87 @@
+"""The CPU back end: NumPy arrays, and Cython kernels compiled for each instruction set."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from .._backend import (
+    WIDE,
+    AffineKernel,
+    Array,
+    ConvKernel,
+    ConvProblem,
+    DType,
+    FCKernel,
+    FCProblem,
+    NormProblem,
+    PoolKernel,
+    PoolProblem,
+    StandardizeKernel,
+)
+from . import _runtime, conv, fc, norm, pool
+
+
+def _chosen_isa() -> str:
+    supported = _runtime.supported_isas()
+    isa = os.environ.get("NDNN_ISA", "").strip().lower() or supported[-1]
+    if isa not in supported:
+        raise ImportError(f"NDNN_ISA is {isa!r}; expected one that this CPU has: {', '.join(supported)}")
+    return isa
+
+
+class CpuBackend:
+    name = "cpu"
+    empty = staticmethod(_runtime.empty)
+    dense = staticmethod(_runtime.dense)
+    matrix = staticmethod(_runtime.matrix)
+
+    def __init__(self, isa: str | None = None) -> None:
+        self.isa = isa or _chosen_isa()
+
+    def kernels(self, family: str, dtype: DType) -> Any:
+        """The variant of pyx/_<family>.pyx for this instruction set that computes on `dtype`."""
+        return importlib.import_module(f"{__name__}._{family}_{self.isa}_f{WIDE[dtype].itemsize * 8}")
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def view(self, tensor: Any) -> Array:
+        return np.from_dlpack(tensor)
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    def download(self, array: Array) -> Array:
+        return array
+
+    def is_dense(self, array: Array) -> bool:
+        return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+    def span(self, array: Array) -> tuple[int, int]:
+        return _runtime.span(array)
+
+    def abs_max(self, array: Array) -> Array:
+        return norm.abs_max(self.kernels("norm", array.dtype), array)
+
+    def fc(self, problem: FCProblem) -> FCKernel:
+        return fc.plan(self.kernels("product", problem.dtype), problem)
+
+    def conv(self, problem: ConvProblem) -> ConvKernel:
+        return conv.plan(self.kernels("product", problem.dtype), problem)
+
+    def affine(self, problem: NormProblem) -> AffineKernel:
+        return norm.plan_affine(self.kernels("norm", problem.dtype), problem)
+
+    def standardize(self, problem: NormProblem) -> StandardizeKernel:
+        return norm.plan_standardize(self.kernels("norm", problem.dtype), problem)
+
+    def pool(self, problem: PoolProblem) -> PoolKernel:
+        return pool.plan(self.kernels("pool", problem.dtype), problem)

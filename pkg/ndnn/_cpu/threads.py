@@ -1,0 +1,96 @@
+"""How many threads CPU kernels use."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from .._options import integer
+from . import _runtime
+
+MOST_THREADS = 1024  # OpenMP ends the process when it cannot start a thread
+
+
+def _read(*path: str) -> str:
+    with open(os.path.join(*path)) as file:
+        return file.read()
+
+
+def cpu_quotas(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> Iterator[int]:
+    """The CPUs allowed by each control group that holds this process, in version 1 or 2."""
+    groups = {""}
+    with suppress(OSError):
+        for line in _read(membership).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                parts = path.strip("/").split("/")
+                groups.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
+    for group in groups:
+        for files in ([(group, "cpu.max")], [("cpu", group, f"cpu.cfs_{part}_us") for part in ("quota", "period")]):
+            with suppress(OSError, ValueError):  # no such group, or its quota is "max"
+                quota, period = map(int, " ".join(_read(root, *file) for file in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
+
+
+def _requested_threads() -> int:
+    first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(first) if first.isdecimal() else 0
+
+
+_CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_OPENMP_DEFAULT = min(_requested_threads() or _CPUS, 2**31 - 1)
+_forked = False
+
+
+def set_num_threads(n: int) -> None:
+    """Set how many threads CPU kernels use, for the whole process. Results do not depend on it.
+
+    The default is ``OMP_NUM_THREADS``, or else the CPUs that affinity and container quotas allow. A forked child
+    always uses one, as OpenMP's threads do not survive a fork.
+
+    Parameters
+    ----------
+    n : int
+        From 1 to 1024.
+
+    Examples
+    --------
+    >>> before = ndnn.get_num_threads()
+    >>> ndnn.set_num_threads(1)
+    >>> ndnn.get_num_threads()
+    1
+    >>> ndnn.set_num_threads(before)
+    """
+    n = integer("n", n)
+    if not 1 <= n <= MOST_THREADS:
+        raise ValueError(f"n is {n}; expected 1 to {MOST_THREADS} threads")
+    _runtime.configure_threads(1 if _forked else n, _OPENMP_DEFAULT)
+
+
+def get_num_threads() -> int:
+    """Tell how many threads a CPU kernel would use if this thread called it now.
+
+    Returns
+    -------
+    int
+        What `set_num_threads` set, or less under a threadpoolctl limit.
+
+    Examples
+    --------
+    >>> ndnn.get_num_threads() >= 1
+    True
+    """
+    return _runtime.thread_count()
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    set_num_threads(1)
+
+
+set_num_threads(min(_requested_threads() or min([_CPUS, *cpu_quotas()]), MOST_THREADS))
+os.register_at_fork(after_in_child=_after_fork)

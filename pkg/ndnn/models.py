@@ -1,0 +1,131 @@
+"""Whole networks, built from ndnn's operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ._arrays import host_copy, take_input
+from ._backend import Array, Backend, DType, Shape
+from ._block import ConvBN, fold_norm, plan_block
+from ._conv import ConvPlan, Filter, check_filter, plan_conv
+from ._fc import FC
+from ._geometry import Layout
+from ._layer import Layer, StoredWeights
+from ._options import memoised
+from ._pool import adaptive_avg_pool, max_pool
+
+__all__ = ["ResNet"]
+
+_EPSILON = 1e-5
+_WIDTHS = (64, 128, 256, 512)
+_RESNET18_DEPTHS, _RESNET34_DEPTHS = (2, 2, 2, 2), (3, 4, 6, 3)
+_NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
+
+
+class _Unit(NamedTuple):
+    taps: Filter
+    weights: StoredWeights
+
+
+class _StateReader:
+    """Copies the arrays of a state dict as they are asked for, and refuses what is missing or left over."""
+
+    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict is a {type(state_dict).__name__}; expected a mapping from names to arrays")
+        self._source = state_dict
+        self.copies: dict[str, Array] = {}
+
+    def array(self, key: str, shape: tuple[int | None, ...]) -> Array:
+        if key not in self._source:
+            raise ValueError(f"state_dict has no {key!r}; expected the keys of a ResNet-18 or ResNet-34")
+        array = self.copies[key] = host_copy(f"state_dict[{key!r}]", self._source[key])
+        if array.ndim != len(shape) or any(
+            want not in (got, None) for got, want in zip(array.shape, shape, strict=True)
+        ):
+            raise ValueError(f"state_dict[{key!r}] has shape {array.shape}; expected {shape}, as in ResNet-18 or -34")
+        return array
+
+    def unit(self, conv: str, norm: str, in_channels: int, out_channels: int, kernel: int, stride: int) -> _Unit:
+        weight = self.array(f"{conv}.weight", (out_channels, in_channels, kernel, kernel))
+        arrays = {field: self.array(f"{norm}.{key}", (out_channels,)) for field, key in _NORM_KEYS.items()}
+        taps = check_filter(f"{conv}.weight", weight.shape, stride, kernel // 2, 1, 1)
+        return _Unit(taps, StoredWeights(weight, *fold_norm(ConvBN(weight, **arrays), _EPSILON)))
+
+    def block(self, name: str, in_channels: int, width: int) -> list[_Unit]:
+        stride = width // in_channels
+        units = [
+            self.unit(f"{name}.conv1", f"{name}.bn1", in_channels, width, 3, stride),
+            self.unit(f"{name}.conv2", f"{name}.bn2", width, width, 3, 1),
+        ]
+        if stride > 1:
+            units.append(self.unit(f"{name}.downsample.0", f"{name}.downsample.1", in_channels, width, 1, stride))
+        return units
+
+    def check_all_read(self) -> None:
+        for key in self._source:
+            if key not in self.copies and str(key).endswith(_PARAMETER_SUFFIXES):
+                raise ValueError(f"state_dict has {key!r}; expected only the parameters of a ResNet-18 or ResNet-34")
+
+
+@memoised
+def _plan_stem(backend: Backend, shape: Shape, dtype: DType, taps: Filter) -> ConvPlan:
+    if len(shape) != 4 or shape[1] != 3 or 0 in shape[2:]:
+        raise ValueError(f"x has shape {shape}; expected (N, 3, H, W)")
+    x = Layout(shape[0], 3, shape[2:])
+    return plan_conv(backend, x, dtype, taps, channels_last=True, relu=True, prepared=True)
+
+
+class ResNet(Layer):
+    """ResNet-18 or ResNet-34, as a prepared layer.
+
+    ``model(x, *, out=None)`` takes normalised images ``(N, 3, H, W)`` of any size, and gives ``(N, classes)`` logits
+    on the device of `x`.
+
+    Parameters
+    ----------
+    state_dict : mapping from str to array
+        Under torchvision's and timm's key names. The arrays are copied. Keys that are no parameter, such as
+        ``num_batches_tracked``, are ignored.
+
+    Examples
+    --------
+    >>> from huggingface_hub import hf_hub_download
+    >>> from safetensors.numpy import load_file
+    >>> model = ndnn.models.ResNet(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    >>> model(np.zeros((1, 3, 224, 224), np.float32)).shape
+    (1, 1000)
+    """
+
+    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+        self._prepare(state_dict)
+
+    def _prepare(self, state_dict: Mapping[str, Any]) -> None:
+        reader = _StateReader(state_dict)
+        channels = _WIDTHS[0]
+        self._stem = reader.unit("conv1", "bn1", 3, channels, 7, 2)
+        self._blocks = []
+        depths = _RESNET34_DEPTHS if "layer1.2.conv1.weight" in state_dict else _RESNET18_DEPTHS
+        for stage, (width, depth) in enumerate(zip(_WIDTHS, depths, strict=True), 1):
+            for index in range(depth):
+                self._blocks.append(reader.block(f"layer{stage}.{index}", channels, width))
+                channels = width
+        weight = reader.array("fc.weight", (None, channels))
+        self._head = FC(weight.T, reader.array("fc.bias", weight.shape[:1]), in_num_col_dims=1)
+        reader.check_all_read()
+        self._arguments = {"state_dict": reader.copies}
+
+    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
+        backend, x = take_input(x)
+        dtype = x.dtype
+        stem = _plan_stem(backend, x.shape, dtype, self._stem.taps)
+        x = stem.run(x, self._stem.weights.on(backend, dtype), None, backend.empty(stem.shape, dtype))
+        x = max_pool(x, 3, 2, 1, data_format="NHWC")
+        for units in self._blocks:
+            layout = Layout(x.shape[0], x.shape[3], x.shape[1:3], channels_last=True)
+            plan = plan_block(backend, layout, dtype, tuple(unit.taps for unit in units), True)
+            weights = [unit.weights.on(backend, dtype) for unit in units]
+            x = plan.run(backend, x, weights, backend.empty(plan.conv2.shape, dtype))
+        return self._head(adaptive_avg_pool(x, 1, data_format="NHWC"), out=out)

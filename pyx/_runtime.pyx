@@ -1,0 +1,154 @@
+"""The baseline code that every kernel variant shares: CPU detection, threads, scratch memory and plain arrays."""
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_New
+from cython.parallel cimport parallel, threadid
+
+from tasks cimport Task, TaskRunner, Worker
+
+cdef extern from * nogil:
+    """
+    #ifdef _OPENMP
+    #include <omp.h>
+    #define HAS_OPENMP 1
+    #else
+    #define HAS_OPENMP 0
+    #define omp_get_max_threads() 1
+    #endif
+    #ifdef __x86_64__
+    #define cpu_supports(feature) __builtin_cpu_supports(feature)
+    #else
+    #define cpu_supports(feature) 0
+    #endif
+    #define HAS_AVX2 (cpu_supports("avx2") && cpu_supports("fma")) /* every such CPU has F16C */
+    #define HAS_AVX512 (cpu_supports("avx512f") && cpu_supports("avx512vl") && cpu_supports("avx512bw") \
+                        && cpu_supports("avx512dq"))
+    #define take_next(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+    """
+    bint HAS_OPENMP, HAS_AVX2, HAS_AVX512
+    int omp_get_max_threads()
+    Py_ssize_t take_next(Py_ssize_t* counter)
+
+cnp.import_array()
+
+cdef enum:
+    LINE = 64
+    PAGE = 4096
+    ALIGNED_FROM = 16384  # bytes; a smaller result gains less from alignment than the view costs
+    IDLE_ARENAS = 4
+
+cdef struct Share:  # the tasks that one thread starts with
+    Py_ssize_t next, stop
+    char padding[2 * LINE - 16]
+
+cdef int wanted_threads = 1, openmp_default = 1
+cdef list idle_arenas = []  # fresh scratch costs more in page faults than many kernels take
+
+has_openmp = HAS_OPENMP
+
+
+def supported_isas():
+    return ["baseline"] + ["avx2"] * HAS_AVX2 + ["avx512"] * (HAS_AVX2 and HAS_AVX512)
+
+
+def configure_threads(int wanted, int default):
+    global wanted_threads, openmp_default
+    wanted_threads, openmp_default = wanted if HAS_OPENMP else 1, default
+
+
+cpdef int thread_count() noexcept:
+    # threadpoolctl lowers OpenMP's setting for the calling thread.
+    cdef int limit = omp_get_max_threads()
+    return wanted_threads if limit == openmp_default else min(wanted_threads, limit)
+
+
+cdef cnp.ndarray allocate(cnp.npy_intp size):
+    return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+
+
+cdef inline char* aligned(cnp.ndarray block, size_t boundary) noexcept:
+    return <char*>((<size_t>cnp.PyArray_DATA(block) + boundary - 1) & ~(boundary - 1))
+
+
+cdef void work(Task task, const void* job, Share* shares, int threads, int thread, char* scratch) noexcept nogil:
+    """Do this thread's share, whose data is likely in its cache, and then help with the others."""
+    cdef Worker worker = Worker(scratch, -1)
+    cdef Share* share
+    cdef Py_ssize_t index
+    cdef int turn
+    for turn in range(threads):
+        share = &shares[(thread + turn) % threads]
+        index = take_next(&share.next)
+        while index < share.stop:
+            task(job, index, &worker)
+            index = take_next(&share.next)
+
+
+cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scratch_bytes, bint threaded) except -1:
+    # One thread or all: libgomp ends the threads that a smaller team leaves out.
+    cdef int thread, threads = thread_count() if threaded and count > 1 else 1
+    cdef Py_ssize_t header = threads * sizeof(Share) + PAGE
+    cdef Py_ssize_t size = header + threads * (scratch_bytes + PAGE)
+    cdef cnp.ndarray arena = idle_arenas.pop() if idle_arenas else None
+    if arena is None or cnp.PyArray_DIM(arena, 0) < size:
+        arena = None
+        arena = allocate(size)
+    cdef Py_ssize_t slot = (cnp.PyArray_DIM(arena, 0) - header) // threads // PAGE * PAGE
+    cdef char* scratch = aligned(arena, PAGE)
+    cdef Share* shares = <Share*>(scratch + threads * slot)
+    for thread in range(threads):
+        shares[thread].next = count * thread // threads
+        shares[thread].stop = count * (thread + 1) // threads
+    with nogil:
+        if threads == 1:
+            work(task, job, shares, 1, 0, scratch)
+        else:
+            with parallel(num_threads=threads):
+                work(task, job, shares, threads, threadid(), scratch + threadid() * slot)
+    if len(idle_arenas) < IDLE_ARENAS:
+        idle_arenas.append(arena)
+    return 0
+
+
+cdef TaskRunner runner = run_tasks
+task_runner = PyCapsule_New(<void*>runner, "ndnn._cpu._runtime.task_runner", NULL)
+
+
+def empty(tuple shape, cnp.dtype dtype):
+    """A new array. A large one starts on a cache line, so that vectors do not straddle two."""
+    cdef cnp.npy_intp[64] lengths
+    cdef int axis, rank = len(shape)
+    cdef double size = dtype.itemsize
+    for axis in range(rank):
+        lengths[axis] = shape[axis]
+        size *= lengths[axis]
+    if not ALIGNED_FROM <= size < 2.0**52:  # NumPy refuses the huge ones
+        return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
+    cdef cnp.ndarray block = allocate(<cnp.npy_intp>size + LINE)
+    result = cnp.PyArray_SimpleNewFromData(rank, lengths, dtype.type_num, aligned(block, LINE))
+    cnp.set_array_base(result, block)
+    return result
+
+
+def dense(cnp.ndarray array, cnp.dtype dtype):
+    if cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISCARRAY_RO(array):
+        return array
+    return array.astype(dtype, order="C")
+
+
+def matrix(cnp.ndarray array, cnp.dtype dtype):
+    cdef Py_ssize_t down = cnp.PyArray_STRIDE(array, 0), across = cnp.PyArray_STRIDE(array, 1)
+    usable = cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISBEHAVED_RO(array)
+    if usable and min(down, across) == dtype.itemsize and max(down, across) % dtype.itemsize == 0:
+        return array
+    return array.astype(dtype, order="F" if abs(down) < abs(across) else "C")
+
+
+def span(cnp.ndarray array):
+    cdef size_t low = <size_t>cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
+    cdef Py_ssize_t reach
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        reach = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
+        low += min(reach, 0)
+        high += max(reach, 0)
+    return low, high

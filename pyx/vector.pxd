@@ -1,0 +1,129 @@
+# Vectors as a number type, and access to arrays in their storage type.
+# Pass `half` as a constant from the top of a kernel, and the other branch is compiled away.
+from libc.stdint cimport uint16_t
+
+
+cdef extern from "vector.h" nogil:
+    # To Cython these are scalars. Never mix `vec` with a scalar or a literal: wrap that in v_all.
+    ctypedef double real
+    ctypedef long lane_int
+    ctypedef double vec
+    ctypedef long ivec
+    ctypedef long hvec
+    enum:
+        LANES
+        QUAD_LANES
+        REAL_BITS
+        REGISTERS
+
+    vec v_all(real x)
+    ivec i_all(lane_int x)
+    ivec i_count()  # 0, 1, 2, ...
+    real v_lane(vec v, int i)
+    vec v_load(const real* p)
+    void v_store(real* p, vec v)
+    vec v_load_part(const real* p, int n)  # n < LANES; the other lanes are 0
+    void v_store_part(real* p, vec v, int n)
+    ivec v_bits(vec v)
+    vec v_from_bits(ivec v)
+    ivec v_greater(vec a, vec b)
+    ivec v_equal(vec a, vec b)
+    ivec i_greater(ivec a, ivec b)
+    vec v_select(ivec mask, vec a, vec b)
+    vec v_abs(vec v)
+    vec v_max(vec a, vec b)  # b if either is NaN
+    vec v_fma(vec a, vec b, vec c)
+    vec v_evens(vec a, vec b)
+    vec v_odds(vec a, vec b)
+    vec v_zip_low(vec a, vec b)  # interleaves within each 128 bits
+    vec v_zip_high(vec a, vec b)
+    vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved
+    vec v_swap_high(vec a, vec b, int block)
+    vec v_flip(vec v, int block)  # exchanges neighbouring blocks
+    void prefetch(const void* p)
+    void prefetch_far(const void* p)
+    hvec h_load(const uint16_t* p)
+    void h_store(uint16_t* p, hvec h)
+    hvec h_load_part(const uint16_t* p, int n)
+    void h_store_part(uint16_t* p, hvec h, int n)
+    vec v_widen(hvec h)
+    hvec v_narrow(vec v)
+
+
+cdef inline bint is_half(bint half) noexcept nogil:
+    return REAL_BITS == 32 and half
+
+
+cdef inline char* element(const void* array, Py_ssize_t at, bint half) noexcept nogil:
+    return <char*>array + at * (2 if is_half(half) else <Py_ssize_t>sizeof(real))
+
+
+cdef inline vec load(const void* array, Py_ssize_t at, Py_ssize_t count, bint half) noexcept nogil:
+    """Read min(count, LANES) elements and nothing beyond them. The other lanes are 0."""
+    if is_half(half):
+        if count >= LANES:
+            return v_widen(h_load(<const uint16_t*>array + at))
+        return v_widen(h_load_part(<const uint16_t*>array + at, count))
+    if count >= LANES:
+        return v_load(<const real*>array + at)
+    return v_load_part(<const real*>array + at, count)
+
+
+cdef inline void store(void* array, Py_ssize_t at, vec v, Py_ssize_t count, bint half) noexcept nogil:
+    """Write min(count, LANES) elements."""
+    if is_half(half):
+        if count >= LANES:
+            h_store(<uint16_t*>array + at, v_narrow(v))
+        else:
+            h_store_part(<uint16_t*>array + at, v_narrow(v), count)
+    elif count >= LANES:
+        v_store(<real*>array + at, v)
+    else:
+        v_store_part(<real*>array + at, v, count)
+
+
+cdef inline real load_one(const void* array, Py_ssize_t at, bint half) noexcept nogil:
+    return v_lane(load(array, at, 1, True), 0) if is_half(half) else (<const real*>array)[at]
+
+
+cdef inline real v_sum(vec v) noexcept nogil:
+    if LANES > 8:
+        v = v + v_flip(v, 8)
+    if LANES > 4:
+        v = v + v_flip(v, 4)
+    if LANES > 2:
+        v = v + v_flip(v, 2)
+    return v_lane(v + v_flip(v, 1), 0)
+
+
+cdef inline void zip_rows(vec* rows, int distance) noexcept nogil:
+    cdef int i, pair
+    cdef vec low
+    for pair in range(LANES // 2):
+        i = pair // distance * 2 * distance + pair % distance
+        if distance < QUAD_LANES:
+            low = v_zip_low(rows[i], rows[i + distance])
+            rows[i + distance] = v_zip_high(rows[i], rows[i + distance])
+        else:
+            low = v_swap_low(rows[i], rows[i + distance], distance)
+            rows[i + distance] = v_swap_high(rows[i], rows[i + distance], distance)
+        rows[i] = low
+
+
+cdef inline void transpose(vec* rows) noexcept nogil:
+    """Transpose LANES vectors in place."""
+    if LANES > 8:
+        zip_rows(rows, 8)
+    if LANES > 4:
+        zip_rows(rows, 4)
+    if LANES > 2:
+        zip_rows(rows, 2)
+    zip_rows(rows, 1)
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return ceil_div(a, b) * b

@@ -1,0 +1,95 @@
+"""Compile each Cython kernel module once for every instruction set and compute type."""
+
+import copy
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+ISA_FLAGS = {"baseline": []} | ({"avx2": AVX2, "avx512": AVX512} if platform.machine() == "x86_64" else {})
+FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast"]
+# Kernels are specialised by calling inline functions with constants, so inlining is not optional.
+KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "binding": False,
+    "auto_pickle": False,
+}
+
+
+def translate(source: Path) -> Extension:
+    extension = Extension(
+        f"ndnn._cpu.{source.stem}",
+        [str(source)],
+        include_dirs=["pyx", numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=FLAGS + os.environ.get("NDNN_BUILD_FLAGS", "").split(),
+        depends=[str(header) for header in Path("pyx").glob("*.h")],
+    )
+    return cythonize(extension, build_dir="build/cython", include_path=["pyx"], compiler_directives=DIRECTIVES)[0]
+
+
+def variant(generic: Extension, isa: str, bits: int) -> Extension:
+    stem = generic.name.rpartition(".")[2]
+    extension = copy.deepcopy(generic)
+    extension.name += f"_{isa}_f{bits}"
+    extension.define_macros += [("REAL_BITS", str(bits)), (f"PyInit_{stem}", f"PyInit_{stem}_{isa}_f{bits}")]
+    extension.extra_compile_args += KERNEL_FLAGS + ISA_FLAGS[isa]
+    return extension
+
+
+def extensions() -> list[Extension]:
+    isas = os.environ.get("NDNN_BUILD_ISAS", "").split() or ISA_FLAGS
+    modules = {source.stem: translate(source) for source in sorted(Path("pyx").glob("*.pyx"))}
+    runtime = modules.pop("_runtime")
+    return [runtime, *(variant(module, isa, bits) for module in modules.values() for isa in isas for bits in (32, 64))]
+
+
+class BuildVariants(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+
+    def build_extensions(self) -> None:
+        runtime = self.extensions[0]  # the only module that starts threads
+        compile_flags, link_flags = self.openmp_flags()
+        runtime.extra_compile_args += compile_flags
+        runtime.extra_link_args += link_flags
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # Variants share a C file, so each needs its own folder of objects.
+        builder = copy.copy(self)
+        builder.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(builder, extension)
+
+    def openmp_flags(self) -> tuple[list[str], list[str]]:
+        """The compiler's and the linker's flags for OpenMP, or none if it is unwanted or unavailable."""
+        if os.environ.get("NDNN_BUILD_OPENMP") == "0":
+            return [], []
+        flags = (["-Xpreprocessor", "-fopenmp"], ["-lomp"]) if sys.platform == "darwin" else (["-fopenmp"],) * 2
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=flags[0])
+                self.compiler.link_shared_object(objects, str(Path(folder, "probe.so")), extra_postargs=flags[1])
+            except (CompileError, LinkError):
+                self.warn("OpenMP was not found: ndnn will run on one thread")
+                return [], []
+        return flags
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildVariants})
