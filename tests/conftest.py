@@ -1,0 +1,51 @@
+import backends
+import hypothesis
+import pytest
+
+import ndnn
+
+hypothesis.settings.register_profile(
+    "ndnn", deadline=None, database=None, derandomize=True, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("ndnn")
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("ndnn")
+    group.addoption(
+        "--backend",
+        action="append",
+        choices=backends.NAMES,
+        help="a back end for the operator suite; repeatable (default: each instruction set and GPU at hand)",
+    )
+    group.addoption("--effort", type=float, default=1.0, help="multiply the number of generated cases")
+    group.addoption("--seed", type=int, default=0, help="generate other cases")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        names = metafunc.config.getoption("backend") or backends.default_names()
+        if "cpu" in metafunc.fixturenames:
+            names = [name for name in names if name in backends.ISAS]
+        metafunc.parametrize("device", names, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """Each chosen back end in turn, as a `backends.Device`."""
+    with backends.activated(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def cpu(device):
+    """Each chosen instruction set in turn. Plain calls of ndnn on NumPy arrays use it too."""
+    return device
+
+
+@pytest.fixture
+def set_threads():
+    """`ndnn.set_num_threads`, undone after the test."""
+    before = ndnn.get_num_threads()
+    yield ndnn.set_num_threads
+    ndnn.set_num_threads(before)
