@@ -1,7 +1,7 @@
-import backends
 import hypothesis
 import pytest
 
+import backends
 import ndnn
 
 hypothesis.settings.register_profile(
