@@ -1,0 +1,1 @@
+"""Times ndnn beside its peers. Run `python -m benchmarks --help` from the repository's root."""

@@ -1,0 +1,62 @@
+"""Each contender's full-precision way from a NumPy array to a NumPy array.
+
+A builder does everything that can be done once (folding, packing, compiling) and returns the call to time. It raises
+NotImplementedError where the contender has no way to run the case.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..cases import Case
+from ..data import Data
+
+Call = Callable[[], Any]
+
+
+class Contender(NamedTuple):
+    distribution: str  # contenders of one distribution share a process
+    module: str
+    builder: str = "build"
+
+    def build(self, case: Case, data: Data) -> Call:
+        return getattr(importlib.import_module(f"{__name__}.{self.module}"), self.builder)(case, data)
+
+
+OURS = {
+    "layer": Contender("ndnn", "ours", "build_layer"),
+    "function": Contender("ndnn", "ours", "build_function"),
+}
+PEERS = {
+    "torch": Contender("torch", "torch_eager"),
+    "torch-cl": Contender("torch", "torch_eager", "build_channels_last"),
+    "ort": Contender("onnxruntime", "ort_session"),
+    "openvino": Contender("openvino", "openvino_request"),
+    "ncnn": Contender("ncnn", "ncnn_net"),
+    "paddle": Contender("paddlepaddle", "paddle_eager"),
+    "numpy": Contender("numpy", "numpy_ops"),
+}
+CONTENDERS = OURS | PEERS
+
+# ONNX Runtime and ncnn have no such switch, and keep the best that the CPU has.
+_HOLD_TO_AVX2 = {
+    "NDNN_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+
+
+def configure(thread_count: int, avx2: bool) -> None:
+    """Set the environment that workers inherit."""
+    os.environ.update({f"{pool}_NUM_THREADS": str(thread_count) for pool in ("OMP", "MKL", "OPENBLAS")})
+    if avx2:
+        os.environ.update(_HOLD_TO_AVX2)
+
+
+def threads() -> int:
+    return int(os.environ["OMP_NUM_THREADS"])

@@ -1,0 +1,101 @@
+"""The least time that the hardware allows a case: its arithmetic at the FMA peak, or its bytes at full bandwidth.
+
+Convolutions count the operations of the direct algorithm, so Winograd can come in under this floor.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .cases import Case
+from .data import Array, Data
+from .graph import nodes
+
+FMA_STEPS = 10**7
+STREAMED_BYTES = 2 * 10**8  # by each thread in one trial
+TRIALS = 3
+
+
+class Work(NamedTuple):
+    operations: int
+    read: int  # bytes of input and parameters
+    written: int  # bytes of result
+
+
+def count_work(case: Case, data: Data) -> Work:
+    graph, shapes, operations = nodes(case, data), [case.shape], 0
+    for op, inputs, attrs in graph:
+        batch, channels, *plane = shapes[inputs[0]]
+        if "size" in attrs:
+            plane = [attrs["size"]] * len(plane)
+        elif "stride" in attrs:
+            span = attrs["k"] if "k" in attrs else (attrs["weight"].shape[2] - 1) * attrs["dilation"] + 1
+            plane = [(size + 2 * attrs["pad"] - span) // attrs["stride"] + 1 for size in plane]
+        if "weight" in attrs:
+            channels = attrs["weight"].shape[op == "fc"]
+            operations += 2 * batch * math.prod(plane) * attrs["weight"].size
+        shapes.append((batch, channels, *plane))
+    weights = sum(node.attrs["weight"].nbytes for node in graph if "weight" in node.attrs)
+    bytes_per_output = data.x.itemsize + 4 * case.op.endswith("index")
+    return Work(operations, data.x.nbytes + weights, math.prod(shapes[-1]) * bytes_per_output)
+
+
+def _touched_lines(size: int) -> Array:
+    block = np.ones(size + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :]
+
+
+class Limits:
+    """This machine's limits on that many threads, measured by probe.c."""
+
+    def __init__(self, threads: int, avx2: bool) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(threads)
+        target = ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = str(Path(__file__).with_name("probe.c")), str(Path(folder, "probe.so"))
+            compiler = shlex.split(os.environ.get("CC", "cc"))
+            flags = ["-O3", "-ffp-contract=fast", "-shared", "-fPIC", *target]
+            subprocess.run([*compiler, *flags, source, "-o", library], check=True)
+            self._probe = ctypes.CDLL(library)
+        self._probe.multiply_add.argtypes = [ctypes.c_long]
+        self._probe.stream.argtypes = [*[ctypes.c_void_p, ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_long]
+        operations = threads * FMA_STEPS * ctypes.c_int.in_dll(self._probe, "operations_per_step").value
+        self.float32_flops = operations / self._seconds([partial(self._probe.multiply_add, FMA_STEPS)] * threads)
+
+    def _seconds(self, calls: Sequence[Callable[[], None]]) -> float:
+        """The best time of the calls, each on its own thread."""
+        best = math.inf
+        for _ in range(TRIALS):
+            start = time.perf_counter()
+            list(self._pool.map(lambda call: call(), calls))
+            best = min(best, time.perf_counter() - start)
+        return best
+
+    def stream_seconds(self, read: int, written: int) -> float:
+        """The time to read and write that many bytes, from whichever level of cache holds them."""
+        read, written = read // self._threads, written // self._threads
+        repeats = 1 + STREAMED_BYTES // (read + written + 1024)
+        buffers = [(_touched_lines(read), _touched_lines(written)) for _ in range(self._threads)]
+        shares = [(source.ctypes.data, read, result.ctypes.data, written) for source, result in buffers]
+        return min(
+            self._seconds([partial(self._probe.stream, *share, by_memcpy, repeats) for share in shares]) / repeats
+            for by_memcpy in (False, True)
+        )
+
+    def floor(self, case: Case, work: Work) -> tuple[float, str]:
+        """Seconds, and which limit sets them."""
+        flops = self.float32_flops / (2 if case.dtype == "float64" else 1)
+        return max((work.operations / flops, "FMA"), (self.stream_seconds(work.read, work.written), "memory"))

@@ -1,0 +1,107 @@
+"""Results as Markdown tables and as a chart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from .results import Results, Row
+
+_CASE_COLUMNS = {
+    "Group": 14,
+    "Case": 64,
+    "Ratio": 6,
+    "Layer ms": 8,
+    "Function ms": 11,
+    "Fastest peer ms": 17,
+    "Floor ms": 15,
+    "Peak MB": 7,
+}
+_GROUP_COLUMNS = {"Group": 14, "Cases": 5, "Geometric mean": 14, "Target": 6, "Worst": 6, "Least allowed": 13, "Met": 3}
+
+
+def _line(cells: Iterable[object], columns: dict[str, int]) -> str:
+    return "| " + " | ".join(f"{cell!s:<{width}}" for cell, width in zip(cells, columns.values(), strict=True)) + " |"
+
+
+def _header(columns: dict[str, int]) -> str:
+    return _line(columns, columns) + "\n" + _line(("-" * width for width in columns.values()), columns)
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{float(f'{seconds * 1e3:.3g}'):g}"
+
+
+CASE_HEADER = _header(_CASE_COLUMNS)
+
+
+def case_line(row: Row) -> str:
+    peer = row.fastest_peer
+    cells = [
+        row.group,
+        row.name,
+        "" if row.ratio is None else f"{row.ratio:.2f}x",
+        _milliseconds(row.seconds.get("layer")),
+        _milliseconds(row.seconds.get("function")),
+        f"{_milliseconds(row.seconds[peer])} {peer}" if peer else "",
+        f"{_milliseconds(row.floor)} {row.limit}",
+        "" if row.peak_bytes is None else f"{row.peak_bytes / 1e6:.1f}",
+    ]
+    return _line(cells, _CASE_COLUMNS)
+
+
+def summary(results: Results) -> str:
+    """The table of groups, the contenders that were left out, and the set-up."""
+    groups = []
+    for group in results.summaries():
+        figures = (group.geomean, group.target.geomean, min(group.ratios), group.target.worst)
+        cells = [group.group, len(group.ratios), *(f"{x:.2f}x" for x in figures), "yes" if group.met else "no"]
+        groups.append(_line(cells, _GROUP_COLUMNS))
+    table = [_header(_GROUP_COLUMNS), *groups] if groups else []
+    failures = [f"- {name} failed {row.name}: {why}" for row in results.rows for name, why in row.failures.items()]
+    setup = ["; ".join(f"{key}: {value}" for key, value in results.setup.items())]
+    return "\n\n".join("\n".join(lines) for lines in (table, failures, setup) if lines)
+
+
+def markdown(results: Results) -> str:
+    notes = (
+        "A ratio is the fastest peer's time over that of ndnn's layer, or of its function where there is no layer.\n"
+        "An FMA floor counts the operations of direct convolution, so Winograd can come in under it.\n"
+        "Peak memory is what ndnn allocates to prepare and to make its first call, the result included."
+    )
+    cases = "\n".join([CASE_HEADER, *map(case_line, results.rows)])
+    return "\n\n".join([summary(results), notes, cases]) + "\n"
+
+
+def draw_chart(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = results.summaries()
+    figure = Figure(figsize=(8, 1.5 + 0.33 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    axes.set_xscale("log")
+    axes.axvline(1, color="0.3", linewidth=1)
+    points = [(ratio, i) for i, group in enumerate(groups) for ratio in group.ratios]
+    axes.scatter(*zip(*points, strict=True), s=18, color="tab:blue", alpha=0.45, linewidths=0, label="one case")
+    means = [group.geomean for group in groups]
+    axes.scatter(means, range(len(groups)), s=50, marker="D", color="tab:orange", label="geometric mean")
+    axes.set_yticks(range(len(groups)), [f"{group.group}  {group.geomean:.2f}x" for group in groups])
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    low, high = axes.get_xlim()
+    ticks = [tick for tick in (0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100) if low <= tick <= high]
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    axes.minorticks_off()
+    axes.grid(axis="x", color="0.9")
+    axes.set_axisbelow(True)
+    axes.set_xlabel("The fastest peer's time over ndnn's")
+    axes.set_title(f"{results.setup['CPU']}, {results.setup['threads']} threads", loc="left")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def write(results: Results, stem: Path) -> None:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    results.save(Path(f"{stem}.json"))
+    Path(f"{stem}.md").write_text(markdown(results))
+    if results.summaries():
+        draw_chart(results, Path(f"{stem}.png"))
