@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard pyx/*)
 
-.PHONY: build test lint
+.PHONY: build test lint bench bench-toy
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -29,3 +29,17 @@ lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint pyx/*.pyx pyx/*.px[di]
 	$(BIN)/mypy
+
+# ncnn asks for OpenCV, which it does not need here. OpenVINO works without its telemetry.
+$(VENV)/peers: $(VENV)/extra-bench
+	$(BIN)/pip install --quiet --no-deps ncnn
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	touch $@
+
+# For example: make bench ARGS="conv pool --seed 1 --check"
+bench: $(VENV)/built $(VENV)/peers
+	$(BIN)/python -m benchmarks --output build/bench/cpu $(ARGS)
+
+bench-toy: $(VENV)/built
+	$(BIN)/python -m benchmarks --toy
+	$(BIN)/python -m benchmarks --toy --seed 1
