@@ -26,7 +26,7 @@ from .graph import nodes
 
 FMA_STEPS = 10**7
 STREAMED_BYTES = 2 * 10**8  # by each thread in one trial
-TRIALS = 3
+FMA_TRIALS, STREAM_TRIALS = 25, 3  # a core can take a while to reach its full clock
 
 
 class Work(NamedTuple):
@@ -73,12 +73,13 @@ class Limits:
         self._probe.multiply_add.argtypes = [ctypes.c_long]
         self._probe.stream.argtypes = [*[ctypes.c_void_p, ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_long]
         operations = threads * FMA_STEPS * ctypes.c_int.in_dll(self._probe, "operations_per_step").value
-        self.float32_flops = operations / self._seconds([partial(self._probe.multiply_add, FMA_STEPS)] * threads)
+        calls = [partial(self._probe.multiply_add, FMA_STEPS)] * threads
+        self.float32_flops = operations / self._seconds(calls, FMA_TRIALS)
 
-    def _seconds(self, calls: Sequence[Callable[[], None]]) -> float:
+    def _seconds(self, calls: Sequence[Callable[[], None]], trials: int = STREAM_TRIALS) -> float:
         """The best time of the calls, each on its own thread."""
         best = math.inf
-        for _ in range(TRIALS):
+        for _ in range(trials):
             start = time.perf_counter()
             list(self._pool.map(lambda call: call(), calls))
             best = min(best, time.perf_counter() - start)

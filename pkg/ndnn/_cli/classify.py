@@ -1,0 +1,94 @@
+"""Name what photos show."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import sys
+import timeit
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import get_num_threads
+from .._backend import Array
+from ..models import ResNet
+from .checkpoint import load_checkpoint
+from .errors import UserError
+from .info import gpu_names
+from .photos import Preprocessing
+
+TOP = 5
+BATCH = 16
+MOST_DECODERS = 4  # each holds a whole photo
+
+
+def sample_photo() -> str:
+    """Matplotlib's portrait of Grace Hopper, found without the cost of importing Matplotlib."""
+    package = importlib.util.find_spec("matplotlib")
+    if package is None or package.origin is None:
+        raise UserError("the sample photo comes with matplotlib: install ndnn's models extra, or name a photo")
+    return os.path.join(os.path.dirname(package.origin), "mpl-data", "sample_data", "grace_hopper.jpg")
+
+
+def _batches(paths: Sequence[str], preprocessing: Preprocessing) -> Iterator[tuple[list[str], Array]]:
+    """The photos that can be read, a few at a time. The others are reported."""
+    progress = tqdm(total=len(paths), unit="photo", leave=False, disable=None if len(paths) > BATCH else True)
+    with progress, ThreadPoolExecutor(min(get_num_threads(), MOST_DECODERS)) as decoders:
+        for start in range(0, len(paths), BATCH):
+            reads = [(path, decoders.submit(preprocessing.read, path)) for path in paths[start : start + BATCH]]
+            names, photos = [], []
+            for path, read in reads:
+                try:
+                    photos.append(read.result())
+                    names.append(path)
+                except UserError as error:
+                    with tqdm.external_write_mode():
+                        error.show()
+            if photos:
+                yield names, np.stack(photos)
+            progress.update(len(reads))
+
+
+def _logits(model: ResNet, device: str, batch: Array) -> Array:
+    if device == "cpu":
+        return model(batch)
+    import cupy
+
+    return model(cupy.asarray(batch)).get()
+
+
+def _ranking(path: str, logits: Array, labels: Sequence[str]) -> str:
+    if not np.isfinite(logits).all():
+        raise UserError(f"the model gave NaN or infinity for {path}: its weights or configuration are damaged")
+    odds = np.exp(logits - logits.max())
+    best = np.argsort(-logits, kind="stable")[:TOP]
+    printable = path.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
+    return "\n".join([printable, *(f"  {odds[index] / odds.sum():6.1%}  {labels[index]}" for index in best)])
+
+
+def classify(paths: Sequence[str], model_name: str, device: str, timed: bool) -> int:
+    """Print each photo's labels, and give the exit status."""
+    warnings.filterwarnings("ignore", module="PIL")  # about metadata that we do not use
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs each retry
+    paths = paths or [sample_photo()]
+    for path in paths:
+        if not os.path.exists(path):
+            raise UserError(f"cannot read {path}: no such file")
+    if device == "cuda":
+        gpu_names()
+    model, preprocessing, labels = load_checkpoint(model_name)
+    done = 0
+    for names, batch in _batches(paths, preprocessing):
+        rows = zip(names, _logits(model, device, batch), strict=True)
+        tqdm.write("\n".join(_ranking(name, logits, labels) for name, logits in rows), sys.stdout)
+        done += len(names)
+    if timed and done:
+        seconds = min(timeit.repeat(partial(_logits, model, device, batch), number=1, repeat=10))
+        print(f"{seconds / len(batch) * 1e3:.1f} ms a photo on {device}, in a batch of {len(batch)} (best of 10)")
+    return int(done < len(paths))
