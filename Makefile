@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard pyx/*)
 
-.PHONY: build test lint bench bench-toy
+.PHONY: build test lint bench bench-toy demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -20,6 +20,9 @@ $(VENV)/extra-%: pyproject.toml | $(VENV)/built
 	touch $@
 
 build: $(VENV)/built
+
+demo: $(VENV)/built
+	$(BIN)/python -m ndnn classify --time
 
 test: $(VENV)/built $(VENV)/extra-test
 	$(BIN)/pytest

@@ -4,7 +4,6 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-
 from benchmarks import measure, report
 from benchmarks.cases import FIXED, TARGETS, case
 from benchmarks.data import Data
