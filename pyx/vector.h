@@ -64,6 +64,7 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 #define SAME(i, k) (k)
 #define COUNT(i, k) (i)
 #define UNZIP(i, k) (2 * (i) + (k))
+#define UNZIP_OVERLAPPING(i, k) (2 * (i) + ((i) >= LANES / 2))
 #define ZIP(i, k) ((i) / QUAD_LANES * QUAD_LANES + (i) % QUAD_LANES / 2 + (i) % 2 * LANES + (k) * QUAD_LANES / 2)
 #define SWAP_LOW(i, k) (((i) & (k) ? LANES + (i) - (k) : (i)) % (2 * LANES))
 #define SWAP_HIGH(i, k) (((i) & (k) ? LANES + (i) : (i) + (k)) % (2 * LANES))
@@ -80,12 +81,14 @@ PRIMITIVE void v_store(real *p, vec v) { memcpy(p, &v, sizeof v); }
 PRIMITIVE ivec v_bits(vec v) { return (ivec)v; }
 PRIMITIVE vec v_from_bits(ivec v) { return (vec)v; }
 PRIMITIVE ivec v_greater(vec a, vec b) { return (ivec)(a > b); }
+PRIMITIVE ivec v_at_least(vec a, vec b) { return (ivec)(a >= b); }
 PRIMITIVE ivec v_equal(vec a, vec b) { return (ivec)(a == b); }
 PRIMITIVE ivec i_greater(ivec a, ivec b) { return (ivec)(a > b); }
 PRIMITIVE vec v_select(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 PRIMITIVE vec v_abs(vec v) { return (vec)((ivec)v & ~(ivec)v_all(-0.0)); }
 PRIMITIVE vec v_evens(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 0); }
 PRIMITIVE vec v_odds(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 1); }
+PRIMITIVE vec v_evens_overlapping(vec a, vec b) { return SHUFFLE(a, b, UNZIP_OVERLAPPING, 0); }
 PRIMITIVE vec v_zip_low(vec a, vec b) { return SHUFFLE(a, b, ZIP, 0); }
 PRIMITIVE vec v_zip_high(vec a, vec b) { return SHUFFLE(a, b, ZIP, 1); }
 PRIMITIVE vec v_swap_low(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_LOW, block); }
@@ -98,6 +101,17 @@ PRIMITIVE void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
 PRIMITIVE vec v_max(vec a, vec b) { return X86(max)(a, b); }
 #else
 PRIMITIVE vec v_max(vec a, vec b) { return v_select(v_greater(a, b), a, b); }
+#endif
+#if X86_BYTES == 64 && REAL_BITS == 32
+PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return _mm512_mask_add_ps(v, _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q), a, b); }
+#elif X86_BYTES == 64
+PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return _mm512_mask_add_pd(v, _mm512_cmp_pd_mask(a, b, _CMP_UNORD_Q), a, b); }
+#elif X86_BYTES == 32
+PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return X86(or)(v, X86(cmp)(a, b, _CMP_UNORD_Q)); }
+#elif X86_BYTES
+PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return X86(or)(v, X86(cmpunord)(a, b)); }
+#else
+PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return (vec)((ivec)v | ~(v_equal(a, a) & v_equal(b, b))); }
 #endif
 #if X86_BYTES >= 32
 PRIMITIVE vec v_fma(vec a, vec b, vec c) { return X86(fmadd)(a, b, c); }

@@ -27,14 +27,17 @@ cdef extern from "vector.h" nogil:
     ivec v_bits(vec v)
     vec v_from_bits(ivec v)
     ivec v_greater(vec a, vec b)
+    ivec v_at_least(vec a, vec b)
     ivec v_equal(vec a, vec b)
     ivec i_greater(ivec a, ivec b)
     vec v_select(ivec mask, vec a, vec b)
     vec v_abs(vec v)
     vec v_max(vec a, vec b)  # b if either is NaN
+    vec v_or_nan(vec v, vec a, vec b)  # v, or NaN where a or b is
     vec v_fma(vec a, vec b, vec c)
     vec v_evens(vec a, vec b)
     vec v_odds(vec a, vec b)
+    vec v_evens_overlapping(vec a, vec b)  # for a b that starts with the last lane of a
     vec v_zip_low(vec a, vec b)  # interleaves within each 128 bits
     vec v_zip_high(vec a, vec b)
     vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved
