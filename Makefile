@@ -46,3 +46,10 @@ bench: $(VENV)/built $(VENV)/peers
 bench-toy: $(VENV)/built
 	$(BIN)/python -m benchmarks --toy
 	$(BIN)/python -m benchmarks --toy --seed 1
+
+# Packaging and portability, such as check-wheel. scripts/check lists them.
+check-%: $(VENV)/extra-package
+	PATH="$(abspath $(BIN)):$$PATH" scripts/check $*
+
+# Without this, make would delete the stamps that only a pattern rule asks for.
+.PRECIOUS: $(VENV)/extra-%

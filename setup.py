@@ -15,8 +15,10 @@ from setuptools.errors import CompileError, LinkError
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
-ISA_FLAGS = {"baseline": []} | ({"avx2": AVX2, "avx512": AVX512} if platform.machine() == "x86_64" else {})
+TARGET = os.environ.get("_PYTHON_HOST_PLATFORM") or platform.machine()  # the first is set when cross-compiling
+ISA_FLAGS = {"baseline": []} | ({"avx2": AVX2, "avx512": AVX512} if TARGET.endswith("x86_64") else {})
 FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast"]
+EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
 # Kernels are specialised by calling inline functions with constants, so inlining is not optional.
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 DIRECTIVES = {
@@ -35,7 +37,8 @@ def translate(source: Path) -> Extension:
         [str(source)],
         include_dirs=["pyx", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=FLAGS + os.environ.get("NDNN_BUILD_FLAGS", "").split(),
+        extra_compile_args=FLAGS + EXTRA_FLAGS,
+        extra_link_args=EXTRA_FLAGS.copy(),
         depends=[str(header) for header in Path("pyx").glob("*.h")],
     )
     return cythonize(extension, build_dir="build/cython", include_path=["pyx"], compiler_directives=DIRECTIVES)[0]
@@ -52,6 +55,8 @@ def variant(generic: Extension, isa: str, bits: int) -> Extension:
 
 def extensions() -> list[Extension]:
     isas = os.environ.get("NDNN_BUILD_ISAS", "").split() or ISA_FLAGS
+    if not ISA_FLAGS.keys() >= set(isas):
+        sys.exit(f"NDNN_BUILD_ISAS is {' '.join(isas)!r}; expected some of: {' '.join(ISA_FLAGS)}")
     modules = {source.stem: translate(source) for source in sorted(Path("pyx").glob("*.pyx"))}
     runtime = modules.pop("_runtime")
     return [runtime, *(variant(module, isa, bits) for module in modules.values() for isa in isas for bits in (32, 64))]
@@ -61,6 +66,9 @@ class BuildVariants(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+        if not self.inplace and "-g" not in EXTRA_FLAGS:  # developers' builds keep their symbols
+            for extension in self.extensions:
+                extension.extra_link_args.append("-Wl,-x" if sys.platform == "darwin" else "-s")
 
     def build_extensions(self) -> None:
         runtime = self.extensions[0]  # the only module that starts threads
@@ -92,4 +100,6 @@ class BuildVariants(build_ext):
         return flags
 
 
+if sys.platform == "darwin":  # a universal Python would give x86 flags to the Arm compiler
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
 setup(ext_modules=extensions(), cmdclass={"build_ext": BuildVariants})

@@ -73,7 +73,8 @@ class Data:
         return [scale, self._normal(n, spread=0.1), self._normal(n, spread=0.1), var]
 
     def _unit(self, inp: int, out: int, k: int, stride: int) -> Unit:
-        return Unit(self._filter(out, inp, k), *self._norm(out), stride, k // 2)
+        weight, (scale, bias, mean, var) = self._filter(out, inp, k), self._norm(out)
+        return Unit(weight, scale, bias, mean, var, stride, k // 2)
 
     def _block(self, inp: int, out: int, stride: int) -> tuple[Unit, Unit, Unit | None]:
         shortcut = self._unit(inp, out, 1, stride) if (inp, stride) != (out, 1) else None

@@ -5,7 +5,6 @@ Convolutions count the operations of the direct algorithm, so Winograd can come 
 
 from __future__ import annotations
 
-import ctypes
 import math
 import os
 import shlex
@@ -14,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import CDLL, c_int, c_long, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -69,10 +69,10 @@ class Limits:
             compiler = shlex.split(os.environ.get("CC", "cc"))
             flags = ["-O3", "-ffp-contract=fast", "-shared", "-fPIC", *target]
             subprocess.run([*compiler, *flags, source, "-o", library], check=True)
-            self._probe = ctypes.CDLL(library)
-        self._probe.multiply_add.argtypes = [ctypes.c_long]
-        self._probe.stream.argtypes = [*[ctypes.c_void_p, ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_long]
-        operations = threads * FMA_STEPS * ctypes.c_int.in_dll(self._probe, "operations_per_step").value
+            self._probe = CDLL(library)
+        self._probe.multiply_add.argtypes = [c_long]
+        self._probe.stream.argtypes = [c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_long]
+        operations = threads * FMA_STEPS * c_int.in_dll(self._probe, "operations_per_step").value
         calls = [partial(self._probe.multiply_add, FMA_STEPS)] * threads
         self.float32_flops = operations / self._seconds(calls, FMA_TRIALS)
 

@@ -81,8 +81,8 @@ def draw_chart(results: Results, path: Path) -> None:
     axes = figure.subplots()
     axes.set_xscale("log")
     axes.axvline(1, color="0.3", linewidth=1)
-    points = [(ratio, i) for i, group in enumerate(groups) for ratio in group.ratios]
-    axes.scatter(*zip(*points, strict=True), s=18, color="tab:blue", alpha=0.45, linewidths=0, label="one case")
+    ratios, lines = zip(*((ratio, i) for i, group in enumerate(groups) for ratio in group.ratios), strict=True)
+    axes.scatter(ratios, lines, s=18, color="tab:blue", alpha=0.45, linewidths=0, label="one case")
     means = [group.geomean for group in groups]
     axes.scatter(means, range(len(groups)), s=50, marker="D", color="tab:orange", label="geometric mean")
     axes.set_yticks(range(len(groups)), [f"{group.group}  {group.geomean:.2f}x" for group in groups])

@@ -122,18 +122,7 @@ def left_half(photo, mode, colour):
         ("gif", palette, palette),
         ("tif", lambda photo: photo.convert("CMYK"), Image.Image.copy),
     ],
-    ids=[
-        "grey",
-        "grey-alpha",
-        "16-bit",
-        "16-bit-pgm",
-        "16-bit-big-endian",
-        "rgba",
-        "transparent",
-        "palette",
-        "gif",
-        "cmyk",
-    ],
+    ids=["grey", "grey-alpha", "16-bit", "pgm", "big-endian", "rgba", "transparent", "palette", "gif", "cmyk"],
 )
 def test_other_pixel_formats_read_as_clean_rgb(photo, tmp_path, suffix, make, clean):
     make(photo).save(tmp_path / f"other.{suffix}")

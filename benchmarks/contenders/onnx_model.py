@@ -13,7 +13,9 @@ from ..graph import nodes
 
 
 def onnx_model(case: Case, d: Data) -> bytes:
-    rank, made, constants = len(case.shape) - 2, [], []
+    rank = len(case.shape) - 2
+    made: list[Any] = []
+    constants: list[Any] = []
     if case.op.endswith("training") or case.group == "unprepared":
         raise NotImplementedError
 
@@ -29,11 +31,12 @@ def onnx_model(case: Case, d: Data) -> bytes:
     values = [emit("Transpose", ["x"], perm=[0, rank + 1, *range(1, rank + 1)]) if case.channels_last else "x"]
     for op, inputs, a in nodes(case, d):
         xs: list[Any] = [values[i] for i in inputs]
-        window = {"strides": [a["stride"]] * rank, "pads": [a["pad"]] * 2 * rank} if "stride" in a else {}
+        window: dict[str, Any] = {}
+        if "stride" in a:
+            window = {"strides": [a["stride"]] * rank, "pads": [a["pad"]] * 2 * rank}
         if op == "conv":
-            y = emit(
-                "Conv", [*xs, a["weight"], a["bias"]], dilations=[a["dilation"]] * rank, group=a["groups"], **window
-            )
+            window |= {"dilations": [a["dilation"]] * rank, "group": a["groups"]}
+            y = emit("Conv", [*xs, a["weight"], a["bias"]], **window)
         elif op == "fc":
             y = emit("Gemm", [*xs, a["weight"], a["bias"]])
         elif op in ("relu", "add", "flatten"):
@@ -43,8 +46,8 @@ def onnx_model(case: Case, d: Data) -> bytes:
                 raise NotImplementedError
             y = emit("GlobalMaxPool" if "max" in op else "GlobalAveragePool", xs)
         elif "pool" in op:
-            kind = "MaxPool" if "max" in op else "AveragePool"
-            y = emit(kind, xs, op.endswith("index"), kernel_shape=[a["k"]] * rank, **window)
+            pool = "MaxPool" if "max" in op else "AveragePool"
+            y = emit(pool, xs, op.endswith("index"), kernel_shape=[a["k"]] * rank, **window)
         elif op == "instance_norm":
             y = emit("InstanceNormalization", [*xs, a["scale"], a["bias"]])
         elif op == "batch_norm":

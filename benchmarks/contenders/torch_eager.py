@@ -34,7 +34,7 @@ def _forward(case: Case, d: Data, channels_last: bool) -> Any:
             conv = getattr(F, f"conv{rank}d")
         elif node.op == "affine_channel":
             scale, bias = (a[key].view(-1, *[1] * rank) for key in ("scale", "bias"))
-        return {
+        operators: dict[str, Callable[..., Any]] = {
             "conv": lambda x: conv(x, a["weight"], a["bias"], a["stride"], a["pad"], a["dilation"], a["groups"]),
             "fc": lambda x: torch.addmm(a["bias"], x, a["weight"]),
             "relu": torch.relu_,
@@ -49,7 +49,8 @@ def _forward(case: Case, d: Data, channels_last: bool) -> Any:
             "batch_norm": lambda x: F.batch_norm(x, a["mean"], a["var"], a["scale"], a["bias"]),
             "batch_norm_training": lambda x: F.batch_norm(x, a["mean"], a["var"], a["scale"], a["bias"], True),
             "affine_channel": lambda x: torch.addcmul(bias, x, scale),
-        }[node.op]
+        }
+        return operators[node.op]
 
     steps = [(step(node), node.inputs) for node in nodes(case, d)]
     last_use = {value: i for i, (_, inputs) in enumerate(steps) for value in inputs}

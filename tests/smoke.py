@@ -1,0 +1,46 @@
+"""Every family of kernels against the reference, with NumPy alone and quick enough for an emulator.
+
+`python tests/smoke.py` checks whichever ndnn is installed. scripts/check and cibuildwheel run it.
+"""
+
+import numpy as np
+
+import ndnn
+import reference
+from accuracy import FLOATS, assert_matches
+
+
+def check(dtype):
+    rng = np.random.default_rng(0)
+
+    def normal(*shape):
+        return rng.standard_normal(shape).astype(dtype)
+
+    def compare(name, x, *arguments, layer=None, **options):
+        expected = getattr(reference, name)(x, *arguments, **options)
+        assert_matches(getattr(ndnn, name)(x, *arguments, **options), expected, dtype)
+        if layer:
+            assert_matches(layer(*arguments, **options)(x), expected, dtype)
+
+    for rows in (1, 37):
+        for weight in (normal(70, 83), normal(83, 70).T):
+            compare("fc", normal(rows, 70), weight, normal(83), activation="relu", layer=ndnn.FC)
+    for data_format, x in [("NCHW", normal(2, 36, 19, 21)), ("NHWC", normal(2, 19, 21, 36))]:
+        layout = {"data_format": data_format}
+        for kernel, stride, groups in [(3, 1, 1), (3, 2, 1), (1, 1, 1), (5, 1, 12), (3, 1, 36)]:
+            weight = normal(36, 36 // groups, kernel, kernel)
+            compare("conv", x, weight, normal(36), stride=stride, padding=1, groups=groups, layer=ndnn.Conv, **layout)
+        compare("max_pool", x, 3, 2, 1, **layout)
+        compare("max_pool", x, 2, return_indices=True, **layout)
+        compare("avg_pool", x, 3, 1, 1, **layout)
+        compare("adaptive_avg_pool", x, 1, **layout)
+        compare("adaptive_max_pool", x, 4, **layout)
+        compare("affine_channel", x, normal(36), normal(36), **layout)
+        compare("instance_norm", x, normal(36), normal(36), return_stats=True, **layout)
+        compare("batch_norm_training", x, normal(36), normal(36) ** 2, activation="relu", **layout)
+
+
+if __name__ == "__main__":
+    for dtype in FLOATS:
+        check(dtype)
+    print(f"smoke test passed: {ndnn.__file__}, NumPy {np.__version__}")
