@@ -1,1 +1,157 @@
-"""Plans for the CPU's conv kernels."""
+"""Turns a convolution's scheme into the tables and scratch layout that its kernel runs on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._backend import WIDE, Array, Axis, ConvKernel, ConvProblem, Weights
+from . import conv_choice
+from .conv_scheme import Scheme, Staging
+from .conv_weights import Packer, filter_sizes
+from .fc import CHUNK
+from .scratch import even_part, lay_out, odd_lines, round_up
+
+_THREADED_CYCLES = 20_000
+
+
+def _pitches(extents: Sequence[int]) -> list[int]:
+    return [math.prod(extents[index + 1 :]) for index in range(len(extents))]
+
+
+def _offsets(positions: Iterable[Iterable[int]], pitches: Sequence[int]) -> list[int]:
+    scaled = [[position * pitch for position in axis] for axis, pitch in zip(positions, pitches, strict=True)]
+    return [sum(parts) for parts in itertools.product(*scaled)]
+
+
+def _runs(pixels: Iterable[int], channels: int, chunk: int) -> list[int]:
+    """The channels of `pixels` as flat (start, length) pairs: joined where they touch, and cut at each chunk's end."""
+    runs: list[int] = []
+    done = 0
+    for pixel in pixels:
+        start, stop = pixel * channels, (pixel + 1) * channels
+        while start < stop:
+            length = min(stop - start, chunk - done % chunk)
+            if done % chunk and runs[-2] + runs[-1] == start:
+                runs[-1] += length
+            else:
+                runs += start, length
+            start, done = start + length, done + length
+    return runs
+
+
+def _box_axes(scheme: Scheme, stagings: Sequence[Staging], pitches: Sequence[int], operand: Sequence[int]) -> list[Any]:
+    return [
+        axis.axis._asdict()
+        | staging._asdict()
+        | {name: getattr(axis, name) for name in ("unit", "unit_rows", "points", "tile", "interleave")}
+        | {"box": units * axis.unit, "pitch": pitch, "row_step": staging.advance * axis.lanes * operand_pitch}
+        for axis, units, staging, pitch, operand_pitch in zip(
+            scheme.axes, scheme.units, stagings, pitches, operand, strict=True
+        )
+    ]
+
+
+def _scratch(kernels: Any, problem: ConvProblem, scheme: Scheme, plane_stride: int, point_stride: int) -> dict[str, int]:
+    lanes, itemsize, channels = kernels.lanes, WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
+    staged, _, rows, pixels = scheme.box_sizes()
+    block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
+    planar, winograd = scheme.method == kernels.Method.PLANAR, scheme.points > 1
+    item = max(width.interleave * channels, width.unit_rows * block)
+    elements = {
+        "staged": scheme.box_groups * channels * (plane_stride if planar else staged + lanes),
+        "sums": block * (pixels + kernels.widest * (lanes if planar else 1)),
+        "epilogue": 2 * block,
+    }
+    for_winograd = {
+        "spectrum": scheme.points * point_stride,
+        "products": scheme.points * (rows * block + 3 * kernels.panel),
+        "between": kernels.between + 2 * height.points * (width.points * item + lanes),
+        "energy": 3 * (staged + 2 * lanes),
+        "panels": math.prod(axis.kernel for axis in problem.axes) * channels * kernels.panel,
+    }
+    elements |= {name: count * winograd for name, count in for_winograd.items()}
+    sizes = {name: count * itemsize for name, count in elements.items()}
+    return lay_out(state=kernels.state_bytes, row_at=8 * (rows + kernels.widest), suspects=16 * pixels * winograd, **sizes)
+
+
+def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Any:
+    method, itemsize, channels = kernels.Method, WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
+    stagings = [axis.staging(units) for axis, units in zip(scheme.axes, scheme.units, strict=True)]
+    pitches = _pitches([staging.extent for staging in stagings])
+    operand_pitches = _pitches(
+        [axis.operand_extent(*box) for axis, *box in zip(scheme.axes, scheme.units, stagings, strict=True)]
+    )
+    staged, operand, _, _ = scheme.box_sizes()
+    plane_stride, point_stride = odd_lines(staged, itemsize), odd_lines(operand * channels, itemsize)
+    positions = [axis.tap_positions(staging) for axis, staging in zip(scheme.axes, stagings, strict=True)]
+    taps = _offsets(positions, pitches)
+    # For each point, the operand's pixels that a row sums over.
+    slots = [
+        axis.slots_by_point() if axis.points > 1 else [each] for axis, each in zip(scheme.axes, positions, strict=True)
+    ]
+    by_point = [_offsets(point, operand_pitches) for point in itertools.product(*slots)]
+    depth = len(by_point[0]) * channels
+    chunk = even_part(depth, max(CHUNK, math.isqrt(depth))) if depth > CHUNK else CHUNK
+
+    tables: list[Any]
+    if scheme.method == method.PLANAR:
+        tables = [np.add.outer(np.arange(channels) * plane_stride, taps)]
+    elif scheme.method == method.DEPTHWISE:
+        tables = [np.multiply(taps, scheme.box_groups)]
+    else:
+        tables = [_runs(taps, channels, chunk)]
+    if scheme.method == method.WINOGRAD:
+        tables += [
+            [position * pitch for axis, pitch in zip(positions[1:], pitches[1:], strict=True) for position in axis],
+            [number for pixels in by_point for number in _runs(pixels, channels, chunk)],
+            [len(pixels) * channels for pixels in by_point],
+        ]
+    plan = problem._asdict() | scheme._asdict() | _scratch(kernels, problem, scheme, plane_stride, point_stride)
+    plan |= {"axes": _box_axes(scheme, stagings, pitches, operand_pitches), "filters": filter_sizes(problem)}
+    plan |= {"chunk": chunk, "plane_stride": plane_stride, "point_stride": point_stride, "threaded": threaded}
+    plan["panel_depth"] = scheme.slots * channels
+    return kernels.Conv(plan, *(np.array(table, np.intp) for table in tables))
+
+
+class _Kernel:
+    def __init__(self, kernels: Any, problem: ConvProblem, winograd: bool) -> None:
+        self._kernels, self._problem = kernels, problem
+        cycles, scheme = conv_choice.choose(kernels, problem, winograd)
+        self._run, self._pack = _compile(kernels, problem, scheme, cycles > _THREADED_CYCLES), Packer(kernels, problem, scheme)
+
+    @cached_property
+    def _without_winograd(self) -> _Kernel:
+        return _Kernel(self._kernels, self._problem, winograd=False)
+
+    def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        pack = self._pack
+        packed, power = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
+        if packed is None:
+            self._without_winograd(x, weights, residual, y)
+        else:
+            self._run(x, weights.weight, packed, power, weights.scale, weights.bias, residual, y)
+
+
+def _with_long_rows(problem: ConvProblem) -> ConvProblem:
+    """The same problem, without the trailing axes that the filter merely passes along."""
+    axes = list(problem.axes)
+
+    def is_plain(axis: Axis) -> bool:
+        return axis.kernel == 1 and axis.before == 0 and axis.size == axis.out and (axis.stride == 1 or axis.size == 1)
+
+    for _ in range(2):
+        if is_plain(axes[2]) and axes[2].size == 1:
+            axes = [Axis(), *axes[:2]]
+        elif is_plain(axes[2]) and is_plain(axes[1]):
+            axes = [Axis(), axes[0], Axis(axes[1].size * axes[2].size, axes[1].size * axes[2].size)]
+    return problem._replace(axes=tuple(axes))
+
+
+def plan(kernels: Any, problem: ConvProblem) -> ConvKernel:
+    return _Kernel(kernels, _with_long_rows(problem), winograd=True)

@@ -1,0 +1,81 @@
+"""A convolution's weights in the form that its scheme reads."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend import FLOAT16, WIDE, Array, ConvProblem, Weights
+from . import _runtime
+from .conv_scheme import AxisScheme, Scheme
+from .scratch import ceil_div
+
+_THREADED_ELEMENTS = 20_000
+_POWER_RANGE = 1e-24, 1e24  # where the guard can weigh channels, and products of sound inputs cannot overflow
+
+
+def filter_sizes(problem: ConvProblem) -> dict[str, int]:
+    depth, height, width = (axis.kernel for axis in problem.axes)
+    groups = problem.groups
+    channels = {"groups": groups, "outputs": problem.out_channels // groups, "channels": problem.in_channels // groups}
+    return channels | {"depth": depth, "height": height, "width": width, "half": problem.dtype == FLOAT16}
+
+
+def _mix_matrix(kernels: Any, scheme: AxisScheme) -> Array:
+    """(slots, taps): each slot is one phase of the filter, evaluated at a point and scaled for interpolation."""
+    kernel, stride = scheme.axis.kernel, scheme.axis.stride
+    if scheme.points == 1:
+        return np.eye(kernel)
+    finite = [0.0] + [sign * point for point in kernels.winograd_points[scheme.points] for sign in (1, -1)]
+    powers = np.arange(kernel) // stride
+    rows = [point**powers / math.prod(point - other for other in finite if other != point) for point in finite]
+    rows.append(powers == powers[-1])
+    phases = np.arange(kernel) % stride
+    by_point = zip(rows, scheme.slots_by_point(), strict=True)
+    return np.array([row * (phases == phase) for row, slots in by_point for phase in slots])
+
+
+def _slot_order(scheme: Scheme) -> Array:
+    """Where each (depth, height, width) slot goes, for those of one point to be together."""
+    points = [[point for point, slots in enumerate(axis.slots_by_point()) for _ in slots] for axis in scheme.axes[1:]]
+    keys = [height * scheme.axes[3].points + width for _, height, width in itertools.product(*points)]
+    return np.argsort(np.argsort(keys, kind="stable")).astype(np.intp)
+
+
+class Packer:
+    """Makes a scheme's packed weights, and for Winograd the relative power of each input channel's filters."""
+
+    def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
+        self._kernels, self._method, self._wide = kernels, scheme.method, WIDE[problem.dtype]
+        self._filters = filters = filter_sizes(problem)
+        if scheme.method == kernels.Method.DEPTHWISE:
+            filters.update(groups=1, outputs=problem.groups)
+        panels = ceil_div(filters["outputs"], kernels.panel)
+        self._shape = filters["groups"], panels, scheme.slots, filters["channels"], kernels.panel
+        self._threaded = math.prod(self._shape) > _THREADED_ELEMENTS
+        if scheme.method == kernels.Method.WINOGRAD:
+            self._mixes = [_mix_matrix(kernels, axis).astype(self._wide) for axis in scheme.axes[2:]]
+            self._order = _slot_order(scheme)
+        self.key = int(scheme.method), scheme.axes[2].points, scheme.axes[3].points
+
+    def __call__(self, weights: Weights) -> tuple[Array | None, Array | None]:
+        """The packed weights are None if they are unfit for Winograd."""
+        kernels = self._kernels
+        if self._method == kernels.Method.PLANAR:
+            return _runtime.dense(weights.weight, self._wide), None
+        packed = _runtime.empty(self._shape, self._wide)
+        arguments = self._filters, weights.weight, packed, self._threaded
+        if self._method != kernels.Method.WINOGRAD:
+            kernels.pack_conv(*arguments)
+            return packed, None
+        groups, panels, _, channels, _ = self._shape
+        by_panel = np.empty((groups, panels, channels), self._wide)
+        kernels.pack_conv(*arguments, weights.scale, *self._mixes, self._order, by_panel)
+        power = by_panel.max(axis=1)
+        peaks = power.max(axis=1, keepdims=True)
+        if not _POWER_RANGE[0] < peaks.min() <= peaks.max() < _POWER_RANGE[1]:
+            return None, None
+        return packed, power / peaks

@@ -1,0 +1,22 @@
+"""The matrix product, and fc and convolution on it. ndnn/_cpu plans each call and lays out the scratch."""
+from libc.math cimport INFINITY, sqrt
+from libc.string cimport memcpy
+
+from tasks cimport PyArray_STRIDE, PyArrayObject, TaskRunner, Worker, address, import_task_runner
+from vector cimport *
+
+cdef TaskRunner run_tasks = import_task_runner()
+
+include "product/tile.pxi"
+include "product/move.pxi"
+include "product/dot.pxi"
+include "product/fc.pxi"
+include "product/pack.pxi"
+include "product/box.pxi"
+include "product/winograd.pxi"
+include "product/guard.pxi"
+include "product/lanewise.pxi"
+include "product/conv.pxi"
+
+lanes, panel, tile_rows, widest, between, state_bytes = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box)
+winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}

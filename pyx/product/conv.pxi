@@ -1,0 +1,87 @@
+# Convolution. A task is a block of output channels of one box. A thread stages a box once for all the blocks of it
+# that it takes in a row.
+
+cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                        char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
+    cdef Py_ssize_t panel = box.group * ceil_div(outputs, PANEL) + (first - box.group * outputs) // PANEL
+    return Product(<const real*>(scratch + plan.staged), <const Py_ssize_t*>(scratch + plan.row_at), box.rows,
+                   <const Run*>job.taps, job.packed + panel * panel_stride, PANEL, panel_stride,
+                   ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES))
+
+
+cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                          char* scratch) noexcept nogil:
+    cdef Product p = product_of(job, box, first, channels, scratch)
+    multiply(&p, job.plan.panel_depth, job.plan.chunk)
+
+
+cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                            char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Product p = product_of(job, box, first, channels, scratch)
+    cdef real* products = <real*>(scratch + plan.products)
+    cdef Py_ssize_t index, stride = round_up(box.rows * p.c_stride, 2 * PANEL) + PANEL  # spreads cache sets
+    p.runs = job.point_runs
+    for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
+        p.a, p.c = <const real*>(scratch + plan.spectrum) + index * plan.point_stride, products + index * stride
+        multiply(&p, job.point_depths[index], plan.chunk)
+    backward_box(plan, box, products, stride, <real*>(scratch + plan.sums), p.c_stride, <real*>(scratch + plan.between))
+    mend_suspects(job, box, first, channels, scratch)
+
+
+cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef real* staged = <real*>(scratch + plan.staged)
+    locate_box(plan, index, box)
+    list_rows(plan, box, <Py_ssize_t*>(scratch + plan.row_at))
+    stage(job, box, staged)
+    if plan.method == WINOGRAD:
+        find_suspects(job, box, scratch)
+        forward_box(plan, box, staged, <real*>(scratch + plan.spectrum), <real*>(scratch + plan.between))
+
+
+cdef inline Py_ssize_t blocks_in_box(const ConvPlan* plan) noexcept nogil:
+    return ceil_div(plan.box_groups * plan.filters.outputs, plan.block)
+
+
+cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const ConvJob* job = <const ConvJob*>context
+    cdef const ConvPlan* plan = job.plan
+    cdef Box* box = <Box*>(worker.scratch + plan.state)
+    cdef Py_ssize_t blocks = blocks_in_box(plan), within = index % blocks * plan.block
+    if worker.memo != index // blocks:
+        worker.memo = index // blocks
+        enter_box(job, worker.memo, box, worker.scratch)
+    cdef Py_ssize_t first = box.group * plan.filters.outputs + within
+    cdef Py_ssize_t channels = min(plan.block, box.groups * plan.filters.outputs - within)
+    if plan.method == WINOGRAD:
+        convolve_winograd(job, box, first, channels, worker.scratch)
+    elif plan.method == DIRECT:
+        convolve_direct(job, box, first, channels, worker.scratch)
+    elif plan.method == DEPTHWISE:
+        convolve_depthwise(job, box, first, channels, worker.scratch)
+    else:
+        convolve_planar(job, box, first, channels, worker.scratch)
+    emit(job, box, <const real*>(worker.scratch + plan.sums), first, channels, <real*>(worker.scratch + plan.epilogue))
+
+
+cdef class Conv:
+    cdef ConvPlan plan
+    cdef tuple tables
+    cdef Py_ssize_t tasks
+
+    def __init__(self, ConvPlan plan, taps, axis_taps=None, point_runs=None, point_depths=None):
+        self.plan, self.tables = plan, (taps, axis_taps, point_runs, point_depths)
+        self.tasks = ceil_div(plan.filters.groups, plan.box_groups) * blocks_in_box(&plan)
+        for a in range(AXES):
+            self.tasks *= ceil_div(plan.axes[a].out, plan.axes[a].box)
+
+    def __call__(self, x, weight, packed, power, scale, bias, residual, y, /):
+        taps, axis_taps, point_runs, point_depths = self.tables
+        cdef ConvJob job = ConvJob(
+            &self.plan, <Py_ssize_t*>address(taps), <Py_ssize_t*>address(axis_taps), <Run*>address(point_runs),
+            <Py_ssize_t*>address(point_depths), address(x), address(weight), <real*>address(packed),
+            <real*>address(power), <real*>address(scale), <real*>address(bias), address(residual), address(y))
+        run_tasks(conv_task, &job, self.tasks, self.plan.scratch_bytes, self.plan.threaded)

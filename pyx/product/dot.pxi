@@ -1,0 +1,77 @@
+# The product with vectors along the sum, for a B whose columns are contiguous. It needs no packing, and wastes no
+# lanes on few columns.
+
+cdef enum:
+    DOT_ROWS = 4
+    DOT_COLUMNS = 3
+
+cdef struct Dots:
+    const real* a
+    Py_ssize_t a_stride, rows
+    const void* b
+    Py_ssize_t b_stride, columns, depth
+    real* c
+    Py_ssize_t c_stride
+    bint add
+
+
+cdef inline void dot_step(const Dots* d, vec* sums, Py_ssize_t k, Py_ssize_t count, int rows, int columns,
+                          bint half) noexcept nogil:
+    cdef vec[DOT_COLUMNS] weights
+    cdef vec value
+    cdef int i, j
+    for j in range(columns):
+        weights[j] = load(d.b, j * d.b_stride + k, count, half)
+        prefetch(element(d.b, (columns + j) * d.b_stride + k, half))
+    for i in range(rows):
+        value = load(d.a, i * d.a_stride + k, count, False)
+        for j in range(columns):
+            sums[i * columns + j] = v_fma(value, weights[j], sums[i * columns + j])
+
+
+cdef inline void dot_tile(const Dots* d, int rows, int columns, bint half) noexcept nogil:
+    cdef vec[DOT_ROWS * DOT_COLUMNS] sums
+    cdef Py_ssize_t k, whole = d.depth // LANES * LANES
+    cdef int i, j
+    clear_sums(sums, rows * columns)
+    for k from 0 <= k < whole by LANES:
+        dot_step(d, sums, k, LANES, rows, columns, half)
+    if whole < d.depth:
+        dot_step(d, sums, whole, d.depth % LANES, rows, columns, half)
+    for i in range(rows):
+        for j in range(columns):
+            d.c[i * d.c_stride + j] = v_sum(sums[i * columns + j]) + (d.c[i * d.c_stride + j] if d.add else 0)
+
+
+cdef inline void dot_columns(Dots d, int columns, bint half) noexcept nogil:
+    while d.rows >= DOT_ROWS:
+        dot_tile(&d, DOT_ROWS, columns, half)
+        d.rows -= DOT_ROWS
+        d.a += DOT_ROWS * d.a_stride
+        d.c += DOT_ROWS * d.c_stride
+    if d.rows == 3:
+        dot_tile(&d, 3, columns, half)
+    elif d.rows == 2:
+        dot_tile(&d, 2, columns, half)
+    elif d.rows == 1:
+        dot_tile(&d, 1, columns, half)
+
+
+cdef inline void dot_all(Dots d, bint half) noexcept nogil:
+    cdef int columns
+    while d.columns:
+        columns = DOT_COLUMNS if d.columns >= DOT_COLUMNS else 1
+        if columns == DOT_COLUMNS:
+            dot_columns(d, DOT_COLUMNS, half)
+        else:
+            dot_columns(d, 1, half)
+        d.columns -= columns
+        d.b = element(d.b, columns * d.b_stride, half)
+        d.c += columns
+
+
+cdef void dots(Dots d, bint half) noexcept nogil:
+    if is_half(half):
+        dot_all(d, True)
+    else:
+        dot_all(d, False)

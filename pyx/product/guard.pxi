@@ -1,0 +1,158 @@
+# Winograd spreads each input's rounding error, or NaN, over its whole tile. The guard finds the outputs whose own
+# window is much fainter than their tile. They are computed again directly, or set to 0 if their window is blank.
+
+cdef extern from *:
+    """
+    #define MOST_CONTRAST 64 /* in energy, between a tile's strongest window and one that is kept */
+    #define TRACE 1e-34f /* added to the energy of a pixel that is not blank, as squares can underflow */
+    #define FAINTEST 1e-28f /* the least energy that is measured well */
+    """
+    const real MOST_CONTRAST, TRACE, FAINTEST
+
+cdef struct Suspects:  # spoilt outputs are listed from the front, and blank ones from the back
+    Py_ssize_t* output
+    Py_ssize_t* window
+
+
+cdef inline Suspects suspects_of(const ConvPlan* plan, const Box* box, char* scratch) noexcept nogil:
+    return Suspects(<Py_ssize_t*>(scratch + plan.suspects), <Py_ssize_t*>(scratch + plan.suspects) + box.pixels)
+
+
+cdef void measure_energy(const real* staged, Py_ssize_t pixels, Py_ssize_t channels, const real* power,
+                         real* energy) noexcept nogil:
+    """Each pixel's sum of squares, with channels weighed by the power of their filters. NaN becomes infinity."""
+    cdef vec[LANES] sums
+    cdef vec total, value
+    cdef ivec bits
+    cdef Py_ssize_t first, at, whole = channels // LANES * LANES
+    cdef ivec in_rest = i_greater(i_all(channels - whole), i_count())
+    cdef vec rest_power = v_load_part(power + whole, channels - whole)
+    cdef int i
+    for first from 0 <= first < pixels by LANES:
+        for i in range(LANES):
+            total, bits = v_all(0), i_all(0)
+            for at from 0 <= at < whole by LANES:
+                value = v_load(staged + at)
+                total, bits = v_fma(value * value, v_load(power + at), total), bits | v_bits(value)
+            if whole < channels:
+                value = v_select(in_rest, v_load(staged + whole), v_all(0))
+                total, bits = v_fma(value * value, rest_power, total), bits | v_bits(value)
+            sums[i] = total + v_select(i_greater(v_bits(v_abs(v_from_bits(bits))), i_all(0)), v_all(TRACE), v_all(0))
+            staged += channels
+        transpose(sums)
+        total = sums[0]
+        for i in range(1, LANES):
+            total = total + sums[i]
+        v_store(energy + first, v_select(v_equal(total, total), total, v_all(INFINITY)))
+
+
+cdef void spread_over_windows(const ConvJob* job, real* energy, Py_ssize_t pixels) noexcept nogil:
+    """Give each pixel the highest energy in the window that starts there."""
+    cdef const Py_ssize_t* taps = job.axis_taps
+    cdef Py_ssize_t at, tap, count
+    cdef vec highest
+    cdef int a
+    for a in range(DEPTH, AXES):
+        count = job.plan.axes[a].kernel
+        if count > 1:
+            pixels -= taps[count - 1]
+            for at from 0 <= at < pixels by LANES:
+                highest = v_load(energy + at)
+                for tap in range(1, count):
+                    highest = v_max(highest, v_load(energy + at + taps[tap]))
+                v_store(energy + at, highest)
+        taps += count
+
+
+cdef void judge_tile(const ConvPlan* plan, Box* box, const real* energy, Py_ssize_t window, Py_ssize_t output,
+                     Py_ssize_t y, Py_ssize_t x, real strongest, Suspects suspects) noexcept nogil:
+    """List the suspects of the tile that starts at output (y, x) of the plane at `window` and `output`."""
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef const BoxAxis* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t i, j, at, row, column
+    for i in range(h.tile):
+        for j in range(w.tile):
+            row, column = y + i * h.unit_rows, x + j * w.unit_rows
+            if row >= box.count[HEIGHT] or column >= box.count[WIDTH]:
+                continue
+            at = window + row * h.advance * h.pitch + column * w.advance
+            if energy[at] == 0:
+                box.blank += 1
+                suspects.output[box.pixels - box.blank] = output + row * box.padded[WIDTH] + column
+            elif not is_sound(energy[at], strongest):
+                suspects.output[box.spoilt] = output + row * box.padded[WIDTH] + column
+                suspects.window[box.spoilt] = at * plan.filters.channels
+                box.spoilt += 1
+
+
+cdef inline bint is_sound(real energy, real strongest) noexcept nogil:
+    return energy >= FAINTEST and strongest < INFINITY and strongest / MOST_CONTRAST <= energy
+
+
+cdef void judge_row(const ConvPlan* plan, Box* box, const real* energy, Py_ssize_t window, Py_ssize_t output,
+                    Py_ssize_t y, real* extremes, Suspects suspects) noexcept nogil:
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef const BoxAxis* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t length = round_up((box.padded[WIDTH] - 1) * w.advance + 1, LANES)
+    cdef Py_ssize_t i, at, unit, x
+    cdef vec high, low, value
+    cdef real strongest, faintest
+    for at from 0 <= at < length by LANES:
+        high, low = v_all(0), v_all(-INFINITY)
+        for i in range(h.tile):
+            value = v_load(energy + window + (y + i * h.unit_rows) * h.advance * h.pitch + at)
+            high = v_max(high, value)
+            if y + i * h.unit_rows < box.count[HEIGHT]:
+                low = v_max(low, -value)
+        v_store(extremes + at, high)
+        v_store(extremes + length + at, -low)
+    for unit in range(box.units[WIDTH]):
+        for x in range(unit * w.unit, unit * w.unit + w.unit_rows):
+            strongest, faintest = 0, INFINITY
+            for i in range(w.tile):
+                at = (x + i * w.unit_rows) * w.advance
+                strongest, faintest = max(strongest, extremes[at]), min(faintest, extremes[length + at])
+            if strongest > 0 and not is_sound(faintest, strongest):
+                judge_tile(plan, box, energy, window, output, y, x, strongest, suspects)
+
+
+cdef void find_suspects(const ConvJob* job, Box* box, char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef real* energy = <real*>(scratch + plan.energy)
+    cdef Py_ssize_t n, z, unit, y, window, output = 0, pixels = box.count[BATCH] * plan.axes[BATCH].pitch
+    measure_energy(<const real*>(scratch + plan.staged), pixels, plan.filters.channels,
+                   job.power + box.group * plan.filters.channels, energy)
+    spread_over_windows(job, energy, pixels)
+    box.blank = box.spoilt = 0
+    for n in range(box.count[BATCH]):
+        for z in range(box.count[DEPTH]):
+            window = n * plan.axes[BATCH].pitch + z * plan.axes[DEPTH].advance * plan.axes[DEPTH].pitch
+            for unit in range(box.units[HEIGHT]):
+                for y in range(unit * h.unit, unit * h.unit + h.unit_rows):
+                    judge_row(plan, box, energy, window, output, y, energy + pixels + LANES,
+                              suspects_of(plan, box, scratch))
+            output += box.padded[HEIGHT] * box.padded[WIDTH]
+
+
+cdef void mend_suspects(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                        char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Suspects suspects = suspects_of(plan, box, scratch)
+    cdef real* sums = <real*>(scratch + plan.sums)
+    cdef real* panel = <real*>(scratch + plan.panels)
+    cdef Py_ssize_t i, j, at, outputs, pixel = round_up(channels, LANES)
+    cdef Product p
+    for i in range(box.pixels - box.blank, box.pixels):
+        fill_lines(sums + suspects.output[i] * pixel, 0, 1, pixel, 0)
+    if not box.spoilt:
+        return
+    for at from 0 <= at < channels by PANEL:
+        outputs = min(channels - at, <Py_ssize_t>PANEL)
+        pack_panel(&plan.filters, job.weight, first + at, outputs, panel)
+        p = Product(<const real*>(scratch + plan.staged), suspects.window, box.spoilt, <const Run*>job.taps, panel,
+                    PANEL, 0, ceil_div(outputs, LANES), <real*>(scratch + plan.products), round_up(outputs, LANES))
+        multiply(&p, tap_count(&plan.filters) * plan.filters.channels, plan.chunk)
+        for i in range(box.spoilt):
+            for j from 0 <= j < outputs by LANES:
+                v_store(sums + suspects.output[i] * pixel + at + j, v_load(p.c + i * p.c_stride + j))

@@ -1,0 +1,184 @@
+# Winograd's transforms, along the height, the width or both. One of `size` points evaluates a polynomial at 0, at
+# pairs +p and -p, and at infinity. A stride becomes `interleave` phases that add up, and a dilation as many tiles
+# side by side, so to the transforms either is just a longer element.
+
+cdef enum:
+    MOST_POINTS = 8
+    BETWEEN = 12288 // (REAL_BITS // 8)  # elements between the two transforms that the nearest cache has room for
+
+cdef struct Lines:  # `count` transforms of `length` elements, in whole vectors
+    const real* source
+    Py_ssize_t source_step, source_stride  # between a transform's inputs, and between transforms
+    real* target
+    Py_ssize_t target_step, target_stride
+    Py_ssize_t count, length
+
+
+cdef inline double point_squared(int size, int pair) noexcept nogil:
+    """Points close to 1, and each other's reciprocals, lose the least precision."""
+    if size == 6:
+        return 2.0 if pair else 0.5
+    return 1.0 if pair == 0 else 0.25 if pair == 1 else 4.0
+
+
+cdef inline double point(int size, int pair) noexcept nogil:
+    return sqrt(point_squared(size, pair))
+
+
+cdef inline void forward_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
+                                int size) noexcept nogil:
+    cdef vec[MOST_POINTS] data, rest
+    cdef int i, pair, other, left, pairs = size // 2 - 1
+    for i in range(size):
+        data[i] = v_load(source + i * source_step)
+    for pair in range(pairs):
+        # Filter by (z**2 - p**2) for every other pair's p, which leaves four values.
+        left = size
+        for i in range(size):
+            rest[i] = data[i]
+        for other in range(pairs):
+            if other != pair:
+                left -= 2
+                for i in range(left):
+                    rest[i] = v_fma(v_all(-point_squared(size, other)), rest[i], rest[i + 2])
+        v_store(target + (2 * pair + 1) * target_step, v_fma(v_all(point(size, pair)), rest[1], rest[2]))
+        v_store(target + (2 * pair + 2) * target_step, v_fma(v_all(-point(size, pair)), rest[1], rest[2]))
+        if pair == 0:
+            v_store(target, v_fma(v_all(-point_squared(size, 0)), rest[0], rest[2]))
+            v_store(target + (size - 1) * target_step, v_fma(v_all(-point_squared(size, 0)), rest[1], rest[3]))
+
+
+cdef inline void backward_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
+                                 int size, int tile) noexcept nogil:
+    cdef vec[MOST_POINTS] both  # each pair's sum and difference
+    cdef double[MOST_POINTS] power
+    cdef vec plus, minus, total
+    cdef int i, pair, pairs = size // 2 - 1
+    for pair in range(pairs):
+        plus, minus = v_load(source + (2 * pair + 1) * source_step), v_load(source + (2 * pair + 2) * source_step)
+        both[2 * pair], both[2 * pair + 1], power[pair] = plus + minus, plus - minus, 1
+    for i in range(size - 1):
+        total = v_all(power[0]) * both[i % 2]
+        for pair in range(1, pairs):
+            total = v_fma(v_all(power[pair]), both[2 * pair + i % 2], total)
+        for pair in range(pairs):
+            power[pair] *= point(size, pair)
+        if i == 0:
+            total = total + v_load(source)
+        elif i == tile - 1:
+            v_store(target + i * target_step, total + v_load(source + (size - 1) * source_step))
+            return
+        v_store(target + i * target_step, total)
+
+
+cdef inline void transform_sized(Lines t, int size, int tile) noexcept nogil:
+    cdef Py_ssize_t line, at
+    for line in range(t.count):
+        for at from 0 <= at < t.length by LANES:
+            if tile:
+                backward_vector(t.source + at, t.source_step, t.target + at, t.target_step, size, tile)
+            else:
+                forward_vector(t.source + at, t.source_step, t.target + at, t.target_step, size)
+        t.source += t.source_stride
+        t.target += t.target_stride
+
+
+cdef inline void transform(Lines t, int size, int tile) noexcept nogil:
+    if size == 6:
+        transform_sized(t, 6, tile)
+    elif size == 4:
+        transform_sized(t, 4, tile)
+    else:
+        transform_sized(t, 8, tile)
+
+
+cdef void forward(Lines t, int size) noexcept nogil:
+    transform(t, size, 0)
+
+
+cdef void backward(Lines t, int size, int tile) noexcept nogil:
+    transform(t, size, max(tile, 2))
+
+
+cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, const Box* box, Py_ssize_t item) noexcept nogil:
+    if plan.axes[HEIGHT].points == 1:
+        return box.units[WIDTH]
+    return max(BETWEEN // (plan.axes[HEIGHT].points * plan.axes[WIDTH].tile * item), 1)
+
+
+cdef void forward_row(const ConvPlan* plan, const Box* box, const real* source, real* target,
+                      real* between) noexcept nogil:
+    """Transform one row of tiles: down, then across, in strips that keep what lies between in the nearest cache."""
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef const BoxAxis* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t channels = plan.filters.channels, down = h.interleave * h.pitch * channels
+    cdef Py_ssize_t item = w.interleave * channels, tiles, length, stride, i, done = 0
+    if w.points == 1:
+        length = (w.segments - 1) * w.length + staged_length(plan, box, WIDTH)
+        forward(Lines(source, down, 0, target, plan.point_stride, 0, 1, length * channels), h.points)
+        return
+    cdef Py_ssize_t strip = strip_tiles(plan, box, item)
+    while done < box.units[WIDTH]:
+        tiles = min(strip, box.units[WIDTH] - done)
+        length = ((tiles - 1) * w.tile + w.points) * item
+        stride = round_up(length, LANES) | LANES
+        if h.points > 1:
+            forward(Lines(source, down, 0, between, stride, 0, 1, length), h.points)
+        for i in range(h.points):
+            forward(Lines(between + i * stride if h.points > 1 else source, item, w.tile * item,
+                          target + i * w.points * plan.point_stride, plan.point_stride, item, tiles, item), w.points)
+        done += tiles
+        source += tiles * w.tile * item
+        target += tiles * item
+
+
+cdef void forward_box(const ConvPlan* plan, const Box* box, const real* staged, real* spectrum,
+                      real* between) noexcept nogil:
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef const BoxAxis* d = &plan.axes[DEPTH]
+    cdef const BoxAxis* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t channels = plan.filters.channels, planes = box.count[BATCH] * d.segments * d.length
+    cdef Py_ssize_t whole_rows = h.segments * h.length if h.points == 1 else h.box // h.unit * h.interleave
+    cdef Py_ssize_t rows = whole_rows - (h.box - box.padded[HEIGHT]) // h.unit * (h.advance if h.points == 1 else h.interleave)
+    cdef Py_ssize_t row_size = (h.pitch if w.points == 1 else w.box // w.unit * w.interleave) * channels
+    cdef Py_ssize_t plane, row, y
+    for plane in range(planes):
+        for row in range(rows):
+            y = row // h.interleave * h.interleave * h.tile + row % h.interleave
+            forward_row(plan, box, staged + (plane * d.pitch + y * h.pitch) * channels,
+                        spectrum + (plane * whole_rows + row) * row_size, between)
+
+
+cdef void backward_row(const ConvPlan* plan, const Box* box, const real* source, Py_ssize_t point_stride, real* target,
+                       Py_ssize_t pixel, real* between) noexcept nogil:
+    """Turn one row of tiles' products into sums: across, then down."""
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef const BoxAxis* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t down = h.unit_rows * box.padded[WIDTH] * pixel
+    cdef Py_ssize_t item = w.unit_rows * pixel, tiles, length, i, done = 0
+    if w.points == 1:
+        backward(Lines(source, point_stride, 0, target, down, 0, 1, box.padded[WIDTH] * pixel), h.points, h.tile)
+        return
+    cdef Py_ssize_t strip = strip_tiles(plan, box, item)
+    while done < box.units[WIDTH]:
+        tiles = min(strip, box.units[WIDTH] - done)
+        length = tiles * w.tile * item
+        for i in range(h.points):
+            backward(Lines(source + i * w.points * point_stride, point_stride, item,
+                           between + i * (length | LANES) if h.points > 1 else target, item, w.tile * item, tiles, item),
+                     w.points, w.tile)
+        if h.points > 1:
+            backward(Lines(between, length | LANES, 0, target, down, 0, 1, length), h.points, h.tile)
+        done += tiles
+        source += tiles * item
+        target += length
+
+
+cdef void backward_box(const ConvPlan* plan, const Box* box, const real* products, Py_ssize_t point_stride,
+                       real* sums, Py_ssize_t pixel, real* between) noexcept nogil:
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef Py_ssize_t row, y, across = box.units[WIDTH] * plan.axes[WIDTH].unit_rows
+    for row in range(box.rows // across):
+        y = row // h.unit_rows * h.unit + row % h.unit_rows
+        backward_row(plan, box, products + row * across * pixel, point_stride, sums + y * box.padded[WIDTH] * pixel,
+                     pixel, between)
