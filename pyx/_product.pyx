@@ -18,5 +18,5 @@ include "product/guard.pxi"
 include "product/lanewise.pxi"
 include "product/conv.pxi"
 
-lanes, panel, tile_rows, widest, between, state_bytes = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box)
+lanes, panel, tile_rows, widest, between_size, state_bytes = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box)
 winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}

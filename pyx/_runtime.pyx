@@ -47,7 +47,9 @@ has_openmp = HAS_OPENMP
 
 
 def supported_isas():
-    return ["baseline"] + ["avx2"] * HAS_AVX2 + ["avx512"] * (HAS_AVX2 and HAS_AVX512)
+    if not HAS_AVX2:
+        return ["baseline"]
+    return ["baseline", "avx2", "avx512"] if HAS_AVX512 else ["baseline", "avx2"]
 
 
 def configure_threads(int wanted, int default):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,13 @@ CPU: Backend = CpuBackend()
 _DLPACK_HOST = (1, 3)  # plain and pinned
 _DLPACK_CUDA = (2, 13)  # plain and managed
 _NATIVE_FLOATS = {form: dtype for dtype in WIDE for form in (dtype, dtype.newbyteorder())}
+
+
+@cache
+def _cuda_backend(index: int) -> Backend:
+    from ._cuda import backend_for
+
+    return backend_for(index)
 
 
 def _locate(name: str, value: Any) -> Backend | None:
@@ -33,9 +41,7 @@ def _locate(name: str, value: Any) -> Backend | None:
     if kind in _DLPACK_HOST:
         return CPU
     if kind in _DLPACK_CUDA:
-        from ._cuda import backend_for
-
-        return backend_for(index)
+        return _cuda_backend(index)
     raise TypeError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or a CUDA GPU")
 
 
@@ -47,7 +53,7 @@ def _numbers(name: str, array: Array) -> Array:
 
 def adopt(backend: Backend, name: str, value: Any) -> Array:
     """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has."""
-    if type(value) is ndarray and backend is CPU:
+    if backend.holds(value):
         return _numbers(name, value)
     home = _locate(name, value)
     if home is None:
@@ -104,7 +110,7 @@ def take_residual(backend: Backend, residual: Any, shape: Shape, dtype: DType) -
 
 def take_channels(backend: Backend, name: str, value: Any, channels: int, dtype: DType | None = None) -> Array:
     """A dense array of one value for each channel: of `dtype`, or else of a float type that loses nothing."""
-    if type(value) is not ndarray or backend is not CPU or value.dtype not in WIDE:
+    if not backend.holds(value) or value.dtype not in WIDE:
         value = adopt(backend, name, value)
     if value.shape != (channels,):
         raise ValueError(f"{name} has shape {value.shape}; expected ({channels},), one value for each channel")

@@ -185,11 +185,17 @@ class Backend(Hashable, Protocol):
     def owns(self, value: object) -> bool:
         """Whether `value` is of this back end's own array type."""
 
+    def holds(self, value: object) -> bool:
+        """Whether `value` is of exactly that type, and on this device. A quick test."""
+
     def view(self, tensor: Any) -> Array:
         """A DLPack tensor of this device, without a copy."""
 
     def upload(self, array: np.ndarray[Any, Any]) -> Array:
-        """A dense host array on this device, ready for use on any stream."""
+        """A dense host array on this device, for one call."""
+
+    def store(self, array: np.ndarray[Any, Any]) -> Array:
+        """A dense host array on this device, for a layer to keep: ready on any stream."""
 
     def download(self, array: Array) -> np.ndarray[Any, Any]: ...
 
@@ -208,6 +214,11 @@ class Backend(Hashable, Protocol):
 
     def abs_max(self, array: Array) -> Array:
         """The largest magnitude in a non-empty array, or NaN if it holds one: 0-d, in the wide type."""
+
+    def fold_norm(
+        self, mean: Array, var: Array, scale: Array | None, bias: Array | None, epsilon: float, dtype: DType
+    ) -> tuple[Array, Array]:
+        """The scale and bias, in the wide type of `dtype`, that stand for a norm. Its arrays have any float type."""
 
     def fc(self, problem: FCProblem) -> FCKernel: ...
 

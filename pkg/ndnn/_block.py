@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ._arrays import adopt, check_shape, deliver, host_copy, result, take_input
-from ._backend import FLOAT64, WIDE, Array, Backend, DType, Shape, Weights
+from ._arrays import CPU, adopt, deliver, host_copy, result, take_channels, take_input
+from ._backend import FLOAT64, Array, Backend, DType, Shape, Weights
 from ._conv import ConvPlan, Filter, check_filter, freeze_window, plan_conv
 from ._geometry import Layout, check_format, read_layout
 from ._layer import Layer, StoredWeights
 from ._options import Ints, Padding, check_epsilon, memoised, text
-
-NORM_FIELDS = ("scale", "bias", "mean", "var")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,18 +51,15 @@ def check_unit(name: str, unit: Any, backend: Backend | None) -> tuple[ConvBN, F
     if not isinstance(unit, ConvBN):
         raise TypeError(f"{name} is a {type(unit).__name__}; expected a ConvBN")
 
-    def take(field: str) -> Array:
-        label, value = f"{name}.{field}", getattr(unit, field)
-        return adopt(backend, label, value) if backend else host_copy(label, value)
-
-    weight, window = take("weight"), freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
+    adopted = partial(adopt, backend) if backend else host_copy
+    weight = adopted(f"{name}.weight", unit.weight)
+    window = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
     taps = check_filter(f"{name}.weight", weight.shape, **window)
-    norm: dict[str, Any] = {
-        field: None
-        if field in ("scale", "bias") and getattr(unit, field) is None
-        else check_shape(f"{name}.{field}", take(field), weight.shape[:1])
-        for field in NORM_FIELDS
-    }
+    norm = {"scale": unit.scale, "bias": unit.bias, "mean": unit.mean, "var": unit.var}
+    for field, value in norm.items():
+        if value is not None or field in ("mean", "var"):
+            label = f"{name}.{field}"
+            norm[field] = take_channels(backend or CPU, label, adopted(label, value), len(weight))
     return ConvBN(weight, **norm, **window), taps
 
 
@@ -79,13 +73,9 @@ def check_units(
     return units, filters
 
 
-def fold_norm(unit: ConvBN, epsilon: float) -> tuple[Array, Array]:
-    """The float64 scale and bias that stand for the unit's norm."""
-    with np.errstate(all="ignore"):
-        scale = (unit.var.astype(FLOAT64) + epsilon) ** -0.5
-        if unit.scale is not None:
-            scale = scale * unit.scale
-        return scale, -scale * unit.mean if unit.bias is None else unit.bias - scale * unit.mean
+def store_unit(unit: ConvBN, epsilon: float) -> StoredWeights:
+    """A unit of private host arrays, with its norm folded."""
+    return StoredWeights(unit.weight, *CPU.fold_norm(unit.mean, unit.var, unit.scale, unit.bias, epsilon, FLOAT64))
 
 
 class BlockPlan(NamedTuple):
@@ -161,9 +151,13 @@ def resnet_basic_block(
     epsilon, dtype = check_epsilon(epsilon), x.dtype
     units, filters = check_units(conv1, conv2, shortcut, backend)
     plan = _plan(backend, x.shape, dtype, text("data_format", data_format), filters, False)
-    with backend.selected():
-        norms = [[backend.dense(array, WIDE[dtype]) for array in fold_norm(unit, epsilon)] for unit in units]
-    weights = [Weights(backend.dense(unit.weight, dtype), *norm) for unit, norm in zip(units, norms, strict=True)]
+    weights = [
+        Weights(
+            backend.dense(unit.weight, dtype),
+            *backend.fold_norm(unit.mean, unit.var, unit.scale, unit.bias, epsilon, dtype),
+        )
+        for unit in units
+    ]
     y = result(backend, out, plan.conv2.shape, dtype, (x, *(each.weight for each in weights)))
     return deliver(backend, plan.run(backend, x, weights, y), out)
 
@@ -196,7 +190,7 @@ class ResNetBasicBlock(Layer):
     ) -> None:
         epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
         units, self._filters = check_units(conv1, conv2, shortcut, None)
-        self._weights = [StoredWeights(unit.weight, *fold_norm(unit, epsilon)) for unit in units]
+        self._weights = [store_unit(unit, epsilon) for unit in units]
         self._arguments = {"units": [vars(unit) for unit in units], "epsilon": epsilon, "data_format": data_format}
 
     def _prepare(self, units: list[dict[str, Any]], **options: Any) -> None:

@@ -23,7 +23,7 @@ class StoredWeights:
 
     def _upload(self, backend: Backend, dtype: DType) -> Weights:
         def upload(array: Array | None, dtype: DType) -> Array | None:
-            return None if array is None else backend.upload(np.ascontiguousarray(array, dtype))
+            return None if array is None else backend.store(np.ascontiguousarray(array, dtype))
 
         wide = WIDE[dtype]
         return Weights(upload(self.weight, dtype), upload(self.scale, wide), upload(self.bias, wide), Memo())

@@ -184,7 +184,7 @@ cdef void emit(const ConvJob* job, const Box* box, const real* sums, Py_ssize_t 
                real* scratch) noexcept nogil:
     """Finish `channels` output channels. Their sums are (channels, pixels) if planar, or else (pixels, vectors)."""
     cdef const ConvPlan* plan = job.plan
-    cdef const BoxAxis* axes = plan.axes
+    cdef const BoxAxis* axes = &plan.axes[0]
     cdef bint planar = plan.method == PLANAR, last = plan.y_channels_last, half = plan.filters.half
     cdef Py_ssize_t y_channels = plan.filters.groups * plan.filters.outputs
     cdef Py_ssize_t y_pixels = axes[DEPTH].out * axes[HEIGHT].out * axes[WIDTH].out
@@ -193,8 +193,11 @@ cdef void emit(const ConvJob* job, const Box* box, const real* sums, Py_ssize_t 
     cdef Epilogue e = prepare_epilogue(scratch, job.scale, job.bias, first, channels, plan.relu)
     if width == axes[WIDTH].out and width == box.padded[WIDTH]:  # the rows are one run
         rows, width = 1, rows * width
-    cdef Move m = Move(NULL, box.pixels + WIDEST * LANES if planar else pixel, 1, NULL, y_channels if last else y_pixels,
-                       width if last else channels, channels if last else width, 0)
+    cdef Move m = Move(NULL, pixel, 1, NULL, y_channels, width, channels, 0)
+    if planar:
+        m.source_stride = box.pixels + WIDEST * LANES
+    if not last:
+        m.target_stride, m.lines, m.length = y_pixels, channels, width
     for n in range(box.count[BATCH]):
         for z in range(box.count[DEPTH]):
             for y in range(rows):

@@ -30,7 +30,9 @@ cdef void pack_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_
     cdef bint half = job.plan.half, transposed = job.plan.reading == PACK_COLUMNS
     cdef Py_ssize_t at, line, stride = job.weight_stride
     cdef Py_ssize_t band = depth if transposed else 8  # few rows at a time stream best
-    cdef Move m = Move(NULL, stride, 1, NULL, PANEL, 0, 0, (<Py_ssize_t>PANEL if transposed else band) * stride)
+    cdef Move m = Move(NULL, stride, 1, NULL, PANEL, 0, 0, band * stride)
+    if transposed:
+        m.ahead = PANEL * stride
     line = 0
     while line < depth:
         m.lines = min(band, depth - line)

@@ -135,4 +135,5 @@ cdef Epilogue prepare_epilogue(real* scratch, const real* scale, const real* bia
     for at from 0 <= at < channels by LANES:
         v_store(scratch + at, load(scale, first + at, channels - at, False) if scale else v_all(1))
         v_store(scratch + length + at, load(bias, first + at, channels - at, False) if bias else v_all(0))
-    return Epilogue(scratch, scratch + length, NULL, 0 if relu else -INFINITY)
+    cdef real floor = 0 if relu else -INFINITY
+    return Epilogue(scratch, scratch + length, NULL, floor)

@@ -113,6 +113,7 @@ cdef void forward_row(const ConvPlan* plan, const Box* box, const real* source, 
     cdef const BoxAxis* w = &plan.axes[WIDTH]
     cdef Py_ssize_t channels = plan.filters.channels, down = h.interleave * h.pitch * channels
     cdef Py_ssize_t item = w.interleave * channels, tiles, length, stride, i, done = 0
+    cdef const real* line
     if w.points == 1:
         length = (w.segments - 1) * w.length + staged_length(plan, box, WIDTH)
         forward(Lines(source, down, 0, target, plan.point_stride, 0, 1, length * channels), h.points)
@@ -125,8 +126,9 @@ cdef void forward_row(const ConvPlan* plan, const Box* box, const real* source, 
         if h.points > 1:
             forward(Lines(source, down, 0, between, stride, 0, 1, length), h.points)
         for i in range(h.points):
-            forward(Lines(between + i * stride if h.points > 1 else source, item, w.tile * item,
-                          target + i * w.points * plan.point_stride, plan.point_stride, item, tiles, item), w.points)
+            line = <const real*>between + i * stride if h.points > 1 else source
+            forward(Lines(line, item, w.tile * item, target + i * w.points * plan.point_stride, plan.point_stride,
+                          item, tiles, item), w.points)
         done += tiles
         source += tiles * w.tile * item
         target += tiles * item
@@ -156,6 +158,7 @@ cdef void backward_row(const ConvPlan* plan, const Box* box, const real* source,
     cdef const BoxAxis* w = &plan.axes[WIDTH]
     cdef Py_ssize_t down = h.unit_rows * box.padded[WIDTH] * pixel
     cdef Py_ssize_t item = w.unit_rows * pixel, tiles, length, i, done = 0
+    cdef real* line
     if w.points == 1:
         backward(Lines(source, point_stride, 0, target, down, 0, 1, box.padded[WIDTH] * pixel), h.points, h.tile)
         return
@@ -164,9 +167,9 @@ cdef void backward_row(const ConvPlan* plan, const Box* box, const real* source,
         tiles = min(strip, box.units[WIDTH] - done)
         length = tiles * w.tile * item
         for i in range(h.points):
-            backward(Lines(source + i * w.points * point_stride, point_stride, item,
-                           between + i * (length | LANES) if h.points > 1 else target, item, w.tile * item, tiles, item),
-                     w.points, w.tile)
+            line = between + i * (length | LANES) if h.points > 1 else target
+            backward(Lines(source + i * w.points * point_stride, point_stride, item, line, item, w.tile * item, tiles,
+                           item), w.points, w.tile)
         if h.points > 1:
             backward(Lines(between, length | LANES, 0, target, down, 0, 1, length), h.points, h.tile)
         done += tiles

@@ -30,7 +30,8 @@ def _chosen_isa() -> str:
     supported = _runtime.supported_isas()
     isa = os.environ.get("NDNN_ISA", "").strip().lower() or supported[-1]
     if isa not in supported:
-        raise ImportError(f"NDNN_ISA is {isa!r}; expected one that this CPU has: {', '.join(supported)}")
+        # Naming the package makes `python -m ndnn` print one line, not a traceback.
+        raise ImportError(f"NDNN_ISA is {isa!r}; expected one that this CPU has: {', '.join(supported)}", name="ndnn")
     return isa
 
 
@@ -53,14 +54,16 @@ class CpuBackend:
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
+    def holds(self, value: object) -> bool:
+        return type(value) is np.ndarray
+
     def view(self, tensor: Any) -> Array:
         return np.from_dlpack(tensor)
 
     def upload(self, array: Array) -> Array:
         return array
 
-    def download(self, array: Array) -> Array:
-        return array
+    store = download = upload
 
     def is_dense(self, array: Array) -> bool:
         return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
@@ -70,6 +73,14 @@ class CpuBackend:
 
     def abs_max(self, array: Array) -> Array:
         return norm.abs_max(self.kernels("norm", array.dtype), array)
+
+    def fold_norm(
+        self, mean: Array, var: Array, scale: Array | None, bias: Array | None, epsilon: float, dtype: DType
+    ) -> tuple[Array, Array]:
+        with np.errstate(all="ignore"):
+            gain = (1 if scale is None else scale) / np.sqrt(var.astype(np.float64) + epsilon)
+            shift = (0 if bias is None else bias) - gain * mean
+            return gain.astype(WIDE[dtype]), shift.astype(WIDE[dtype])
 
     def fc(self, problem: FCProblem) -> FCKernel:
         return fc.plan(self.kernels("product", problem.dtype), problem)

@@ -57,7 +57,9 @@ def _box_axes(scheme: Scheme, stagings: Sequence[Staging], pitches: Sequence[int
     ]
 
 
-def _scratch(kernels: Any, problem: ConvProblem, scheme: Scheme, plane_stride: int, point_stride: int) -> dict[str, int]:
+def _scratch(
+    kernels: Any, problem: ConvProblem, scheme: Scheme, plane_stride: int, point_stride: int
+) -> dict[str, int]:
     lanes, itemsize, channels = kernels.lanes, WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
     staged, _, rows, pixels = scheme.box_sizes()
     block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
@@ -71,13 +73,15 @@ def _scratch(kernels: Any, problem: ConvProblem, scheme: Scheme, plane_stride: i
     for_winograd = {
         "spectrum": scheme.points * point_stride,
         "products": scheme.points * (rows * block + 3 * kernels.panel),
-        "between": kernels.between + 2 * height.points * (width.points * item + lanes),
+        "between": kernels.between_size + 2 * height.points * (width.points * item + lanes),
         "energy": 3 * (staged + 2 * lanes),
         "panels": math.prod(axis.kernel for axis in problem.axes) * channels * kernels.panel,
     }
     elements |= {name: count * winograd for name, count in for_winograd.items()}
     sizes = {name: count * itemsize for name, count in elements.items()}
-    return lay_out(state=kernels.state_bytes, row_at=8 * (rows + kernels.widest), suspects=16 * pixels * winograd, **sizes)
+    return lay_out(
+        state=kernels.state_bytes, row_at=8 * (rows + kernels.widest), suspects=16 * pixels * winograd, **sizes
+    )
 
 
 def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Any:
@@ -123,7 +127,10 @@ class _Kernel:
     def __init__(self, kernels: Any, problem: ConvProblem, winograd: bool) -> None:
         self._kernels, self._problem = kernels, problem
         cycles, scheme = conv_choice.choose(kernels, problem, winograd)
-        self._run, self._pack = _compile(kernels, problem, scheme, cycles > _THREADED_CYCLES), Packer(kernels, problem, scheme)
+        self._run, self._pack = (
+            _compile(kernels, problem, scheme, cycles > _THREADED_CYCLES),
+            Packer(kernels, problem, scheme),
+        )
 
     @cached_property
     def _without_winograd(self) -> _Kernel:

@@ -128,7 +128,9 @@ def estimate(kernels: Any, problem: ConvProblem, scheme: Scheme) -> tuple[float,
     if points > 1:
         passes = (scheme.axes[2].points > 1) + (scheme.axes[3].points > 1)
         padded = round_up(channels, lanes) / lanes
-        stage += staged * (padded * 1.5 + 5) + passes * 1.3 * points * operand * (padded if channels > 4 else channels / lanes)
+        stage += staged * (padded * 1.5 + 5) + passes * 1.3 * points * operand * (
+            padded if channels > 4 else channels / lanes
+        )
         emit += passes * 1.1 * points * rows * vectors
         in_use = points * (operand * channels + rows * scheme.block) + pixels * scheme.block
     in_use *= itemsize
