@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-SOURCES := pyproject.toml setup.py $(wildcard pyx/*)
+CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
+SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
 .PHONY: build test lint bench bench-toy demo
 
@@ -30,7 +31,7 @@ test: $(VENV)/built $(VENV)/extra-test
 lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint pyx/*.pyx pyx/*.px[di]
+	$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/mypy
 
 # ncnn asks for OpenCV, which it does not need here. OpenVINO works without its telemetry.
