@@ -53,9 +53,9 @@ def photo():
 
 @pytest.fixture(scope="module")
 def three_classes():
-    """The default model, cut down to a goldfish, a military uniform and a pizza."""
+    """The default model, cut down to a goldfish, an espresso and a banana."""
     state = load_file(checkpoint._locate(DEFAULT_MODEL)[0])
-    return state | {key: state[key][[1, 652, 963]] for key in ("fc.weight", "fc.bias")}
+    return state | {key: state[key][[1, 967, 954]] for key in ("fc.weight", "fc.bias")}
 
 
 @pytest.fixture
@@ -71,13 +71,13 @@ def test_the_sample_is_named_in_little_memory():
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
     assert lines[0] == SAMPLE
-    assert any("military uniform" in line for line in lines[1:6])
+    assert lines[1].endswith("%  espresso")
     assert re.match(r"[\d.]+ ms a photo on cpu", lines[6])
     if sys.platform == "linux":
         assert int(re.search(r"VmHWM:\s*(\d+) kB", done.stdout)[1]) * 1024 < 400e6
 
 
-@pytest.mark.parametrize("size", [(512, 600), (601, 333), (90, 70)])
+@pytest.mark.parametrize("size", [(600, 400), (333, 601), (90, 70)])
 def test_preprocessing_scales_the_short_side_and_crops_the_centre(photo, tmp_path, size):
     image = photo.resize(size)
     image.save(tmp_path / "photo.png")
@@ -104,7 +104,7 @@ def palette(photo):
 
 def left_half(photo, mode, colour):
     image = photo.convert(mode)
-    image.paste(colour, (0, 0, 256, 600))
+    image.paste(colour, (0, 0, 300, 400))
     return image
 
 
@@ -131,9 +131,9 @@ def test_other_pixel_formats_read_as_clean_rgb(photo, tmp_path, suffix, make, cl
     np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize(("mode", "scale"), [("CMYK", 1), ("RGB", 4)])
+@pytest.mark.parametrize(("mode", "scale"), [("CMYK", 1), ("RGB", 5)])
 def test_cmyk_and_large_jpegs_read_as_the_original(photo, tmp_path, mode, scale):
-    photo.resize((512 * scale, 600 * scale)).convert(mode).save(tmp_path / "photo.jpg", quality=98)
+    photo.resize((600 * scale, 400 * scale)).convert(mode).save(tmp_path / "photo.jpg", quality=98)
     assert np.abs(PREPROCESSING.read(tmp_path / "photo.jpg") - PREPROCESSING.read(SAMPLE)).mean() < 1.5 * LEVEL
 
 
@@ -168,8 +168,8 @@ def test_a_long_thin_image_is_not_scaled_whole(tmp_path):
 def test_a_bad_photo_is_one_line(command, folder, photo, name, words):
     (folder / "notes.jpg").write_text("not a photo")
     (folder / "empty.jpg").touch()
-    with open(SAMPLE, "rb") as sample:
-        (folder / "cut.jpg").write_bytes(sample.read(20_000))
+    photo.save(folder / "cut.jpg")
+    os.truncate(folder / "cut.jpg", 20_000)
     photo.convert("F").save(folder / "float.tif")
     assert_one_line(command(folder / name, "--model", folder), folder / name, words)
 
@@ -200,8 +200,8 @@ def test_many_photos_are_read_in_bounded_memory_with_a_progress_bar(monkeypatch,
     ("config", "label"),
     [
         (None, "class 1"),
-        ({"label_names": ["fish", "uniform", "pizza"]}, "uniform"),
-        ({"id2label": {"2": "pizza", "0": "fish", "1": "uniform"}}, "uniform"),
+        ({"label_names": ["fish", "coffee", "banana"]}, "coffee"),
+        ({"id2label": {"2": "banana", "0": "fish", "1": "coffee"}}, "coffee"),
     ],
 )
 def test_a_model_with_its_own_classes_has_its_own_labels(command, folder, name, config, label):
@@ -274,9 +274,9 @@ def test_a_refused_download_is_one_line(tmp_path, code, words):
     assert_one_line(done, "owner/model", words)
 
 
-@pytest.mark.parametrize("module", ["PIL", "safetensors", "huggingface_hub", "tqdm", "matplotlib"])
+@pytest.mark.parametrize("module", ["PIL", "safetensors", "huggingface_hub", "tqdm", "skimage"])
 def test_a_missing_extra_is_one_line(module):
-    assert_one_line(run("classify", before=f"import sys; sys.modules[{module!r}] = None"), module, "models extra")
+    assert_one_line(run("classify", before=f"import sys; sys.modules[{module!r}] = None"), "models extra")
 
 
 def test_cuda_without_cupy_or_a_gpu_is_one_line():

@@ -29,11 +29,11 @@ MOST_DECODERS = 4  # each holds a whole photo
 
 
 def sample_photo() -> str:
-    """Matplotlib's portrait of Grace Hopper, found without the cost of importing Matplotlib."""
-    package = importlib.util.find_spec("matplotlib")
+    """scikit-image's cup of espresso (CC0, by Rachel Michetti), found without the cost of importing the package."""
+    package = importlib.util.find_spec("skimage")
     if package is None or package.origin is None:
-        raise UserError("the sample photo comes with matplotlib: install ndnn's models extra, or name a photo")
-    return os.path.join(os.path.dirname(package.origin), "mpl-data", "sample_data", "grace_hopper.jpg")
+        raise UserError("the sample photo comes with scikit-image: install ndnn's models extra, or name a photo")
+    return os.path.join(os.path.dirname(package.origin), "data", "coffee.png")
 
 
 def _batches(paths: Sequence[str], preprocessing: Preprocessing) -> Iterator[tuple[list[str], Array]]:
