@@ -21,6 +21,8 @@ FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", 
 EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
 # Kernels are specialised by calling inline functions with constants, so inlining is not optional.
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
+# GCC would turn the loop that clears a tile's registers into a call to memset.
+GCC_FLAGS = ["-fno-tree-loop-distribute-patterns"]
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,
@@ -75,6 +77,9 @@ class BuildVariants(build_ext):
         compile_flags, link_flags = self.openmp_flags()
         runtime.extra_compile_args += compile_flags
         runtime.extra_link_args += link_flags
+        if self.builds("int probe;\n", GCC_FLAGS, []):
+            for extension in self.extensions[1:]:
+                extension.extra_compile_args += GCC_FLAGS
         super().build_extensions()
 
     def build_extension(self, extension: Extension) -> None:
@@ -88,16 +93,21 @@ class BuildVariants(build_ext):
         if os.environ.get("NDNN_BUILD_OPENMP") == "0":
             return [], []
         flags = (["-Xpreprocessor", "-fopenmp"], ["-lomp"]) if sys.platform == "darwin" else (["-fopenmp"],) * 2
+        if self.builds("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n", *flags):
+            return flags
+        self.warn("OpenMP was not found: ndnn will run on one thread")
+        return [], []
+
+    def builds(self, source: str, compile_flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
-            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
+            probe.write_text(source)
             try:
-                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=flags[0])
-                self.compiler.link_shared_object(objects, str(Path(folder, "probe.so")), extra_postargs=flags[1])
+                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=compile_flags)
+                self.compiler.link_shared_object(objects, str(Path(folder, "probe.so")), extra_postargs=link_flags)
             except (CompileError, LinkError):
-                self.warn("OpenMP was not found: ndnn will run on one thread")
-                return [], []
-        return flags
+                return False
+        return True
 
 
 if sys.platform == "darwin":  # a universal Python would give x86 flags to the Arm compiler

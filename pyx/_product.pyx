@@ -13,10 +13,11 @@ include "product/dot.pxi"
 include "product/fc.pxi"
 include "product/pack.pxi"
 include "product/box.pxi"
+include "product/fetch.pxi"
 include "product/winograd.pxi"
 include "product/guard.pxi"
 include "product/lanewise.pxi"
 include "product/conv.pxi"
 
-lanes, panel, tile_rows, widest, between_size, state_bytes = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box)
+lanes, panel, tile_rows, widest, between_size, state_bytes, most_fetched = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box), MOST_FETCHED
 winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}

@@ -94,6 +94,7 @@ PRIMITIVE vec v_zip_high(vec a, vec b) { return SHUFFLE(a, b, ZIP, 1); }
 PRIMITIVE vec v_swap_low(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_LOW, block); }
 PRIMITIVE vec v_swap_high(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_HIGH, block); }
 PRIMITIVE vec v_flip(vec v, int block) { return BY_BLOCK(v, v, FLIP, block); }
+PRIMITIVE const real *opaque(const real *p) { __asm__("" : "+r"(p)); return p; }
 PRIMITIVE void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }
 PRIMITIVE void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
 

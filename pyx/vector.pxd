@@ -43,6 +43,7 @@ cdef extern from "vector.h" nogil:
     vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved
     vec v_swap_high(vec a, vec b, int block)
     vec v_flip(vec v, int block)  # exchanges neighbouring blocks
+    const real* opaque(const real* p)  # keeps the compiler from working out addresses in vector registers
     void prefetch(const void* p)
     void prefetch_far(const void* p)
     hvec h_load(const uint16_t* p)
@@ -99,17 +100,20 @@ cdef inline real v_sum(vec v) noexcept nogil:
     return v_lane(v + v_flip(v, 1), 0)
 
 
+cdef inline vec zipped(vec a, vec b, int distance, bint high) noexcept nogil:
+    """Half of the step of a transposition that pairs rows `distance` apart."""
+    if distance < QUAD_LANES:
+        return v_zip_high(a, b) if high else v_zip_low(a, b)
+    return v_swap_high(a, b, distance) if high else v_swap_low(a, b, distance)
+
+
 cdef inline void zip_rows(vec* rows, int distance) noexcept nogil:
     cdef int i, pair
     cdef vec low
     for pair in range(LANES // 2):
         i = pair // distance * 2 * distance + pair % distance
-        if distance < QUAD_LANES:
-            low = v_zip_low(rows[i], rows[i + distance])
-            rows[i + distance] = v_zip_high(rows[i], rows[i + distance])
-        else:
-            low = v_swap_low(rows[i], rows[i + distance], distance)
-            rows[i + distance] = v_swap_high(rows[i], rows[i + distance], distance)
+        low = zipped(rows[i], rows[i + distance], distance, False)
+        rows[i + distance] = zipped(rows[i], rows[i + distance], distance, True)
         rows[i] = low
 
 

@@ -33,10 +33,11 @@ cdef struct ConvPlan:
     Py_ssize_t box_groups  # groups staged together
     Py_ssize_t block  # output channels in a task
     Py_ssize_t chunk
+    Py_ssize_t tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
     Py_ssize_t plane_stride  # from channel to channel, when staged for PLANAR
     Py_ssize_t panel_depth, point_stride
     # Offsets into scratch, in bytes
-    Py_ssize_t state, row_at, staged, sums, epilogue, spectrum, products, between, energy, suspects, panels
+    Py_ssize_t state, row_at, fetched, staged, sums, epilogue, spectrum, products, between, energy, suspects, panels
     Py_ssize_t scratch_bytes
 
 cdef struct ConvJob:

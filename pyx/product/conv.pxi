@@ -1,26 +1,26 @@
 # Convolution. A task is a block of output channels of one box. A thread stages a box once for all the blocks of it
 # that it takes in a row.
 
-cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
                         char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
     cdef Py_ssize_t panel = box.group * ceil_div(outputs, PANEL) + (first - box.group * outputs) // PANEL
     return Product(<const real*>(scratch + plan.staged), <const Py_ssize_t*>(scratch + plan.row_at), box.rows,
                    <const Run*>job.taps, job.packed + panel * panel_stride, PANEL, panel_stride,
-                   ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES))
+                   ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES), fetch)
 
 
-cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
                           char* scratch) noexcept nogil:
-    cdef Product p = product_of(job, box, first, channels, scratch)
+    cdef Product p = product_of(job, box, first, channels, fetch, scratch)
     multiply(&p, job.plan.panel_depth, job.plan.chunk)
 
 
 cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                            char* scratch) noexcept nogil:
+                            Fetch* fetch, char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
-    cdef Product p = product_of(job, box, first, channels, scratch)
+    cdef Product p = product_of(job, box, first, channels, fetch, scratch)
     cdef real* products = <real*>(scratch + plan.products)
     cdef Py_ssize_t index, stride = round_up(box.rows * p.c_stride, 2 * PANEL) + PANEL  # spreads cache sets
     p.runs = job.point_runs
@@ -56,10 +56,16 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         enter_box(job, worker.memo, box, worker.scratch)
     cdef Py_ssize_t first = box.group * plan.filters.outputs + within
     cdef Py_ssize_t channels = min(plan.block, box.groups * plan.filters.outputs - within)
+    cdef Fetch fetch = Fetch(<const char**>(worker.scratch + plan.fetched), <const char**>(worker.scratch + plan.fetched), 0)
+    if plan.tiles:
+        list_output(&fetch, job, box, first, channels)
+        if index % blocks == blocks - 1:
+            list_input(&fetch, job, worker.memo + 1)
+        fetch.rate = ceil_div(fetch.stop - fetch.next, plan.tiles)
     if plan.method == WINOGRAD:
-        convolve_winograd(job, box, first, channels, worker.scratch)
+        convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
     elif plan.method == DIRECT:
-        convolve_direct(job, box, first, channels, worker.scratch)
+        convolve_direct(job, box, first, channels, &fetch, worker.scratch)
     elif plan.method == DEPTHWISE:
         convolve_depthwise(job, box, first, channels, worker.scratch)
     else:

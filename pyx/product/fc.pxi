@@ -79,7 +79,7 @@ cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcep
     cdef real* sums = <real*>(worker.scratch + plan.sums)
     cdef double* totals = <double*>(worker.scratch + plan.totals)
     cdef Run run
-    cdef Product p = Product(NULL, row_at, rows, &run, NULL, 0, 0, c_stride // LANES, sums, c_stride)
+    cdef Product p = Product(NULL, row_at, rows, &run, NULL, 0, 0, c_stride // LANES, sums, c_stride, NULL)
     cdef Py_ssize_t i, k, slab, start = 0
     for i in range(rows):
         row_at[i] = i * a_stride

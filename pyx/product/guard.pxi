@@ -4,10 +4,12 @@
 cdef extern from *:
     """
     #define MOST_CONTRAST 64 /* in energy, between a tile's strongest window and one that is kept */
-    #define TRACE 1e-34f /* added to the energy of a pixel that is not blank, as squares can underflow */
-    #define FAINTEST 1e-28f /* the least energy that is measured well */
+    #define FAINTEST 1e-28f /* the least energy that underflow does not blur */
     """
-    const real MOST_CONTRAST, TRACE, FAINTEST
+    const real MOST_CONTRAST, FAINTEST
+
+cdef enum:
+    SPREAD_VECTORS = 4
 
 cdef struct Suspects:  # spoilt outputs are listed from the front, and blank ones from the back
     Py_ssize_t* output
@@ -18,55 +20,86 @@ cdef inline Suspects suspects_of(const ConvPlan* plan, const Box* box, char* scr
     return Suspects(<Py_ssize_t*>(scratch + plan.suspects), <Py_ssize_t*>(scratch + plan.suspects) + box.pixels)
 
 
+cdef inline void add_halves(vec* rows, int distance) noexcept nogil:
+    cdef int i
+    for i in range(distance):
+        rows[i] = zipped(rows[i], rows[i + distance], distance, 0) + zipped(rows[i], rows[i + distance], distance, 1)
+
+
+cdef inline vec sum_each(vec* rows) noexcept nogil:
+    """The sums of LANES vectors, as one."""
+    if LANES > 8:
+        add_halves(rows, 8)
+    if LANES > 4:
+        add_halves(rows, 4)
+    if LANES > 2:
+        add_halves(rows, 2)
+    add_halves(rows, 1)
+    return rows[0]
+
+
 cdef void measure_energy(const real* staged, Py_ssize_t pixels, Py_ssize_t channels, const real* power,
                          real* energy) noexcept nogil:
     """Each pixel's sum of squares, with channels weighed by the power of their filters. NaN becomes infinity."""
     cdef vec[LANES] sums
     cdef vec total, value
-    cdef ivec bits
     cdef Py_ssize_t first, at, whole = channels // LANES * LANES
     cdef ivec in_rest = i_greater(i_all(channels - whole), i_count())
     cdef vec rest_power = v_load_part(power + whole, channels - whole)
     cdef int i
     for first from 0 <= first < pixels by LANES:
-        for i in range(LANES):
-            total, bits = v_all(0), i_all(0)
-            for at from 0 <= at < whole by LANES:
-                value = v_load(staged + at)
-                total, bits = v_fma(value * value, v_load(power + at), total), bits | v_bits(value)
-            if whole < channels:
-                value = v_select(in_rest, v_load(staged + whole), v_all(0))
-                total, bits = v_fma(value * value, rest_power, total), bits | v_bits(value)
-            sums[i] = total + v_select(i_greater(v_bits(v_abs(v_from_bits(bits))), i_all(0)), v_all(TRACE), v_all(0))
-            staged += channels
-        transpose(sums)
-        total = sums[0]
-        for i in range(1, LANES):
-            total = total + sums[i]
+        clear_sums(sums, LANES)
+        for at from 0 <= at < whole by LANES:
+            for i in range(LANES):
+                value = v_load(staged + i * channels + at)
+                sums[i] = v_fma(value * value, v_load(power + at), sums[i])
+        if whole < channels:
+            for i in range(LANES):
+                value = v_from_bits(in_rest & v_bits(v_load(staged + i * channels + whole)))
+                sums[i] = v_fma(value * value, rest_power, sums[i])
+        total = sum_each(sums)
         v_store(energy + first, v_select(v_equal(total, total), total, v_all(INFINITY)))
+        staged += LANES * channels
 
 
 cdef void spread_over_windows(const ConvJob* job, real* energy, Py_ssize_t pixels) noexcept nogil:
     """Give each pixel the highest energy in the window that starts there."""
     cdef const Py_ssize_t* taps = job.axis_taps
     cdef Py_ssize_t at, tap, count
-    cdef vec highest
-    cdef int a
+    cdef vec[SPREAD_VECTORS] highest
+    cdef int a, i
     for a in range(DEPTH, AXES):
         count = job.plan.axes[a].kernel
         if count > 1:
             pixels -= taps[count - 1]
-            for at from 0 <= at < pixels by LANES:
-                highest = v_load(energy + at)
-                for tap in range(1, count):
-                    highest = v_max(highest, v_load(energy + at + taps[tap]))
-                v_store(energy + at, highest)
+            for at from 0 <= at < pixels by SPREAD_VECTORS * LANES:
+                clear_sums(highest, SPREAD_VECTORS)
+                for tap in range(count):
+                    for i in range(SPREAD_VECTORS):
+                        highest[i] = v_max(highest[i], v_load(energy + at + taps[tap] + i * LANES))
+                store_sums(highest, 1, SPREAD_VECTORS, energy + at, 0, LANES, False)
         taps += count
 
 
-cdef void judge_tile(const ConvPlan* plan, Box* box, const real* energy, Py_ssize_t window, Py_ssize_t output,
-                     Py_ssize_t y, Py_ssize_t x, real strongest, Suspects suspects) noexcept nogil:
+cdef bint is_blank(const ConvJob* job, const real* window) noexcept nogil:
+    """Whether a window holds only zeros. An energy of 0 does not prove it, as squares can underflow."""
+    cdef const Run* run = <const Run*>job.taps
+    cdef Py_ssize_t at, left = tap_count(&job.plan.filters) * job.plan.filters.channels
+    cdef vec total = v_all(0)
+    while left:
+        for at from 0 <= at < run.length by LANES:
+            total = total + v_abs(load(window, run.start + at, run.length - at, False))
+        left -= run.length
+        run += 1
+    return v_sum(total) == 0
+
+
+cdef void judge_tile(const ConvJob* job, Box* box, char* scratch, Py_ssize_t window, Py_ssize_t output,
+                     Py_ssize_t y, Py_ssize_t x, real strongest) noexcept nogil:
     """List the suspects of the tile that starts at output (y, x) of the plane at `window` and `output`."""
+    cdef const ConvPlan* plan = job.plan
+    cdef const real* energy = <const real*>(scratch + plan.energy)
+    cdef Suspects suspects = suspects_of(plan, box, scratch)
     cdef const BoxAxis* h = &plan.axes[HEIGHT]
     cdef const BoxAxis* w = &plan.axes[WIDTH]
     cdef Py_ssize_t i, j, at, row, column
@@ -76,7 +109,7 @@ cdef void judge_tile(const ConvPlan* plan, Box* box, const real* energy, Py_ssiz
             if row >= box.count[HEIGHT] or column >= box.count[WIDTH]:
                 continue
             at = window + row * h.advance * h.pitch + column * w.advance
-            if energy[at] == 0:
+            if energy[at] == 0 and is_blank(job, <const real*>(scratch + plan.staged) + at * plan.filters.channels):
                 box.blank += 1
                 suspects.output[box.pixels - box.blank] = output + row * box.padded[WIDTH] + column
             elif not is_sound(energy[at], strongest):
@@ -85,17 +118,28 @@ cdef void judge_tile(const ConvPlan* plan, Box* box, const real* energy, Py_ssiz
                 box.spoilt += 1
 
 
+cdef inline real v_highest(vec v) noexcept nogil:
+    cdef int step
+    for step in range(4):
+        if 1 << step < LANES:
+            v = v_max(v, v_flip(v, 1 << step))
+    return v_lane(v, 0)
+
+
 cdef inline bint is_sound(real energy, real strongest) noexcept nogil:
     return energy >= FAINTEST and strongest < INFINITY and strongest / MOST_CONTRAST <= energy
 
 
-cdef void judge_row(const ConvPlan* plan, Box* box, const real* energy, Py_ssize_t window, Py_ssize_t output,
-                    Py_ssize_t y, real* extremes, Suspects suspects) noexcept nogil:
+cdef void judge_row(const ConvJob* job, Box* box, char* scratch, Py_ssize_t window, Py_ssize_t output, Py_ssize_t y,
+                    real* extremes) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef const real* energy = <const real*>(scratch + plan.energy)
     cdef const BoxAxis* h = &plan.axes[HEIGHT]
     cdef const BoxAxis* w = &plan.axes[WIDTH]
-    cdef Py_ssize_t length = round_up((box.padded[WIDTH] - 1) * w.advance + 1, LANES)
+    cdef Py_ssize_t last = (box.padded[WIDTH] - 1) * w.advance, length = round_up(last + 1, LANES)
     cdef Py_ssize_t i, at, unit, x
-    cdef vec high, low, value
+    cdef vec high, low, value, row_high = v_all(0), row_low = v_all(-INFINITY)
+    cdef ivec inside
     cdef real strongest, faintest
     for at from 0 <= at < length by LANES:
         high, low = v_all(0), v_all(-INFINITY)
@@ -106,6 +150,11 @@ cdef void judge_row(const ConvPlan* plan, Box* box, const real* energy, Py_ssize
                 low = v_max(low, -value)
         v_store(extremes + at, high)
         v_store(extremes + length + at, -low)
+        inside = i_greater(i_all(last + 1 - at), i_count())
+        row_high = v_max(row_high, v_select(inside, high, v_all(0)))
+        row_low = v_max(row_low, v_select(inside, low, v_all(-INFINITY)))
+    if is_sound(-v_highest(row_low), v_highest(row_high)):
+        return
     for unit in range(box.units[WIDTH]):
         for x in range(unit * w.unit, unit * w.unit + w.unit_rows):
             strongest, faintest = 0, INFINITY
@@ -113,7 +162,7 @@ cdef void judge_row(const ConvPlan* plan, Box* box, const real* energy, Py_ssize
                 at = (x + i * w.unit_rows) * w.advance
                 strongest, faintest = max(strongest, extremes[at]), min(faintest, extremes[length + at])
             if strongest > 0 and not is_sound(faintest, strongest):
-                judge_tile(plan, box, energy, window, output, y, x, strongest, suspects)
+                judge_tile(job, box, scratch, window, output, y, x, strongest)
 
 
 cdef void find_suspects(const ConvJob* job, Box* box, char* scratch) noexcept nogil:
@@ -130,8 +179,7 @@ cdef void find_suspects(const ConvJob* job, Box* box, char* scratch) noexcept no
             window = n * plan.axes[BATCH].pitch + z * plan.axes[DEPTH].advance * plan.axes[DEPTH].pitch
             for unit in range(box.units[HEIGHT]):
                 for y in range(unit * h.unit, unit * h.unit + h.unit_rows):
-                    judge_row(plan, box, energy, window, output, y, energy + pixels + LANES,
-                              suspects_of(plan, box, scratch))
+                    judge_row(job, box, scratch, window, output, y, energy + pixels)
             output += box.padded[HEIGHT] * box.padded[WIDTH]
 
 
@@ -151,7 +199,8 @@ cdef void mend_suspects(const ConvJob* job, const Box* box, Py_ssize_t first, Py
         outputs = min(channels - at, <Py_ssize_t>PANEL)
         pack_panel(&plan.filters, job.weight, first + at, outputs, panel)
         p = Product(<const real*>(scratch + plan.staged), suspects.window, box.spoilt, <const Run*>job.taps, panel,
-                    PANEL, 0, ceil_div(outputs, LANES), <real*>(scratch + plan.products), round_up(outputs, LANES))
+                    PANEL, 0, ceil_div(outputs, LANES), <real*>(scratch + plan.products), round_up(outputs, LANES),
+                    NULL)
         multiply(&p, tap_count(&plan.filters) * plan.filters.channels, plan.chunk)
         for i in range(box.spoilt):
             for j from 0 <= j < outputs by LANES:

@@ -19,7 +19,7 @@ cdef inline void lanewise_tile(const Lanewise* t, int rows, int vectors, bint de
     cdef Py_ssize_t k, start = 0
     cdef int i, j
     for j in range(vectors):
-        inputs[j] = t.staged + t.vector_at[j]
+        inputs[j] = opaque(t.staged + t.vector_at[j])
     while start < t.depth:
         clear_sums(sums, rows * vectors)
         for k in range(start, min(start + t.chunk, t.depth)):
@@ -29,10 +29,7 @@ cdef inline void lanewise_tile(const Lanewise* t, int rows, int vectors, bint de
                 weight = v_load(t.weights + k * PANEL) if depthwise else v_all(t.weights[i * t.depth + k])
                 for j in range(vectors):
                     sums[i * vectors + j] = v_fma(weight, values[j], sums[i * vectors + j])
-        if start:
-            store_sums(sums, rows, vectors, t.sums, t.row_stride, t.vector_stride, True)
-        else:
-            store_sums(sums, rows, vectors, t.sums, t.row_stride, t.vector_stride, False)
+        store_sums(sums, rows, vectors, t.sums, t.row_stride, t.vector_stride, start > 0)
         start += t.chunk
 
 

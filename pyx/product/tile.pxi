@@ -11,6 +11,11 @@ cdef enum:
 cdef struct Run:  # consecutive elements in each row of A
     Py_ssize_t start, length
 
+cdef struct Fetch:  # cache lines that will be needed after the product, to ask for a few at a time meanwhile
+    const char** next
+    const char** stop
+    Py_ssize_t rate
+
 cdef struct Product:
     const real* a
     const Py_ssize_t* row_at
@@ -21,6 +26,16 @@ cdef struct Product:
     Py_ssize_t vectors  # across B and C
     real* c
     Py_ssize_t c_stride
+    Fetch* fetch  # or NULL
+
+
+cdef inline void fetch_some(Fetch* fetch) noexcept nogil:
+    cdef const char** line = fetch.next
+    cdef const char** stop = line + min(fetch.rate, fetch.stop - line)
+    fetch.next = stop
+    while line < stop:
+        prefetch_far(line[0])
+        line += 1
 
 
 cdef inline void clear_sums(vec* sums, int count) noexcept nogil:
@@ -29,14 +44,16 @@ cdef inline void clear_sums(vec* sums, int count) noexcept nogil:
         sums[i] = v_all(0)
 
 
-cdef inline void store_sums(const vec* sums, int rows, int vectors, real* c, Py_ssize_t row_stride,
+cdef inline void store_sums(vec* sums, int rows, int vectors, real* c, Py_ssize_t row_stride,
                             Py_ssize_t vector_stride, bint add) noexcept nogil:
     cdef int i, j
-    cdef real* at
+    if add:
+        for i in range(rows):
+            for j in range(vectors):
+                sums[i * vectors + j] += v_load(c + i * row_stride + j * vector_stride)
     for i in range(rows):
         for j in range(vectors):
-            at = c + i * row_stride + j * vector_stride
-            v_store(at, sums[i * vectors + j] + v_load(at) if add else sums[i * vectors + j])
+            v_store(c + i * row_stride + j * vector_stride, sums[i * vectors + j])
 
 
 cdef struct Tile:
@@ -49,7 +66,7 @@ cdef struct Tile:
     Py_ssize_t ahead_step
 
 
-cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int vectors) noexcept nogil:
+cdef inline void multiply_tile(const Product* p, Tile* tile, int rows, int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef vec[WIDEST] weights
     cdef vec value
@@ -61,8 +78,8 @@ cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int
     cdef int i, j
     clear_sums(sums, rows * vectors)
     for i in range(rows):
-        a[i] = p.a + tile.row_at[i]
-    while left:
+        a[i] = opaque(p.a + tile.row_at[i])
+    while True:
         k = run.start
         stop = k + run.length
         left -= run.length
@@ -80,45 +97,52 @@ cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int
             k += 1
             if k == stop:
                 break
-    if tile.add:
-        store_sums(sums, rows, vectors, tile.c, p.c_stride, LANES, True)
-    else:
-        store_sums(sums, rows, vectors, tile.c, p.c_stride, LANES, False)
+        if left == 0:
+            break
+    store_sums(sums, rows, vectors, tile.c, p.c_stride, LANES, tile.add)
+    tile.row_at, tile.c, tile.ahead = tile.row_at + rows, tile.c + rows * p.c_stride, ahead
 
 
-cdef inline void multiply_rows(const Product* p, const Tile* tile, int rows, int vectors) noexcept nogil:
+cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
+    while count:
+        if p.fetch:
+            fetch_some(p.fetch)
+        multiply_tile(p, tile, rows, vectors)
+        count -= 1
+
+
+cdef inline void multiply_rows(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
     if rows == 1 and vectors == 8:
-        multiply_tile(p, tile, rows, 8)
+        multiply_tiles(p, tile, count, rows, 8)
     elif (rows <= 2 or PANEL_VECTORS == 4) and vectors == 4:
-        multiply_tile(p, tile, rows, 4)
+        multiply_tiles(p, tile, count, rows, 4)
     elif PANEL_VECTORS == 4 and vectors == 3:
-        multiply_tile(p, tile, rows, 3)
+        multiply_tiles(p, tile, count, rows, 3)
     elif vectors == 2:
-        multiply_tile(p, tile, rows, 2)
+        multiply_tiles(p, tile, count, rows, 2)
     else:
-        multiply_tile(p, tile, rows, 1)
+        multiply_tiles(p, tile, count, rows, 1)
 
 
-cdef void multiply_any_tile(const Product* p, const Tile* tile, int rows, int vectors) noexcept nogil:
+cdef void multiply_any_tiles(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
     if rows == 6:
-        multiply_rows(p, tile, 6, vectors)
+        multiply_rows(p, tile, count, 6, vectors)
     elif rows == 5:
-        multiply_rows(p, tile, 5, vectors)
+        multiply_rows(p, tile, count, 5, vectors)
     elif rows == 4:
-        multiply_rows(p, tile, 4, vectors)
+        multiply_rows(p, tile, count, 4, vectors)
     elif rows == 3:
-        multiply_rows(p, tile, 3, vectors)
+        multiply_rows(p, tile, count, 3, vectors)
     elif rows == 2:
-        multiply_rows(p, tile, 2, vectors)
+        multiply_rows(p, tile, count, 2, vectors)
     else:
-        multiply_rows(p, tile, 1, vectors)
+        multiply_rows(p, tile, count, 1, vectors)
 
 
 cdef void multiply_chunk(const Product* p, Py_ssize_t depth, bint add, const real* next_b) noexcept nogil:
     """Multiply over `depth` rows of B, few enough that a panel of them stays in cache and their sum is accurate."""
     cdef int tiles = (<int>p.rows + TILE_ROWS - 1) // TILE_ROWS
-    cdef int shorter = <int>p.rows // tiles, taller_tiles = <int>p.rows % tiles
-    cdef int index, rows, vectors
+    cdef int vectors, shorter = <int>p.rows // tiles, taller_tiles = <int>p.rows % tiles
     cdef Py_ssize_t done = 0
     cdef Tile tile
     tile.depth, tile.add, tile.b = depth, add, p.b
@@ -130,12 +154,9 @@ cdef void multiply_chunk(const Product* p, Py_ssize_t depth, bint add, const rea
         tile.row_at, tile.c = p.row_at, p.c + done * LANES
         done += vectors
         tile.ahead = <const char*>(p.b + done // PANEL_VECTORS * p.panel_stride if done < p.vectors else next_b)
-        for index in range(tiles):
-            rows = shorter + (index < taller_tiles)
-            multiply_any_tile(p, &tile, rows, vectors)
-            tile.row_at += rows
-            tile.c += rows * p.c_stride
-            tile.ahead += tile.ahead_step * depth
+        if taller_tiles:
+            multiply_any_tiles(p, &tile, taller_tiles, shorter + 1, vectors)
+        multiply_any_tiles(p, &tile, tiles - taller_tiles, shorter, vectors)
         tile.b = p.b + done // PANEL_VECTORS * p.panel_stride
 
 

@@ -74,13 +74,13 @@ def _scratch(
         "spectrum": scheme.points * point_stride,
         "products": scheme.points * (rows * block + 3 * kernels.panel),
         "between": kernels.between_size + 2 * height.points * (width.points * item + lanes),
-        "energy": 3 * (staged + 2 * lanes),
+        "energy": 3 * (staged + 4 * lanes),
         "panels": math.prod(axis.kernel for axis in problem.axes) * channels * kernels.panel,
     }
     elements |= {name: count * winograd for name, count in for_winograd.items()}
     sizes = {name: count * itemsize for name, count in elements.items()}
     return lay_out(
-        state=kernels.state_bytes, row_at=8 * (rows + kernels.widest), suspects=16 * pixels * winograd, **sizes
+        state=kernels.state_bytes, fetched=8 * kernels.most_fetched, row_at=8 * (rows + kernels.widest), suspects=16 * pixels * winograd, **sizes
     )
 
 
@@ -120,6 +120,8 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     plan |= {"axes": _box_axes(scheme, stagings, pitches, operand_pitches), "filters": filter_sizes(problem)}
     plan |= {"chunk": chunk, "plane_stride": plane_stride, "point_stride": point_stride, "threaded": threaded}
     plan["panel_depth"] = scheme.slots * channels
+    import os
+    plan["tiles"] = int(os.environ.get("F", 1)) * (scheme.method < 2) * -(-scheme.box_sizes()[2] // 6) * -(-scheme.block // kernels.panel) * sum(-(-len(p) * channels // chunk) for p in by_point)
     return kernels.Conv(plan, *(np.array(table, np.intp) for table in tables))
 
 
