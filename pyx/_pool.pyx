@@ -7,9 +7,9 @@ from vector cimport *
 
 from numpy import empty
 
-include "pool_windows.pxi"
-include "pool_fold.pxi"
-include "pool_passes.pxi"
+include "pool/windows.pxi"
+include "pool/fold.pxi"
+include "pool/passes.pxi"
 
 cdef TaskRunner run_tasks = import_task_runner()
 lanes = LANES

@@ -1,1 +1,74 @@
-"""Plans for the CPU's norm kernels."""
+"""Plans for pyx/_norm.pyx: what the lanes of vectors hold, and how the work divides."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend import WIDE, AffineKernel, Array, NormProblem, StandardizeKernel
+
+TASK_BYTES = 64 << 10  # also the least input that is worth threads
+STRETCH_BYTES = 4 << 10  # memory streams at full speed only in contiguous stretches about this long
+OWN_CACHE_BYTES = 1 << 20  # the largest group for one thread to take through both passes
+ROUND_BYTES = 4 << 20  # what all threads take through both passes together
+MOST_COLUMNS = 1024  # so that their table stays in the first-level cache
+ENOUGH_TASKS = 16
+MOST_PARTS = 64  # each leaves sums, which one thread adds up
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _even_size(total: int, most: int, multiple: int = 1) -> int:
+    """The size of equal pieces of about `most` or less."""
+    size = _ceil_div(total, _ceil_div(total, max(most, 1)))
+    return min(_ceil_div(size, multiple) * multiple, total)
+
+
+def _repeat(width: int, rows: int, lanes: int) -> int:
+    """How many consecutive rows to treat as one, so that they fill whole vectors."""
+    repeats = (unit // math.gcd(width, unit) for unit in (4 * lanes, lanes))
+    return next((repeat for repeat in repeats if repeat * width <= MOST_COLUMNS and 4 * repeat <= rows), 1)
+
+
+class Plan:
+    """A group is a range of one sample's channels. A part is `part_rows` of its rows, each cut to `part_length`."""
+
+    def __init__(self, problem: NormProblem, lanes: int, own_moments: bool) -> None:
+        _, samples, outer, channels, inner, _ = problem
+        if outer == 1:
+            samples, channels = 1, samples * channels
+        self.shape = samples, outer, channels, inner
+        plane = inner * problem.dtype.itemsize
+        self.threaded = samples * outer * channels * plane > TASK_BYTES
+        by_column = inner == 1 or (inner < 4 * lanes and outer >= 8)
+
+        wanted = max(TASK_BYTES // (outer * plane), 1 if outer == 1 else _ceil_div(STRETCH_BYTES, plane))
+        most = max(MOST_COLUMNS // inner, 1) if by_column else MOST_COLUMNS // 4
+        self.group_size = _even_size(channels, min(wanted, most), lanes if inner == 1 else 1)
+        self.repeat = int(by_column)
+        if by_column and self.group_size == channels:
+            self.repeat = _repeat(channels * inner, outer, lanes)
+
+        groups, group_bytes = samples * _ceil_div(channels, self.group_size), outer * self.group_size * plane
+        parts = _ceil_div(group_bytes, TASK_BYTES)
+        if own_moments:
+            parts = 1 if groups >= ENOUGH_TASKS and group_bytes <= OWN_CACHE_BYTES else min(parts, MOST_PARTS)
+        self.part_rows = _even_size(outer, _ceil_div(outer, parts), self.repeat or 1)
+        self.part_length = inner if by_column else _even_size(inner, _ceil_div(inner, _ceil_div(parts, outer)), lanes)
+        self.round_groups = _even_size(groups, ROUND_BYTES // group_bytes)
+
+
+def plan_affine(module: Any, problem: NormProblem) -> AffineKernel:
+    return module.Affine(problem, Plan(problem, module.lanes, own_moments=False))
+
+
+def plan_standardize(module: Any, problem: NormProblem) -> StandardizeKernel:
+    return module.Standardize(problem, Plan(problem, module.lanes, own_moments=True))
+
+
+def abs_max(module: Any, array: Array) -> Array:
+    return np.array(module.abs_max(array, TASK_BYTES // array.itemsize), WIDE[array.dtype])
