@@ -95,13 +95,14 @@ def run(options: argparse.Namespace) -> Results:
         runner = Runner(contenders, 0, 0, None)
     else:
         runner = Runner(contenders, options.rounds, options.seconds, limits, not options.quick, not options.quick)
-    print(report.CASE_HEADER)
+    if not options.toy:
+        print(report.CASE_HEADER)
     with closing(runner):
         for case in cases:
             row = runner.measure(case)
             row.take_best_times(recorded.rows, PEERS)
             results.rows.append(row)
-            print(report.case_line(row), flush=True)
+            print(report.verdict(row) if options.toy else report.case_line(row), flush=True)
     return results
 
 

@@ -50,6 +50,10 @@ def case_line(row: Row) -> str:
     return _line(cells, _CASE_COLUMNS)
 
 
+def verdict(row: Row) -> str:
+    return f"{'FAILED' if row.failed else 'ok':<6} {row.name}"
+
+
 def summary(results: Results) -> str:
     """The table of groups, the contenders that were left out, and the set-up."""
     groups = []
