@@ -11,6 +11,7 @@ $(BIN)/python:
 
 $(VENV)/built: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[models]"
+	$(BIN)/python -m compileall -q pkg
 	touch $@
 
 # $(VENV)/extra-NAME installs one extra of pyproject.toml without building again.
