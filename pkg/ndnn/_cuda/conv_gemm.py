@@ -1,0 +1,148 @@
+"""Plans convolution as an implicit matrix product: its tile, how its depth is split, and the form of its operands."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvKernel, DType, Weights
+from .conv_gemm_source import CONV_GEMM
+from .conv_geometry import Geometry, Strides
+from .device import Device
+from .epilogue import plan_finish
+from .launch import Divisor, Launch, ceil_div, vector_for, widest_vector
+from .repack import Loop, Repack
+
+_THREADS = 128
+_SLAB_CHUNKS = 4
+_SLAB_ROW_BYTES = 64
+_SHARED_BYTES = 48 * 1024  # what a kernel may have without asking
+_CHAIN_SLABS = 32  # 512 float32 terms, which keep the bound even when every rounding goes the same way
+_MOST_SLABS = 1024  # in one split; tensor cores round towards zero, and 32,768 terms keep the float16 bound
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warp_rows: int
+    warp_columns: int
+
+
+_SQUARE, _NARROW, _THIN = Tile(64, 64, 32, 32), Tile(128, 32, 32, 32), Tile(128, 16, 32, 16)
+TILES = {
+    FLOAT16: (Tile(128, 128, 64, 64), Tile(128, 64, 64, 32), _SQUARE, _NARROW),
+    FLOAT32: (Tile(128, 64, 64, 32), Tile(256, 32, 64, 32), _SQUARE, _THIN),
+    FLOAT64: (_SQUARE, _THIN),
+}
+
+# A rough model in cycles of one multiprocessor, from datasheet rates. It only has to rank the choices.
+_SUMS_PER_CYCLE = {FLOAT16: 40, FLOAT32: 8, FLOAT64: 8}  # each one slab deep
+_CYCLES_PER_ROW = 0.7  # to copy its part of a slab
+_OVERHEAD_SLABS = 6  # filling the ring, and the epilogue
+_LONE_BLOCK = 1.6  # a block with no neighbour to hide its waits is this much slower
+_LAUNCH_CYCLES = 5000
+_BYTES_PER_CYCLE = 20
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+
+
+def choose(device: Device, dtype: DType, groups: int, rows: int, columns: int, slabs: int) -> tuple[Tile, int]:
+    """The tile, and the slabs in each split."""
+
+    def cycles(choice: tuple[Tile, int]) -> float:
+        tile, split_slabs = choice
+        splits = ceil_div(slabs, split_slabs)
+        blocks = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * splits
+        slab = tile.rows * tile.columns / _SUMS_PER_CYCLE[dtype] + (tile.rows + tile.columns) * _CYCLES_PER_ROW
+        product = max(ceil_div(blocks, device.processors), _LONE_BLOCK) * (split_slabs + _OVERHEAD_SLABS) * slab
+        partial_bytes = 2 * splits * groups * rows * columns * WIDE[dtype].itemsize
+        return product + (splits > 1) * (_LAUNCH_CYCLES + partial_bytes / (device.processors * _BYTES_PER_CYCLE))
+
+    least = ceil_div(slabs, _MOST_SLABS)
+    return min(((tile, ceil_div(slabs, least * splits)) for tile in TILES[dtype] for splits in _SPLITS), key=cycles)
+
+
+def _chunked_x(device: Device, geometry: Geometry) -> tuple[Repack, Strides]:
+    """x as (batch, groups, chunks, pixels) whole chunks. The channel stride is that of a chunk."""
+    problem, x, pixels = geometry.problem, geometry.x, geometry.x_pixels
+    chunk = widest_vector(problem.dtype)
+    group = ceil_div(geometry.inputs, chunk) * pixels
+    loops = (
+        Loop(problem.batch, x.sample, problem.groups * group),
+        Loop(problem.groups, x.group, group),
+        Loop(geometry.inputs, x.channel, pixels),
+        Loop(pixels, x.pixel, 1),
+    )
+    return Repack(device, problem.dtype, chunk, *loops), Strides(*(loop.target * chunk for loop in loops))
+
+
+def plan(device: Device, geometry: Geometry) -> ConvKernel:
+    problem, inputs, outputs, taps = geometry.problem, geometry.inputs, geometry.outputs, geometry.taps
+    dtype, groups, chunk = problem.dtype, problem.groups, widest_vector(problem.dtype)
+    rows, tap_chunks = problem.batch * geometry.y_pixels, ceil_div(inputs, chunk)
+    depth = taps * tap_chunks
+    slabs = ceil_div(depth, _SLAB_CHUNKS)
+    tile, split_slabs = choose(device, dtype, groups, rows, outputs, slabs)
+    splits = ceil_div(slabs, split_slabs)
+
+    # Asynchronous copies take at least four bytes, so scattered float16 channels are gathered by a launch of their own.
+    scattered = not (geometry.x_last and inputs % chunk == 0)
+    repack_x, x_strides, chunk_stride = None, geometry.x, chunk * geometry.x.channel
+    if scattered and dtype == FLOAT16:
+        repack_x, x_strides = _chunked_x(device, geometry)
+        scattered, chunk_stride = False, x_strides.channel
+    repack_weight = None
+    if taps > 1 or inputs % chunk:
+        filters = Loop(problem.out_channels, inputs * taps, depth)
+        repack_weight = Repack(device, dtype, chunk, Loop(), filters, Loop(inputs, taps, 1), Loop(taps, 1, tap_chunks))
+
+    tiles_down, tiles_across = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
+    product = Launch(
+        device,
+        "conv_gemm",
+        CONV_GEMM,
+        dtype,
+        blocks=tiles_across * groups * tiles_down * splits,
+        threads=_THREADS,
+        reach=geometry.reach(x_strides, problem.out_channels * depth * chunk, splits),
+        constants={
+            "TILE_ROWS": tile.rows,
+            "TILE_COLUMNS": tile.columns,
+            "WARP_ROWS": tile.warp_rows,
+            "WARP_COLUMNS": tile.warp_columns,
+            "STAGES": min(_SHARED_BYTES // ((tile.rows + tile.columns) * _SLAB_ROW_BYTES), 3),
+            "TENSOR_CORES": dtype == FLOAT16,
+            "CHAIN_SLABS": _CHAIN_SLABS if dtype == FLOAT32 and split_slabs > _CHAIN_SLABS else 0,
+            "SCATTERED": scattered,
+            "VOLUME": problem.axes[0] != Axis(),
+            "Y_LAST": geometry.y_last,
+            "Y_VECTOR": vector_for(dtype, outputs if geometry.y_last else geometry.y_pixels),
+        },
+        sizes={
+            **geometry.sizes(problem.axes, x_strides),
+            "rows": rows,
+            "y_pixels": Divisor(geometry.y_pixels),
+            "y_size": geometry.y_size,
+            "groups": Divisor(groups),
+            "tiles_down": Divisor(tiles_down),
+            "tiles_across": Divisor(tiles_across),
+            "tap_chunks": Divisor(tap_chunks),
+            "chunk_stride": chunk_stride,
+            "depth": depth,
+            "slabs": slabs,
+            "split_slabs": split_slabs,
+        },
+    )
+    outer, inner = (rows, 1) if geometry.y_last else (problem.batch, geometry.y_pixels)
+    finish = plan_finish(device, dtype, outer, problem.out_channels, inner, splits, problem.relu)
+
+    def conv(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        weight = repack_weight.weight(weights, "gemm") if repack_weight else weights.weight
+        if repack_x:
+            x = repack_x(x)
+        if splits == 1:
+            product(x, weight, None, weights.scale, weights.bias, residual, y)
+        else:
+            partial = device.empty((splits, geometry.y_size), WIDE[dtype])
+            product(x, weight, partial, None, None, None, None)
+            finish(partial, weights.scale, weights.bias, residual, y)
+
+    return conv

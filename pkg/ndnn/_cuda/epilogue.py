@@ -1,0 +1,66 @@
+"""The end of every product: scale, bias, residual and ReLU, fused into its kernel or as a launch of its own."""
+
+from __future__ import annotations
+
+from .._backend import DType
+from .device import Device
+from .launch import Divisor, Launch, ceil_div, vector_for
+
+_THREADS = 256
+
+EPILOGUE = r"""
+#define EPILOGUE_LIST const Wide* scale, const Wide* bias, const T* residual, T* y
+#define EPILOGUE Epilogue{scale, bias, residual, y, p.relu != 0}
+
+struct Epilogue {
+  const Wide *scale, *bias;
+  const T* residual;  // may be y
+  T* y;
+  bool relu;
+
+  // N neighbours in y: channels from `channel` on if Y_LAST, or else pixels of that channel.
+  template <int N>
+  DEVICE void write(const Vector<Wide, N>& sums, Index at, Index channel) const {
+    constexpr int OWN = Y_LAST ? N : 1;
+    const Vector<Wide, OWN> scales = load_or<OWN>(scale, channel, scale != nullptr, Wide(1));
+    const Vector<Wide, OWN> biases = load_or<OWN>(bias, channel, bias != nullptr, Wide(0));
+    Vector<T, N> values = load_or<N>(residual, at, residual != nullptr, T{});
+    EACH(i, N) {
+      const Wide value = sums.at[i] * scales.at[i % OWN] + biases.at[i % OWN];
+      values.at[i] = activated(value + Wide(values.at[i]), relu);
+    }
+    store(y + at, values);
+  }
+};
+"""
+
+_FINISH = r"""
+// `partial` has p.splits sums for each element of y. It may be y.
+KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST) {
+  const Index at = thread_number() * VECTOR;
+  if (at >= p.size) return;
+  Vector<Wide, VECTOR> sums = load<VECTOR>(partial + at);
+  _Pragma("unroll 4") for (Index split = 1; split < p.splits; ++split) {
+    const Vector<Wide, VECTOR> more = load<VECTOR>(partial + (split * p.size + at));
+    EACH(i, VECTOR) sums.at[i] += more.at[i];
+  }
+  Index row = p.inner.quotient(at);
+  EPILOGUE.write(sums, at, p.channels.peel(row));
+}
+"""
+
+
+def plan_finish(device: Device, dtype: DType, outer: int, channels: int, inner: int, splits: int, relu: bool) -> Launch:
+    """The epilogue alone, for y of shape (outer, channels, inner). It takes (partial, scale, bias, residual, y)."""
+    size, vector = outer * channels * inner, vector_for(dtype, channels if inner == 1 else inner)
+    return Launch(
+        device,
+        "finish",
+        EPILOGUE + _FINISH,
+        dtype,
+        blocks=ceil_div(size, vector * _THREADS),
+        threads=_THREADS,
+        reach=size * splits,
+        constants={"THREADS": _THREADS, "VECTOR": vector, "Y_LAST": inner == 1},
+        sizes={"size": size, "splits": splits, "inner": Divisor(inner), "channels": Divisor(channels), "relu": relu},
+    )

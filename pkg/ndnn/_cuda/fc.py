@@ -1,0 +1,118 @@
+"""The fully connected operator: cuBLAS and an epilogue, or one launch of our own where launches are the cost."""
+
+from __future__ import annotations
+
+import cupy
+import numpy as np
+
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, FCKernel, FCProblem, Weights
+from .device import LARGEST_INT, Device
+from .epilogue import EPILOGUE, plan_finish
+from .launch import Divisor, Launch
+from .teams import Teams
+
+_SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor
+_SECTOR_BYTES = 32
+
+# From cublas_api.h and library_types.h. CUBLAS_COMPUTE_32F with the default algorithm never rounds to TF32.
+_PLAIN, _TRANSPOSED, _DEFAULT_ALGORITHM = 0, 1, -1
+_DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
+_COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}
+_ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
+# cuBLAS may add a sum's terms one after another, so it gets deep products in pieces.
+_DEEPEST = {FLOAT16: 2**15, FLOAT32: 2**12, FLOAT64: 2**16}
+
+_DOT_PRODUCTS = r"""
+constexpr int TERMS = 8;  // loaded together, and added up before they join the float64 total
+
+struct Total {
+  double value;
+
+  static DEVICE Total none() { return {}; }
+  DEVICE void merge(const Total& other) { value += other.value; }
+};
+
+// The columns of y are the teams' columns where weight's rows are contiguous, and otherwise part of the job.
+KERNEL(LARGEST_TEAM) dot_products(const Sizes p, const T* __restrict__ x, const T* __restrict__ weight,
+                                  long long down, long long across, EPILOGUE_LIST) {
+  const Share share(p);
+  const Index at = share.job * p.width + share.column;
+  Index row = at;
+  const Index column = p.columns.peel(row);
+  x += row * p.steps, weight += column * across;
+  Total total = {};
+  for (Index step = share.first; step < share.stop; step += TERMS * p.members) {
+    Wide sum = 0;
+    EACH(term, TERMS) {
+      const Index k = step + term * p.members, safe = k < share.stop ? k : step;
+      const Wide product = Wide(x[safe]) * Wide(weight[safe * down]);
+      sum += k < share.stop ? product : 0;
+    }
+    total.value += sum;
+  }
+  total = merged_in_team(p, total);
+  if (share.leader) EPILOGUE.write(Vector<Wide, 1>{{Wide(total.value)}}, at, column);
+}
+"""
+
+
+def _plan_dot_products(device: Device, problem: FCProblem) -> FCKernel:
+    dtype, rows, depth, columns, relu, _ = problem
+    item = dtype.itemsize
+
+    def launch(jobs: int, width: int) -> Launch:
+        teams = Teams.whole(device, jobs, depth, width, _SECTOR_BYTES // item)
+        sizes = {"columns": Divisor(columns), "relu": relu}
+        reach = rows * max(depth, columns)
+        return teams.launch("dot_products", EPILOGUE + _DOT_PRODUCTS, dtype, reach, {"Y_LAST": True}, sizes)
+
+    plain, transposed = launch(rows, columns), launch(rows * columns, 1)
+
+    def fc(x: Array, weights: Weights, y: Array, /) -> None:
+        down, across = weights.weight.strides
+        chosen = plain if across == item else transposed
+        chosen(x, weights.weight, down // item, across // item, None, weights.bias, None, y)
+
+    return fc
+
+
+def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
+    dtype, rows, depth, columns, relu, _ = problem
+    wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
+    finish = plan_finish(device, dtype, rows, columns, 1, splits=1, relu=relu)
+    zero = _ZERO_AND_ONE[wide].ctypes.data
+    one = zero + wide.itemsize
+    data_type, sum_type, compute_type = _DATA_TYPES[dtype], _DATA_TYPES[wide], _COMPUTE_TYPES[wide]
+
+    def fc(x: Array, weights: Weights, y: Array, /) -> None:
+        weight = weights.weight
+        down, across = weight.strides
+        # cuBLAS is column-major, so it computes y.T = weight.T @ x.T. The stride of an axis of one means nothing.
+        if columns == 1 and down == item:
+            form, leading = _TRANSPOSED, depth
+        elif depth == 1 and across == item:
+            form, leading = _PLAIN, columns
+        elif across == item:
+            form, leading = _PLAIN, down // item
+        else:
+            form, leading = _TRANSPOSED, across // item
+        sums = y if wide == dtype else device.empty((rows, columns), wide)  # float16 is rounded once, after the bias
+        with device.selected():
+            handle = cupy.cuda.get_cublas_handle()
+            for start in range(0, depth, piece):
+                cupy.cuda.cublas.gemmEx(
+                    *(handle, form, _PLAIN, columns, rows, min(piece, depth - start), one),
+                    *(weight.data.ptr + start * down, data_type, leading),
+                    *(x.data.ptr + start * item, data_type, depth),
+                    *(one if start else zero, sums.data.ptr, sum_type, columns, compute_type, _DEFAULT_ALGORITHM),
+                )
+        if relu or weights.bias is not None or sums is not y:
+            finish(sums, None, weights.bias, None, y)
+
+    return fc
+
+
+def plan(device: Device, problem: FCProblem) -> FCKernel:
+    sizes = problem.rows, problem.depth, problem.columns
+    small = problem.rows * problem.depth * problem.columns <= device.processors * _SMALL_PRODUCT
+    return (_plan_dot_products if small or max(sizes) > LARGEST_INT else _plan_cublas)(device, problem)

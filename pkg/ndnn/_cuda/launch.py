@@ -1,0 +1,108 @@
+"""Puts a kernel's source together, and launches it.
+
+A kernel is compiled for its `constants`, which are macros. Its `sizes` arrive at run time as the first argument,
+`const Sizes p`, so one compiled kernel serves every image size. The struct and its bytes are made from one dict.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, TypeAlias
+
+import cupy
+import numpy as np
+from cupy.cuda.runtime import getDevice
+
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, DType
+from .common import COMMON
+from .device import VECTOR_BYTES, Device
+from .ptx import PTX
+
+Sizes: TypeAlias = Mapping[str, "int | Sizes"]
+
+# Below this, indices have 32 bits. The margin is for threads and tiles that hang over an edge.
+NARROW_REACH = 2**31 - 2**24
+_C_TYPES = {FLOAT16: "Half", FLOAT32: "float", FLOAT64: "double"}
+
+
+class Divisor(int):
+    """A size that the kernel divides by, with a multiplication and a shift."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def widest_vector(dtype: DType) -> int:
+    return VECTOR_BYTES // dtype.itemsize
+
+
+def vector_for(dtype: DType, length: int) -> int:
+    """How many elements to move at a time, along rows of `length`."""
+    return 1 if length % widest_vector(dtype) else widest_vector(dtype)
+
+
+def _declaration(sizes: Sizes) -> str:
+    def c_type(size: int | Sizes) -> str:
+        if isinstance(size, int):
+            return "Divisor" if isinstance(size, Divisor) else "Index"
+        return f"struct {_declaration(size)}"
+
+    return "{ " + "".join(f"{c_type(size)} {name}; " for name, size in sizes.items()) + "}"
+
+
+def _words(sizes: Sizes, bits: int) -> Iterator[int]:
+    for size in sizes.values():
+        if isinstance(size, Divisor):
+            # Granlund and Montgomery's rounded-up reciprocal, less its leading bit.
+            shift = (size - 1).bit_length()
+            yield from (size, (1 << bits + shift) // size + 1, shift)
+        elif isinstance(size, int):
+            yield size
+        else:
+            yield from _words(size, bits)
+
+
+@cache
+def _kernel(name: str, prelude: str, sizes: str, source: str) -> Any:
+    return cupy.RawKernel(f"{prelude}{PTX}{COMMON}\nstruct Sizes {sizes};\n{source}", name, ("--std=c++17",))
+
+
+class Launch:
+    """One kernel on one grid. `reach` bounds every index and coordinate that it uses."""
+
+    def __init__(
+        self,
+        device: Device,
+        name: str,
+        source: str,
+        dtype: DType,
+        *,
+        blocks: int,
+        threads: int,
+        reach: int,
+        constants: Mapping[str, int],
+        sizes: Sizes,
+    ) -> None:
+        bits = 32 if reach < NARROW_REACH else 64
+        prelude = (
+            "struct Half;\n"
+            f"typedef {_C_TYPES[dtype]} T;  // as stored\n"
+            f"typedef {_C_TYPES[WIDE[dtype]]} Wide;  // as computed\n"
+            f"typedef unsigned {'int' if bits == 32 else 'long long'} Index;\n"
+        ) + "".join(f"#define {macro} {int(value)}\n" for macro, value in constants.items())
+        self._device, self._grid, self._block = device, (blocks,), (threads,)
+        self._kernel = _kernel(name, prelude, _declaration(sizes), source)
+        words = np.array([word % 2**bits for word in _words(sizes, bits)], f"uint{bits}")
+        self._sizes = words.view(f"V{words.nbytes}")  # CuPy passes an array of one element by value
+
+    def __call__(self, *arguments: Any) -> None:
+        """Takes arrays, None for a null pointer, ints for `long long` and floats for `double`."""
+        # CuPy 13 passes None as a missing argument, not as a null pointer.
+        passed = self._sizes, *[0 if argument is None else argument for argument in arguments]
+        if getDevice() == self._device.index:
+            self._kernel(self._grid, self._block, passed)
+        else:
+            with self._device.selected():
+                self._kernel(self._grid, self._block, passed)

@@ -1,0 +1,278 @@
+"""CUDA source of the norms, on `x` seen as (samples, outer, channels, inner).
+
+With ALONG_CHANNELS, `inner` is 1, a job is a sample, and a vector holds neighbouring channels. Otherwise a job is one
+channel of one sample, and its runs of `inner` elements are covered by aligned vectors, which overhang if RAGGED.
+"""
+
+_PARAMETERS = r"""
+enum Parameter { MEAN, VAR, SCALE, BIAS };
+
+// Per-channel arrays of any float type. `widths` has a hexadecimal digit for each: its element's bytes, 0 if absent.
+struct Parameters {
+  const void* arrays[4];
+  long long widths;
+  double epsilon;
+
+  // Each branch covers all N channels: with branches for each channel, NVRTC takes a minute.
+  template <int N>
+  DEVICE Vector<double, N> read(Parameter which, const Index (&channel)[N], Index skipped = 0) const {
+    const int width = widths >> 4 * (BIAS - which) & 15;
+    Vector<double, N> values;
+    if (width == 2) EACH(c, N) values.at[c] = static_cast<const Half*>(arrays[which])[skipped + channel[c]];
+    else if (width == 4) EACH(c, N) values.at[c] = static_cast<const float*>(arrays[which])[skipped + channel[c]];
+    else if (width == 8) EACH(c, N) values.at[c] = static_cast<const double*>(arrays[which])[skipped + channel[c]];
+    else EACH(c, N) values.at[c] = which == SCALE;
+    return values;
+  }
+
+  // The scale, over the deviation if there is one.
+  template <int N>
+  DEVICE Vector<double, N> gains(const Index (&channel)[N], Index skipped = 0) const {
+    Vector<double, N> scales = read(SCALE, channel, skipped), vars = read(VAR, channel, skipped);
+    if (arrays[VAR]) EACH(c, N) scales.at[c] *= rsqrt(vars.at[c] + epsilon);
+    return scales;
+  }
+};
+
+#define PARAMETER_LIST \
+  const void* mean, const void* var, const void* scale, const void* bias, long long widths, double epsilon
+#define PARAMETERS Parameters{{mean, var, scale, bias}, widths, epsilon}
+
+DEVICE double finite_or_zero(double value) { return value - value == 0 ? value : 0; }
+
+// (x - shift) * scale + bias
+struct Map {
+  Wide shift, scale, bias;
+
+  // For a mean of pivot + offset. What rounding takes off it moves into the bias.
+  static DEVICE Map about(double pivot, double offset, double scale, double bias) {
+    const Wide shift = Wide(pivot + offset);
+    return {shift, Wide(scale), Wide(bias - finite_or_zero((pivot - shift + offset) * scale))};
+  }
+};
+"""
+
+_WALK = r"""
+constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
+
+struct Piece {
+  Index at, into_run;
+  DEVICE bool has(const Sizes& p, int element) const { return !RAGGED || into_run + element < p.inner; }
+};
+
+struct Walk : Share {
+  Index sample, channel[OWN], origin;
+
+  DEVICE explicit Walk(const Sizes& p) : Share(p), sample(job) {
+    EACH(c, OWN) {
+      Index number = column * OWN + c;
+      channel[c] = p.channels.peel(ALONG_CHANNELS ? number : sample);
+    }
+    origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner);
+  }
+
+  DEVICE Piece piece(const Sizes& p, Index step) const {
+    const Index slot = ALONG_CHANNELS ? 0 : p.slots.peel(step), run = origin + step * p.row_size;
+    const Index at = (run & ~Index(VECTOR - 1)) + slot * VECTOR;
+    return {at, at - run};
+  }
+};
+
+DEVICE Vector<T, VECTOR> fetch(const Sizes& p, const T* array, Piece piece) {
+  return RAGGED ? load_clipped<VECTOR>(array, piece.at, p.size) : load<VECTOR>(array + piece.at);
+}
+
+// y may be x or the residual.
+DEVICE void apply(const Sizes& p, const Walk& walk, const Map (&maps)[OWN], const T* x, const T* residual, T* y) {
+  for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
+    Piece pieces[BATCH];
+    Vector<T, VECTOR> values[BATCH] = {}, residuals[BATCH] = {};
+    EACH(b, BATCH) {
+      pieces[b] = walk.piece(p, step + b * p.members);
+      if (step + b * p.members < walk.stop) {
+        values[b] = fetch(p, x, pieces[b]);
+        if (residual) residuals[b] = fetch(p, residual, pieces[b]);
+      }
+    }
+    EACH(b, BATCH) if (step + b * p.members < walk.stop) {
+      Vector<T, VECTOR> result;
+      EACH(i, VECTOR) {
+        const Map& map = maps[i % OWN];
+        const Wide mapped = (Wide(values[b].at[i]) - map.shift) * map.scale + map.bias;
+        result.at[i] = activated(mapped + Wide(residuals[b].at[i]), p.relu);
+      }
+      if (pieces[b].has(p, 0) && pieces[b].has(p, VECTOR - 1)) store(y + pieces[b].at, result);
+      else EACH(i, VECTOR) if (pieces[b].has(p, i)) y[pieces[b].at + i] = result.at[i];
+    }
+  }
+}
+"""
+
+_MOMENTS = r"""
+// Sums are in float64, about the channel's first element. So squares of float32 neither overflow nor lose a small
+// spread on a large mean, and a constant channel has no variance at all.
+DEVICE double pivot_of(const Sizes& p, const T* x, Index sample, Index channel) {
+  return finite_or_zero(Wide(x[sample * p.sample_size + channel * p.inner]));
+}
+
+template <int N>
+struct Sums {
+  double count, values[N], squares[N];
+
+  static DEVICE Sums none() { return {}; }
+  DEVICE void merge(const Sums& other) {
+    count += other.count;
+    EACH(c, N) values[c] += other.values[c], squares[c] += other.squares[c];
+  }
+};
+
+struct Moments {
+  double count, offset, deviations;  // the mean less the pivot, and the sum of squares about the mean
+};
+
+// From the moments of N channels to their maps, and to `stats` if given. The parameters' mean and var are running ones.
+template <int N>
+DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, const Index (&channel)[N],
+                     const double (&pivots)[N], const Moments (&moments)[N], Wide* stats, double momentum,
+                     Map (&maps)[N]) {
+  double batch[2][N], invstd[N];
+  EACH(c, N) {
+    batch[MEAN][c] = pivots[c] + moments[c].offset, batch[VAR][c] = moments[c].deviations * (1 / moments[0].count);
+    invstd[c] = rsqrt(batch[VAR][c] + given.epsilon);
+  }
+  if (stats) {
+    stats += sample * p.channels.value + channel[0];
+    EACH(c, N) stats[c] = batch[MEAN][c], stats[p.planes + c] = batch[VAR][c], stats[2 * p.planes + c] = invstd[c];
+    if (given.arrays[MEAN]) EACH(row, 2) {
+      const Vector<double, N> old = given.read(Parameter(row), channel);
+      EACH(c, N) stats[(3 + row) * p.planes + c] = momentum * old.at[c] + (1 - momentum) * batch[row][c];
+    }
+  }
+  Vector<double, N> gains = given.read(SCALE, channel);
+  EACH(c, N) gains.at[c] *= batch[VAR][c] == 0 ? 0 : invstd[c];
+  const Vector<double, N> biases = given.read(BIAS, channel);
+  EACH(c, N) maps[c] = Map::about(pivots[c], moments[c].offset, gains.at[c], biases.at[c]);
+}
+"""
+
+AFFINE = (
+    _PARAMETERS
+    + _WALK
+    + r"""
+// The parameters are (samples, channels).
+KERNEL(LARGEST_TEAM) affine(const Sizes p, const T* x, const T* residual, T* y, PARAMETER_LIST) {
+  const Walk walk(p);
+  const Parameters given = PARAMETERS;
+  const Index skipped = walk.sample * p.channels.value;
+  const Vector<double, OWN> gains = given.gains(walk.channel, skipped);
+  const Vector<double, OWN> means = given.read(MEAN, walk.channel, skipped);
+  const Vector<double, OWN> biases = given.read(BIAS, walk.channel, skipped);
+  Map maps[OWN];
+  EACH(c, OWN) maps[c] = Map::about(means.at[c], 0, gains.at[c], biases.at[c]);
+  apply(p, walk, maps, x, residual, y);
+}
+"""
+)
+
+STANDARDIZE = (
+    _PARAMETERS
+    + _WALK
+    + _MOMENTS
+    + r"""
+// float64 data has no wider type to absorb a pivot that is an outlier, so it is summed again about its mean.
+constexpr int PASSES = sizeof(T) == 8 ? 2 : 1;
+
+DEVICE Sums<OWN> team_sums(const Sizes& p, const Walk& walk, const T* x, const double (&pivots)[OWN],
+                           const double (&centres)[OWN]) {
+  Sums<OWN> sums = {};
+  Index count = 0;
+  for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
+    Piece pieces[BATCH];
+    Vector<T, VECTOR> values[BATCH] = {};
+    EACH(b, BATCH) {
+      pieces[b] = walk.piece(p, step + b * p.members);
+      if (step + b * p.members < walk.stop) values[b] = fetch(p, x, pieces[b]);
+    }
+    EACH(b, BATCH) if (step + b * p.members < walk.stop) EACH(i, VECTOR) if (pieces[b].has(p, i)) {
+      const int c = i % OWN;
+      const double value = Wide(values[b].at[i]) - pivots[c] - centres[c];
+      count += c == 0, sums.values[c] += value, sums.squares[c] += value * value;
+    }
+  }
+  sums.count = count;
+  return merged_in_team(p, sums);
+}
+
+// A team that has its channels to itself normalises them while they are in cache. Otherwise it leaves its moments in
+// `partial`, which is (samples, splits, columns).
+KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T* y, void* partial, Wide* stats,
+                                 double momentum, PARAMETER_LIST) {
+  const Walk walk(p);
+  double pivots[OWN], centres[OWN] = {};
+  Moments moments[OWN];
+  EACH(c, OWN) pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]);
+  EACH(pass, PASSES) {
+    const Sums<OWN> sums = team_sums(p, walk, x, pivots, centres);
+    const double share = 1 / (sums.count ? sums.count : 1);  // a last split may be empty
+    EACH(c, OWN) {
+      const double offset = sums.values[c] * share, deviations = sums.squares[c] - sums.values[c] * offset;
+      moments[c] = {sums.count, centres[c] + offset, deviations < 0 ? 0 : deviations};
+      centres[c] = finite_or_zero(offset);
+    }
+  }
+  if (partial) {
+    const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
+    const Index at = (walk.sample * p.splits.value + walk.split) * columns +
+                     (ALONG_CHANNELS ? walk.column * OWN : walk.channel[0]);
+    if (walk.leader) EACH(c, OWN) static_cast<Moments*>(partial)[at + c] = moments[c];
+    return;
+  }
+  Map maps[OWN];
+  conclude(p, PARAMETERS, walk.sample, walk.channel, pivots, moments, walk.leader ? stats : nullptr, momentum, maps);
+  apply(p, walk, maps, x, residual, y);
+}
+"""
+)
+
+MERGE_MOMENTS = (
+    _PARAMETERS
+    + _MOMENTS
+    + r"""
+// From `partial`, which is (samples, steps, channels), to the statistics and each channel's map.
+KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partial, Wide* shifts, Wide* scales,
+                                   Wide* biases, Wide* stats, double momentum, PARAMETER_LIST) {
+  const Share share(p);
+  Index sample = share.job;
+  const Index channel = p.channels.peel(sample);
+  const Moments* parts = static_cast<const Moments*>(partial) + sample * p.steps * p.channels.value + channel;
+  Moments moments = {};
+  EACH(pass, 2) {
+    Sums<1> sums = {};
+    for (Index step = share.first; step < share.stop; step += p.members) {
+      const Moments part = parts[step * p.channels.value];
+      const double distance = part.offset - moments.offset;
+      sums.merge({part.count, {part.count * part.offset}, {part.deviations + part.count * distance * distance}});
+    }
+    sums = merged_in_team(p, sums);
+    moments = {sums.count, sums.values[0] / sums.count, sums.squares[0]};
+  }
+  if (!share.leader) return;
+  Map map[1];
+  conclude(p, PARAMETERS, sample, {channel}, {pivot_of(p, x, sample, channel)}, {moments}, stats, momentum, map);
+  shifts[share.job] = map->shift, scales[share.job] = map->scale, biases[share.job] = map->bias;
+}
+"""
+)
+
+FOLD_NORM = (
+    _PARAMETERS
+    + r"""
+KERNEL(THREADS) fold_norm(const Sizes p, Wide* scales, Wide* biases, PARAMETER_LIST) {
+  const Index channel = thread_number();
+  if (channel >= p.channels) return;
+  const Parameters given = PARAMETERS;
+  const double gain = *given.gains({channel}).at;
+  scales[channel] = gain, biases[channel] = *given.read(BIAS, {channel}).at - gain * *given.read(MEAN, {channel}).at;
+}
+"""
+)

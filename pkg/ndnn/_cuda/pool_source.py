@@ -1,0 +1,222 @@
+"""CUDA source of pooling, on `x` seen as (outer, depth, height, width, inner)."""
+
+_ITEMS = r"""
+#if ABSOLUTE
+typedef Wide Result;
+#else
+typedef T Result;
+#endif
+
+DEVICE Wide neutral() { return AVERAGE ? 0 : __int_as_float(0xff800000); }
+
+// What some elements of a window come to. Padding has the neutral value, and position -1.
+template <class Value>
+struct Item {
+  Value value;
+#if INDICES
+  int position;
+
+  static DEVICE Item of(Value value, int position) { return {value, position}; }
+  DEVICE void follow(const Item& later) {
+    if (beats(later.value, value) | (position < 0)) *this = later;
+  }
+  DEVICE void merge(const Item& other) {
+    const bool earlier = unsigned(other.position) < unsigned(position);
+    if (earlier ? !beats(value, other.value) : beats(other.value, value)) *this = other;
+  }
+#else
+  static constexpr int position = 0;
+
+  static DEVICE Item of(Value value, int) { return {value}; }
+  template <class Other>
+  DEVICE void follow(const Item<Other>& later) {
+    value = AVERAGE ? value + later.value : larger(value, Value(later.value));
+  }
+  DEVICE void merge(const Item& other) { follow(other); }
+#endif
+  static DEVICE Item none() { return of(neutral(), -1); }
+};
+
+// Long sums are carried in float64.
+#if AVERAGE
+typedef Item<double> Total;
+#else
+typedef Item<Wide> Total;
+#endif
+
+template <int N, class Value>
+DEVICE void write(const Item<Value> (&items)[N], Index at, Result* y, int* indices) {
+  Vector<Result, N> values;
+  Vector<int, N> positions;
+  EACH(i, N) values.at[i] = Result(Wide(items[i].value)), positions.at[i] = items[i].position;
+  store(y + at, values);
+  if (INDICES) store(indices + at, positions);
+}
+"""
+
+_WINDOWS = r"""
+// One output's window along one axis: `taps` elements of x from `start`, and what an average divides by.
+struct Window {
+  Index start, taps, divisor;
+
+  template <class Axis>
+  DEVICE Window(const Axis& axis, Index output, bool adaptive) {
+    if (adaptive) {
+      start = axis.out.quotient(output * axis.size);
+      divisor = taps = axis.out.quotient((output + 1) * axis.size + axis.out.value - 1) - start;
+      return;
+    }
+    const Index origin = output * axis.stride;  // counted from the start of the padding
+    const auto taps_below = [&](Index end) {
+      return end <= origin ? 0 : lesser(axis.dilation.quotient(end - origin - 1) + 1, axis.kernel);
+    };
+    const Index skipped = taps_below(axis.before);
+    start = origin + skipped * axis.dilation.value - axis.before;
+    taps = taps_below(axis.before + axis.size) - skipped;
+    divisor = axis.counted_end ? taps_below(axis.counted_end) : taps;
+  }
+};
+"""
+
+POOL_TILES = (
+    _ITEMS
+    + _WINDOWS
+    + r"""
+// Small windows. A thread takes TILE_H by TILE_W outputs of CHANNELS channels, and reduces each row of x that they
+// cover once. Its loads are vectors of CHANNELS channels or of PIXELS pixels; the first tap is LEAD pixels into one.
+constexpr int VECTOR = CHANNELS * PIXELS, ACROSS = TILE_W * CHANNELS;
+constexpr int ROWS = (TILE_H - 1) * STRIDE_H + (KERNEL_H - 1) * DILATION_H + 1;
+constexpr int LOADS = (LEAD + (TILE_W - 1) * STRIDE_W + (KERNEL_W - 1) * DILATION_W) / PIXELS + 1;
+constexpr int UNROLLED_ROWS = ROWS * TILE_W * KERNEL_W <= 256 && ROWS * LOADS <= 48 ? ROWS : 1;
+
+DEVICE bool covers(int output, int row) {
+  const int tap = row - output * STRIDE_H;
+  return tap >= 0 && tap % DILATION_H == 0 && tap < KERNEL_H * DILATION_H;
+}
+
+KERNEL(THREADS) pool_tiles(const Sizes p, const T* __restrict__ x, Result* __restrict__ y, int* __restrict__ indices) {
+  Index outer = thread_number();
+  const Index channel = p.vectors.peel(outer) * CHANNELS;
+  const Index out_w = p.tiles_w.peel(outer) * TILE_W, out_h = p.tiles_h.peel(outer) * TILE_H;
+  const Index out_d = p.d.out.peel(outer);
+  if (outer >= p.outer) return;
+  const Index top = out_h * STRIDE_H - p.h.before, left = out_w * STRIDE_W - p.w.before - LEAD;
+  const Window deep(p.d, out_d, false);
+
+  Item<Wide> items[TILE_H][ACROSS];
+  EACH(r, TILE_H) EACH(i, ACROSS) items[r][i] = Item<Wide>::none();
+  _Pragma("unroll 1") for (Index tap_d = 0; tap_d < deep.taps; ++tap_d) {
+    const Index corner = ((deep.start + tap_d * p.d.dilation.value) * p.h.size + top) * p.w.size + left;
+#pragma unroll UNROLLED_ROWS
+    for (int row = 0; row < ROWS; ++row) {
+      const Index position = corner + row * p.w.size, at = (outer * p.pixels + position) * p.inner + channel;
+      Vector<T, VECTOR> line[LOADS];
+      bool inside[LOADS];
+      EACH(l, LOADS) {
+        inside[l] = (top + row < p.h.size) & (left + l * PIXELS < p.w.size);
+        line[l] = load_or<VECTOR>(x, at + l * PIXELS * p.inner, inside[l], T(neutral()));
+      }
+      EACH(i, ACROSS) {
+        Item<Wide> item;
+        EACH(tap, KERNEL_W) {
+          const int pixel = LEAD + i / CHANNELS * STRIDE_W + tap * DILATION_W, l = pixel / PIXELS;
+          const Wide value = line[l].at[pixel % PIXELS + i % CHANNELS];
+          const Item<Wide> next = Item<Wide>::of(value, inside[l] ? int(position + pixel) : -1);
+          if (tap == 0) item = next;
+          else item.follow(next);
+        }
+        EACH(r, TILE_H) if (covers(r, row)) items[r][i].follow(item);
+      }
+    }
+  }
+
+  EACH(r, TILE_H) if (out_h + r < p.h.out.value) {
+    if (AVERAGE) {
+      const Wide rows = Wide(deep.divisor) * Wide(Window(p.h, out_h + r, false).divisor);
+      EACH(i, ACROSS) items[r][i].value /= rows * Wide(Window(p.w, out_w + i / CHANNELS, false).divisor);
+    }
+    const Index line = (outer * p.d.out.value + out_d) * p.h.out.value + out_h + r;
+    write(items[r], (line * p.w.out.value + out_w) * p.inner + channel, y, indices);
+  }
+}
+"""
+)
+
+POOL_TEAMS = (
+    _ITEMS
+    + _WINDOWS
+    + r"""
+// Any window. A job is an output pixel, and a step is one vector of its window: of CHANNELS channels, or of PIXELS
+// pixels, aligned in x and so overhanging the window's row. Splits go to `partial`, which is (jobs, splits, inner).
+constexpr int VECTOR = CHANNELS * PIXELS;
+
+struct Totals {
+  Total at[CHANNELS];
+
+  static DEVICE Totals none() {
+    Totals totals;
+    EACH(c, CHANNELS) totals.at[c] = Total::none();
+    return totals;
+  }
+  DEVICE void merge(const Totals& other) { EACH(c, CHANNELS) at[c].merge(other.at[c]); }
+};
+
+KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* y, int* indices, void* partial) {
+  const Share share(p);
+  Index outer = share.job;
+  const Window w(p.w, p.w.out.peel(outer), p.adaptive), h(p.h, p.h.out.peel(outer), p.adaptive);
+  const Window d(p.d, p.d.out.peel(outer), p.adaptive);
+  const Index channel = share.column * CHANNELS, plane = outer * p.pixels;
+
+  Totals totals = Totals::none();
+  for (Index step = share.first; step < share.stop; step += BATCH * p.members) {
+    Vector<T, VECTOR> values[BATCH] = {};
+    Index positions[BATCH], taps_w[BATCH];
+    EACH(b, BATCH) {
+      Index tap_d = step + b * p.members;
+      const bool mine = tap_d < share.stop;
+      const Index slot = p.slots.peel(tap_d), tap_h = p.most_rows.peel(tap_d);
+      const Index line = (d.start + tap_d * p.d.dilation.value) * p.h.size + h.start + tap_h * p.h.dilation.value;
+      const Index row = line * p.w.size + w.start, tap_w = slot * PIXELS - (plane + row) % PIXELS;
+      positions[b] = row + tap_w * p.w.dilation.value;
+      const bool inside = mine && tap_d < d.taps && tap_h < h.taps && tap_w + PIXELS - 1 < w.taps + PIXELS - 1;
+      taps_w[b] = inside ? tap_w : w.taps;
+      const Index at = (plane + positions[b]) * p.inner + channel;
+      if (inside) values[b] = PIXELS > 1 ? load_clipped<VECTOR>(x, at, p.size) : load<VECTOR>(x + at);
+    }
+    EACH(c, CHANNELS) {
+      Item<Wide> item = Item<Wide>::none();
+      EACH(b, BATCH) EACH(i, PIXELS) if (taps_w[b] + i < w.taps) {
+        const Wide value = values[b].at[c + i];
+        item.follow(Item<Wide>::of(ABSOLUTE ? Wide(fabs(value)) : value, int(positions[b] + i)));
+      }
+      totals.at[c].follow(item);
+    }
+  }
+
+  totals = merged_in_team(p, totals);
+  if (!share.leader) return;
+  if (AVERAGE) EACH(c, CHANNELS) totals.at[c].value /= double(d.divisor) * double(h.divisor) * double(w.divisor);
+  const Index at = (share.job * p.splits.value + share.split) * p.inner + channel;
+  if (partial) EACH(c, CHANNELS) static_cast<Total*>(partial)[at + c] = totals.at[c];
+  else write(totals.at, at, y, indices);
+}
+"""
+)
+
+MERGE_POOLED = (
+    _ITEMS
+    + r"""
+// A job is one element of y, and a step one of its splits.
+KERNEL(LARGEST_TEAM) merge_pooled(const Sizes p, const void* partial, Result* y, int* indices) {
+  const Share share(p);
+  Index pixel = share.job;
+  const Index channel = p.inner.peel(pixel);
+  Total total[1] = {Total::none()};
+  for (Index step = share.first; step < share.stop; step += p.members)
+    total[0].merge(static_cast<const Total*>(partial)[(pixel * p.steps + step) * p.inner.value + channel]);
+  total[0] = merged_in_team(p, total[0]);
+  if (share.leader) write(total, share.job, y, indices);
+}
+"""
+)

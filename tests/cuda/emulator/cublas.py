@@ -1,0 +1,41 @@
+"""cuBLAS's `gemmEx`, from its manual: column-major operands, and the same refusals."""
+
+import ctypes
+
+import numpy as np
+
+from . import machine
+
+_TYPES = {0: np.float32, 1: np.float64, 2: np.float16}
+_SUPPORTED = {(2, 2, 0, 68), (0, 0, 0, 68), (1, 1, 1, 70)}  # the types of A, B and C, and the compute type
+
+
+def get_handle():
+    return machine.current.device
+
+
+def _matrix(address, dtype, rows, columns, leading):
+    if leading < rows:
+        raise machine.EmulatorError(f"CUBLAS_STATUS_INVALID_VALUE: a leading dimension of {leading} for {rows} rows")
+    item = np.dtype(dtype).itemsize
+    memory = (ctypes.c_char * (((columns - 1) * leading + rows) * item)).from_address(address)
+    return np.ndarray((rows, columns), dtype, memory, strides=(item, leading * item))
+
+
+def gemmEx(
+    handle, transa, transb, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, compute, algo, /
+):
+    machine.check_current(handle)
+    if (a_type, b_type, c_type, compute) not in _SUPPORTED or algo != -1:
+        raise machine.EmulatorError("CUBLAS_STATUS_NOT_SUPPORTED, or a mode that rounds early")
+    if max(m, n, k, lda, ldb, ldc) >= 2**31:
+        raise OverflowError("value too large to convert to int")
+    if not machine.settings.run:
+        return
+    wide = _TYPES[c_type]
+    left = _matrix(a, _TYPES[a_type], k, m, lda).T if transa else _matrix(a, _TYPES[a_type], m, k, lda)
+    right = _matrix(b, _TYPES[b_type], n, k, ldb).T if transb else _matrix(b, _TYPES[b_type], k, n, ldb)
+    result = _matrix(c, wide, m, n, ldc)
+    alpha, beta = (_matrix(address, wide, 1, 1, 1)[0, 0] for address in (alpha, beta))
+    with np.errstate(all="ignore"):
+        result[...] = alpha * (left.astype(wide) @ right.astype(wide)) + (beta * result if beta else 0)

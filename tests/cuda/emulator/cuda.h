@@ -1,0 +1,70 @@
+// CUDA's keywords and intrinsics on the host, and the entry points that the emulator calls.
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __shared__ static
+// It stands between the kernel's `void` and its name, so it ends one declaration and starts another.
+#define __launch_bounds__(threads, blocks) bounded_kernel(); constexpr unsigned MOST_THREADS = threads; void
+#define memcpy __builtin_memcpy
+#define fabs __builtin_fabs
+
+template <class To, class From>
+To reinterpreted(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline void __syncthreads() { block_barrier(); }
+inline void __syncwarp() { warp_exchange("", 0); }
+inline unsigned __shfl_xor_sync(unsigned, unsigned word, unsigned distance) {
+  return reinterpreted<unsigned>(warp_exchange(&word, sizeof word)[threadIdx.x % 32 ^ distance]);
+}
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
+inline float __int_as_float(int bits) { return reinterpreted<float>(bits); }
+inline double rsqrt(double value) { return 1 / __builtin_sqrt(value); }
+
+// NumPy's kind and size of each type, and whether it is a pointer to that.
+struct Half;
+template <class Type> struct Described { enum { kind = 'V', size = sizeof(Type), pointer = 0 }; };
+template <> struct Described<void> { enum { kind = 'V', size = 0, pointer = 0 }; };
+template <> struct Described<Half> { enum { kind = 'f', size = 2, pointer = 0 }; };
+template <> struct Described<float> { enum { kind = 'f', size = 4, pointer = 0 }; };
+template <> struct Described<double> { enum { kind = 'f', size = 8, pointer = 0 }; };
+template <> struct Described<int> { enum { kind = 'i', size = 4, pointer = 0 }; };
+template <> struct Described<long long> { enum { kind = 'i', size = 8, pointer = 0 }; };
+template <class Type> struct Described<const Type> : Described<Type> {};
+template <class Type> struct Described<Type*> : Described<Type> { enum { pointer = 1 }; };
+
+template <class... Types>
+int describe(void (*)(Types...), int* words) {
+  ((*words++ = Described<Types>::kind, *words++ = Described<Types>::size, *words++ = Described<Types>::pointer), ...);
+  return sizeof...(Types);
+}
+
+template <class... Types>
+void call(void (*kernel)(Types...), void** arguments) {
+  struct InOrder {  // braces evaluate from left to right
+    InOrder(void (*kernel)(Types...), Types... values) { kernel(values...); }
+  };
+  InOrder{kernel, *static_cast<Types*>(*arguments++)...};
+}
+
+// Shared memory is all the zeroed data that the library has. Each block finds it full of NaN.
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+
+inline void poison_shared_memory() {
+#if !ADDRESS_SANITIZER  // which keeps its own data there
+  __builtin_memset(__bss_start, 0xff, _end - __bss_start);
+#endif
+}
+
+#define EXPORT(kernel)                                                                      \
+  extern "C" VISIBLE int describe_parameters(int* words) { return describe(kernel, words); } \
+  extern "C" VISIBLE void start_block() { poison_shared_memory(); }                         \
+  extern "C" VISIBLE void run_thread(void** arguments) {                                    \
+    if (blockDim.x > MOST_THREADS) fault("more threads than the kernel's launch bounds");   \
+    call(kernel, arguments);                                                                \
+  }

@@ -1,0 +1,55 @@
+// Host twins of the back end's inline PTX, written from the PTX manual's descriptions of the instructions.
+
+#define DEVICE inline
+
+inline float float_from_half(unsigned short bits) {
+  const unsigned exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const unsigned normal = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
+  const float magnitude = exponent ? reinterpreted<float>(normal) : fraction * 0x1p-24f;
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+inline unsigned short half_from_float(float value) { return reinterpreted<unsigned short>(_Float16(value)); }
+
+inline bool beats(float later, float best) { return !(later <= best) && best == best; }
+inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf("") : a > b ? a : b; }
+
+template <class Word>
+void start_copy(Word* shared, const Word* global, bool valid) {
+  static_assert(sizeof(Word) == 4 || sizeof(Word) == 8 || sizeof(Word) == 16);
+  queue_copy(shared, valid ? global : nullptr, sizeof(Word));
+}
+
+inline void commit_copies() { close_copy_group(); }
+
+template <int PENDING>
+void await_copies() { land_copies(PENDING); }
+
+// ldmatrix.x4: each lane reads its own row, and then takes its part of the others'.
+inline void load_matrices(unsigned (&pairs)[4], const void* row) {
+  struct alignas(16) Row { unsigned pairs[4]; };
+  const Row own = *static_cast<const Row*>(row);
+  const Offer* rows = warp_exchange(&own, sizeof own);
+  const unsigned lane = threadIdx.x % 32;
+  for (int matrix = 0; matrix < 4; ++matrix)
+    pairs[matrix] = reinterpreted<Row>(rows[8 * matrix + lane / 4]).pairs[lane % 4];
+}
+
+// mma.m16n8k16. A lane's a0..a7 are at row `lane / 4`, plus 8 for a2, a3, a6 and a7, and at column
+// `lane % 4 * 2 + i % 2`, plus 8 from a4 on. Its b0..b3 are at column `lane / 4`, and at row `lane % 4 * 2 + i % 2`,
+// plus 8 from b2 on.
+__attribute__((noinline)) inline void multiply_matrices(float* top, float* bottom, const unsigned (&a)[4], unsigned b0,
+                                                        unsigned b1) {
+  const unsigned own[6] = {a[0], a[1], a[2], a[3], b0, b1}, lane = threadIdx.x % 32;
+  const Offer* lanes = warp_exchange(own, sizeof own);
+  const auto element = [&](unsigned holder, int i) {
+    return float_from_half(reinterpret_cast<const unsigned short*>(lanes + holder)[i]);
+  };
+  for (int k = 0; k < 16; ++k)
+    for (int j = 0; j < 2; ++j) {
+      const unsigned a_holder = lane / 4 * 4 + k % 8 / 2, b_holder = (lane % 4 * 2 + j) * 4 + k % 8 / 2;
+      const float b = element(b_holder, 8 + k / 8 * 2 + k % 2);
+      top[j] += element(a_holder, k / 8 * 4 + k % 2) * b;
+      bottom[j] += element(a_holder, k / 8 * 4 + 2 + k % 2) * b;
+    }
+}

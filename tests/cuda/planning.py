@@ -1,0 +1,26 @@
+"""Steers the CUDA back end's choice of kernels, on the emulator or on a GPU."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from ndnn import _arrays
+
+
+@contextmanager
+def planned_for(processors):
+    """Plan afresh, as for a GPU with that many multiprocessors. Yields a list that gathers each launch's RawKernel."""
+    from ndnn._cuda import CudaBackend
+    from ndnn._cuda.launch import Launch
+
+    backend, kernels, call = CudaBackend(0), [], Launch.__call__
+    backend.processors = processors
+
+    def listed(launch, *arguments):
+        kernels.append(launch._kernel)
+        call(launch, *arguments)
+
+    with (
+        mock.patch.object(_arrays, "_cuda_backend", lambda index: backend),
+        mock.patch.object(Launch, "__call__", listed),
+    ):
+        yield kernels

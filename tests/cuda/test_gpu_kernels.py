@@ -1,0 +1,182 @@
+"""Each of the CUDA back end's kernels, at the smallest sizes that reach it and its edges."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import backends
+import reference
+from accuracy import FLOATS, assert_close, assert_matches
+from planning import planned_for
+
+F16, F32, F64 = FLOATS
+SMALL_GPU, LARGE_GPU = 1, 132
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("backend") or ["emulator", "emulator-reversed", *backends.default_names()]
+    metafunc.parametrize("gpu", [name for name in chosen if name not in backends.ISAS], indirect=True)
+
+
+@pytest.fixture
+def gpu(request):
+    with backends.activated(request.param) as device:
+        yield device
+
+
+def normal(dtype, *shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def check(gpu, kernels, name, x, *arguments, processors=SMALL_GPU, **options):
+    """`ndnn.name` launches just those kernels, and agrees with the reference."""
+    with planned_for(processors) as launched:
+        actual = getattr(gpu, name)(x, *arguments, **options)
+    assert " ".join(kernel.name for kernel in launched if kernel.name != "repack") == kernels
+    assert_matches(actual, getattr(reference, name)(x, *arguments, **options), x.dtype.type)
+
+
+FUSED, SPLIT = "standardize", "standardize merge_moments affine"
+NORMS = [
+    (FUSED, "NCL", (3, 5, 16)),
+    (FUSED, "NCL", (2, 3, 4096)),
+    (FUSED, "NCL", (7, 3, 49)),
+    (FUSED, "NLC", (2, 300, 72)),
+    (FUSED, "NLC", (2, 77, 35)),
+    (SPLIT, "NCL", (2, 2, 140_001)),
+    (SPLIT, "NLC", (2, 6000, 24)),
+    (SPLIT, "NLC", (2, 20_000, 3)),
+    (SPLIT, "NLC", (1, 5001, 3)),
+]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("kernels", "data_format", "shape"), NORMS)
+def test_norms(gpu, kernels, data_format, shape, dtype):
+    x, channels = normal(dtype, *shape), shape[data_format.index("C")]
+    mean, var, scale, bias = normal(F64, channels), 1 + normal(F16, channels) ** 2, *normal(F32, 2, channels)
+    options = {"activation": "relu", "residual": x[::-1].copy(), "data_format": data_format}
+    check(gpu, kernels, "instance_norm", x, scale, bias, return_stats=True, data_format=data_format)
+    check(gpu, kernels, "batch_norm_training", x, mean, var, scale, bias, **options)
+    check(gpu, "affine", "batch_norm", x, mean, var, scale, bias, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean", "deviation"), [(F32, 1e3, 0.1), (F32, 0, 1e30), (F32, 0, 1e-30), (F64, 1e9, 1)]
+)
+@pytest.mark.parametrize("length", [1001, 70_001], ids=["fused", "split"])
+def test_moments_keep_their_precision(gpu, length, dtype, mean, deviation):
+    x = (normal(F64, 1, 3, length) * deviation + mean).astype(dtype)
+    x[0, 1, 0] += 1e6 * deviation  # the pivot
+    x[0, 2] = x[0, 2, 0]
+    y = gpu.instance_norm(x, epsilon=0, data_format="NCL")
+    for channel in (0, 1):
+        centred = x[0, channel].astype(F64) - mean  # exact
+        assert_close(y[0, channel], (centred - centred.mean()) / centred.std())
+    assert not y[0, 2].any()
+
+
+TILES, TEAMS, SPLIT_TEAMS = "pool_tiles", "pool_teams", "pool_teams merge_pooled"
+WINDOWS = [
+    (TILES, "NCHW", (2, 3, 13, 32), {"kernel_size": 3, "stride": 2, "padding": 1}),
+    (TILES, "NCHW", (1, 2, 15, 12), {"kernel_size": 9, "stride": 1, "padding": 4}),
+    (TILES, "NHWC", (2, 9, 7, 16), {"kernel_size": (3, 2), "stride": (1, 2), "dilation": 2, "padding": "same"}),
+    (TILES, "NDHWC", (2, 7, 9, 8, 3), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
+    (TEAMS, "NCHW", (2, 3, 21, 45), {"kernel_size": (5, 19), "stride": (4, 7), "padding": (2, 9)}),
+    (TEAMS, "NDHWC", (1, 4, 5, 40, 16), {"kernel_size": (2, 3, 17), "stride": 3, "dilation": 2, "padding": 1}),
+    (SPLIT_TEAMS, "NCHW", (1, 2, 401, 403), {"kernel_size": (400, 401), "stride": 2}),
+    (SPLIT_TEAMS, "NLC", (2, 6000, 24), {"kernel_size": 6000}),
+]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("kernels", "data_format", "shape", "window"), WINDOWS)
+def test_pooling(gpu, kernels, data_format, shape, window, dtype):
+    x, options = normal(dtype, *shape), window | {"data_format": data_format}
+    check(gpu, kernels, "avg_pool", x + 1, exclusive=dtype is F32, **options)
+    x = x.round()  # ties
+    x.flat[5 : x.size // 3 : 97], x.flat[x.size // 2 : x.size * 3 // 4] = np.nan, -np.inf
+    check(gpu, kernels, "max_pool", x, return_indices=True, **options)
+    if dtype is F32:
+        check(gpu, kernels, "max_pool", x * F32(1e-44), **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("kernels", "rows", "depth", "columns"),
+    [
+        ("dot_products", 2, 700, 19),
+        ("finish", 33, 65, 24),
+        ("finish", 3, 70_001, 1),
+        ("finish", 200, 1, 201),
+    ],
+)
+def test_fc(gpu, kernels, rows, depth, columns, transposed, dtype):
+    x, weight, bias = normal(dtype, rows, depth), normal(dtype, depth + 4, columns + 4), normal(F32, columns)
+    with planned_for(SMALL_GPU) as launched:
+        put = (lambda array: gpu.put(array.T.copy()).T if array is weight else gpu.put(array)) if transposed else None
+        y = gpu.fc(x, weight, bias, padding_weights=True, put=put)
+    assert [kernel.name for kernel in launched] == [kernels]
+    assert_close(y, reference.fc(x, weight[:-4, :-4], bias))
+
+
+def check_conv(gpu, kernels, dtype, data_format, shape, weight_shape, options, processors=SMALL_GPU):
+    x, weight, bias = normal(dtype, *shape), normal(dtype, *weight_shape), normal(F32, weight_shape[0])
+    options = options | {"data_format": data_format}
+    residual = normal(dtype, *reference.conv(x, weight, **options).shape)
+    check(gpu, kernels, "conv", x, weight, bias, activation="relu", residual=residual, processors=processors, **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("NHWC", (2, 11, 6, 16), (16, 1, 3, 3), {"groups": 16, "padding": 1}),
+        ("NCHW", (2, 3, 21, 6), (3, 1, 5, 3), {"groups": 3, "padding": 2, "stride": 2}),
+        ("NCDHW", (1, 4, 4, 9, 5), (16, 2, 2, 3, 2), {"groups": 2, "padding": 1, "dilation": 2}),
+        ("NLC", (2, 37, 2), (12, 2, 9), {"stride": 3, "padding": 4}),
+    ],
+)
+def test_direct_convolution(gpu, case, dtype):
+    check_conv(gpu, "conv_direct", dtype, *case)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [(F16, i) for i in range(4)] + [(F32, i) for i in range(4)] + [(F64, 0), (F64, 1)]
+)
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("NHWC", (3, 10, 9, 16), (136, 16, 3, 2), {"padding": 1}),
+        ("NCDHW", (2, 22, 3, 8, 7), (38, 11, 2, 3, 1), {"groups": 2, "padding": (0, 2, 0), "dilation": (1, 2, 1)}),
+    ],
+)
+def test_every_tile(gpu, case, dtype, tile):
+    from ndnn._cuda import conv_gemm
+
+    with mock.patch.dict(conv_gemm.TILES, {np.dtype(dtype): [conv_gemm.TILES[np.dtype(dtype)][tile]]}):
+        check_conv(gpu, "conv_gemm", dtype, *case)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("case", [("NHWC", (1, 3, 3, 200), (24, 200, 3, 3)), ("NCHW", (2, 203, 3, 2), (9, 203, 3, 3))])
+def test_a_deep_product_on_a_small_grid_is_split(gpu, case, dtype):
+    check_conv(gpu, "conv_gemm finish", dtype, *case, {"padding": 1}, processors=LARGE_GPU)
+
+
+def test_rounding_does_not_pile_up_along_a_deep_product(gpu):
+    x, weight = np.full((1, 128, 8192), 0.1, F32), np.full((16, 8192, 1), 0.1, F32)
+    with mock.patch("ndnn._cuda.conv_gemm._SPLITS", [1]):
+        check(gpu, "conv_gemm", "conv", x, weight, data_format="NLC")
+
+
+def test_wide_indices(gpu):
+    x, first = normal(F16, 2, 16, 13, 15), {"data_format": "NCHW"}
+    with mock.patch("ndnn._cuda.launch.NARROW_REACH", 0):
+        check(gpu, FUSED, "instance_norm", x, **first)
+        check(gpu, TILES, "max_pool", x, 3, 2, 1, return_indices=True, **first)
+        check(gpu, TEAMS, "adaptive_avg_pool", x, (5, 1), **first)
+        check(gpu, "conv_direct", "conv", x, normal(F16, 16, 1, 3, 3), groups=16, padding=1)
+        check(gpu, "conv_gemm", "conv", x, normal(F16, 16, 16, 3, 3), padding=1)

@@ -1,0 +1,128 @@
+"""The kernels that everyday calls choose on a large GPU compile with NVRTC, which needs no GPU."""
+
+import functools
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ndnn
+from accuracy import FLOATS
+from emulator import emulated
+from planning import planned_for
+
+nvrtc = pytest.importorskip("cupy.cuda", reason="needs CuPy and NVRTC: make test-cuda").nvrtc
+
+LAST = {"data_format": "NHWC"}
+
+
+def norms(new):
+    for shape, options in [((8, 64, 56, 56), {}), ((8, 64, 7, 7), {}), ((8, 256, 256, 64), LAST)]:
+        ndnn.affine_channel(new(*shape), new(64), **options)
+        ndnn.instance_norm(new(*shape), **options)
+    ndnn.instance_norm(new(8, 33, 33, 5), **LAST)
+    unit = ndnn.ConvBN(new(2, 2, 1), scale=None, bias=None, mean=new(2), var=new(2))
+    ndnn.resnet_basic_block(new(1, 2, 1), unit, unit)
+
+
+def pooling(new):
+    for x, options in [(new(8, 64, 56, 56), {}), (new(8, 56, 56, 64), LAST)]:
+        ndnn.max_pool(x, 3, 2, 1, **options)
+        ndnn.max_pool(x, 3, 2, 1, return_indices=True, **options)
+        ndnn.max_pool(x, 13, 1, 6, **options)
+        ndnn.avg_pool(x, 3, 1, 1, **options)
+        ndnn.adaptive_avg_pool(x, 1, **options)
+    ndnn.adaptive_max_pool(new(1, 1024, 1024, 8), 1, return_indices=True, **LAST)
+    ndnn.adaptive_avg_pool(new(1, 2, 1024, 1024), 1)
+
+
+def fc(new):
+    ndnn.fc(new(1, 512), new(512, 1000))
+    ndnn.fc(new(1024, 1024), new(1024, 1024), activation="relu")
+
+
+def direct(new):
+    ndnn.conv(new(8, 56, 56, 144), new(144, 1, 7, 7), groups=144, **LAST)
+    ndnn.conv(new(8, 144, 56, 56), new(144, 1, 3, 3), stride=2, groups=144)
+    ndnn.conv(new(8, 1, 512, 512), new(4, 1, 5, 5))
+
+
+def gemm(new):
+    from ndnn._cuda import conv_gemm
+
+    ndnn.conv(new(1, 7, 7, 512), new(512, 512, 3, 3), padding=1, **LAST)
+    dtype = new(1).dtype
+    for index, tile in enumerate(conv_gemm.TILES[dtype]):
+        with mock.patch.dict(conv_gemm.TILES, {dtype: [tile]}):
+            ndnn.conv(new(64 + index, 28, 28, 128), new(128, 128, 3, 3), padding=1, **LAST)
+            ndnn.conv(new(8 + index, 128, 8, 28, 28), new(128, 128, 3, 3, 3), padding=1)
+
+
+def huge(new):
+    """Over 2**31 elements, for 64-bit indices."""
+    x = new(2**12, 64, 96, 96)
+    ndnn.instance_norm(x)
+    ndnn.max_pool(x, 3, 2)
+    ndnn.adaptive_avg_pool(x, 7)
+    ndnn.conv(x, new(64, 1, 3, 3), groups=64)
+    ndnn.conv(x, new(128, 64, 3, 3), stride=2)
+
+
+FAMILIES = {
+    norms: {"affine", "standardize", "merge_moments", "fold_norm"},
+    pooling: {"pool_tiles", "pool_teams", "merge_pooled"},
+    fc: {"dot_products", "finish"},
+    direct: {"conv_direct", "repack"},
+    gemm: {"conv_gemm", "repack", "finish"},
+    huge: {"standardize", "pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
+}
+
+
+@functools.cache
+def kernels_of(family, dtype):
+    with emulated(run=False) as cupy, planned_for(132) as kernels:
+        family(lambda *shape: cupy.ndarray(shape, dtype))
+        return list(dict.fromkeys(kernels))
+
+
+@functools.cache
+def compiled(kernel, architecture):
+    """The PTX, and the assembler's report, under the options that CuPy would add."""
+    program = nvrtc.createProgram(kernel.code, f"{kernel.name}.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, [*kernel.options, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program), pytrace=False)
+    else:
+        return nvrtc.getPTX(program).decode(), nvrtc.getProgramLog(program)
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_compile(family, dtype, architecture):
+    kernels = kernels_of(family, dtype)
+    assert {kernel.name for kernel in kernels} >= FAMILIES[family]
+    for kernel in kernels:
+        ptx, report = compiled(kernel, architecture)
+        assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[us]64|tf32", ptx)
+        if architecture == "sm_90":
+            assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, kernel.code[:600] + report
+
+
+def test_float32_maxima_never_flush_denormals():
+    maxima = [kernel for kernel in kernels_of(pooling, np.float32) if "#define AVERAGE 0" in kernel.code]
+    assert maxima
+    for kernel in maxima:
+        for architecture in ("sm_75", "sm_90"):
+            assert ".ftz" not in compiled(kernel, architecture)[0]
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_only_float16_runs_on_tensor_cores(dtype, architecture):
+    products = [kernel for kernel in kernels_of(gemm, dtype) if kernel.name == "conv_gemm"]
+    assert {"mma.sync" in compiled(kernel, architecture)[0] for kernel in products} == {dtype is np.float16}
