@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
 SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
-.PHONY: build test lint bench bench-toy demo
+.PHONY: build test test-cuda lint bench bench-toy demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -27,7 +27,11 @@ demo: $(VENV)/built
 	$(BIN)/python -m ndnn classify --time
 
 test: $(VENV)/built $(VENV)/extra-test
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/cuda
+
+# The CUDA back end with no GPU: NVRTC, and the emulator in both thread orders.
+test-cuda: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-nvrtc
+	$(BIN)/pytest --backend=emulator --backend=emulator-reversed
 
 lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .

@@ -106,7 +106,7 @@ class Teams(NamedTuple):
         return cls(device, jobs, steps, width, most_lanes, lanes, members)
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return self.jobs * ceil_div(self.width, self.lanes) * self.splits
 
     def split_to_map(self) -> Teams:
@@ -116,7 +116,7 @@ class Teams(NamedTuple):
     def split_to_reduce(self) -> Teams:
         if self.steps * self.lanes <= _STEPS_WORTH_A_LAUNCH:
             return self
-        enough = ceil_div(self.device.processors * _BLOCKS_PER_PROCESSOR, self.count)
+        enough = ceil_div(self.device.processors * _BLOCKS_PER_PROCESSOR, self.number)
         return self._replace(splits=min(self.split_to_map().splits, enough))
 
     def launch(
@@ -129,9 +129,9 @@ class Teams(NamedTuple):
             name,
             TEAMS + source,
             dtype,
-            blocks=ceil_div(self.count * team, threads),
+            blocks=ceil_div(self.number * team, threads),
             threads=threads,
-            reach=max(reach, self.count, self.steps + self.splits * self.members),
+            reach=max(reach, self.number, self.steps + self.splits * self.members),
             constants={"LARGEST_TEAM": _LARGEST_TEAM, "MOST_LANES": self.most_lanes, **constants},
             sizes={
                 "jobs": self.jobs,

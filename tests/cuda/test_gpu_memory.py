@@ -1,0 +1,85 @@
+"""Devices, streams and the lives of arrays, as far as the emulator models them."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import ndnn
+from accuracy import assert_close
+from emulator import emulated
+from workload import Chain, images
+
+
+@pytest.fixture
+def cupy():
+    with emulated() as stand_in:
+        yield stand_in
+
+
+class Tensor:
+    """Another library's."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_calls_run_on_the_device_of_x(cupy):
+    chain = Chain()
+    for index in (1, 0):
+        with cupy.cuda.Device(index):
+            x = cupy.asarray(images())
+        with cupy.cuda.Device(1 - index):
+            y = chain(x)
+            assert cupy.cuda.runtime.getDevice() == 1 - index
+        assert y.device.id == index
+        assert_close(y.get(), chain(images()), bound=1e-4)
+
+
+def test_arrays_on_two_devices_are_refused(cupy):
+    with cupy.cuda.Device(1):
+        scale = cupy.asarray(np.ones(8))
+    with pytest.raises(TypeError, match="scale is on cuda:1; expected it on cuda:0"):
+        ndnn.affine_channel(cupy.asarray(images()), scale)
+
+
+def test_only_a_first_call_synchronises(cupy):
+    chain, x = Chain(), cupy.asarray(images())
+    with cupy.cuda.Stream() as first:
+        chain(x)
+    with cupy.cuda.Stream() as second:
+        chain(x)
+    assert first.synchronisations > 0
+    assert second.synchronisations == 0
+
+
+def test_a_tensor_lives_until_its_stream_has_read_it(cupy):
+    x = cupy.asarray(images())
+    tensor = Tensor(x)
+    alive = weakref.ref(tensor)
+    with cupy.cuda.Stream() as stream:
+        y = ndnn.max_pool(tensor, 2)
+    del tensor
+    assert_close(y.get(), ndnn.max_pool(images(), 2), bound=0)  # synchronises another stream
+    ndnn.max_pool(x, 2)
+    assert alive()
+    stream.synchronize()
+    ndnn.max_pool(x, 2)
+    assert not alive()
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(1, "<f4"), (4, "<f4"), (0, ">f4")])
+def test_any_alignment_and_byte_order(cupy, offset, dtype):
+    host = images()
+    memory = cupy.asarray(np.frombuffer(bytes(offset) + host.astype(dtype).tobytes(), np.uint8)).data.mem
+    x = cupy.ndarray(host.shape, np.dtype(dtype), cupy.cuda.MemoryPointer(memory, offset))
+    assert_close(ndnn.max_pool(x[:, ::-1], 2).get(), ndnn.max_pool(host[:, ::-1], 2), bound=0)
+    assert_close(ndnn.max_pool(x, 2).get(), ndnn.max_pool(host, 2), bound=0)
+
+
+@pytest.mark.parametrize("strides", [(4, 4), (8, 4), (0, 4), (4, 0)])
+def test_a_weight_whose_lines_overlap(cupy, strides):
+    values = np.arange(400, dtype=np.float32) % 7
+    x, weight = np.ones((40, 50), np.float32), np.lib.stride_tricks.as_strided(values, (50, 60), strides)
+    y = ndnn.fc(cupy.asarray(x), cupy.ndarray(weight.shape, weight.dtype, cupy.asarray(values).data, strides))
+    assert_close(y.get(), x @ weight, bound=0)
