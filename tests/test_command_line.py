@@ -13,6 +13,7 @@ from PIL import ExifTags, Image
 from safetensors.numpy import load_file, save_file
 
 import ndnn
+from emulator import emulated
 from ndnn._cli import DEFAULT_MODEL, checkpoint, classify, main
 from ndnn._cli.photos import Preprocessing
 
@@ -283,6 +284,14 @@ def test_cuda_without_cupy_or_a_gpu_is_one_line():
     without_cupy = "import sys; sys.modules['cupy'] = None"
     assert_one_line(run("classify", "--device", "cuda", before=without_cupy), "CuPy is not installed")
     assert_one_line(run("classify", "--device", "cuda", CUDA_VISIBLE_DEVICES=""), "CuPy")
+
+
+def test_cuda_gives_the_cpu_s_ranking_in_the_emulator(command, folder):
+    (folder / "config.json").write_text(json.dumps({"pretrained_cfg": {"input_size": [3, 32, 32]}}))
+    on_cpu = command("--model", folder)
+    with emulated():
+        on_cuda = command("--model", folder, "--device", "cuda")
+    assert (on_cuda.returncode, on_cuda.stdout) == (0, on_cpu.stdout)
 
 
 def test_an_unknown_instruction_set_is_one_line():

@@ -20,7 +20,7 @@ from .._backend import Array
 from ..models import ResNet
 from .checkpoint import load_checkpoint
 from .errors import UserError
-from .info import gpu_names
+from .info import count_gpus
 from .photos import Preprocessing
 
 TOP = 5
@@ -81,7 +81,7 @@ def classify(paths: Sequence[str], model_name: str, device: str, timed: bool) ->
         if not os.path.exists(path):
             raise UserError(f"cannot read {path}: no such file")
     if device == "cuda":
-        gpu_names()
+        count_gpus()
     model, preprocessing, labels = load_checkpoint(model_name)
     done = 0
     for names, batch in _batches(paths, preprocessing):

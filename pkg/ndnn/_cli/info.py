@@ -10,25 +10,31 @@ from .._cpu import CpuBackend, _runtime
 from .errors import UserError, reason
 
 
-def gpu_names() -> list[str]:
-    """At least one name, or else a UserError that says why there is none."""
+def count_gpus() -> int:
+    """At least 1, or else a UserError that says why there is none."""
     try:
-        from cupy.cuda import runtime
+        import cupy
 
-        return [runtime.getDeviceProperties(index)["name"].decode() for index in range(runtime.getDeviceCount())]
+        return cupy.cuda.runtime.getDeviceCount()  # raises rather than give 0
     except (ImportError, RuntimeError) as error:
-        missing = isinstance(error, ModuleNotFoundError) and str(error.name).startswith("cupy")
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         raise UserError("CuPy is not installed" if missing else f"CuPy finds no GPU: {reason(error)}") from None
 
 
-def info() -> str:
+def _gpus() -> str:
     try:
-        gpus = ", ".join(gpu_names())
+        count = count_gpus()
     except UserError as error:
-        gpus = f"none ({error})"
+        return f"none ({error})"
+    import cupy
+
+    return ", ".join(cupy.cuda.runtime.getDeviceProperties(index)["name"].decode() for index in range(count))
+
+
+def info() -> str:
     return (
         f"ndnn {__version__}\n"
         f"instruction set: {cast(CpuBackend, CPU).isa}\n"
         f"threads: {get_num_threads()}{'' if _runtime.has_openmp else ' (built without OpenMP)'}\n"
-        f"GPU: {gpus}"
+        f"GPU: {_gpus()}"
     )
