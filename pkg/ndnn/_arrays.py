@@ -37,7 +37,10 @@ def _locate(name: str, value: Any) -> Backend | None:
         return None
     if getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True):
         raise TypeError(f"{name} needs gradients, which ndnn does not compute; pass {name}.detach()")
-    kind, index = value.__dlpack_device__()
+    try:
+        kind, index = value.__dlpack_device__()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} is on no DLPack device ({error}); expected the CPU or a CUDA GPU") from None
     if kind in _DLPACK_HOST:
         return CPU
     if kind in _DLPACK_CUDA:
@@ -47,7 +50,7 @@ def _locate(name: str, value: Any) -> Backend | None:
 
 def _numbers(name: str, array: Array) -> Array:
     if array.dtype.kind not in "fiub":
-        raise TypeError(f"{name} has type {array.dtype}; expected real numbers")
+        raise TypeError(f"{name} has type {array.dtype}; expected real numbers: convert it with .astype('float32')")
     return array
 
 
@@ -62,7 +65,7 @@ def adopt(backend: Backend, name: str, value: Any) -> Array:
         try:
             array = _numbers(name, np.asarray(value))
         except ValueError as error:
-            raise ValueError(f"{name} is not a regular array: {error}") from None
+            raise ValueError(f"{name} is ragged; expected a regular array ({error})") from None
         return backend.upload(CPU.dense(array, array.dtype.newbyteorder("=")))
     if home is not backend:
         raise TypeError(f"{name} is on {home.name}; expected it on {backend.name}, where x is")
@@ -85,14 +88,20 @@ def adopt_anywhere(name: str, value: Any) -> tuple[Backend, Array]:
     return backend, adopt(backend, name, value)
 
 
-def take_input(x: Any) -> tuple[Backend, Array]:
-    """The back end that `x` chooses, and `x` as a dense array."""
+def check_input(x: Any) -> tuple[Backend, Array, DType]:
+    """The back end that `x` chooses, `x` as an array of it with any strides, and the type to compute on."""
     backend = CPU
     if type(x) is not ndarray:
         backend, x = adopt_anywhere("x", x)
     dtype = _NATIVE_FLOATS.get(x.dtype)
     if dtype is None:
         raise TypeError(f"x has type {x.dtype}; expected float16, float32 or float64: use x.astype('float32')")
+    return backend, x, dtype
+
+
+def take_input(x: Any) -> tuple[Backend, Array]:
+    """The back end that `x` chooses, and `x` as a dense array."""
+    backend, x, dtype = check_input(x)
     return backend, backend.dense(x, dtype)
 
 

@@ -12,7 +12,7 @@ from ._block import ConvBN, check_units, plan_block
 from ._conv import ConvPlan
 from ._geometry import read_layout
 from ._norm import BatchStats, batch_norm, batch_norm_training
-from ._options import check_epsilon, check_momentum
+from ._options import check_epsilon, check_momentum, flag
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +87,7 @@ def resnet_basic_block_training(
     """
     backend, x = take_input(x)
     momentum, epsilon, dtype = check_momentum(momentum), check_epsilon(epsilon), x.dtype
+    use_global_stats, find_max = flag("use_global_stats", use_global_stats), flag("find_max", find_max)
     units, filters = check_units(conv1, conv2, shortcut, backend)
     plan = plan_block(backend, read_layout(x.shape, data_format, least_rank=3), dtype, filters, False, fused=False)
 

@@ -62,10 +62,11 @@ def check_filter(name: str, shape: Shape, stride: Frozen, padding: Frozen, dilat
             f"{name} has shape {shape}; expected (out_channels, in_channels / groups, *kernel), "
             "with 1 to 3 kernel axes and none empty"
         )
-    if shape[0] % bounded("groups", groups, 1):
-        raise ValueError(f"groups is {groups}; expected a divisor of the {shape[0]} output channels of {name}")
-    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
-    return Filter(name, shape, strides, padding_per_axis(padding, rank), dilations, groups)
+    owner = name.removesuffix("weight")  # such as "conv1."
+    if shape[0] % bounded(f"{owner}groups", groups, 1):
+        raise ValueError(f"{owner}groups is {groups}; expected a divisor of the {shape[0]} output channels of {name}")
+    strides, dilations = per_axis(f"{owner}stride", stride, rank), per_axis(f"{owner}dilation", dilation, rank)
+    return Filter(name, shape, strides, padding_per_axis(padding, rank, f"{owner}padding"), dilations, groups)
 
 
 def plan_conv(
@@ -82,7 +83,8 @@ def plan_conv(
         )
     if out_channels > 1 and not x.has_channels:
         raise ValueError(f"data_format has no C; expected one, as {taps.name} has {out_channels} output channels")
-    axes = list(map(window_axis, x.spatial, kernel, taps.stride, taps.dilation, taps.padding))
+    windows = zip(x.spatial, kernel, taps.stride, taps.dilation, taps.padding, strict=True)
+    axes = [window_axis(taps.name, *window) for window in windows]
     y = x.resized(out_channels, axes)._replace(channels_last=channels_last)
     problem = ConvProblem(
         dtype,

@@ -7,8 +7,9 @@ from typing import Any
 
 from ._arrays import adopt, adopt_anywhere, deliver, filled, host_copy, result, take_input
 from ._backend import WIDE, Array, Backend, DType, FCKernel, FCProblem, Shape, Weights
+from ._geometry import check_result_size
 from ._layer import Layer, StoredWeights
-from ._options import integer, is_relu, memoised
+from ._options import flag, integer, is_relu, memoised
 
 _WEIGHT_PADDING = 4
 
@@ -16,7 +17,7 @@ _WEIGHT_PADDING = 4
 def _unpadded(weight: Array, padding_weights: bool) -> Array:
     if weight.ndim != 2:
         raise ValueError(f"weight has shape {weight.shape}; expected two axes, (K, N)")
-    if not padding_weights:
+    if not flag("padding_weights", padding_weights):
         return weight
     if min(weight.shape) < _WEIGHT_PADDING:
         raise ValueError(f"weight has shape {weight.shape}; expected (K + 4, N + 4), as padding_weights is set")
@@ -54,7 +55,7 @@ def _plan(
             f"weight is for K = {depth}, N = {columns}; expected K = {math.prod(shape[kept:])}, "
             f"as x has shape {shape} and in_num_col_dims is {kept}"
         )
-    y_shape = (*shape[:kept], columns)
+    y_shape = check_result_size((*shape[:kept], columns))
     if rows * columns == 0:
         return y_shape, None
     if depth:

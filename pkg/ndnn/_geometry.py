@@ -42,9 +42,14 @@ class Layout(NamedTuple):
     def resized(self, channels: int, axes: Sequence[Axis]) -> Layout:
         """The layout of the result of windows along `axes`."""
         layout = self._replace(channels=channels, spatial=tuple(axis.out for axis in axes))
-        if math.prod(length or 1 for length in layout.shape) > _LARGEST_RESULT:
-            raise ValueError(f"the result would have shape {layout.shape}, which is too large to allocate")
+        check_result_size(layout.shape)
         return layout
+
+
+def check_result_size(shape: Shape) -> Shape:
+    if math.prod(length or 1 for length in shape) > _LARGEST_RESULT:
+        raise ValueError(f"the result would have shape {shape}, which is too large to allocate")
+    return shape
 
 
 def check_format(data_format: str | None) -> str | None:
@@ -68,7 +73,7 @@ def read_layout(shape: Shape, data_format: str | None, least_rank: int = 2) -> L
             raise ValueError(f"x has shape {shape} and data_format is None; {advice}")
         return Layout(shape[0], shape[1], shape[2:])
     if len(names) != len(shape):
-        raise ValueError(f"data_format is {data_format!r}; expected {len(shape)} letters, as x has shape {shape}")
+        raise ValueError(f"x has shape {shape} and data_format is {data_format!r}; expected a letter for each axis")
     lengths = dict(zip(names, shape, strict=True))
     batch, channels = lengths.pop("N", 1), lengths.pop("C", 1)
     return Layout(batch, channels, tuple(lengths.values()), names.endswith("C"), "N" in names, "C" in names)
@@ -81,8 +86,15 @@ def window_rank(layout: Layout) -> int:
 
 
 def window_axis(
-    size: int, kernel: int, stride: int, dilation: int, padding: tuple[int, int] | None, ceil_mode: bool = False
+    name: str,
+    size: int,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    padding: tuple[int, int] | None,
+    ceil_mode: bool = False,
 ) -> Axis:
+    """`name` is the argument that gave `kernel`."""
     span = dilation * (kernel - 1) + 1
     if padding is None:
         total = max((size - 1) // stride * stride + span - size, 0)
@@ -93,7 +105,7 @@ def window_axis(
         out -= 1
     if out < 1:
         raise ValueError(
-            f"kernel_size {kernel} with dilation {dilation} spans {span} elements; expected it to fit "
+            f"{name} has {kernel} taps, which span {span} elements with dilation {dilation}; expected them to fit "
             f"an axis of x with {size} elements and padding {padding}"
         )
     return Axis(size, out, kernel, stride, dilation, before, after)

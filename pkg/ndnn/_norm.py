@@ -8,7 +8,7 @@ from typing import Any
 from ._arrays import deliver, filled, result, take_channels, take_input, take_residual
 from ._backend import WIDE, AffineKernel, Array, Backend, DType, NormProblem, Shape, StandardizeKernel
 from ._geometry import Layout, read_layout
-from ._options import check_epsilon, check_momentum, is_relu, memoised, text
+from ._options import check_epsilon, check_momentum, flag, is_relu, memoised, text
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +193,7 @@ def instance_norm(
     scale, bias = _scale_and_bias(backend, scale, bias, layout.channels)
     y = result(backend, out, shape, dtype, (scale, bias), (x,))
     stats = None
-    if return_stats:
+    if flag("return_stats", return_stats):
         stats_shape = 3, layout.batch, layout.channels
         stats = backend.empty(stats_shape, WIDE[dtype]) if kernel else filled(backend, stats_shape, WIDE[dtype], 0)
     if kernel:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ._arrays import filled, take_input
+from ._arrays import check_input, filled
 from ._backend import INT32, Array, Axis, Shape
 from ._geometry import Layout, read_layout
-from ._options import Frozen, Ints, Padding, freeze, padding_per_axis, per_axis, text
+from ._options import Frozen, Ints, Padding, flag, freeze, padding_per_axis, per_axis, text
 from ._pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 
 
@@ -38,6 +38,13 @@ def _axes(name: str, value: Ints, rank: int) -> Shape:
     return per_axis(name, freeze(name, value), rank)
 
 
+def _kernel(kernel_size: Ints, global_pooling: bool, adaptive: bool, rank: int) -> tuple[Shape, bool]:
+    """The kernel's size, and whether it stands for the size of the output."""
+    if flag("global_pooling", global_pooling):
+        return (1,) * rank, True
+    return _axes("kernel_size", kernel_size, rank), flag("adaptive", adaptive)
+
+
 def _adaptive_shape(x: Layout, output_size: Shape) -> Shape:
     return x.resized(x.channels, [Axis(out=out) for out in output_size]).shape
 
@@ -56,16 +63,17 @@ def _pool(
     adaptive: bool,
     padding_algorithm: str,
 ) -> Array:
-    backend, x = take_input(x)
+    backend, x, dtype = check_input(x)
     average = _choice("pooling_type", pooling_type, ("max", "avg")) == "avg"
     algorithm = _choice("padding_algorithm", padding_algorithm, ("EXPLICIT", "SAME", "VALID"))
     if (text("data_format", data_format) or "").lower() == "anylayout":
         data_format = None
     layout = _layout(x, data_format, rank)
-    kernel = _axes("kernel_size", 1 if global_pooling else kernel_size, rank)
-    if global_pooling or adaptive:
+    exclusive = flag("exclusive", exclusive)
+    kernel, adaptive = _kernel(kernel_size, global_pooling, adaptive, rank)
+    if adaptive:
         if not layout.pixels:
-            return filled(backend, _adaptive_shape(layout, kernel), x.dtype, math.nan if average and rank == 2 else 0)
+            return filled(backend, _adaptive_shape(layout, kernel), dtype, math.nan if average and rank == 2 else 0)
         if average:
             return adaptive_avg_pool(x, kernel, data_format=data_format)
         return adaptive_max_pool(x, kernel, data_format=data_format)
@@ -197,13 +205,13 @@ def max_pool2d_with_index(
     >>> ndnn.max_pool2d_with_index(np.array([[[[1.0, 9.0], [3.0, 4.0]]]]), 2)
     (array([[[[9.]]]]), array([[[[1]]]], dtype=int32))
     """
-    backend, x = take_input(x)
+    backend, x, dtype = check_input(x)
     layout = _layout(x, None, 2)
-    kernel = _axes("kernel_size", 1 if global_pooling else kernel_size, 2)
-    if not (global_pooling or adaptive):
+    kernel, adaptive = _kernel(kernel_size, global_pooling, adaptive, 2)
+    if not adaptive:
         window = kernel, _axes("strides", strides, 2), _paddings(paddings, 2)
         return max_pool(x, *window, dilation=_axes("dilations", dilations, 2), ceil_mode=ceil_mode, return_indices=True)
     if layout.pixels:
         return adaptive_max_pool(x, kernel, return_indices=True)
     shape = _adaptive_shape(layout, kernel)
-    return filled(backend, shape, x.dtype, math.nan), filled(backend, shape, INT32, 0)
+    return filled(backend, shape, dtype, math.nan), filled(backend, shape, INT32, 0)

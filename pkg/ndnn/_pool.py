@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._arrays import deliver, result, take_input
+from ._arrays import check_input, deliver, result
 from ._backend import INT32, Array, Axis, Backend, DType, PoolKernel, PoolProblem, Shape
 from ._geometry import Layout, read_layout, three_axes, window_axis, window_rank
-from ._options import Frozen, Ints, Padding, freeze, memoised, padding_per_axis, per_axis, text
+from ._options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
 
 
 class _Reduction(NamedTuple):
@@ -43,7 +43,7 @@ def _every_window_has_data(axis: Axis) -> bool:
 def _plan(backend: Backend, x: Layout, dtype: DType, axes: Sequence[Axis], adaptive: bool, how: _Reduction) -> _Plan:
     shape = x.resized(x.channels, axes).shape
     if how.indices and x.pixels >= 2**31:
-        raise ValueError(f"return_indices is set and a channel of x has {x.pixels} elements; expected under 2**31")
+        raise ValueError(f"a channel of x has {x.pixels} elements; expected under 2**31 with return_indices")
     outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
     problem = PoolProblem(dtype, outer, three_axes(axes), inner, how.average, adaptive, how.exclusive, how.indices)
     return _Plan(shape, backend.pool(problem) if outer * inner else None, how.indices)
@@ -66,7 +66,8 @@ def _plan_fixed(
     rank = window_rank(x)
     kernels, strides = per_axis("kernel_size", kernel_size, rank), per_axis("stride", stride, rank)
     dilations, paddings = per_axis("dilation", dilation, rank), padding_per_axis(padding, rank)
-    axes = list(map(window_axis, x.spatial, kernels, strides, dilations, paddings, [ceil_mode] * rank))
+    windows = zip(x.spatial, kernels, strides, dilations, paddings, strict=True)
+    axes = [window_axis("kernel_size", *window, ceil_mode) for window in windows]
     if not all(map(_every_window_has_data, axes)):
         raise ValueError(
             f"padding {padding!r} with kernel_size {kernel_size} and dilation {dilation} leaves a window "
@@ -107,27 +108,28 @@ def _pool_fixed(
     how: _Reduction,
     out: Any,
 ) -> Array:
-    backend, x = take_input(x)
+    backend, x, dtype = check_input(x)
     size = freeze("kernel_size", kernel_size)
     plan = _plan_fixed(
         backend,
         x.shape,
-        x.dtype,
+        dtype,
         text("data_format", data_format),
         size,
         size if stride is None else freeze("stride", stride),
         freeze("padding", padding),
         freeze("dilation", dilation),
-        bool(ceil_mode),
+        flag("ceil_mode", ceil_mode),
         how,
     )
-    return _run(backend, plan, x, out)
+    return _run(backend, plan, backend.dense(x, dtype), out)
 
 
 def _pool_adaptive(x: Any, output_size: Ints, data_format: str | None, how: _Reduction, out: Any) -> Array:
-    backend, x = take_input(x)
+    backend, x, dtype = check_input(x)
     size = freeze("output_size", output_size)
-    return _run(backend, _plan_adaptive(backend, x.shape, x.dtype, text("data_format", data_format), size, how), x, out)
+    plan = _plan_adaptive(backend, x.shape, dtype, text("data_format", data_format), size, how)
+    return _run(backend, plan, backend.dense(x, dtype), out)
 
 
 def max_pool(
@@ -171,7 +173,7 @@ def max_pool(
     >>> ndnn.max_pool(np.arange(8.0).reshape(2, 4), 2, return_indices=True, data_format="HW")
     (array([[5., 7.]]), array([[5, 7]], dtype=int32))
     """
-    how = _MAX_WITH_INDICES if return_indices else _MAX
+    how = _MAX_WITH_INDICES if flag("return_indices", return_indices) else _MAX
     return _pool_fixed(x, kernel_size, stride, padding, dilation, ceil_mode, data_format, how, out)
 
 
@@ -207,7 +209,7 @@ def avg_pool(
     >>> ndnn.avg_pool(np.array([2.0, 4.0, 6.0]), 2, padding=1, data_format="L")
     array([2., 5.])
     """
-    how = _AVERAGE if exclusive else _INCLUSIVE_AVERAGE
+    how = _AVERAGE if flag("exclusive", exclusive) else _INCLUSIVE_AVERAGE
     return _pool_fixed(x, kernel_size, stride, padding, dilation, ceil_mode, data_format, how, out)
 
 
@@ -238,7 +240,8 @@ def adaptive_max_pool(
     >>> ndnn.adaptive_max_pool(np.arange(5.0), 2, data_format="L")
     array([2., 4.])
     """
-    return _pool_adaptive(x, output_size, data_format, _MAX_WITH_INDICES if return_indices else _MAX, out)
+    how = _MAX_WITH_INDICES if flag("return_indices", return_indices) else _MAX
+    return _pool_adaptive(x, output_size, data_format, how, out)
 
 
 def adaptive_avg_pool(

@@ -80,7 +80,11 @@ def _scratch(
     elements |= {name: count * winograd for name, count in for_winograd.items()}
     sizes = {name: count * itemsize for name, count in elements.items()}
     return lay_out(
-        state=kernels.state_bytes, fetched=8 * kernels.most_fetched, row_at=8 * (rows + kernels.widest), suspects=16 * pixels * winograd, **sizes
+        state=kernels.state_bytes,
+        fetched=8 * kernels.most_fetched,
+        row_at=8 * (rows + kernels.widest),
+        suspects=16 * pixels * winograd,
+        **sizes,
     )
 
 
@@ -121,7 +125,14 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     plan |= {"chunk": chunk, "plane_stride": plane_stride, "point_stride": point_stride, "threaded": threaded}
     plan["panel_depth"] = scheme.slots * channels
     import os
-    plan["tiles"] = int(os.environ.get("F", 1)) * (scheme.method < 2) * -(-scheme.box_sizes()[2] // 6) * -(-scheme.block // kernels.panel) * sum(-(-len(p) * channels // chunk) for p in by_point)
+
+    plan["tiles"] = (
+        int(os.environ.get("F", 1))
+        * (scheme.method < 2)
+        * -(-scheme.box_sizes()[2] // 6)
+        * -(-scheme.block // kernels.panel)
+        * sum(-(-len(p) * channels // chunk) for p in by_point)
+    )
     return kernels.Conv(plan, *(np.array(table, np.intp) for table in tables))
 
 
