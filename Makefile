@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
 SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
-.PHONY: build test test-cuda lint bench bench-toy demo
+.PHONY: build test test-cuda test-peers test-slow lint bench bench-toy demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +32,13 @@ test: $(VENV)/built $(VENV)/extra-test
 # The CUDA back end with no GPU: NVRTC, and the emulator in both thread orders.
 test-cuda: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-nvrtc
 	$(BIN)/pytest --backend=emulator --backend=emulator-reversed
+
+test-peers: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-peers
+	$(BIN)/pytest -m peers
+
+# Arrays of over 2**31 elements, and 100,000 generated calls.
+test-slow: $(VENV)/built $(VENV)/extra-test
+	$(BIN)/pytest -m slow
 
 lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .

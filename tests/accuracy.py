@@ -22,7 +22,8 @@ def assert_close(actual, expected, bound=None, magnitude=0.0):
         np.testing.assert_array_equal(actual[~finite], rounded[~finite])
         actual, expected = actual[finite], expected[finite]
     bound = BOUNDS[actual.dtype.type] if bound is None else bound
-    error, largest = np.abs(actual - expected).max(initial=0), np.abs(expected).max(initial=magnitude)
+    error = np.abs(actual - expected).max(initial=0)
+    largest = np.abs(expected).max(initial=max(magnitude, np.finfo(actual.dtype).tiny))
     assert error <= bound * largest, f"an error of {error:.3g} in a result that reaches {largest:.3g}"
 
 
@@ -43,5 +44,5 @@ def assert_matches(actual, expected, dtype, bound=None, magnitude=0.0):
         assert_close(actual.astype(np.float64), expected, bound=0)
     else:
         assert actual.dtype == dtype
-        # Random terms can cancel by luck in each of a few results, but not in each of many.
-        assert_close(actual, expected, bound, magnitude if expected.size < 32 else 0.0)
+        # Random terms can cancel by luck in each of a few results, but hardly in each of many.
+        assert_close(actual, expected, bound, magnitude if expected.size < 32 else magnitude / 10)

@@ -1,8 +1,13 @@
+import random
+from pathlib import Path
+
 import hypothesis
+import numpy as np
 import pytest
 
 import backends
 import ndnn
+from cases import Draw
 
 hypothesis.settings.register_profile(
     "ndnn", deadline=None, database=None, derandomize=True, suppress_health_check=list(hypothesis.HealthCheck)
@@ -30,6 +35,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", names, indirect=True)
 
 
+def pytest_collection_modifyitems(config, items):
+    """A run on GPU back ends alone leaves out the tests in this folder that never leave the CPU."""
+    if set(config.getoption("backend") or backends.ISAS).isdisjoint(backends.ISAS):
+        here = Path(__file__).parent
+        items[:] = [
+            item for item in items if item.path.parent != here or {"device", "cpu"} & {*item.fixturenames} == {"device"}
+        ]
+
+
 @pytest.fixture
 def device(request):
     """Each chosen back end in turn, as a `backends.Device`."""
@@ -41,6 +55,12 @@ def device(request):
 def cpu(device):
     """Each chosen instruction set in turn. Plain calls of ndnn on NumPy arrays use it too."""
     return device
+
+
+@pytest.fixture
+def draw():
+    """A seeded source of float32 arrays and cases."""
+    return Draw(random.Random(0), dtype=np.float32)
 
 
 @pytest.fixture

@@ -192,7 +192,7 @@ def adaptive_avg_pool(x, output_size, *, data_format=None):
     return _pool(x, data_format, _adaptive, output_size, average=True)
 
 
-def _pairs(paddings, rank):
+def paddle_pairs(paddings, rank):
     flat = isinstance(paddings, list | tuple) and len(paddings) == 2 * rank
     return np.reshape(paddings, (rank, 2)) if flat else paddings
 
@@ -215,7 +215,7 @@ def pool2d(
     sizes, average = standard(x, data_format)[0].shape[2:], pooling_type == "avg"
     if global_pooling or adaptive:
         return _pool(x, data_format, _adaptive, 1 if global_pooling else kernel_size, average=average)
-    padding = _pairs(paddings, len(sizes)) if padding_algorithm == "EXPLICIT" else padding_algorithm
+    padding = paddle_pairs(paddings, len(sizes)) if padding_algorithm == "EXPLICIT" else padding_algorithm
     pads = [pad for _, pad in windows(sizes, 1, 2**31, padding, 1)]
     if str(padding).lower() != "same":
         kernel_size = np.minimum(kernel_size, np.add(sizes, np.sum(pads, 1)))
@@ -230,7 +230,9 @@ def max_pool2d_with_index(
 ):
     if global_pooling or adaptive:
         return adaptive_max_pool(x, 1 if global_pooling else kernel_size, return_indices=True)
-    return _pool(x, None, _fixed, kernel_size, strides, _pairs(paddings, 2), dilations, ceil_mode, return_indices=True)
+    return _pool(
+        x, None, _fixed, kernel_size, strides, paddle_pairs(paddings, 2), dilations, ceil_mode, return_indices=True
+    )
 
 
 def resnet_basic_block_training(

@@ -1,0 +1,219 @@
+"""What each argument accepts, and how it refuses the rest."""
+
+import dataclasses
+import inspect
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import ndnn
+import reference
+from accuracy import assert_close
+from cases import LAYERS, NAMES, Case, each_function
+from processes import python
+
+X, ONES, WEIGHT = np.ones((2, 4, 6, 6), np.float32), np.ones(4), np.ones((4, 4, 3, 3))
+UNIT = ndnn.ConvBN(WEIGHT, scale=ONES, bias=ONES, mean=ONES, var=ONES, padding=1)
+REQUIRED = {"x": X, "weight": WEIGHT, "kernel_size": 2, "output_size": 2, "conv1": UNIT, "conv2": UNIT}
+REQUIRED |= dict.fromkeys(("scale", "mean", "var"), ONES)
+
+
+def valid(name, **changes):
+    required = {key: REQUIRED[key] for key, each in parameters(name).items() if each.default is each.empty}
+    special = {"fc": {"weight": np.ones((6, 4))}, "pool3d": {"x": X[..., None].repeat(2, -1)}}
+    return Case(name, required | special.get(name, {}) | changes)
+
+
+def parameters(name):
+    return inspect.signature(getattr(ndnn, name)).parameters
+
+
+def unit(**changes):
+    return dataclasses.replace(UNIT, **changes)
+
+
+def tensor(device=1, **attributes):
+    return SimpleNamespace(__dlpack__=X.__dlpack__, __dlpack_device__=lambda: (device, 0), **attributes)
+
+
+NO_ARRAYS = ["text", X.astype(complex), np.ma.masked_array(ONES), tensor(requires_grad=True), tensor(device=4), {}]
+NO_INTEGERS = [1.5, 2.0, True, "2", [1.0, 1], b"2", {1, 2}]
+NO_FLAGS = ["no", ONES, None]
+BAD_SIZES = [0, -1, 2**31, 10**30, [1, 0], [], [1] * 5, range(1, 10**12)]
+BAD_CHANNELS = [np.ones(3), np.ones((4, 1)), 1.0, [[1], [1, 2]]]
+# For each argument of any function: values that are a TypeError, and values that are a ValueError.
+REFUSED = {
+    "x": ([*NO_ARRAYS, None, X.astype(int), X.astype(bool), X.astype(object)], [np.float32(1), [[1.0], [1.0, 2.0]]]),
+    "weight": (
+        [*NO_ARRAYS, None],
+        [ONES, WEIGHT[0], WEIGHT[:, :3], np.ones((5, 4)), np.ones((4, 4, 7, 7)), WEIGHT[:0]],
+    ),
+    "scale bias": (NO_ARRAYS, BAD_CHANNELS),
+    "mean var": ([*NO_ARRAYS, None], BAD_CHANNELS),
+    "residual": (NO_ARRAYS, [ONES, X[:1], 0.0]),
+    "out": ([[0.0], X.astype(np.float64), tensor(), np.ma.masked_array(X)], [X[:1], X.ravel()]),
+    "stride strides dilation dilations output_size": (NO_INTEGERS, BAD_SIZES),
+    "kernel_size": ([*NO_INTEGERS, None], BAD_SIZES),
+    "padding paddings": (
+        [1.5, True, None, [1, 0.5]],
+        [-1, 2**31, "full", "", [1] * 5, [(1, 1, 1)] * 2, [(0, -1)] * 2],
+    ),
+    "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
+    "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
+    "activation": ([True, np.maximum], ["tanh", ""]),
+    "data_format": ([1, list("NCHW")], ["NCL", "", "NCWH", "NHWCC", "CNHW"]),
+    "epsilon": (["1e-5", None, 1j, ONES], [-1e-9, np.nan, np.inf, 10**400]),
+    "momentum": (["0.9", None], [-0.1, 1.1, np.nan]),
+    "pooling_type padding_algorithm": ([1], ["lp", None]),
+    "conv1 conv2 shortcut": (
+        [WEIGHT, vars(UNIT), unit(mean=None), unit(weight=np.ma.masked_array(WEIGHT))],
+        [
+            unit(var=ONES[:3]),
+            unit(weight=WEIGHT[:, :3]),
+            unit(stride=0),
+            unit(groups=0),
+        ],
+    ),
+    "ceil_mode exclusive return_indices global_pooling adaptive": (NO_FLAGS, []),
+    "return_stats padding_weights use_global_stats find_max": (NO_FLAGS, []),
+}
+REFUSED = {argument: values for arguments, values in REFUSED.items() for argument in arguments.split()}
+
+
+@pytest.mark.parametrize(("name", "argument"), [(name, argument) for name in NAMES for argument in parameters(name)])
+def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
+    y = valid(name).function()(**valid(name).arguments)
+    out = {"out": np.full_like(y[0] if isinstance(y, tuple) else y, 7)} if "out" in parameters(name) else {}
+    for error, values in zip((TypeError, ValueError), REFUSED[argument], strict=True):
+        for value in values:
+            case = valid(name, **out | {argument: value})
+            for prepared in (False, True):
+                with pytest.raises(error, match=rf"(?s)(?=.*\b{argument}\b).*; (expected|pass|name its axes)"):
+                    case.function(prepared)(**case.arguments)
+    assert all((array == 7).all() for array in out.values())
+
+
+def test_a_read_only_out_is_refused():
+    with pytest.raises(ValueError, match="out is read-only"):
+        ndnn.affine_channel(X, ONES, out=np.broadcast_to(X, X.shape))
+
+
+@pytest.mark.parametrize(
+    ("x", "advice"),
+    [
+        (X.astype(np.uint8), "astype"),
+        (X.astype(np.complex64), "astype"),
+        ([[1, 2]], "astype"),
+        (tensor(requires_grad=True), r"\.detach\(\)"),
+        (tensor(stop_gradient=False), r"\.detach\(\)"),
+    ],
+)
+def test_a_wrong_x_says_how_to_convert(x, advice):
+    with pytest.raises(TypeError, match=advice):
+        ndnn.affine_channel(x, ONES)
+
+
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "instance_norm"])
+@pytest.mark.parametrize(("x", "likely"), [(X[0], "'HWC', 'CHW'.*'NCL'"), (X[0, 0], "'HW'"), (X[0, 0, 0], "'L'")])
+def test_a_lone_image_is_never_misread(name, x, likely):
+    with pytest.raises(ValueError, match=f"data_format.*{likely}"):
+        getattr(ndnn, name)(**valid(name, x=x).arguments)
+
+
+@pytest.mark.parametrize("name", ["resnet_basic_block", "resnet_basic_block_training"])
+@pytest.mark.parametrize("argument", ["conv1", "conv2", "shortcut"])
+def test_branches_of_different_shapes_are_refused(name, argument):
+    for other in (unit(stride=(1, 2)), unit(padding=0), unit(stride=6)):  # the last would broadcast
+        with pytest.raises(ValueError, match=r"shortcut.*shape.*conv2"):
+            getattr(ndnn, name)(**valid(name, **{argument: other}).arguments)
+
+
+def test_conv_needs_a_channel_axis_for_several_outputs():
+    with pytest.raises(ValueError, match="data_format has no C"):
+        ndnn.conv(X[0, 0], WEIGHT[:, :1], data_format="HW")
+
+
+def test_padded_weights_must_have_their_padding():
+    with pytest.raises(ValueError, match=r"weight.*padding_weights"):
+        ndnn.fc(X, np.ones((10, 3)), padding_weights=True)
+
+
+def test_indices_of_a_huge_channel_are_refused_before_it_is_read():
+    x = np.broadcast_to(np.float16(0), (2**10, 1, 2**16, 2**15))
+    for pool in (ndnn.max_pool, ndnn.adaptive_max_pool, ndnn.max_pool2d_with_index):
+        with pytest.raises(ValueError, match=r"2\*\*31"):
+            pool(x, 2, **{} if pool is ndnn.max_pool2d_with_index else {"return_indices": True})
+
+
+@pytest.mark.parametrize("size", [2**22, 2**31 - 1])
+def test_a_result_too_large_to_allocate_is_refused(size):
+    for call in (
+        lambda: ndnn.adaptive_avg_pool(X, size),
+        lambda: ndnn.conv(X, WEIGHT, padding=size),
+        lambda: ndnn.max_pool(X, size, 1, size - 1),
+        lambda: ndnn.fc(np.ones((size, 4, 0)), np.ones((0, size))),
+    ):
+        with pytest.raises((MemoryError, ValueError)):
+            call()
+
+
+@pytest.mark.parametrize("two", [np.int8(2), np.uint64(2), np.array(2), np.array([2, 2]), [2, np.int32(2)]], ids=repr)
+def test_numpy_integers_are_integers(draw, two):
+    x = draw.array(X.shape)
+    assert_close(ndnn.avg_pool(x, two, two, two, dilation=two), reference.avg_pool(x, 2, 2, 2, dilation=2))
+    y = ndnn.conv(x, WEIGHT[:, :2], stride=two, padding=two, dilation=two, groups=np.int64(2))
+    assert_close(y, reference.conv(x, WEIGHT[:, :2], stride=2, padding=2, dilation=2, groups=2))
+
+
+def test_numpy_scalars_are_numbers_and_flags(draw):
+    options = {"epsilon": np.float32(0.5), "momentum": np.array(0.25), "use_global_stats": np.False_, "find_max": 1}
+    case = valid("resnet_basic_block_training", x=draw.array(X.shape), **options)
+    case.verify(case.function()(**case.arguments))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.longdouble])
+def test_parameters_may_have_any_real_type(dtype):
+    for name in ("fc", "conv", "batch_norm"):
+        case = valid(name, bias=ONES)
+        case.arguments = {key: value if key == "x" else value.astype(dtype) for key, value in case.arguments.items()}
+        for prepared in (False, True):
+            case.verify(case.function(prepared)(**case.arguments))
+
+
+def test_global_and_adaptive_paddle_pooling_ignore_strides_and_padding():
+    assert ndnn.pool2d(X, [0, 0], 0, -1, global_pooling=True).shape == (2, 4, 1, 1)
+    assert ndnn.max_pool2d_with_index(X, 3, 0, -1, adaptive=True)[1].shape == (2, 4, 3, 3)
+
+
+@each_function
+def test_defaults(draw, name):
+    case = valid(name)
+    case.arguments["x"] = draw.array(case.arguments["x"].shape)
+    case.verify(case.function()(**case.arguments))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_has_the_defaults_of_its_function(name):
+    for key, parameter in inspect.signature(LAYERS[name]).parameters.items():
+        assert (parameter.default, parameter.kind) == (parameters(name)[key].default, parameters(name)[key].kind)
+
+
+def test_records_are_frozen_and_do_not_unpack():
+    saved = ndnn.resnet_basic_block_training(X, UNIT, UNIT)[1]
+    for record in (UNIT, saved, saved.conv1, saved.conv1.stats, ndnn.instance_norm(X, return_stats=True)[1]):
+        with pytest.raises(TypeError):
+            iter(record)
+        with pytest.raises(AttributeError):
+            setattr(record, dataclasses.fields(record)[0].name, None)
+
+
+def test_import_brings_nothing_but_numpy():
+    script = """
+        import sys, numpy
+        before = set(sys.modules)
+        import ndnn
+        ndnn.max_pool(numpy.ones((1, 1, 2, 2)), 2)
+        print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+    """
+    assert {name for name in python(script).split() if "cython" not in name.lower()} <= {"ndnn", "numpy"}

@@ -1,0 +1,131 @@
+"""How much memory calls take, and what happens when there is none."""
+
+import random
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ndnn
+from accuracy import assert_close
+from backends import map_arrays
+from cases import Draw
+from processes import cap_memory, in_fresh_process, linux_only, memory_in_use, unsanitized
+
+MB = 2**20
+pytestmark = [linux_only, unsanitized]
+
+
+def calls(channels, rank, data_format):
+    """Each kind of call on `x`, and how many activations it may hold beside its results."""
+    draw, ones, kernel = Draw(random.Random(0), dtype=np.float32), np.ones(channels), [3] * rank
+    unit, options = draw.unit(channels, channels, kernel, padding=1), {"data_format": data_format}
+    yield "Conv", ndnn.Conv(unit.weight, padding=1, **options), 0
+    yield "ResNetBasicBlock", ndnn.ResNetBasicBlock(unit, unit, unit, **options), 2
+    for name, *arguments, extra in [
+        ("conv", unit.weight, {"stride": 2}),
+        ("conv", unit.weight[:, :1], {"groups": channels, "dilation": 2, "padding": 2}),
+        ("conv", draw.weight(channels, channels, [1] * rank), {}),
+        ("affine_channel", ones, {}),
+        ("instance_norm", {}),
+        ("batch_norm_training", ones, ones, {}),
+        ("max_pool", 3, 1, 1, {"return_indices": True}),
+        ("avg_pool", 3, 2, {}),
+        ("adaptive_max_pool", 7, {}),
+        ("adaptive_avg_pool", 1, {}),
+    ]:
+        yield name, lambda x: getattr(ndnn, name)(x, *arguments, **extra, **options), 0  # noqa: B023 (called at once)
+    weight = np.ones((channels + 4, 20), np.float32)
+    yield "fc", lambda x: ndnn.fc(x.reshape(-1, channels), weight, padding_weights=True), 0
+
+
+def working_memory(data_format, shape, dtype):
+    """The most that any call holds, on one thread. Scratch that is kept from earlier calls counts."""
+    ndnn.set_num_threads(1)
+    x, found = np.ones(shape, dtype), []
+    tracemalloc.start()
+    for name, call, activations in calls(shape[data_format.index("C")], len(shape) - 2, data_format):
+        tracemalloc.reset_peak()
+        sizes = []
+        map_arrays(lambda array, sizes=sizes: sizes.append(array.nbytes), call(x))
+        found.append((tracemalloc.get_traced_memory()[1] - sum(sizes) - activations * x.nbytes, name))
+    return max(found)
+
+
+@pytest.mark.parametrize(
+    ("data_format", "shape", "dtype"),
+    [
+        ("NCHW", (1, 16, 256, 256), np.float32),
+        ("NCHW", (10, 16, 256, 256), np.float32),
+        ("NCHW", (1, 16, 810, 810), np.float16),
+        ("NHWC", (1, 4, 164_000, 16), np.float32),
+        ("NHWC", (1, 1500, 1500, 3), np.float16),
+        ("NCL", (1, 1, 10_000_000), np.float32),
+        ("NCDHW", (1, 2, 4, 1100, 1100), np.float32),
+        ("NDHWC", (1, 40, 64, 64, 16), np.float64),
+    ],
+    ids=str,
+)
+def test_working_memory_is_bounded(data_format, shape, dtype):
+    size, name = in_fresh_process(working_memory, data_format, shape, dtype)
+    assert size <= 16 * MB, name
+
+
+def memory_of_large_weights():
+    ndnn.set_num_threads(1)
+    x, weight = np.ones((40, 3000), np.float32), np.ones((3004, 3004), np.float32)
+    tracemalloc.start()
+    for rows in (x[:1], x):
+        for each in (weight, weight.T):
+            ndnn.fc(rows, each, padding_weights=True)
+    return tracemalloc.get_traced_memory()[1]
+
+
+def test_padded_and_transposed_weights_are_read_in_place():
+    assert in_fresh_process(memory_of_large_weights) <= 16 * MB
+
+
+def growth_over_shapes_and_threads():
+    layer = ndnn.Conv(np.ones((16, 16, 3, 3)), padding=1)
+    large = np.ones((1, 16, 64, 64), np.float32)
+
+    def work(heights):
+        for height in heights:
+            for width in range(2, 52):
+                ndnn.instance_norm(ndnn.max_pool(layer(np.ones((1, 16, height, width), np.float32)), 2))
+            for _ in range(5):
+                thread = threading.Thread(target=layer, args=[large])
+                thread.start()
+                thread.join()
+        return memory_in_use()[1]
+
+    before = work(range(61, 41, -1))
+    return work(range(41, 1, -1)) - before
+
+
+def test_memory_stays_flat_over_thousands_of_shapes_and_short_lived_threads():
+    assert in_fresh_process(growth_over_shapes_and_threads) < 4 * MB
+
+
+def run_out_of_memory():
+    """Leave less and less room, so that results, copies, packed weights and scratch each fail to allocate in turn."""
+    x, weight, failures = np.ones((1, 128, 64, 64), np.float32), np.ones((128, 128, 3, 3), np.float32), 0
+    layer = ndnn.Conv(weight)
+    ndnn.instance_norm(
+        ndnn.max_pool(ndnn.conv(x, weight[:1, :, :1, :1]).repeat(128, 1), 2)
+    )  # loads code, starts threads
+    for headroom in range(0, 32 * MB, MB // 2):
+        cap_memory(headroom)
+        try:
+            y = ndnn.max_pool(ndnn.conv(x[..., ::-1], weight, residual=layer(x)), 2)
+        except MemoryError:
+            failures += 1
+        else:
+            cap_memory(1000 * MB)
+            assert_close(y, np.full(y.shape, 2 * 128 * 9))
+            return failures
+
+
+def test_a_failed_allocation_is_a_memory_error_and_does_no_harm():
+    assert in_fresh_process(run_out_of_memory) > 0

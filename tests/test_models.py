@@ -1,0 +1,125 @@
+"""ResNet against the float64 reference, on real and on random weights."""
+
+import functools
+import pickle
+
+import numpy as np
+import pytest
+
+import ndnn
+import reference
+from accuracy import BOUNDS, FLOATS, assert_close
+
+
+@functools.cache
+def pretrained():
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+
+
+@functools.cache
+def random_state(depths):
+    random, state = np.random.default_rng(0), {}
+
+    def add(conv, norm, *shape):
+        state[f"{conv}.weight"] = (random.random(shape, np.float32) - 0.5) * 3 / np.prod(shape[1:], dtype="f") ** 0.5
+        for key, centre in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
+            state[f"{norm}.{key}"] = random.normal(centre, 0.1, shape[0]).astype(np.float32)
+        state[f"{norm}.num_batches_tracked"] = np.array(7)
+
+    add("conv1", "bn1", channels := 64, 3, 7, 7)
+    for stage, depth in enumerate(depths):
+        for index in range(depth):
+            name, width = f"layer{stage + 1}.{index}", 64 << stage
+            add(f"{name}.conv1", f"{name}.bn1", width, channels, 3, 3)
+            add(f"{name}.conv2", f"{name}.bn2", width, width, 3, 3)
+            if width != channels:
+                add(f"{name}.downsample.0", f"{name}.downsample.1", width, channels, 1, 1)
+            channels = width
+    return state | {"fc.weight": random.normal(0, 0.05, (10, channels)), "fc.bias": random.normal(size=10)}
+
+
+def resnet18():
+    return random_state((2, 2, 2, 2))
+
+
+def resnet34():
+    return random_state((3, 4, 6, 3))
+
+
+@functools.cache
+def images_and_logits(state, shape, dtype):
+    x = np.random.default_rng(1).standard_normal(shape).astype(dtype)
+    return x, reference.resnet(state(), x)
+
+
+def check_model(device, state, shapes, dtype=np.float32):
+    if device.is_emulated:
+        pytest.skip("too large for the emulator")
+    model = ndnn.models.ResNet(state())
+    for shape in shapes:
+        x, expected = images_and_logits(state, shape, dtype)
+        y = device.call(model, x)
+        assert y.dtype == dtype
+        assert_close(y, expected, 10 * BOUNDS[dtype])
+
+
+def test_pretrained_resnet18(device):
+    check_model(device, pretrained, [(1, 3, 224, 224), (2, 3, 97, 131), (3, 3, 1, 33)])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_pretrained_resnet18_in_other_types(device, dtype):
+    check_model(device, pretrained, [(1, 3, 65, 50)], dtype)
+
+
+def test_resnet34(device):
+    check_model(device, resnet34, [(2, 3, 45, 70)])
+
+
+def test_a_model_is_a_prepared_layer(draw):
+    state = {key: array.copy() for key, array in resnet18().items()}
+    model, (x, expected) = ndnn.models.ResNet(state), images_and_logits(resnet18, (1, 3, 20, 20), np.float32)
+    for array in state.values():
+        array.fill(0)
+    out = np.empty((1, 20), np.float32)[:, ::2]
+    assert model(np.asfortranarray(x), out=out) is out
+    assert_close(out, expected, 1e-4)
+    assert_close(pickle.loads(pickle.dumps(model))(x), expected, 1e-4)
+    for dtype in FLOATS:
+        assert model(x[:0].astype(dtype)).shape == (0, 10)
+    for wrong in (x[0], x.transpose(0, 2, 3, 1), x[..., :0]):
+        with pytest.raises(ValueError, match=r"x has shape.*\(N, 3, H, W\)"):
+            model(wrong)
+
+
+@pytest.mark.parametrize("key", ["conv1.weight", "layer2.0.downsample.1.running_var", "fc.bias"])
+def test_a_missing_or_misshapen_array_is_named(key):
+    rest = {name: array for name, array in resnet18().items() if name != key}
+    for state in (rest, rest | {key: resnet18()[key][:-1]}):
+        with pytest.raises(ValueError, match=key):
+            ndnn.models.ResNet(state)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"layer1.0.conv1.weight": np.ones((64, 64, 1, 1))},  # ResNet-50
+        {"layer1.0.se.fc1.weight": np.ones((4, 64, 1, 1))},
+        {"layer4.2.conv1.weight": np.ones((1, 1, 3, 3))},
+        {"conv1.bias": np.ones(64)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_another_architecture_is_refused(change):
+    with pytest.raises(ValueError, match="ResNet-18"):
+        ndnn.models.ResNet(resnet18() | change)
+
+
+def test_what_is_no_state_dict_is_refused():
+    with pytest.raises(ValueError, match="state_dict"):
+        ndnn.models.ResNet({})
+    with pytest.raises(TypeError, match="state_dict"):
+        ndnn.models.ResNet("model.safetensors")

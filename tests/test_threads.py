@@ -1,0 +1,185 @@
+"""Calls from many threads and after a fork, and how many threads a call uses."""
+
+import multiprocessing
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import ndnn
+from backends import map_arrays
+from cases import LAYERS, NAMES, Case, drawn, each_function
+from ndnn._cpu import _runtime
+from ndnn._cpu.threads import cpu_quotas
+from processes import linux_only, python
+
+with_openmp = pytest.mark.skipif(not _runtime.has_openmp, reason="built without OpenMP")
+
+
+def bits(result):
+    found = []
+    map_arrays(lambda array: found.append(array.tobytes()), result)
+    return found
+
+
+@pytest.mark.usefixtures("cpu")
+@each_function
+@drawn(6, elements=400_000)
+def test_bits_do_not_depend_on_the_number_of_threads(device, draw, name, set_threads):
+    case, prepared, results = draw.case(name), draw.flag(), []
+    if draw.flag():
+        case.arguments["x"].flat[case.arguments["x"].size // 2] = 1e4  # may send one tile down another path
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        results.append(bits(case.function(prepared)(**case.arguments)))
+    assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_eight_threads_share_a_new_layer(cpu, draw, name):
+    units = [draw.unit(32, 32, (3, 3), padding=1) for _ in "12"]
+    arguments = {
+        "fc": {"weight": draw.array((32, 200), 0.2)},
+        "conv": {"weight": units[0].weight},
+        "resnet_basic_block": {"conv1": units[0], "conv2": units[1]},
+    }[name]
+    layer, start = LAYERS[name](**arguments), threading.Barrier(8)
+    inputs = [draw.array((1, 32, 3 + 4 * index, 32), dtype=(np.float32, np.float64)[index % 2]) for index in range(8)]
+
+    def work(x):
+        start.wait()
+        return [layer(x) for _ in range(5)]
+
+    with ThreadPoolExecutor(8) as pool:
+        for x, (first, *others) in zip(inputs, pool.map(work, inputs), strict=True):
+            Case(name, arguments | {"x": x}).verify(first)
+            assert all(bits(other) == bits(first) for other in others)
+
+
+def test_eight_threads_call_every_function(draw):
+    cases = [draw.case(name) for name in NAMES] * 8
+    draw.random.shuffle(cases)
+
+    def work(case):
+        return bits(case.function()(**case.arguments))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(work, cases)) == list(map(work, cases))
+
+
+@pytest.mark.parametrize("name", ["fc", "conv", "max_pool", "affine_channel", "instance_norm"])
+def test_calls_release_the_gil(name):
+    x, ones = np.ones((8, 16, 64, 64), np.float32), np.ones(16, np.float32)
+    second = {"fc": np.ones((64, 64), np.float32), "conv": np.ones((16, 16, 1, 1), np.float32), "max_pool": 2}
+    ticks, stop, interval = [], threading.Event(), sys.getswitchinterval()
+
+    def call():
+        getattr(ndnn, name)(x, second.get(name, ones))
+
+    def tick():
+        while not stop.is_set():
+            ticks.append(time.sleep(1e-4))
+
+    call()
+    sys.setswitchinterval(1000)  # so that the other thread runs only when this one lets go
+    try:
+        threading.Thread(target=tick).start()
+        before = len(ticks)
+        assert any(call() or len(ticks) > before for _ in range(10_000))
+    finally:
+        stop.set()
+        sys.setswitchinterval(interval)
+
+
+def _repeat_in_child(cases, results):
+    ndnn.set_num_threads(4)
+    assert [bits(case.function(True)(**case.arguments)) for case in cases] == results
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_repeats_threaded_calls(draw, set_threads):
+    set_threads(3)
+    x = draw.array((4, 32, 64, 64))
+    cases = [Case("conv", {"x": x, "weight": draw.weight(32, 32, (3, 3))}), Case("instance_norm", {"x": x})]
+    cases += [draw.case(name) for name in NAMES]
+    results = [bits(case.function(True)(**case.arguments)) for case in cases]
+    child = multiprocessing.get_context("fork").Process(target=_repeat_in_child, args=(cases, results), daemon=True)
+    child.start()
+    child.join(600)
+    assert child.exitcode == 0
+
+
+def threads_used(setup="", **variables):
+    """What `get_num_threads` says in a fresh process after `setup`, which must be how many threads a call runs on."""
+    script = f"""
+        import builtins, io, os, numpy, threadpoolctl
+        {setup}
+        import ndnn
+        before = len(os.listdir("/proc/self/task"))
+        ndnn.instance_norm(numpy.ones((8, 16, 128, 128), "f"))
+        print(ndnn.get_num_threads(), len(os.listdir("/proc/self/task")) - before + 1)
+    """
+    reported, counted = map(int, python(script, **variables).split())
+    assert reported == counted
+    return counted
+
+
+ONE_CPU_QUOTA = (
+    "builtins.open = lambda path, *a, real=open, **k: "
+    "io.StringIO('100000 100000') if path == '/sys/fs/cgroup/cpu.max' else real(path, *a, **k)"
+)
+
+
+@linux_only
+@with_openmp
+@pytest.mark.parametrize(
+    ("setup", "variables", "expected"),
+    [
+        ("", {"OMP_NUM_THREADS": "3"}, 3),
+        ("", {"OMP_NUM_THREADS": "1,4"}, 1),
+        ("import ndnn; ndnn.set_num_threads(5)", {"OMP_NUM_THREADS": "1"}, 5),
+        ("import ndnn; threadpoolctl.threadpool_limits(2)", {"OMP_NUM_THREADS": "4"}, 2),
+        ("os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])", {}, 1),
+        (ONE_CPU_QUOTA, {}, 1),
+    ],
+    ids=["variable", "nested variable", "set_num_threads", "threadpoolctl", "affinity", "quota"],
+)
+def test_thread_settings_are_honoured(setup, variables, expected):
+    assert threads_used(setup, **variables) == expected
+
+
+@with_openmp
+def test_set_num_threads_is_process_wide_and_threadpoolctl_is_not(set_threads):
+    with ThreadPoolExecutor(1) as other:
+        other.submit(set_threads, 3).result()
+        assert ndnn.get_num_threads() == 3
+        with threadpoolctl.threadpool_limits(1, "openmp"):
+            assert (ndnn.get_num_threads(), other.submit(ndnn.get_num_threads).result()) == (1, 3)
+        assert ndnn.get_num_threads() == 3
+
+
+@pytest.mark.parametrize(("n", "error"), [(0, ValueError), (-1, ValueError), (10**6, ValueError), (2.0, TypeError)])
+def test_a_bad_number_of_threads_is_refused(n, error):
+    with pytest.raises(error, match=f"n is {n}"):
+        ndnn.set_num_threads(n)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/", {"cpu.max": "150000 100000"}, [2]),
+        ("0::/pod/app", {"pod/cpu.max": "100000 100000", "pod/app/cpu.max": "400000 100000"}, [1, 4]),
+        ("4:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"}, [1]),
+        ("4:cpu,cpuacct:/job", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_container_quotas_are_read(tmp_path, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert sorted(cpu_quotas(str(tmp_path / "membership"), str(tmp_path))) == expected
