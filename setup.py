@@ -21,8 +21,8 @@ FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", 
 EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
 # Kernels are specialised by calling inline functions with constants, so inlining is not optional.
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
-# GCC would turn the loop that clears a tile's registers into a call to memset.
-GCC_FLAGS = ["-fno-tree-loop-distribute-patterns"]
+# Arrays of vectors stay in registers only if their loops are unrolled, and not made calls to memset.
+GCC_FLAGS = ["-fno-tree-loop-distribute-patterns", "--param=max-completely-peeled-insns=2000"]
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,

@@ -16,7 +16,8 @@ include "product/box.pxi"
 include "product/fetch.pxi"
 include "product/winograd.pxi"
 include "product/guard.pxi"
-include "product/lanewise.pxi"
+include "product/planar.pxi"
+include "product/depthwise.pxi"
 include "product/conv.pxi"
 
 lanes, panel, tile_rows, widest, between_size, state_bytes, most_fetched = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box), MOST_FETCHED

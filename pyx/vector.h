@@ -95,6 +95,7 @@ PRIMITIVE vec v_swap_low(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_L
 PRIMITIVE vec v_swap_high(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_HIGH, block); }
 PRIMITIVE vec v_flip(vec v, int block) { return BY_BLOCK(v, v, FLIP, block); }
 PRIMITIVE const real *opaque(const real *p) { __asm__("" : "+r"(p)); return p; }
+PRIMITIVE intptr_t opaque_index(intptr_t i) { __asm__("" : "+r"(i)); return i; }
 PRIMITIVE void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }
 PRIMITIVE void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
 

@@ -43,7 +43,9 @@ cdef extern from "vector.h" nogil:
     vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved
     vec v_swap_high(vec a, vec b, int block)
     vec v_flip(vec v, int block)  # exchanges neighbouring blocks
-    const real* opaque(const real* p)  # keeps the compiler from working out addresses in vector registers
+    # These hide a value's origin, so that the compiler does not spill a counter for every address derived from it.
+    const real* opaque(const real* p)
+    Py_ssize_t opaque_index(Py_ssize_t i)
     void prefetch(const void* p)
     void prefetch_far(const void* p)
     hvec h_load(const uint16_t* p)

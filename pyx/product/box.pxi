@@ -15,7 +15,7 @@ cdef enum:  # the axes of a box
     AXES
 
 cdef struct BoxAxis:
-    Py_ssize_t size, out, kernel, stride, before
+    Py_ssize_t size, out, kernel, stride, dilation, before
     Py_ssize_t box  # outputs in a whole box: a multiple of `unit`, the number that are computed together
     Py_ssize_t unit, unit_rows, row_step  # a unit is `unit_rows` rows of the product, `row_step` pixels apart
     # Staged element (s, i), for s < segments and i < length, is input element origin + s * segment_step + i * step.
@@ -42,7 +42,7 @@ cdef struct ConvPlan:
 
 cdef struct ConvJob:
     const ConvPlan* plan
-    const Py_ssize_t* taps  # where a window's elements are staged: as Runs, or one by one for lanewise methods
+    const Py_ssize_t* taps  # where a window's elements are staged: as Runs, or one by one for PLANAR
     const Py_ssize_t* axis_taps  # the same in pixels, along each axis in turn
     const Run* point_runs
     const Py_ssize_t* point_depths
@@ -90,7 +90,7 @@ cdef inline Py_ssize_t staged_pixel(const ConvPlan* plan) noexcept nogil:
 
 
 cdef void list_rows(const ConvPlan* plan, const Box* box, Py_ssize_t* row_at) noexcept nogil:
-    """Where each row of the product starts. WIDEST repeats of the last follow, to fill a lanewise tile."""
+    """Where each row of the product starts. WIDEST repeats of the last follow, to fill a planar tile."""
     cdef Py_ssize_t i, at, step, count = 1
     cdef int a
     row_at[0] = 0

@@ -51,6 +51,10 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
     cdef const ConvPlan* plan = job.plan
     cdef Box* box = <Box*>(worker.scratch + plan.state)
     cdef Py_ssize_t blocks = blocks_in_box(plan), within = index % blocks * plan.block
+    if plan.method == DEPTHWISE:
+        locate_box(plan, index, box)
+        convolve_depthwise(job, box, worker.scratch)
+        return
     if worker.memo != index // blocks:
         worker.memo = index // blocks
         enter_box(job, worker.memo, box, worker.scratch)
@@ -66,8 +70,6 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
     elif plan.method == DIRECT:
         convolve_direct(job, box, first, channels, &fetch, worker.scratch)
-    elif plan.method == DEPTHWISE:
-        convolve_depthwise(job, box, first, channels, worker.scratch)
     else:
         convolve_planar(job, box, first, channels, worker.scratch)
     emit(job, box, <const real*>(worker.scratch + plan.sums), first, channels, <real*>(worker.scratch + plan.epilogue))

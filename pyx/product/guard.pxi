@@ -77,7 +77,7 @@ cdef void spread_over_windows(const ConvJob* job, real* energy, Py_ssize_t pixel
                 for tap in range(count):
                     for i in range(SPREAD_VECTORS):
                         highest[i] = v_max(highest[i], v_load(energy + at + taps[tap] + i * LANES))
-                store_sums(highest, 1, SPREAD_VECTORS, energy + at, 0, LANES, False)
+                store_sums(highest, 1, SPREAD_VECTORS, energy + at, 0, False)
         taps += count
 
 

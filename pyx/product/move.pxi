@@ -21,11 +21,20 @@ cdef enum Direction:
     OUTWARD_CHANNELS_FIRST
 
 
+cdef inline vec take_evens(const void* source, Py_ssize_t at, Py_ssize_t count, bint half) noexcept nogil:
+    return v_evens(load(source, at, 2 * count - 1, half),
+                   load(source, at + LANES, 2 * count - 1 - LANES, half) if 2 * count > LANES else v_all(0))
+
+
 cdef vec gather(const void* source, Py_ssize_t at, Py_ssize_t step, Py_ssize_t count, bint half) noexcept nogil:
     cdef real[LANES] values
     cdef Py_ssize_t i
+    if step == 1:
+        return load(source, at, count, half)
+    if step == 2:
+        return take_evens(source, at, count, half)
     v_store(values, v_all(0))
-    for i in range(min(count, <Py_ssize_t>LANES)):
+    for i in range(count):
         values[i] = load_one(source, at + i * step, half)
     return v_load(values)
 
@@ -34,62 +43,77 @@ cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction d
     if direction != INWARD:
         return v_load(<const real*>m.source + at)
     prefetch(element(m.source, at + m.ahead, half))
-    if m.step == 1:
+    if m.step == 1 and (count == LANES or not half):
         return load(m.source, at, count, half)
-    if m.step == 2:
-        return v_evens(load(m.source, at, 2 * count - 1, half),
-                       load(m.source, at + LANES, 2 * count - 1 - LANES, half) if 2 * count > LANES else v_all(0))
     return gather(m.source, at, m.step, count, half)
 
 
-cdef inline void put(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column, vec v, Py_ssize_t count,
-                     Direction direction, bint half) noexcept nogil:
-    cdef Py_ssize_t at = line * m.target_stride + column
-    if direction == INWARD:
-        v_store(<real*>m.target + at, v)
-        return
-    if direction == OUTWARD_CHANNELS_LAST:
-        v = v_fma(v, v_load(e.scale + column), v_load(e.bias + column))
-    else:
-        v = v_fma(v, v_all(e.scale[line]), v_all(e.bias[line]))
+cdef inline void finish(void* y, Py_ssize_t at, vec v, Py_ssize_t count, const Epilogue* e, bint half) noexcept nogil:
     if e.residual:
         v = v + load(e.residual, at, count, half)
-    store(m.target, at, v_max(v_all(e.floor), v), count, half)
+    store(y, at, v_max(v_all(e.floor), v), count, half)
+
+
+cdef inline void put(const Move* m, const Epilogue* e, Py_ssize_t at, Py_ssize_t line, Py_ssize_t column, vec v,
+                     Py_ssize_t count, Direction direction, bint half) noexcept nogil:
+    if direction == INWARD:
+        v_store(<real*>m.target + at, v)
+    elif direction == OUTWARD_CHANNELS_LAST:
+        finish(m.target, at, v_fma(v, v_load(e.scale + column), v_load(e.bias + column)), count, e, half)
+    else:
+        finish(m.target, at, v_fma(v, v_all(e.scale[line]), v_all(e.bias[line])), count, e, half)
+
+
+cdef inline void move_piece(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column, Py_ssize_t count,
+                            Direction direction, bint half) noexcept nogil:
+    cdef vec v = take(m, line * m.source_stride + column * m.step, count, direction, half)
+    put(m, e, line * m.target_stride + column, line, column, v, count, direction, half)
 
 
 cdef inline void move_lines(Move m, Epilogue e, Direction direction, bint half) noexcept nogil:
-    cdef Py_ssize_t line, column, at, whole = m.length // LANES * LANES, rest = m.length % LANES
+    cdef Py_ssize_t line, column, whole = m.length // LANES * LANES
     for line in range(m.lines):
-        at = line * m.source_stride
         for column from 0 <= column < whole by LANES:
-            put(&m, &e, line, column, take(&m, at + column * m.step, LANES, direction, half), LANES, direction, half)
-        if rest:
-            put(&m, &e, line, whole, take(&m, at + whole * m.step, rest, direction, half), rest, direction, half)
+            move_piece(&m, &e, line, column, LANES, direction, half)
+        if whole < m.length:
+            move_piece(&m, &e, line, whole, m.length % LANES, direction, half)
 
 
 cdef inline void move_square(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column, Py_ssize_t lines,
                              Py_ssize_t columns, Direction direction, bint half) noexcept nogil:
     cdef vec[LANES] square
-    cdef Py_ssize_t i
-    clear_sums(square, LANES)
-    for i in range(columns):
-        square[i] = take(m, (column + i) * m.source_stride + line * m.step, lines, direction, half)
+    cdef Py_ssize_t i, at = column * m.source_stride + line * m.step
+    for i in range(LANES):
+        square[i] = take(m, at, lines, direction, half) if i < columns else v_all(0)
+        at = opaque_index(at + m.source_stride)
     transpose(square)
-    for i in range(lines):
-        put(m, e, line + i, column, square[i], columns, direction, half)
+    at, line = line * m.target_stride + column, opaque_index(line)
+    for i in range(LANES):
+        if i < lines:
+            put(m, e, at, line + i, column, square[i], columns, direction, half)
+        at = opaque_index(at + m.target_stride)
+
+
+cdef inline void move_any_square(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column,
+                                 Direction direction, bint half) noexcept nogil:
+    cdef Py_ssize_t lines = min(m.lines - line, <Py_ssize_t>LANES), columns = min(m.length - column, <Py_ssize_t>LANES)
+    if lines == LANES and columns == LANES and m.step == 1:
+        move_square(m, e, line, column, LANES, LANES, direction, half)
+    else:
+        move_square(m, e, line, column, lines, columns, direction, half)
 
 
 cdef inline void move_transposed(Move m, Epilogue e, Direction direction, bint half) noexcept nogil:
-    cdef Py_ssize_t line, lines, columns, column = (m.length - 1) // LANES * LANES
-    while column >= 0:  # last columns first, so that what they spill over is written later
-        columns = min(m.length - column, <Py_ssize_t>LANES)
+    """Go along the lines of the user's array. Inward, the last columns go first, as they spill over the first."""
+    cdef Py_ssize_t line, column, last = (m.length - 1) // LANES * LANES
+    if direction == INWARD:
+        for column from last >= column >= 0 by LANES:
+            for line from 0 <= line < m.lines by LANES:
+                move_any_square(&m, &e, line, column, direction, half)
+    else:
         for line from 0 <= line < m.lines by LANES:
-            lines = min(m.lines - line, <Py_ssize_t>LANES)
-            if lines == LANES and columns == LANES and m.step == 1:
-                move_square(&m, &e, line, column, LANES, LANES, direction, half)
-            else:
-                move_square(&m, &e, line, column, lines, columns, direction, half)
-        column -= LANES
+            for column from 0 <= column < m.length by LANES:
+                move_any_square(&m, &e, line, column, direction, half)
 
 
 cdef inline void move(Move m, Epilogue e, bint transposed, Direction direction, bint half) noexcept nogil:

@@ -44,16 +44,18 @@ cdef inline void clear_sums(vec* sums, int count) noexcept nogil:
         sums[i] = v_all(0)
 
 
-cdef inline void store_sums(vec* sums, int rows, int vectors, real* c, Py_ssize_t row_stride,
-                            Py_ssize_t vector_stride, bint add) noexcept nogil:
+cdef inline void store_sums(vec* sums, int rows, int vectors, real* c, Py_ssize_t stride, bint add) noexcept nogil:
+    cdef const real* row = c
     cdef int i, j
     if add:
         for i in range(rows):
             for j in range(vectors):
-                sums[i * vectors + j] += v_load(c + i * row_stride + j * vector_stride)
+                sums[i * vectors + j] += v_load(row + j * LANES)
+            row = opaque(row + stride)
     for i in range(rows):
         for j in range(vectors):
-            v_store(c + i * row_stride + j * vector_stride, sums[i * vectors + j])
+            v_store(c + j * LANES, sums[i * vectors + j])
+        c = <real*>opaque(c + stride)
 
 
 cdef struct Tile:
@@ -99,7 +101,7 @@ cdef inline void multiply_tile(const Product* p, Tile* tile, int rows, int vecto
                 break
         if left == 0:
             break
-    store_sums(sums, rows, vectors, tile.c, p.c_stride, LANES, tile.add)
+    store_sums(sums, rows, vectors, tile.c, p.c_stride, tile.add)
     tile.row_at, tile.c, tile.ahead = tile.row_at + rows, tile.c + rows * p.c_stride, ahead
 
 

@@ -25,27 +25,36 @@ cdef inline double point(int size, int pair) noexcept nogil:
     return sqrt(point_squared(size, pair))
 
 
+cdef inline void forward_pair(const vec* data, real* target, Py_ssize_t target_step, int size, int pair) noexcept nogil:
+    cdef vec[MOST_POINTS] rest
+    cdef int i
+    # Filter by (z**2 - p**2) for every other pair's p, which leaves four values.
+    for i in range(size):
+        rest[i] = data[i]
+    if size > 4:
+        for i in range(size - 2):
+            rest[i] = v_fma(v_all(-point_squared(size, pair == 0)), rest[i], rest[i + 2])
+    if size > 6:
+        for i in range(4):
+            rest[i] = v_fma(v_all(-point_squared(size, 1 if pair == 2 else 2)), rest[i], rest[i + 2])
+    v_store(target + (2 * pair + 1) * target_step, v_fma(v_all(point(size, pair)), rest[1], rest[2]))
+    v_store(target + (2 * pair + 2) * target_step, v_fma(v_all(-point(size, pair)), rest[1], rest[2]))
+    if pair == 0:
+        v_store(target, v_fma(v_all(-point_squared(size, 0)), rest[0], rest[2]))
+        v_store(target + (size - 1) * target_step, v_fma(v_all(-point_squared(size, 0)), rest[1], rest[3]))
+
+
 cdef inline void forward_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
                                 int size) noexcept nogil:
-    cdef vec[MOST_POINTS] data, rest
-    cdef int i, pair, other, left, pairs = size // 2 - 1
+    cdef vec[MOST_POINTS] data
+    cdef int i
     for i in range(size):
         data[i] = v_load(source + i * source_step)
-    for pair in range(pairs):
-        # Filter by (z**2 - p**2) for every other pair's p, which leaves four values.
-        left = size
-        for i in range(size):
-            rest[i] = data[i]
-        for other in range(pairs):
-            if other != pair:
-                left -= 2
-                for i in range(left):
-                    rest[i] = v_fma(v_all(-point_squared(size, other)), rest[i], rest[i + 2])
-        v_store(target + (2 * pair + 1) * target_step, v_fma(v_all(point(size, pair)), rest[1], rest[2]))
-        v_store(target + (2 * pair + 2) * target_step, v_fma(v_all(-point(size, pair)), rest[1], rest[2]))
-        if pair == 0:
-            v_store(target, v_fma(v_all(-point_squared(size, 0)), rest[0], rest[2]))
-            v_store(target + (size - 1) * target_step, v_fma(v_all(-point_squared(size, 0)), rest[1], rest[3]))
+    forward_pair(data, target, target_step, size, 0)
+    if size > 4:
+        forward_pair(data, target, target_step, size, 1)
+    if size > 6:
+        forward_pair(data, target, target_step, size, 2)
 
 
 cdef inline void backward_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
@@ -73,12 +82,15 @@ cdef inline void backward_vector(const real* source, Py_ssize_t source_step, rea
 
 cdef inline void transform_sized(Lines t, int size, int tile) noexcept nogil:
     cdef Py_ssize_t line, at
+    cdef const real* source
+    cdef real* target
     for line in range(t.count):
         for at from 0 <= at < t.length by LANES:
+            source, target = opaque(t.source + at), <real*>opaque(t.target + at)
             if tile:
-                backward_vector(t.source + at, t.source_step, t.target + at, t.target_step, size, tile)
+                backward_vector(source, t.source_step, target, t.target_step, size, tile)
             else:
-                forward_vector(t.source + at, t.source_step, t.target + at, t.target_step, size)
+                forward_vector(source, t.source_step, target, t.target_step, size)
         t.source += t.source_stride
         t.target += t.target_stride
 

@@ -60,6 +60,9 @@ def _box_axes(scheme: Scheme, stagings: Sequence[Staging], pitches: Sequence[int
 def _scratch(
     kernels: Any, problem: ConvProblem, scheme: Scheme, plane_stride: int, point_stride: int
 ) -> dict[str, int]:
+    if scheme.method == kernels.Method.DEPTHWISE:
+        unused = dict.fromkeys("fetched staged sums spectrum products between energy suspects panels".split(), 0)
+        return unused | lay_out(state=kernels.state_bytes, row_at=48 * scheme.slots, epilogue=16 * scheme.block)
     lanes, itemsize, channels = kernels.lanes, WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
     staged, _, rows, pixels = scheme.box_sizes()
     block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
@@ -110,8 +113,6 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     tables: list[Any]
     if scheme.method == method.PLANAR:
         tables = [np.add.outer(np.arange(channels) * plane_stride, taps)]
-    elif scheme.method == method.DEPTHWISE:
-        tables = [np.multiply(taps, scheme.box_groups)]
     else:
         tables = [_runs(taps, channels, chunk)]
     if scheme.method == method.WINOGRAD:

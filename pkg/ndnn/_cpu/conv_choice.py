@@ -19,7 +19,7 @@ _SHARED_CACHE = 10 * 1024 * 1024
 _SHARED_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 16, 5
 _MOST_SCRATCH = 10 * 1024 * 1024
 _CORES = 4  # that uneven shares and staging a box twice are priced for
-_MOST_WINOGRAD_TAPS = 512
+_MOST_TAPS = 512  # for the methods that do not cut a window into chunks
 _MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
 
 
@@ -38,14 +38,16 @@ def smallest_schemes(kernels: Any, problem: ConvProblem, winograd: bool = True) 
     unit_box = (1, 1, 1, 1)
 
     yield Scheme(method.DIRECT, (batch, depth, height, width), unit_box, 1, even_part(outputs, 64, panel))
-    if channels == outputs == 1 < groups:
-        together = even_part(groups, 256 if problem.x_channels_last else panel, panel)
-        yield Scheme(method.DEPTHWISE, (batch, depth, height, width), unit_box, min(together, groups), together)
+    taps = math.prod(axis.kernel for axis in problem.axes)
+    if channels == outputs == 1 < groups and problem.x_channels_last and problem.y_channels_last and taps <= _MOST_TAPS:
+        together = even_part(groups, 256, panel)
+        axes = batch, depth, height, AxisScheme(width.axis, lanes=kernels.widest)
+        yield Scheme(method.DEPTHWISE, axes, unit_box, min(together, groups), together)
     transposes = problem.x_channels_last or problem.y_channels_last
     together = even_part(groups, 2 * kernels.lanes // min(channels, outputs) if transposes else 1)
     planar = AxisScheme(width.axis, lanes=kernels.lanes)
     yield Scheme(method.PLANAR, (batch, depth, height, planar), unit_box, together, _planar_block(together, outputs))
-    if winograd and math.prod(axis.kernel for axis in problem.axes) <= _MOST_WINOGRAD_TAPS:
+    if winograd and taps <= _MOST_TAPS:
         for down in _winograd_choices(height.axis):
             for across in _winograd_choices(width.axis):
                 points = down.points * across.points
@@ -118,7 +120,7 @@ def estimate(kernels: Any, problem: ConvProblem, scheme: Scheme) -> tuple[float,
         tile_rows = min(outputs, kernels.tile_rows)
         product = round_up(rows, {1: 8, 2: 4}.get(tile_rows, 2)) * box_outputs * (depth * (0.53 + 0.2 / tile_rows) + 3)
     elif scheme.method == method.DEPTHWISE:
-        product = round_up(rows, kernels.widest) * vectors * (depth * 0.6 + 3)
+        stage, emit, product = staged * vectors, 0, pixels * (vectors * (depth * 0.6 + 3) + depth)
     else:
         runs = scheme.slots // (scheme.axes[3].slots if width.segments == scheme.axes[3].axis.dilation == 1 else 1)
         product = _tile_cycles(rows, vectors, kernels) * (depth + 3 * (points + depth // CHUNK) + runs)

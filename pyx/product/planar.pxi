@@ -1,17 +1,16 @@
-# Convolutions with too few output channels in a group to fill a vector. Here the input is what comes in vectors:
-# along the width (planar), or along groups of one channel each (depthwise).
+# Convolution with vectors along the width, for groups with too few output channels to fill one.
 
-cdef struct Lanewise:
+cdef struct Planar:
     const real* staged
     const Py_ssize_t* vector_at
     const Py_ssize_t* taps
     Py_ssize_t depth, chunk
     const real* weights
     real* sums
-    Py_ssize_t row_stride, vector_stride  # of the sums
+    Py_ssize_t row_stride  # of the sums
 
 
-cdef inline void lanewise_tile(const Lanewise* t, int rows, int vectors, bint depthwise) noexcept nogil:
+cdef inline void planar_tile(const Planar* t, int rows, int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef const real* inputs[WIDEST]
     cdef vec[WIDEST] values
@@ -26,23 +25,23 @@ cdef inline void lanewise_tile(const Lanewise* t, int rows, int vectors, bint de
             for j in range(vectors):
                 values[j] = v_load(inputs[j] + t.taps[k])
             for i in range(rows):
-                weight = v_load(t.weights + k * PANEL) if depthwise else v_all(t.weights[i * t.depth + k])
+                weight = v_all(t.weights[i * t.depth + k])
                 for j in range(vectors):
                     sums[i * vectors + j] = v_fma(weight, values[j], sums[i * vectors + j])
-        store_sums(sums, rows, vectors, t.sums, t.row_stride, t.vector_stride, start > 0)
+        store_sums(sums, rows, vectors, t.sums, t.row_stride, start > 0)
         start += t.chunk
 
 
-cdef inline void planar_rows(Lanewise t, Py_ssize_t count, int rows) noexcept nogil:
+cdef inline void planar_rows(Planar t, Py_ssize_t count, int rows) noexcept nogil:
     cdef int vectors = WIDEST if rows == 1 else 4 if rows == 2 else PANEL_VECTORS
     while count > 0:
-        lanewise_tile(&t, rows, vectors, False)
+        planar_tile(&t, rows, vectors)
         t.vector_at += vectors
         t.sums += vectors * LANES
         count -= vectors
 
 
-cdef void planar_any_rows(Lanewise t, Py_ssize_t count, int rows) noexcept nogil:
+cdef void planar_any_rows(Planar t, Py_ssize_t count, int rows) noexcept nogil:
     if rows == 6:
         planar_rows(t, count, 6)
     elif rows == 5:
@@ -61,8 +60,8 @@ cdef void convolve_planar(const ConvJob* job, const Box* box, Py_ssize_t first, 
                           char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef const Filters* f = &plan.filters
-    cdef Lanewise t = Lanewise(NULL, <const Py_ssize_t*>(scratch + plan.row_at), job.taps, tap_count(f) * f.channels,
-                               plan.chunk, NULL, NULL, box.pixels + WIDEST * LANES, LANES)
+    cdef Planar t = Planar(NULL, <const Py_ssize_t*>(scratch + plan.row_at), job.taps, tap_count(f) * f.channels,
+                           plan.chunk, NULL, NULL, box.pixels + WIDEST * LANES)
     cdef Py_ssize_t group, left, rows, done = 0
     while done < channels:
         group = (first + done) // f.outputs
@@ -72,17 +71,3 @@ cdef void convolve_planar(const ConvJob* job, const Box* box, Py_ssize_t first, 
         t.weights, t.sums = job.packed + (first + done) * t.depth, <real*>(scratch + plan.sums) + done * t.row_stride
         planar_any_rows(t, box.rows, rows)
         done += rows
-
-
-cdef void convolve_depthwise(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                             char* scratch) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
-    cdef Py_ssize_t row, at, depth = tap_count(&plan.filters)
-    cdef Lanewise t = Lanewise(NULL, NULL, job.taps, depth, plan.chunk, NULL, NULL, 0, round_up(channels, LANES))
-    for row from 0 <= row < box.rows by WIDEST:
-        t.vector_at = <const Py_ssize_t*>(scratch + plan.row_at) + row
-        for at from 0 <= at < channels by LANES:
-            t.staged = <const real*>(scratch + plan.staged) + at
-            t.weights = job.packed + <size_t>(first + at) // PANEL * PANEL * depth + <size_t>(first + at) % PANEL
-            t.sums = <real*>(scratch + plan.sums) + row * t.vector_stride + at
-            lanewise_tile(&t, 1, WIDEST, True)

@@ -1,0 +1,139 @@
+# Depthwise convolution, channels last. It does so little with each element that staging would double its time, so it
+# reads x and writes y in place. A tile is WIDEST neighbouring outputs; taps a stride apart share the pixels they load.
+
+cdef enum:
+    SHARING_TAPS = 3
+
+cdef struct TapGroup:
+    Py_ssize_t x_at, weight_at
+    int taps
+    unsigned inside  # a bit for each of the pixels it loads that is not padding
+
+cdef struct Depthwise:
+    const void* x
+    const TapGroup* groups
+    const TapGroup* groups_end
+    Py_ssize_t x_step, weight_step  # between a group's pixels, and between its taps
+    Py_ssize_t x_ahead, y_ahead  # to the tile below
+    void* y
+    Py_ssize_t y_at, y_step, outputs
+
+
+cdef inline void add_taps(const Depthwise* d, const TapGroup* group, const real* weights, Py_ssize_t channel, vec* sums,
+                          int taps, Py_ssize_t count, bint half) noexcept nogil:
+    cdef vec[SHARING_TAPS] weight
+    cdef vec value
+    cdef Py_ssize_t at = group.x_at + channel
+    cdef int pixel, tap
+    for tap in range(taps):
+        weight[tap] = v_load(weights + group.weight_at + tap * d.weight_step)
+    for pixel in range(WIDEST + taps - 1):
+        if group.inside >> pixel & 1:
+            value = load(d.x, at, count, half)
+            for tap in range(taps):
+                if 0 <= pixel - tap < WIDEST:
+                    sums[pixel - tap] = v_fma(value, weight[tap], sums[pixel - tap])
+        at = opaque_index(at + d.x_step)
+
+
+cdef inline void depthwise_tile(const Depthwise* d, const Epilogue* e, const real* weights, Py_ssize_t channel,
+                                Py_ssize_t count, bint half) noexcept nogil:
+    cdef vec[WIDEST] sums
+    cdef const TapGroup* group = d.groups
+    cdef Py_ssize_t at = d.y_at + channel
+    cdef int i
+    clear_sums(sums, WIDEST)
+    while group < d.groups_end:
+        if group.taps == 3:
+            add_taps(d, group, weights, channel, sums, 3, count, half)
+        elif group.taps == 2:
+            add_taps(d, group, weights, channel, sums, 2, count, half)
+        else:
+            add_taps(d, group, weights, channel, sums, 1, count, half)
+        group += 1
+    cdef vec scale = v_load(e.scale + channel), bias = v_load(e.bias + channel)
+    cdef Py_ssize_t ahead = d.x_ahead + channel
+    for i in range(WIDEST):
+        if i < d.outputs:
+            finish(d.y, at, v_fma(sums[i], scale, bias), count, e, half)
+            prefetch(element(d.y, at + d.y_ahead, half))
+            prefetch(element(d.x, ahead, half))
+        at, ahead = opaque_index(at + d.y_step), opaque_index(ahead + d.x_step)
+
+
+cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights, Py_ssize_t taps, Py_ssize_t channels,
+                                    bint half) noexcept nogil:
+    cdef size_t channel
+    cdef const real* column
+    for channel from 0 <= channel < <size_t>channels by LANES:
+        column = weights + channel // PANEL * PANEL * taps + channel % PANEL
+        if channel + LANES <= <size_t>channels:
+            depthwise_tile(&d, &e, column, channel, LANES, half)
+        else:
+            depthwise_tile(&d, &e, column, channel, channels % LANES, half)
+
+
+cdef inline Py_ssize_t input_at(const BoxAxis* axis, Py_ssize_t output, Py_ssize_t tap) noexcept nogil:
+    return output * axis.stride - axis.before + tap * axis.dilation
+
+
+cdef TapGroup* group_row(const BoxAxis* w, Py_ssize_t x, Py_ssize_t channels, TapGroup* group) noexcept nogil:
+    """Group the taps of one row of the filter, for the tile that starts at output `x`."""
+    cdef Py_ssize_t tap, pixel, phase, most = SHARING_TAPS if w.dilation == 1 else 1
+    for phase in range(min(w.stride, w.kernel)):
+        tap = phase
+        while tap < w.kernel:
+            group[0] = TapGroup(input_at(w, x, tap) * channels, tap * PANEL, 0, 0)
+            group.taps = min(most, ceil_div(w.kernel - tap, w.stride))
+            for pixel in range(WIDEST + group.taps - 1):
+                group.inside |= <unsigned>(0 <= input_at(w, x + pixel, tap) < w.size) << pixel
+            if not group.inside:  # its offset could overflow
+                group.x_at = 0
+            tap += group.taps * w.stride
+            group += 1
+    return group
+
+
+cdef TapGroup* group_window(const ConvPlan* plan, Py_ssize_t n, Py_ssize_t z, Py_ssize_t y, const TapGroup* row,
+                            TapGroup* group) noexcept nogil:
+    """Repeat the groups from `row` up to `group` for each row of the window that is not padding."""
+    cdef const BoxAxis* d = &plan.axes[DEPTH]
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef Py_ssize_t i, j, k, line, count = group - row
+    for i in range(d.kernel):
+        for j in range(h.kernel):
+            if 0 <= input_at(d, z, i) < d.size and 0 <= input_at(h, y, j) < h.size:
+                line = (n * d.size + input_at(d, z, i)) * h.size + input_at(h, y, j)
+                for k in range(count):
+                    group[0] = row[k]
+                    group.x_at += line * plan.axes[WIDTH].size * plan.filters.groups
+                    group.weight_at += (i * h.kernel + j) * plan.axes[WIDTH].kernel * PANEL
+                    group += 1
+    return group
+
+
+cdef void convolve_depthwise(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef const BoxAxis* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t n, z, y, x, channels = plan.filters.groups, taps = tap_count(&plan.filters)
+    cdef TapGroup* row = <TapGroup*>(scratch + plan.row_at)
+    cdef TapGroup* window
+    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.epilogue), job.scale, job.bias, box.group, box.groups,
+                                       plan.relu)
+    cdef Depthwise d
+    d.x, d.x_step, d.weight_step = element(job.x, box.group, plan.filters.half), w.stride * channels, w.stride * PANEL
+    d.y, d.y_step, d.y_ahead, e.residual = job.y, channels, w.out * channels, job.residual
+    for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
+        for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
+            for x from box.first[WIDTH] <= x < box.first[WIDTH] + box.count[WIDTH] by WIDEST:
+                d.groups = window = group_row(w, x, channels, row)
+                d.outputs = w.out - x
+                for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
+                    d.groups_end = group_window(plan, n, z, y, row, window)
+                    d.x_ahead = d.groups_end[-1].x_at + w.size * channels
+                    d.y_at = (((n * plan.axes[DEPTH].out + z) * h.out + y) * w.out + x) * channels + box.group
+                    if is_half(plan.filters.half):
+                        depthwise_channels(d, e, job.packed + box.group * taps, taps, box.groups, True)
+                    else:
+                        depthwise_channels(d, e, job.packed + box.group * taps, taps, box.groups, False)
