@@ -13,6 +13,7 @@ cdef extern from * nogil:
     #else
     #define HAS_OPENMP 0
     #define omp_get_max_threads() 1
+    #define omp_get_wtime() 0.0
     #endif
     #ifdef __x86_64__
     #define cpu_supports(feature) __builtin_cpu_supports(feature)
@@ -26,6 +27,7 @@ cdef extern from * nogil:
     """
     bint HAS_OPENMP, HAS_AVX2, HAS_AVX512
     int omp_get_max_threads()
+    double omp_get_wtime()
     Py_ssize_t take_next(Py_ssize_t* counter)
 
 cnp.import_array()
@@ -35,12 +37,18 @@ cdef enum:
     PAGE = 4096
     ALIGNED_FROM = 16384  # bytes; a smaller result gains less from alignment than the view costs
     IDLE_ARENAS = 4
+    STALLS_TOLERATED = 3
+
+cdef double STALL_SECONDS = 1e-3, LONGEST_SOLO_SECONDS = 0.1
 
 cdef struct Share:  # the tasks that one thread starts with
     Py_ssize_t next, stop
-    char padding[2 * LINE - 16]
+    double seconds  # that the thread worked
+    char padding[2 * LINE - 24]
 
 cdef int wanted_threads = 1, openmp_default = 1
+cdef int stalls = 0
+cdef double solo_until = 0
 cdef list idle_arenas = []  # fresh scratch costs more in page faults than many kernels take
 
 has_openmp = HAS_OPENMP
@@ -85,9 +93,30 @@ cdef void work(Task task, const void* job, Share* shares, int threads, int threa
             index = take_next(&share.next)
 
 
+cdef void timed_work(Task task, const void* job, Share* shares, int threads, int thread, char* scratch) noexcept nogil:
+    cdef double start = omp_get_wtime()
+    work(task, job, shares, threads, thread, scratch)
+    shares[thread].seconds = omp_get_wtime() - start
+
+
+cdef void note_stall(const Share* shares, int threads, double start) noexcept:
+    """When other programs hold cores, a team waits whole time slices for its last member. One thread is then faster."""
+    global stalls, solo_until
+    cdef double now = omp_get_wtime(), worked = 0
+    cdef int thread
+    for thread in range(threads):
+        worked += shares[thread].seconds
+    stalls = stalls + 1 if now - start > 2 * worked + STALL_SECONDS else 0
+    if stalls > STALLS_TOLERATED:
+        stalls, solo_until = STALLS_TOLERATED, now + min(10 * (now - start), LONGEST_SOLO_SECONDS)
+
+
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scratch_bytes, bint threaded) except -1:
     # One thread or all: libgomp ends the threads that a smaller team leaves out.
     cdef int thread, threads = thread_count() if threaded and count > 1 else 1
+    cdef double start = omp_get_wtime() if threads > 1 else 0
+    if start < solo_until:
+        threads = 1
     cdef Py_ssize_t header = threads * sizeof(Share) + PAGE
     cdef Py_ssize_t size = header + threads * (scratch_bytes + PAGE)
     cdef cnp.ndarray arena = idle_arenas.pop() if idle_arenas else None
@@ -100,12 +129,15 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scra
     for thread in range(threads):
         shares[thread].next = count * thread // threads
         shares[thread].stop = count * (thread + 1) // threads
+        shares[thread].seconds = 0
     with nogil:
         if threads == 1:
             work(task, job, shares, 1, 0, scratch)
         else:
             with parallel(num_threads=threads):
-                work(task, job, shares, threads, threadid(), scratch + threadid() * slot)
+                timed_work(task, job, shares, threads, threadid(), scratch + threadid() * slot)
+    if threads > 1:
+        note_stall(shares, threads, start)
     if len(idle_arenas) < IDLE_ARENAS:
         idle_arenas.append(arena)
     return 0

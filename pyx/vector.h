@@ -115,15 +115,20 @@ PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return X86(or)(v, X86(cmpunord)(a,
 #else
 PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return (vec)((ivec)v | ~(v_equal(a, a) & v_equal(b, b))); }
 #endif
+#if X86_BYTES
+PRIMITIVE vec v_once(vec v) { __asm__("" : "+v"(v)); return v; }
+#else
+PRIMITIVE vec v_once(vec v) { return v; }
+#endif
 #if X86_BYTES >= 32
 PRIMITIVE vec v_fma(vec a, vec b, vec c) { return X86(fmadd)(a, b, c); }
 #else
 PRIMITIVE vec v_fma(vec a, vec b, vec c) { return a * b + c; }
 #endif
 
-/* Copies under one vector of bytes in fixed-size pieces, as a call to memcpy would spill every register. */
-#define COPY_PIECE(size) if (VECTOR_BYTES > size && n & size) { memcpy(to, from, size); to += size; from += size; }
-PRIMITIVE void copy_short(char *to, const char *from, size_t n) {
+/* Copies under `room` bytes in fixed-size pieces, as a call to memcpy would spill every register. */
+#define COPY_PIECE(size) if (room > size && n & size) { memcpy(to, from, size); to += size; from += size; }
+PRIMITIVE void copy_short(char *to, const char *from, size_t n, size_t room) {
     COPY_PIECE(32) COPY_PIECE(16) COPY_PIECE(8) COPY_PIECE(4) COPY_PIECE(2)
 }
 #if X86_BYTES == 64
@@ -133,18 +138,18 @@ PRIMITIVE void v_store_part(real *p, vec v, int n) { X86(mask_storeu)(p, (1u << 
 #if X86_BYTES == 32
 PRIMITIVE vec v_load_part(const real *p, int n) { return X86(maskload)(p, (__m256i)(i_all(n) > i_count())); }
 #else
-PRIMITIVE vec v_load_part(const real *p, int n) { vec v = {0}; copy_short((char *)&v, (const char *)p, n * sizeof *p); return v; }
+PRIMITIVE vec v_load_part(const real *p, int n) { vec v = {0}; copy_short((char *)&v, (const char *)p, n * sizeof *p, sizeof v); return v; }
 #endif
 /* AVX2's masked store is microcoded on AMD. */
-PRIMITIVE void v_store_part(real *p, vec v, int n) { copy_short((char *)p, (const char *)&v, n * sizeof *p); }
+PRIMITIVE void v_store_part(real *p, vec v, int n) { copy_short((char *)p, (const char *)&v, n * sizeof *p, sizeof v); }
 #endif
 
 #if X86_BYTES == 64 && REAL_BITS == 32
 PRIMITIVE hvec h_load_part(const uint16_t *p, int n) { return (hvec)_mm256_maskz_loadu_epi16((1u << n) - 1, p); }
 PRIMITIVE void h_store_part(uint16_t *p, hvec h, int n) { _mm256_mask_storeu_epi16(p, (1u << n) - 1, (__m256i)h); }
 #else
-PRIMITIVE hvec h_load_part(const uint16_t *p, int n) { hvec h = {0}; copy_short((char *)&h, (const char *)p, 2 * n); return h; }
-PRIMITIVE void h_store_part(uint16_t *p, hvec h, int n) { copy_short((char *)p, (const char *)&h, 2 * n); }
+PRIMITIVE hvec h_load_part(const uint16_t *p, int n) { hvec h = {0}; copy_short((char *)&h, (const char *)p, 2 * n, sizeof h); return h; }
+PRIMITIVE void h_store_part(uint16_t *p, hvec h, int n) { copy_short((char *)p, (const char *)&h, 2 * n, sizeof h); }
 #endif
 PRIMITIVE hvec h_load(const uint16_t *p) { hvec h; memcpy(&h, p, sizeof h); return h; }
 PRIMITIVE void h_store(uint16_t *p, hvec h) { memcpy(p, &h, sizeof h); }

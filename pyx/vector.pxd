@@ -46,6 +46,8 @@ cdef extern from "vector.h" nogil:
     # These hide a value's origin, so that the compiler does not spill a counter for every address derived from it.
     const real* opaque(const real* p)
     Py_ssize_t opaque_index(Py_ssize_t i)
+    vec v_once(vec v)  # keeps the compiler from loading v again for each use
+    bint likely(bint condition)
     void prefetch(const void* p)
     void prefetch_far(const void* p)
     hvec h_load(const uint16_t* p)

@@ -28,8 +28,8 @@ cdef inline void add_taps(const Depthwise* d, const TapGroup* group, const real*
     for tap in range(taps):
         weight[tap] = v_load(weights + group.weight_at + tap * d.weight_step)
     for pixel in range(WIDEST + taps - 1):
-        if group.inside >> pixel & 1:
-            value = load(d.x, at, count, half)
+        if likely(group.inside >> pixel & 1):
+            value = v_once(load(d.x, at, count, half))
             for tap in range(taps):
                 if 0 <= pixel - tap < WIDEST:
                     sums[pixel - tap] = v_fma(value, weight[tap], sums[pixel - tap])
@@ -52,13 +52,19 @@ cdef inline void depthwise_tile(const Depthwise* d, const Epilogue* e, const rea
             add_taps(d, group, weights, channel, sums, 1, count, half)
         group += 1
     cdef vec scale = v_load(e.scale + channel), bias = v_load(e.bias + channel)
-    cdef Py_ssize_t ahead = d.x_ahead + channel
     for i in range(WIDEST):
-        if i < d.outputs:
+        if likely(i < d.outputs):
             finish(d.y, at, v_fma(sums[i], scale, bias), count, e, half)
-            prefetch(element(d.y, at + d.y_ahead, half))
-            prefetch(element(d.x, ahead, half))
-        at, ahead = opaque_index(at + d.y_step), opaque_index(ahead + d.x_step)
+        at = opaque_index(at + d.y_step)
+
+
+cdef inline void fetch_tile_below(const Depthwise* d, Py_ssize_t channel, bint half) noexcept nogil:
+    cdef Py_ssize_t x_at = d.x_ahead + channel, y_at = d.y_at + d.y_ahead + channel
+    cdef int i
+    for i in range(WIDEST):
+        prefetch(element(d.x, x_at, half))
+        prefetch(element(d.y, y_at, half))
+        x_at, y_at = opaque_index(x_at + d.x_step), opaque_index(y_at + d.y_step)
 
 
 cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights, Py_ssize_t taps, Py_ssize_t channels,
@@ -66,11 +72,13 @@ cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights
     cdef size_t channel
     cdef const real* column
     for channel from 0 <= channel < <size_t>channels by LANES:
+        if channel * sizeof(real) % CACHE_LINE == 0:
+            fetch_tile_below(&d, channel, half)
         column = weights + channel // PANEL * PANEL * taps + channel % PANEL
         if channel + LANES <= <size_t>channels:
             depthwise_tile(&d, &e, column, channel, LANES, half)
         else:
-            depthwise_tile(&d, &e, column, channel, channels % LANES, half)
+            depthwise_tile(&d, &e, column, channel, <size_t>channels % LANES, half)
 
 
 cdef inline Py_ssize_t input_at(const BoxAxis* axis, Py_ssize_t output, Py_ssize_t tap) noexcept nogil:
@@ -131,7 +139,7 @@ cdef void convolve_depthwise(const ConvJob* job, const Box* box, char* scratch) 
                 d.outputs = w.out - x
                 for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
                     d.groups_end = group_window(plan, n, z, y, row, window)
-                    d.x_ahead = d.groups_end[-1].x_at + w.size * channels
+                    d.x_ahead = (d.groups_end - 1).x_at + w.size * channels
                     d.y_at = (((n * plan.axes[DEPTH].out + z) * h.out + y) * w.out + x) * channels + box.group
                     if is_half(plan.filters.half):
                         depthwise_channels(d, e, job.packed + box.group * taps, taps, box.groups, True)

@@ -21,10 +21,10 @@ cdef inline void dot_step(const Dots* d, vec* sums, Py_ssize_t k, Py_ssize_t cou
     cdef vec value
     cdef int i, j
     for j in range(columns):
-        weights[j] = load(d.b, j * d.b_stride + k, count, half)
+        weights[j] = v_once(load(d.b, j * d.b_stride + k, count, half))
         prefetch(element(d.b, (columns + j) * d.b_stride + k, half))
     for i in range(rows):
-        value = load(d.a, i * d.a_stride + k, count, False)
+        value = v_once(load(d.a, i * d.a_stride + k, count, False))
         for j in range(columns):
             sums[i * columns + j] = v_fma(value, weights[j], sums[i * columns + j])
 

@@ -43,7 +43,7 @@ cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction d
     if direction != INWARD:
         return v_load(<const real*>m.source + at)
     prefetch(element(m.source, at + m.ahead, half))
-    if m.step == 1 and (count == LANES or not half):
+    if likely(m.step == 1 and (count == LANES or not half)):
         return load(m.source, at, count, half)
     return gather(m.source, at, m.step, count, half)
 
@@ -84,12 +84,12 @@ cdef inline void move_square(const Move* m, const Epilogue* e, Py_ssize_t line, 
     cdef vec[LANES] square
     cdef Py_ssize_t i, at = column * m.source_stride + line * m.step
     for i in range(LANES):
-        square[i] = take(m, at, lines, direction, half) if i < columns else v_all(0)
+        square[i] = take(m, at, lines, direction, half) if likely(i < columns) else v_all(0)
         at = opaque_index(at + m.source_stride)
     transpose(square)
     at, line = line * m.target_stride + column, opaque_index(line)
     for i in range(LANES):
-        if i < lines:
+        if likely(i < lines):
             put(m, e, at, line + i, column, square[i], columns, direction, half)
         at = opaque_index(at + m.target_stride)
 

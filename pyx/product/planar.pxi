@@ -24,6 +24,8 @@ cdef inline void planar_tile(const Planar* t, int rows, int vectors) noexcept no
         for k in range(start, min(start + t.chunk, t.depth)):
             for j in range(vectors):
                 values[j] = v_load(inputs[j] + t.taps[k])
+                if rows > 1:
+                    values[j] = v_once(values[j])
             for i in range(rows):
                 weight = v_all(t.weights[i * t.depth + k])
                 for j in range(vectors):

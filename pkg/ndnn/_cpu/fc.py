@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,11 +37,19 @@ def choose_reading(kernels: Any, problem: FCProblem, transposed: bool) -> Any:
     return reading.IN_PLACE if in_place else reading.PACK_ROWS
 
 
-def _kernel(kernels: Any, problem: FCProblem, reading: Any) -> Any:
-    dtype, rows, depth, columns, relu, _ = problem
-    itemsize, lanes, panel, readings = WIDE[dtype].itemsize, kernels.lanes, kernels.panel, kernels.Reading
+class _Blocks(NamedTuple):
+    rows: int
+    columns: int
+    chunk: int
+    copies_x: bool
+    threaded: bool
+
+
+def _blocks(kernels: Any, problem: FCProblem, reading: Any) -> _Blocks:
+    dtype, rows, depth, columns, *_ = problem
+    itemsize, lanes, readings = WIDE[dtype].itemsize, kernels.lanes, kernels.Reading
     threaded = (rows + 4) * depth * ceil_div(columns, lanes) // 2 + 2 * rows * columns // lanes > _THREADED_CYCLES
-    chunk, most_rows, most_columns, unit = CHUNK, _COPY_BYTES // (depth * itemsize), 128, panel
+    chunk, most_rows, most_columns, unit = CHUNK, _COPY_BYTES // (depth * itemsize), 128, kernels.panel
     if reading == readings.DOTS:
         chunk, most_rows, most_columns, unit = CHUNK * lanes // 2, 48, 192, 3 * lanes
     elif reading == readings.IN_PLACE:
@@ -54,16 +62,22 @@ def _kernel(kernels: Any, problem: FCProblem, reading: Any) -> Any:
         most_rows = 192 if depth * columns * itemsize < _COPY_BYTES else 384
         if reading == readings.PACK_ROWS:
             chunk, most_columns = (CHUNK, 128) if rows > 96 else (64, 256) if rows > 24 else (16, 512)
-    block_rows = even_part(rows, most_rows, 12)
+    block_rows = min(even_part(rows, most_rows, 12), rows)
     across = ceil_div(columns, most_columns)
     if threaded:
         # Narrow blocks cost little with packed weights, and much when rows are streamed.
         streamed = reading in (readings.IN_PLACE, readings.PACK_ROWS)
         across = max(across, ceil_div(2 if streamed else _TASKS, ceil_div(rows, block_rows)))
-    block_columns = round_up(ceil_div(columns, across), unit)
-    block_rows, chunk = min(block_rows, rows), even_part(depth, chunk, lanes if reading == readings.DOTS else 1)
+    chunk = even_part(depth, chunk, lanes if reading == readings.DOTS else 1)
+    copies_x = dtype == FLOAT16 or (reading != readings.DOTS and rows > kernels.tile_rows and columns > 128)
+    return _Blocks(block_rows, round_up(ceil_div(columns, across), unit), chunk, copies_x, threaded)
+
+
+def _kernel(kernels: Any, problem: FCProblem, reading: Any) -> Any:
+    dtype, rows, depth, columns, relu, _ = problem
+    itemsize, readings = WIDE[dtype].itemsize, kernels.Reading
+    block_rows, block_columns, chunk, copies, threaded = _blocks(kernels, problem, reading)
     slab = min(depth, chunk * max(1, min(_SLAB_CHUNKS if chunk > 32 else 256, 4096 // chunk)))
-    copies = dtype == FLOAT16 or (reading != readings.DOTS and rows > kernels.tile_rows and columns > 128)
     copy_stride = odd_lines(slab, itemsize) if copies else 0
     packs = reading not in (readings.PACKED, readings.DOTS)
     scratch = lay_out(
