@@ -2,8 +2,9 @@
 
 COMMON = r"""
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-// Without the 1, the assembler spills a few registers to fit one more block.
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+// Told of no number of resident blocks, the assembler spills a few registers to fit one more.
+#define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define KERNEL(threads) RESIDENT_KERNEL(threads, 1)
 
 constexpr int WARP = 32;
 
@@ -42,42 +43,53 @@ struct alignas(sizeof(Element) * N < 16 ? sizeof(Element) * N : 16) Vector {
   Element at[N];
 };
 
-// Vectors move as whole words, or else the compiler splits those of float16.
+// Vectors move, and are chosen between, as whole words. Otherwise the compiler takes float16 apart, which makes each
+// load wait for the one before.
 template <int BYTES> struct Words { typedef Vector<unsigned, BYTES / 4> Type; };
 template <> struct Words<2> { typedef unsigned short Type; };
+template <class Element, int N> using WordsOf = typename Words<sizeof(Element) * N>::Type;
+
+template <class To, class From>
+DEVICE To as(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 template <int N, class Element>
 DEVICE Vector<Element, N> load(const Element* source) {
-  typedef typename Words<sizeof(Element) * N>::Type Moved;
-  const Moved words = *reinterpret_cast<const Moved*>(source);
-  Vector<Element, N> vector;
-  memcpy(&vector, &words, sizeof words);
-  return vector;
+  const WordsOf<Element, N> words = *reinterpret_cast<const WordsOf<Element, N>*>(source);
+  return as<Vector<Element, N>>(words);
 }
 
 template <int N, class Element>
 DEVICE void store(Element* target, const Vector<Element, N>& vector) {
-  typedef typename Words<sizeof(Element) * N>::Type Moved;
-  Moved words;
-  memcpy(&words, &vector, sizeof words);
-  *reinterpret_cast<Moved*>(target) = words;
+  *reinterpret_cast<WordsOf<Element, N>*>(target) = as<WordsOf<Element, N>>(vector);
 }
 
 template <int N, class Element>
 DEVICE Vector<Element, N> load_or(const Element* array, Index at, bool valid, Element otherwise) {
-  Vector<Element, N> vector;
-  EACH(i, N) vector.at[i] = otherwise;
-  if (valid) vector = load<N>(array + at);
-  return vector;
+  Vector<Element, N> filled;
+  EACH(i, N) filled.at[i] = otherwise;
+  WordsOf<Element, N> words = as<WordsOf<Element, N>>(filled);
+  if (valid) words = *reinterpret_cast<const WordsOf<Element, N>*>(array + at);
+  return as<Vector<Element, N>>(words);
 }
 
-// For an array of `size` elements that may end inside the vector.
-template <int N>
-DEVICE Vector<T, N> load_clipped(const T* array, Index at, Index size) {
-  if (at + N <= size) return load<N>(array + at);
-  Vector<T, N> vector = {};
-  EACH(i, N - 1) if (at + i < size) vector.at[i] = array[at + i];
-  return vector;
+// Zeros unless `valid`. With RAGGED_END, the array of `size` elements may end inside one of the vectors.
+template <bool RAGGED_END, int N, int COUNT>
+DEVICE void load_all(Vector<T, N> (&vectors)[COUNT], const T* array, Index size, const Index (&at)[COUNT],
+                     const bool (&valid)[COUNT]) {
+  bool cut = false;
+  EACH(v, COUNT) {
+    const bool whole = !RAGGED_END || at[v] + N <= size;
+    vectors[v] = load_or<N>(array, at[v], valid[v] & whole & (array != nullptr), T{});
+    cut |= valid[v] & !whole;
+  }
+  if (!(cut && array)) return;
+  Vector<T, N> end = {};
+  EACH(i, N - 1) if (i < size % N) end.at[i] = array[size / N * N + i];
+  EACH(v, COUNT) if (at[v] + N > size) vectors[v] = end;
 }
 
 DEVICE T activated(Wide value, bool relu) { return T(relu & (value < 0) ? Wide(0) : value); }

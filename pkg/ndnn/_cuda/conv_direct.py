@@ -57,11 +57,18 @@ KERNEL(THREADS) conv_direct(const Sizes p, const T* __restrict__ x, const T* __r
     EACH(r, ROWS) EACH(c, CHANNELS) totals[r].at[c] += sums[r].at[c];
   }
 
-  EACH(r, ROWS) if (out_h + r < p.h.out.value) {
-    const Index pixel = (out_d * p.h.out.value + out_h + r) * p.w.out.value + out_w;
-    const Index at = sample * p.y.sample + pixel * p.y.pixel + channel * p.y.channel;
-    if (Y_LAST) EPILOGUE.write(totals[r], at, channel);
-    else EACH(c, CHANNELS) EPILOGUE.write(Vector<Wide, 1>{{totals[r].at[c]}}, at + c * p.y.channel, channel + c);
+  constexpr int N = Y_LAST ? CHANNELS : 1;
+  EACH(c, CHANNELS / N) {
+    Vector<Wide, N> column[ROWS];
+    Index at[ROWS], channels[ROWS];
+    bool inside[ROWS];
+    EACH(r, ROWS) {
+      const Index pixel = (out_d * p.h.out.value + out_h + r) * p.w.out.value + out_w;
+      EACH(i, N) column[r].at[i] = totals[r].at[c + i];
+      channels[r] = channel + c, inside[r] = out_h + r < p.h.out.value;
+      at[r] = sample * p.y.sample + pixel * p.y.pixel + channels[r] * p.y.channel;
+    }
+    EPILOGUE.write(column, at, channels, inside);
   }
 }
 """

@@ -29,12 +29,13 @@ struct Slab {
 struct Copier {
   static constexpr int PIXELS = TILE_ROWS / COPIED_ROWS, FILTERS = (TILE_COLUMNS + COPIED_ROWS - 1) / COPIED_ROWS;
   Index origin[PIXELS], d[PIXELS], h[PIXELS], w[PIXELS], filter[FILTERS];
-  Index chunk;  // the next one, counted along the product's depth
+  Index chunk, stop;  // along the product's depth; from `stop` on, copies write zeros, which saves a branch
 
   // Rows past an edge repeat the last one. Their sums are dropped.
   DEVICE Copier(const Sizes& p, Index first_row, Index first_column, Index group, Index first_slab) {
     const unsigned row = threadIdx.x / SLAB_CHUNKS;
     chunk = first_slab * SLAB_CHUNKS + threadIdx.x % SLAB_CHUNKS;
+    stop = lesser((first_slab + p.split_slabs) * SLAB_CHUNKS, p.depth);
     EACH(i, PIXELS) {
       Index sample = lesser(first_row + row + i * COPIED_ROWS, p.rows - 1);
       w[i] = p.w.out.peel(sample) * p.w.stride - p.w.before;
@@ -50,7 +51,7 @@ struct Copier {
 
   DEVICE void start(const Sizes& p, const T* x, const T* weight, Slab& slab) {
     const unsigned row = threadIdx.x / SLAB_CHUNKS, column = threadIdx.x % SLAB_CHUNKS;
-    const bool live = chunk < p.depth;
+    const bool live = chunk < stop;
     Index tap = chunk;
     const Index part = p.tap_chunks.peel(tap), along_w = p.w.kernel.peel(tap) * p.w.dilation;
     const Index along_h = (VOLUME ? p.h.kernel.peel(tap) : tap) * p.h.dilation;
@@ -70,9 +71,10 @@ struct Copier {
 #endif
     }
     EACH(i, FILTERS) if (TILE_COLUMNS >= COPIED_ROWS || row < TILE_COLUMNS) {
-      const Chunk* source = reinterpret_cast<const Chunk*>(weight) + (live ? filter[i] + chunk : 0);
+      const Chunk* source = reinterpret_cast<const Chunk*>(weight) + (filter[i] + (live ? chunk : 0));
       start_copy(slab.at(row, (TILE_ROWS + i * COPIED_ROWS) / 8, column), source, live);
     }
+    commit_copies();
     chunk += SLAB_CHUNKS;
   }
 };
@@ -89,14 +91,17 @@ struct Operands {
   static DEVICE unsigned across() { return threadIdx.x % 4; }
 
   DEVICE Operands(Slab& slab, unsigned pixels, unsigned filters, int step) {
-    const unsigned row = threadIdx.x % 16, chunk = 2 * step + threadIdx.x % WARP / 16;
-    EACH(i, WARP_ROWS / 16) load_matrices(a[i], slab.at(pixels + row, 2 * i, chunk));
-    EACH(j, WARP_COLUMNS / 16) load_matrices(b[j], slab.at(filters + row, 2 * j, chunk));
+    // Lanes point at the matrices in the order in which the product wants their registers.
+    const unsigned lane = threadIdx.x % WARP, a_row = lane % 16, b_row = lane % 8 + lane / 16 * 8;
+    EACH(i, WARP_ROWS / 16) load_matrices(a[i], slab.at(pixels + a_row, 2 * i, 2 * step + lane / 16));
+    EACH(j, WARP_COLUMNS / 16) load_matrices(b[j], slab.at(filters + b_row, 2 * j, 2 * step + lane / 8 % 2));
   }
 
   DEVICE void multiply(Sums& sums) const {
-    EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8)
-      multiply_matrices(&sums[2 * i][2 * j], &sums[2 * i + 1][2 * j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
+    EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8) {
+      const unsigned* pair = &b[j / 2][j % 2 * 2];
+      multiply_matrices(&sums[2 * i][2 * j], &sums[2 * i + 1][2 * j], a[i], pair[0], pair[1]);
+    }
   }
 };
 #else
@@ -133,21 +138,30 @@ union Shared {
 
 DEVICE void write_patch(const Sizes& p, const Patch& patch, Index first_row, Index first_column, Index group,
                         const Epilogue& epilogue, Wide* partial) {
-  _Pragma("unroll 2") for (unsigned piece = threadIdx.x % WARP; piece < PATCH_LINES * PATCH_VECTORS; piece += WARP) {
-    const unsigned line = piece / PATCH_VECTORS, along = piece % PATCH_VECTORS * Y_VECTOR;
-    const Index row = first_row + (Y_LAST ? line : along), column = first_column + (Y_LAST ? along : line);
-    if (row >= p.rows || column >= p.outputs.value) continue;
-    Index sample = row;
-    const Index pixel = p.y_pixels.peel(sample), channel = group * p.outputs.value + column;
-    const Index at = sample * p.y.sample + pixel * p.y.pixel + channel * p.y.channel;
-    const Vector<Wide, Y_VECTOR> sums = load<Y_VECTOR>(&patch[line][along]);
-    if (partial) store(partial + at, sums);
-    else epilogue.write(sums, at, channel);
+  constexpr int BATCH = 4;  // residuals to load before a store, which may alias them, holds up the rest
+  _Pragma("unroll 1") for (unsigned first = 0; first < PATCH_LINES * PATCH_VECTORS; first += BATCH * WARP) {
+    Vector<Wide, Y_VECTOR> sums[BATCH];
+    Index at[BATCH], channel[BATCH];
+    bool inside[BATCH];
+    EACH(b, BATCH) {
+      const unsigned piece = first + b * WARP + threadIdx.x % WARP;
+      const unsigned line = piece / PATCH_VECTORS, along = piece % PATCH_VECTORS * Y_VECTOR;
+      const Index row = first_row + (Y_LAST ? line : along), column = first_column + (Y_LAST ? along : line);
+      Index sample = row;
+      const Index pixel = p.y_pixels.peel(sample);
+      inside[b] = (row < p.rows) & (column < p.outputs.value);
+      channel[b] = group * p.outputs.value + lesser(column, p.outputs.value - (Y_LAST ? Y_VECTOR : 1));
+      at[b] = sample * p.y.sample + pixel * p.y.pixel + channel[b] * p.y.channel;
+      sums[b] = load<Y_VECTOR>(&patch[line][along]);
+    }
+    if (!partial) epilogue.write(sums, at, channel, inside);
+    else EACH(b, BATCH) if (inside[b]) store(partial + at[b], sums[b]);
   }
 }
 
 // `weight` is (out_channels, taps, chunks). With `partial`, each split of the depth leaves a y of bare sums there.
-KERNEL(THREADS) conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LIST) {
+RESIDENT_KERNEL(THREADS, TENSOR_CORES && OWN_ROWS * OWN_COLUMNS <= 64 ? 3 : 2)
+conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LIST) {
   __shared__ Shared shared;
   Index split = blockIdx.x;
   const Index first_column = p.tiles_across.peel(split) * TILE_COLUMNS, group = p.groups.peel(split);
@@ -156,10 +170,7 @@ KERNEL(THREADS) conv_gemm(const Sizes p, const T* x, const T* weight, Wide* part
   const unsigned warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
 
   Copier copier(p, first_row, first_column, group, first_slab);
-  EACH(stage, STAGES - 1) {
-    if (stage < slabs) copier.start(p, x, weight, shared.slabs[stage]);
-    commit_copies();
-  }
+  EACH(stage, STAGES - 1) copier.start(p, x, weight, shared.slabs[stage]);
 
   // With CHAIN_SLABS, sums restart that often, so that rounding errors do not pile up along a deep product.
   Sums totals = {};
@@ -172,16 +183,14 @@ KERNEL(THREADS) conv_gemm(const Sizes p, const T* x, const T* weight, Wide* part
       __syncthreads();  // this slab has arrived, and nobody still reads the last one
       EACH(step, Operands::STEPS) {
         const Operands operands(shared.slabs[stage], warp_row, TILE_ROWS + warp_column, step);
-        if (step == 0) {
-          if (slab + STAGES - 1 < slabs) copier.start(p, x, weight, shared.slabs[free_stage]);
-          commit_copies();
-        }
+        if (step == 0) copier.start(p, x, weight, shared.slabs[free_stage]);
         operands.multiply(sums);
       }
       free_stage = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
     }
     EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) totals[i][j] = CHAIN_SLABS ? totals[i][j] + sums[i][j] : sums[i][j];
   } while (CHAIN_SLABS && slab < slabs);
+  await_copies<0>();
   __syncthreads();  // the patches overlay the slabs
 
   Patch& patch = shared.patches[warp];

@@ -18,18 +18,28 @@ struct Epilogue {
   T* y;
   bool relu;
 
-  // N neighbours in y: channels from `channel` on if Y_LAST, or else pixels of that channel.
+  // Each vector is N neighbours in y: channels from `channel` on if Y_LAST, or else pixels of that channel. All the
+  // loads come before the first store. Channels must exist even where `inside` is false.
+  template <int N, int COUNT>
+  DEVICE void write(const Vector<Wide, N> (&sums)[COUNT], const Index (&at)[COUNT], const Index (&channel)[COUNT],
+                    const bool (&inside)[COUNT]) const {
+    constexpr int OWN = Y_LAST ? N : 1;
+    Vector<T, N> values[COUNT];
+    EACH(v, COUNT) values[v] = load_or<N>(residual, at[v], inside[v] & (residual != nullptr), T{});
+    EACH(v, COUNT) {
+      const Vector<Wide, OWN> scales = load_or<OWN>(scale, channel[v], scale != nullptr, Wide(1));
+      const Vector<Wide, OWN> biases = load_or<OWN>(bias, channel[v], bias != nullptr, Wide(0));
+      EACH(i, N) {
+        const Wide value = sums[v].at[i] * scales.at[i % OWN] + biases.at[i % OWN];
+        values[v].at[i] = activated(value + Wide(values[v].at[i]), relu);
+      }
+    }
+    EACH(v, COUNT) if (inside[v]) store(y + at[v], values[v]);
+  }
+
   template <int N>
   DEVICE void write(const Vector<Wide, N>& sums, Index at, Index channel) const {
-    constexpr int OWN = Y_LAST ? N : 1;
-    const Vector<Wide, OWN> scales = load_or<OWN>(scale, channel, scale != nullptr, Wide(1));
-    const Vector<Wide, OWN> biases = load_or<OWN>(bias, channel, bias != nullptr, Wide(0));
-    Vector<T, N> values = load_or<N>(residual, at, residual != nullptr, T{});
-    EACH(i, N) {
-      const Wide value = sums.at[i] * scales.at[i % OWN] + biases.at[i % OWN];
-      values.at[i] = activated(value + Wide(values.at[i]), relu);
-    }
-    store(y + at, values);
+    write<N, 1>({sums}, {at}, {channel}, {true});
   }
 };
 """

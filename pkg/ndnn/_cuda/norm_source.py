@@ -13,14 +13,21 @@ struct Parameters {
   long long widths;
   double epsilon;
 
+  DEVICE int width(int which) const { return widths >> 4 * (BIAS - which) & 15; }
+
+  // Otherwise the reads wait for memory one after another.
+  DEVICE void expect(Index at) const {
+    EACH(which, 4) if (arrays[which]) prefetch(static_cast<const char*>(arrays[which]) + at * width(which));
+  }
+
   // Each branch covers all N channels: with branches for each channel, NVRTC takes a minute.
   template <int N>
   DEVICE Vector<double, N> read(Parameter which, const Index (&channel)[N], Index skipped = 0) const {
-    const int width = widths >> 4 * (BIAS - which) & 15;
+    const int bytes = width(which);
     Vector<double, N> values;
-    if (width == 2) EACH(c, N) values.at[c] = static_cast<const Half*>(arrays[which])[skipped + channel[c]];
-    else if (width == 4) EACH(c, N) values.at[c] = static_cast<const float*>(arrays[which])[skipped + channel[c]];
-    else if (width == 8) EACH(c, N) values.at[c] = static_cast<const double*>(arrays[which])[skipped + channel[c]];
+    if (bytes == 2) EACH(c, N) values.at[c] = static_cast<const Half*>(arrays[which])[skipped + channel[c]];
+    else if (bytes == 4) EACH(c, N) values.at[c] = static_cast<const float*>(arrays[which])[skipped + channel[c]];
+    else if (bytes == 8) EACH(c, N) values.at[c] = static_cast<const double*>(arrays[which])[skipped + channel[c]];
     else EACH(c, N) values.at[c] = which == SCALE;
     return values;
   }
@@ -55,11 +62,6 @@ struct Map {
 _WALK = r"""
 constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
 
-struct Piece {
-  Index at, into_run;
-  DEVICE bool has(const Sizes& p, int element) const { return !RAGGED || into_run + element < p.inner; }
-};
-
 struct Walk : Share {
   Index sample, channel[OWN], origin;
 
@@ -70,39 +72,41 @@ struct Walk : Share {
     }
     origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner);
   }
-
-  DEVICE Piece piece(const Sizes& p, Index step) const {
-    const Index slot = ALONG_CHANNELS ? 0 : p.slots.peel(step), run = origin + step * p.row_size;
-    const Index at = (run & ~Index(VECTOR - 1)) + slot * VECTOR;
-    return {at, at - run};
-  }
 };
 
-DEVICE Vector<T, VECTOR> fetch(const Sizes& p, const T* array, Piece piece) {
-  return RAGGED ? load_clipped<VECTOR>(array, piece.at, p.size) : load<VECTOR>(array + piece.at);
-}
+// Where a thread's next few vectors are.
+struct Batch {
+  Index at[BATCH], into_run[BATCH];
+  bool mine[BATCH];
+
+  DEVICE Batch(const Sizes& p, const Walk& walk, Index first) {
+    EACH(b, BATCH) {
+      Index row = first + b * p.members;
+      mine[b] = row < walk.stop;
+      const Index slot = ALONG_CHANNELS ? 0 : p.slots.peel(row), run = walk.origin + row * p.row_size;
+      at[b] = (run & ~Index(VECTOR - 1)) + slot * VECTOR, into_run[b] = at[b] - run;
+    }
+  }
+
+  DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner; }
+};
 
 // y may be x or the residual.
 DEVICE void apply(const Sizes& p, const Walk& walk, const Map (&maps)[OWN], const T* x, const T* residual, T* y) {
   for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
-    Piece pieces[BATCH];
-    Vector<T, VECTOR> values[BATCH] = {}, residuals[BATCH] = {};
-    EACH(b, BATCH) {
-      pieces[b] = walk.piece(p, step + b * p.members);
-      if (step + b * p.members < walk.stop) {
-        values[b] = fetch(p, x, pieces[b]);
-        if (residual) residuals[b] = fetch(p, residual, pieces[b]);
-      }
-    }
-    EACH(b, BATCH) if (step + b * p.members < walk.stop) {
+    const Batch batch(p, walk, step);
+    Vector<T, VECTOR> values[BATCH], residuals[BATCH];
+    load_all<RAGGED>(values, x, p.size, batch.at, batch.mine);
+    load_all<RAGGED>(residuals, residual, p.size, batch.at, batch.mine);
+    EACH(b, BATCH) if (batch.mine[b]) {
       Vector<T, VECTOR> result;
       EACH(i, VECTOR) {
         const Map& map = maps[i % OWN];
         const Wide mapped = (Wide(values[b].at[i]) - map.shift) * map.scale + map.bias;
         result.at[i] = activated(mapped + Wide(residuals[b].at[i]), p.relu);
       }
-      if (pieces[b].has(p, 0) && pieces[b].has(p, VECTOR - 1)) store(y + pieces[b].at, result);
-      else EACH(i, VECTOR) if (pieces[b].has(p, i)) y[pieces[b].at + i] = result.at[i];
+      if (batch.has(p, b, 0) && batch.has(p, b, VECTOR - 1)) store(y + batch.at[b], result);
+      else EACH(i, VECTOR) if (batch.has(p, b, i)) y[batch.at[b] + i] = result.at[i];
     }
   }
 }
@@ -164,6 +168,7 @@ KERNEL(LARGEST_TEAM) affine(const Sizes p, const T* x, const T* residual, T* y, 
   const Walk walk(p);
   const Parameters given = PARAMETERS;
   const Index skipped = walk.sample * p.channels.value;
+  given.expect(skipped + walk.channel[0]);
   const Vector<double, OWN> gains = given.gains(walk.channel, skipped);
   const Vector<double, OWN> means = given.read(MEAN, walk.channel, skipped);
   const Vector<double, OWN> biases = given.read(BIAS, walk.channel, skipped);
@@ -187,13 +192,10 @@ DEVICE Sums<OWN> team_sums(const Sizes& p, const Walk& walk, const T* x, const d
   Sums<OWN> sums = {};
   Index count = 0;
   for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
-    Piece pieces[BATCH];
-    Vector<T, VECTOR> values[BATCH] = {};
-    EACH(b, BATCH) {
-      pieces[b] = walk.piece(p, step + b * p.members);
-      if (step + b * p.members < walk.stop) values[b] = fetch(p, x, pieces[b]);
-    }
-    EACH(b, BATCH) if (step + b * p.members < walk.stop) EACH(i, VECTOR) if (pieces[b].has(p, i)) {
+    const Batch batch(p, walk, step);
+    Vector<T, VECTOR> values[BATCH];
+    load_all<RAGGED>(values, x, p.size, batch.at, batch.mine);
+    EACH(b, BATCH) if (batch.mine[b]) EACH(i, VECTOR) if (batch.has(p, b, i)) {
       const int c = i % OWN;
       const double value = Wide(values[b].at[i]) - pivots[c] - centres[c];
       count += c == 0, sums.values[c] += value, sums.squares[c] += value * value;
@@ -208,6 +210,7 @@ DEVICE Sums<OWN> team_sums(const Sizes& p, const Walk& walk, const T* x, const d
 KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T* y, void* partial, Wide* stats,
                                  double momentum, PARAMETER_LIST) {
   const Walk walk(p);
+  PARAMETERS.expect(walk.channel[0]);
   double pivots[OWN], centres[OWN] = {};
   Moments moments[OWN];
   EACH(c, OWN) pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]);

@@ -170,8 +170,9 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
 
   Totals totals = Totals::none();
   for (Index step = share.first; step < share.stop; step += BATCH * p.members) {
-    Vector<T, VECTOR> values[BATCH] = {};
-    Index positions[BATCH], taps_w[BATCH];
+    Vector<T, VECTOR> values[BATCH];
+    Index positions[BATCH], taps_w[BATCH], at[BATCH];
+    bool inside[BATCH];
     EACH(b, BATCH) {
       Index tap_d = step + b * p.members;
       const bool mine = tap_d < share.stop;
@@ -179,11 +180,11 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
       const Index line = (d.start + tap_d * p.d.dilation.value) * p.h.size + h.start + tap_h * p.h.dilation.value;
       const Index row = line * p.w.size + w.start, tap_w = slot * PIXELS - (plane + row) % PIXELS;
       positions[b] = row + tap_w * p.w.dilation.value;
-      const bool inside = mine && tap_d < d.taps && tap_h < h.taps && tap_w + PIXELS - 1 < w.taps + PIXELS - 1;
-      taps_w[b] = inside ? tap_w : w.taps;
-      const Index at = (plane + positions[b]) * p.inner + channel;
-      if (inside) values[b] = PIXELS > 1 ? load_clipped<VECTOR>(x, at, p.size) : load<VECTOR>(x + at);
+      inside[b] = mine & (tap_d < d.taps) & (tap_h < h.taps) & (tap_w + PIXELS - 1 < w.taps + PIXELS - 1);
+      taps_w[b] = inside[b] ? tap_w : w.taps;
+      at[b] = (plane + positions[b]) * p.inner + channel;
     }
+    load_all<(PIXELS > 1)>(values, x, p.size, at, inside);
     EACH(c, CHANNELS) {
       Item<Wide> item = Item<Wide>::none();
       EACH(b, BATCH) EACH(i, PIXELS) if (taps_w[b] + i < w.taps) {

@@ -34,6 +34,10 @@ DEVICE float larger(float a, float b) {
 #endif
 }
 
+DEVICE void prefetch(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" :: "l"(__cvta_generic_to_global(global)));
+}
+
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Start to copy a word of 4, 8 or 16 bytes to shared memory. Unless `valid`, write zeros and read nothing.

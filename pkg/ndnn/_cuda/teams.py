@@ -101,7 +101,7 @@ class Teams(NamedTuple):
         """One team for each strip of each job."""
         lanes = min(_power_of_two(width), most_lanes)
         busy = ceil_div(device.processors * _BUSY_THREADS, jobs * width)
-        usual = min(steps // _STEPS, _USUAL_TEAM // lanes)
+        usual = min(ceil_div(steps, _STEPS), _USUAL_TEAM // lanes)
         members = _power_of_two(min(max(usual, busy), steps, _LARGEST_TEAM // lanes))
         return cls(device, jobs, steps, width, most_lanes, lanes, members)
 

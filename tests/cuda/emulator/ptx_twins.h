@@ -14,6 +14,8 @@ inline unsigned short half_from_float(float value) { return reinterpreted<unsign
 inline bool beats(float later, float best) { return !(later <= best) && best == best; }
 inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf("") : a > b ? a : b; }
 
+inline void prefetch(const void* global) { *static_cast<const volatile char*>(global); }
+
 template <class Word>
 void start_copy(Word* shared, const Word* global, bool valid) {
   static_assert(sizeof(Word) == 4 || sizeof(Word) == 8 || sizeof(Word) == 16);
