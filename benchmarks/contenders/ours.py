@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ndnn
@@ -48,25 +50,30 @@ def _arguments(case: Case, d: Data) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (d.scale, d.bias), options
 
 
-def build_function(case: Case, d: Data) -> Call:
+def function(case: Case, d: Data) -> Callable[[Any], Any]:
     if case.op == "resnet18":
         raise NotImplementedError
     name = f"resnet_basic_{case.op}" if case.op.startswith("block") else case.op.removesuffix("_index")
-    function, x = getattr(ndnn, name), d.x
+    operator = getattr(ndnn, name)
     rest, options = _arguments(case, d)
     if case.op.endswith(("training", "index")):
-        return lambda: function(x, *rest, **options)[0]
-    return lambda: function(x, *rest, **options)
+        return lambda x: operator(x, *rest, **options)[0]
+    return lambda x: operator(x, *rest, **options)
+
+
+def layer(case: Case, d: Data) -> Callable[[Any], Any]:
+    layers: dict[str, Any] = {"fc": ndnn.FC, "conv": ndnn.Conv, "block": ndnn.ResNetBasicBlock}
+    if case.op == "resnet18":
+        return ndnn.models.ResNet(_state_dict(d))
+    if case.op in layers and case.group != "unprepared":
+        rest, options = _arguments(case, d)
+        return layers[case.op](*rest, **options)
+    raise NotImplementedError
+
+
+def build_function(case: Case, d: Data) -> Call:
+    return partial(function(case, d), d.x)
 
 
 def build_layer(case: Case, d: Data) -> Call:
-    layers: dict[str, Any] = {"fc": ndnn.FC, "conv": ndnn.Conv, "block": ndnn.ResNetBasicBlock}
-    if case.op == "resnet18":
-        layer = ndnn.models.ResNet(_state_dict(d))
-    elif case.op in layers and case.group != "unprepared":
-        rest, options = _arguments(case, d)
-        layer = layers[case.op](*rest, **options)
-    else:
-        raise NotImplementedError
-    x = d.x
-    return lambda: layer(x)
+    return partial(layer(case, d), d.x)

@@ -15,13 +15,13 @@ from ..graph import Node, nodes
 from . import Call
 
 
-def _forward(case: Case, d: Data, channels_last: bool) -> Any:
+def program(case: Case, d: Data, channels_last: bool, device: str = "cpu") -> Any:
     rank = len(case.shape) - 2
 
     def tensor(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
-        t = torch.from_numpy(value.copy(order="K"))
+        t = torch.from_numpy(value.copy(order="K")).to(device)
         return t.contiguous(memory_format=torch.channels_last) if channels_last and t.ndim == 4 else t
 
     def step(node: Node) -> Callable[..., Any]:
@@ -66,7 +66,7 @@ def _forward(case: Case, d: Data, channels_last: bool) -> Any:
 
 def build(case: Case, d: Data, channels_last: bool = False) -> Call:
     torch.set_grad_enabled(False)
-    forward = _forward(case, d, channels_last or case.channels_last)
+    forward = program(case, d, channels_last or case.channels_last)
     x = d.x
     if case.channels_last:
         return lambda: forward(torch.from_numpy(x).movedim(-1, 1)).movedim(1, -1).contiguous().numpy()
