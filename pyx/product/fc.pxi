@@ -8,6 +8,9 @@ cpdef enum Reading:  # how a task gets at the weights
     PACK_COLUMNS
     DOTS  # columns are contiguous
 
+cdef enum:
+    PACK_BAND = 8  # rows of weights read side by side: about as many streams as a core follows
+
 cdef struct FCPlan:
     Py_ssize_t rows, depth, columns, block_rows, block_columns, chunk, slab
     Py_ssize_t copy_stride  # of the rows of x copied to scratch, or 0 to read them in place
@@ -25,23 +28,34 @@ cdef struct FCJob:
     void* y
 
 
+cdef inline void pack_rows(const void* weight, Py_ssize_t stride, Py_ssize_t depth, Py_ssize_t columns, real* panels,
+                           Py_ssize_t panel_stride, bint half) noexcept nogil:
+    cdef Py_ssize_t band, row, at, whole = columns // PANEL * PANEL
+    cdef int i
+    for band from 0 <= band < depth by PACK_BAND:
+        for at from 0 <= at < whole by PANEL:
+            for row in range(band, min(band + PACK_BAND, depth)):
+                for i in range(PANEL_VECTORS):
+                    v_store(panels + <size_t>at // PANEL * panel_stride + row * PANEL + i * LANES,
+                            load(weight, row * stride + at + i * LANES, LANES, half))
+    if whole < columns:
+        move_in(Move(element(weight, whole, half), stride, 1, panels + whole // PANEL * panel_stride, PANEL, depth,
+                     columns - whole, 0), False, half)
+
+
 cdef void pack_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_t column, Py_ssize_t columns,
                      real* panels, Py_ssize_t panel_stride) noexcept nogil:
-    cdef bint half = job.plan.half, transposed = job.plan.reading == PACK_COLUMNS
-    cdef Py_ssize_t at, line, stride = job.weight_stride
-    cdef Py_ssize_t band = depth if transposed else 8  # few rows at a time stream best
-    cdef Move m = Move(NULL, stride, 1, NULL, PANEL, 0, 0, band * stride)
-    if transposed:
-        m.ahead = PANEL * stride
-    line = 0
-    while line < depth:
-        m.lines = min(band, depth - line)
+    cdef bint half = job.plan.half
+    cdef Py_ssize_t at, length, stride = job.weight_stride
+    if job.plan.reading == PACK_COLUMNS:
         for at from 0 <= at < columns by PANEL:
-            m.source = element(job.weight, (column + at) * stride + k if transposed
-                               else (k + line) * stride + column + at, half)
-            m.target, m.length = panels + at // PANEL * panel_stride + line * PANEL, min(columns - at, <Py_ssize_t>PANEL)
-            move_in(m, transposed, half)
-        line += band
+            length = min(columns - at, <Py_ssize_t>PANEL)
+            move_in(Move(element(job.weight, (column + at) * stride + k, half), stride, 1,
+                         panels + at // PANEL * panel_stride, PANEL, depth, length, 0), True, half)
+    elif is_half(half):
+        pack_rows(element(job.weight, k * stride + column, True), stride, depth, columns, panels, panel_stride, True)
+    else:
+        pack_rows(element(job.weight, k * stride + column, False), stride, depth, columns, panels, panel_stride, False)
 
 
 cdef void multiply_fc_chunk(const FCJob* job, Product p, Py_ssize_t k, Py_ssize_t column, Py_ssize_t columns,
@@ -59,12 +73,12 @@ cdef void multiply_fc_chunk(const FCJob* job, Product p, Py_ssize_t k, Py_ssize_
         whole = columns // LANES * LANES
         p.b = <const real*>job.weight + k * job.weight_stride + column
         p.b_step, p.panel_stride, p.vectors = job.weight_stride, PANEL, whole // LANES
-        multiply_chunk(&p, depth, add, p.b)
+        multiply_chunk(&p, depth, add, NULL)
     if whole < columns:
         p.b, p.b_step, p.panel_stride = panels, PANEL, (depth + 1) * PANEL  # the spare row spreads cache sets
         p.c, p.vectors = p.c + whole, ceil_div(columns - whole, LANES)
         pack_chunk(job, k, depth, column + whole, columns - whole, panels, p.panel_stride)
-        multiply_chunk(&p, depth, add, panels)
+        multiply_chunk(&p, depth, add, NULL)
 
 
 cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:

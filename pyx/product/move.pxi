@@ -42,7 +42,6 @@ cdef vec gather(const void* source, Py_ssize_t at, Py_ssize_t step, Py_ssize_t c
 cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction direction, bint half) noexcept nogil:
     if direction != INWARD:
         return v_load(<const real*>m.source + at)
-    prefetch(element(m.source, at + m.ahead, half))
     if likely(m.step == 1 and (count == LANES or not half)):
         return load(m.source, at, count, half)
     return gather(m.source, at, m.step, count, half)

@@ -66,9 +66,10 @@ cdef struct Tile:
     bint add
     const char* ahead  # part of the B that is needed next, to fetch meanwhile
     Py_ssize_t ahead_step
+    Py_ssize_t row_jump, b_jump, c_jump, ahead_jump  # to the next tile
 
 
-cdef inline void multiply_tile(const Product* p, Tile* tile, int rows, int vectors) noexcept nogil:
+cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef vec[WIDEST] weights
     cdef vec value
@@ -102,7 +103,6 @@ cdef inline void multiply_tile(const Product* p, Tile* tile, int rows, int vecto
         if left == 0:
             break
     store_sums(sums, rows, vectors, tile.c, p.c_stride, tile.add)
-    tile.row_at, tile.c, tile.ahead = tile.row_at + rows, tile.c + rows * p.c_stride, ahead
 
 
 cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
@@ -110,6 +110,10 @@ cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int row
         if p.fetch:
             fetch_some(p.fetch)
         multiply_tile(p, tile, rows, vectors)
+        tile.row_at += tile.row_jump
+        tile.b += tile.b_jump
+        tile.c += tile.c_jump
+        tile.ahead += tile.ahead_jump
         count -= 1
 
 
@@ -141,25 +145,47 @@ cdef void multiply_any_tiles(const Product* p, Tile* tile, int count, int rows, 
         multiply_rows(p, tile, count, 1, vectors)
 
 
+cdef inline void multiply_down(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
+    if count:
+        tile.row_jump, tile.b_jump, tile.c_jump = rows, 0, rows * p.c_stride
+        tile.ahead_jump = tile.ahead_step * tile.depth
+        multiply_any_tiles(p, tile, count, rows, vectors)
+
+
+cdef inline Py_ssize_t multiply_across(const Product* p, Tile* tile, int vectors) noexcept nogil:
+    """Take few rows through as many whole tiles as there are, and tell how many vectors that was."""
+    tile.row_jump, tile.b_jump, tile.c_jump = 0, vectors // PANEL_VECTORS * p.panel_stride, vectors * LANES
+    tile.ahead_jump = tile.b_jump * sizeof(real) if tile.ahead_step else 0
+    tile.ahead += tile.ahead_jump
+    multiply_any_tiles(p, tile, <size_t>p.vectors // vectors, p.rows, vectors)
+    return <size_t>p.vectors // vectors * vectors
+
+
 cdef void multiply_chunk(const Product* p, Py_ssize_t depth, bint add, const real* next_b) noexcept nogil:
-    """Multiply over `depth` rows of B, few enough that a panel of them stays in cache and their sum is accurate."""
+    """Multiply over `depth` rows of B, few enough that a panel of them stays in cache and their sum is accurate.
+
+    Each panel is fetched while the one before is in use, and then `next_b`; or nothing is, if that is NULL.
+    """
     cdef int tiles = (<int>p.rows + TILE_ROWS - 1) // TILE_ROWS
     cdef int vectors, shorter = <int>p.rows // tiles, taller_tiles = <int>p.rows % tiles
     cdef Py_ssize_t done = 0
-    cdef Tile tile
-    tile.depth, tile.add, tile.b = depth, add, p.b
-    tile.ahead_step = min(<int>CACHE_LINE, (<int>(PANEL * sizeof(real)) + tiles - 1) // tiles)
+    cdef Tile tile = Tile(p.row_at, p.b, p.c, depth, add, <const char*>p.b, 0, 0, 0, 0, 0)
+    if next_b:
+        tile.ahead_step = min(<int>CACHE_LINE, (<int>(PANEL * sizeof(real)) + tiles - 1) // tiles)
+    if p.rows == 1:
+        done = multiply_across(p, &tile, WIDEST)
+    elif p.rows == 2:
+        done = multiply_across(p, &tile, WIDEST // 2)
+    elif tiles == 1 and not next_b:
+        done = multiply_across(p, &tile, PANEL_VECTORS)
     while done < p.vectors:
         vectors = min(p.vectors - done, <Py_ssize_t>PANEL_VECTORS)
-        if p.rows <= 2 and p.vectors - done >= WIDEST // p.rows:
-            vectors = WIDEST // p.rows
-        tile.row_at, tile.c = p.row_at, p.c + done * LANES
+        tile.row_at, tile.b, tile.c = p.row_at, p.b + <size_t>done // PANEL_VECTORS * p.panel_stride, p.c + done * LANES
         done += vectors
-        tile.ahead = <const char*>(p.b + done // PANEL_VECTORS * p.panel_stride if done < p.vectors else next_b)
-        if taller_tiles:
-            multiply_any_tiles(p, &tile, taller_tiles, shorter + 1, vectors)
-        multiply_any_tiles(p, &tile, tiles - taller_tiles, shorter, vectors)
-        tile.b = p.b + done // PANEL_VECTORS * p.panel_stride
+        if next_b:
+            tile.ahead = <const char*>(tile.b + p.panel_stride if done < p.vectors else next_b)
+        multiply_down(p, &tile, taller_tiles, shorter + 1, vectors)
+        multiply_down(p, &tile, tiles - taller_tiles, shorter, vectors)
 
 
 cdef void multiply(Product* p, Py_ssize_t depth, Py_ssize_t chunk) noexcept nogil:
