@@ -1,4 +1,5 @@
 """The baseline code that every kernel variant shares: CPU detection, threads, scratch memory and plain arrays."""
+cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
 from cython.parallel cimport parallel, threadid
@@ -35,7 +36,6 @@ cnp.import_array()
 cdef enum:
     LINE = 64
     PAGE = 4096
-    ALIGNED_FROM = 16384  # bytes; a smaller result gains less from alignment than the view costs
     IDLE_ARENAS = 4
     STALLS_TOLERATED = 3
 
@@ -146,43 +146,4 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scra
 cdef TaskRunner runner = run_tasks
 task_runner = PyCapsule_New(<void*>runner, "ndnn._cpu._runtime.task_runner", NULL)
 
-
-def empty(tuple shape, cnp.dtype dtype):
-    """A new array. A large one starts on a cache line, so that vectors do not straddle two."""
-    cdef cnp.npy_intp[64] lengths
-    cdef int axis, rank = len(shape)
-    cdef double size = dtype.itemsize
-    for axis in range(rank):
-        lengths[axis] = shape[axis]
-        size *= lengths[axis]
-    if not ALIGNED_FROM <= size < 2.0**52:  # NumPy refuses the huge ones
-        return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
-    cdef cnp.ndarray block = allocate(<cnp.npy_intp>size + LINE)
-    result = cnp.PyArray_SimpleNewFromData(rank, lengths, dtype.type_num, aligned(block, LINE))
-    cnp.set_array_base(result, block)
-    return result
-
-
-def dense(cnp.ndarray array, cnp.dtype dtype):
-    if cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISCARRAY_RO(array):
-        return array
-    return array.astype(dtype, order="C")
-
-
-def matrix(cnp.ndarray array, cnp.dtype dtype):
-    cdef Py_ssize_t down = cnp.PyArray_STRIDE(array, 0), across = cnp.PyArray_STRIDE(array, 1)
-    usable = cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISBEHAVED_RO(array)
-    if usable and min(down, across) == dtype.itemsize and max(down, across) % dtype.itemsize == 0:
-        return array
-    return array.astype(dtype, order="F" if abs(down) < abs(across) else "C")
-
-
-def span(cnp.ndarray array):
-    cdef size_t low = <size_t>cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
-    cdef Py_ssize_t reach
-    cdef int axis
-    for axis in range(cnp.PyArray_NDIM(array)):
-        reach = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
-        low += min(reach, 0)
-        high += max(reach, 0)
-    return low, high
+include "runtime_arrays.pxi"

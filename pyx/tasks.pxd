@@ -5,7 +5,6 @@ from cpython.pycapsule cimport PyCapsule_Import
 cdef extern from "numpy/ndarraytypes.h":
     ctypedef struct PyArrayObject
     void* PyArray_DATA(PyArrayObject* array)
-    Py_ssize_t PyArray_ITEMSIZE(PyArrayObject* array)
     Py_ssize_t PyArray_STRIDE(PyArrayObject* array, int axis)
 
 

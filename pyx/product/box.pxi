@@ -125,7 +125,6 @@ cdef void stage_row(const ConvJob* job, const Box* box, const void* row, real* t
     cdef Py_ssize_t pixel = staged_pixel(plan)
     cdef Py_ssize_t segment, low, high, origin = box.first[WIDTH] * axis.stride - axis.before
     cdef Move m
-    m.ahead = plan.axes[HEIGHT].step * axis.size * x_pixel
     if plan.x_channels_last:
         m.source_stride, m.step = axis.step * x_pixel, 1
     else:
@@ -194,7 +193,7 @@ cdef void emit(const ConvJob* job, const Box* box, const real* sums, Py_ssize_t 
     cdef Epilogue e = prepare_epilogue(scratch, job.scale, job.bias, first, channels, plan.relu)
     if width == axes[WIDTH].out and width == box.padded[WIDTH]:  # the rows are one run
         rows, width = 1, rows * width
-    cdef Move m = Move(NULL, pixel, 1, NULL, y_channels, width, channels, 0)
+    cdef Move m = Move(NULL, pixel, 1, NULL, y_channels, width, channels)
     if planar:
         m.source_stride = box.pixels + WIDEST * LANES
     if not last:

@@ -40,7 +40,7 @@ cdef inline void pack_rows(const void* weight, Py_ssize_t stride, Py_ssize_t dep
                             load(weight, row * stride + at + i * LANES, LANES, half))
     if whole < columns:
         move_in(Move(element(weight, whole, half), stride, 1, panels + whole // PANEL * panel_stride, PANEL, depth,
-                     columns - whole, 0), False, half)
+                     columns - whole), False, half)
 
 
 cdef void pack_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_t column, Py_ssize_t columns,
@@ -51,7 +51,7 @@ cdef void pack_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_
         for at from 0 <= at < columns by PANEL:
             length = min(columns - at, <Py_ssize_t>PANEL)
             move_in(Move(element(job.weight, (column + at) * stride + k, half), stride, 1,
-                         panels + at // PANEL * panel_stride, PANEL, depth, length, 0), True, half)
+                         panels + at // PANEL * panel_stride, PANEL, depth, length), True, half)
     elif is_half(half):
         pack_rows(element(job.weight, k * stride + column, True), stride, depth, columns, panels, panel_stride, True)
     else:
@@ -102,7 +102,7 @@ cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcep
         p.a = <const real*>element(job.x, row * plan.depth + start, plan.half)
         if plan.copy_stride:
             if worker.memo != row or slab < plan.depth:
-                move_in(Move(p.a, plan.depth, 1, worker.scratch + plan.copy, a_stride, rows, slab, plan.depth),
+                move_in(Move(p.a, plan.depth, 1, worker.scratch + plan.copy, a_stride, rows, slab),
                         False, plan.half)
             worker.memo, p.a = row, <const real*>(worker.scratch + plan.copy)
         run.start = 0
@@ -122,7 +122,7 @@ cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcep
     cdef Epilogue e = prepare_epilogue(<real*>(worker.scratch + plan.epilogue), NULL, job.bias, column, columns,
                                        plan.relu)
     move_out(Move(sums, c_stride, 1, element(job.y, row * plan.columns + column, plan.half), plan.columns, rows,
-                  columns, 0), &e, False, True, plan.half)
+                  columns), &e, False, True, plan.half)
 
 
 cdef class FC:

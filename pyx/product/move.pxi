@@ -7,7 +7,6 @@ cdef struct Move:
     Py_ssize_t source_stride, step  # from line to line, and along one
     void* target
     Py_ssize_t target_stride, lines, length  # lines and length are the target's
-    Py_ssize_t ahead  # how many elements on, in the user's array, a later move will be
 
 cdef struct Epilogue:
     const real* scale  # by channel, in whole vectors

@@ -30,7 +30,7 @@ cdef inline Py_ssize_t tap_count(const Filters* f) noexcept nogil:
 cdef void transpose_filters(const Filters* f, const void* weight, Py_ssize_t first, Py_ssize_t outputs, Py_ssize_t at,
                             Py_ssize_t count, real* lines) noexcept nogil:
     cdef Py_ssize_t size = f.channels * tap_count(f)
-    move_in(Move(element(weight, first * size + at, f.half), size, 1, lines, PANEL, count, outputs, count), True, f.half)
+    move_in(Move(element(weight, first * size + at, f.half), size, 1, lines, PANEL, count, outputs), True, f.half)
 
 
 cdef void pack_panel(const Filters* f, const void* weight, Py_ssize_t first, Py_ssize_t outputs,

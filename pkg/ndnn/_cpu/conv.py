@@ -15,9 +15,11 @@ from . import conv_choice
 from .conv_scheme import Scheme, Staging
 from .conv_weights import Packer, filter_sizes
 from .fc import CHUNK
-from .scratch import even_part, lay_out, odd_lines, round_up
+from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
 
 _THREADED_CYCLES = 20_000
+_FETCHED_FROM = 8 * 1024 * 1024
+_CLASHING_STRIDE = 16384
 
 
 def _pitches(extents: Sequence[int]) -> list[int]:
@@ -91,6 +93,20 @@ def _scratch(
     )
 
 
+def _fetching_tiles(kernels: Any, problem: ConvProblem, scheme: Scheme, chunks: int) -> int:
+    """The tiles in a task, if fetching x and y ahead pays: they come from memory, and the product takes long enough."""
+    itemsize, axes = problem.dtype.itemsize, problem.axes
+    x_plane, y_plane = itemsize * math.prod(a.size for a in axes), itemsize * math.prod(a.out for a in axes)
+    is_large = problem.batch * (problem.in_channels * x_plane + problem.out_channels * y_plane) > _FETCHED_FROM
+    # Planes a large power of two apart would evict each other before they were used.
+    clash = (not problem.x_channels_last and x_plane % _CLASHING_STRIDE == 0) or (
+        not problem.y_channels_last and y_plane % _CLASHING_STRIDE == 0
+    )
+    if scheme.method != kernels.Method.WINOGRAD or not is_large or clash:
+        return 0
+    return ceil_div(scheme.box_sizes()[2], kernels.tile_rows) * ceil_div(scheme.block, kernels.panel) * chunks
+
+
 def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Any:
     method, itemsize, channels = kernels.Method, WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
     stagings = [axis.staging(units) for axis, units in zip(scheme.axes, scheme.units, strict=True)]
@@ -125,15 +141,7 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     plan |= {"axes": _box_axes(scheme, stagings, pitches, operand_pitches), "filters": filter_sizes(problem)}
     plan |= {"chunk": chunk, "plane_stride": plane_stride, "point_stride": point_stride, "threaded": threaded}
     plan["panel_depth"] = scheme.slots * channels
-    import os
-
-    plan["tiles"] = (
-        int(os.environ.get("F", 1))
-        * (scheme.method < 2)
-        * -(-scheme.box_sizes()[2] // 6)
-        * -(-scheme.block // kernels.panel)
-        * sum(-(-len(p) * channels // chunk) for p in by_point)
-    )
+    plan["tiles"] = _fetching_tiles(kernels, problem, scheme, sum(ceil_div(len(p) * channels, chunk) for p in by_point))
     return kernels.Conv(plan, *(np.array(table, np.intp) for table in tables))
 
 

@@ -11,8 +11,9 @@ from . import _runtime
 from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
 
 CHUNK = 256  # terms summed in one register: more would lose precision, and push a panel out of the nearest cache
-_SLAB_CHUNKS = 32
-_COPY_BYTES = 256 * 1024  # of x in a task, so that it stays in a core's own cache
+_SLAB, _MOST_SLAB_CHUNKS = 4096, 256
+_COPY_BYTES = 192 * 1024  # of x in a task, so that it stays in a core's own cache
+_SHARED_CACHE = 16 * 1024 * 1024
 _TASKS = 16
 _THREADED_CYCLES = 12_000
 
@@ -33,7 +34,7 @@ def choose_reading(kernels: Any, problem: FCProblem, transposed: bool) -> Any:
         # Packing a vector costs about as much as 8 FMAs, and so does each dot's sum across lanes.
         few_rows = problem.rows * (8 / ceil_div(problem.depth, kernels.lanes) + 0.15) < 8
         return reading.DOTS if few_rows or _prefers_dots(kernels, problem) else reading.PACK_COLUMNS
-    in_place = problem.dtype != FLOAT16 and problem.rows <= 2 * kernels.tile_rows
+    in_place = problem.dtype != FLOAT16 and problem.rows <= kernels.tile_rows
     return reading.IN_PLACE if in_place else reading.PACK_ROWS
 
 
@@ -49,25 +50,27 @@ def _blocks(kernels: Any, problem: FCProblem, reading: Any) -> _Blocks:
     dtype, rows, depth, columns, *_ = problem
     itemsize, lanes, readings = WIDE[dtype].itemsize, kernels.lanes, kernels.Reading
     threaded = (rows + 4) * depth * ceil_div(columns, lanes) // 2 + 2 * rows * columns // lanes > _THREADED_CYCLES
-    chunk, most_rows, most_columns, unit = CHUNK, _COPY_BYTES // (depth * itemsize), 128, kernels.panel
+    chunk, most_rows, most_columns, unit = CHUNK, 384, 64, kernels.panel
+    weights_are_far = depth * columns * itemsize > _SHARED_CACHE
     if reading == readings.DOTS:
         chunk, most_rows, most_columns, unit = CHUNK * lanes // 2, 48, 192, 3 * lanes
+    elif reading == readings.PACKED:
+        most_rows = min(max(_COPY_BYTES // (depth * itemsize), 96 if weights_are_far else 48), 192)
+        most_columns = 64 if rows > kernels.tile_rows else 256
     elif reading == readings.IN_PLACE:
         # Memory streams best in long pieces of a few rows.
-        most_rows, most_columns, unit = rows, 1024, kernels.widest * lanes
-        chunk = max(8, min(CHUNK, 2048 // columns))
-    elif reading == readings.PACKED:
-        most_rows = min(max(most_rows, 96), 192)
-    else:
-        most_rows = 192 if depth * columns * itemsize < _COPY_BYTES else 384
-        if reading == readings.PACK_ROWS:
-            chunk, most_columns = (CHUNK, 128) if rows > 96 else (64, 256) if rows > 24 else (16, 512)
+        most_columns, unit = 1024 if rows <= 2 else 512, kernels.widest * lanes
+        chunk = max(6 if rows == 1 else 8, min(CHUNK, 4096 // columns))
+    elif rows > 96:
+        most_rows, most_columns = 192 if depth * columns * itemsize < _COPY_BYTES else 384, 256
+    elif reading == readings.PACK_ROWS and (rows <= 24 or weights_are_far):
+        chunk, most_columns = 64, 512
     block_rows = min(even_part(rows, most_rows, 12), rows)
     across = ceil_div(columns, most_columns)
-    if threaded:
-        # Narrow blocks cost little with packed weights, and much when rows are streamed.
-        streamed = reading in (readings.IN_PLACE, readings.PACK_ROWS)
-        across = max(across, ceil_div(2 if streamed else _TASKS, ceil_div(rows, block_rows)))
+    if threaded and reading in (readings.IN_PLACE, readings.PACK_ROWS):
+        across = round_up(across, 2) if block_rows == rows else across  # narrow blocks would stream badly
+    elif threaded:
+        across = max(across, ceil_div(_TASKS, ceil_div(rows, block_rows)))
     chunk = even_part(depth, chunk, lanes if reading == readings.DOTS else 1)
     copies_x = dtype == FLOAT16 or (reading != readings.DOTS and rows > kernels.tile_rows and columns > 128)
     return _Blocks(block_rows, round_up(ceil_div(columns, across), unit), chunk, copies_x, threaded)
@@ -77,7 +80,7 @@ def _kernel(kernels: Any, problem: FCProblem, reading: Any) -> Any:
     dtype, rows, depth, columns, relu, _ = problem
     itemsize, readings = WIDE[dtype].itemsize, kernels.Reading
     block_rows, block_columns, chunk, copies, threaded = _blocks(kernels, problem, reading)
-    slab = min(depth, chunk * max(1, min(_SLAB_CHUNKS if chunk > 32 else 256, 4096 // chunk)))
+    slab = min(depth, chunk * max(1, min(_MOST_SLAB_CHUNKS, _SLAB // chunk)))
     copy_stride = odd_lines(slab, itemsize) if copies else 0
     packs = reading not in (readings.PACKED, readings.DOTS)
     scratch = lay_out(
