@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
 SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
-.PHONY: build test test-cuda test-peers test-slow lint bench bench-toy demo
+.PHONY: build test test-cuda test-peers test-slow lint bench bench-toy bench-gpu demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -55,6 +55,10 @@ $(VENV)/peers: $(VENV)/extra-bench
 # For example: make bench ARGS="conv pool --seed 1 --check"
 bench: $(VENV)/built $(VENV)/peers
 	$(BIN)/python -m benchmarks --output build/bench/cpu $(ARGS)
+
+# With the environment's own Python, which must have CuPy, a CUDA build of PyTorch, Cython, pytest and hypothesis.
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 bench-toy: $(VENV)/built
 	$(BIN)/python -m benchmarks --toy

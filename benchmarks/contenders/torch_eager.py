@@ -14,6 +14,8 @@ from ..data import Data
 from ..graph import Node, nodes
 from . import Call
 
+LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def program(case: Case, d: Data, channels_last: bool, device: str = "cpu") -> Any:
     rank = len(case.shape) - 2
@@ -22,7 +24,7 @@ def program(case: Case, d: Data, channels_last: bool, device: str = "cpu") -> An
         if not isinstance(value, np.ndarray):
             return value
         t = torch.from_numpy(value.copy(order="K")).to(device)
-        return t.contiguous(memory_format=torch.channels_last) if channels_last and t.ndim == 4 else t
+        return t.contiguous(memory_format=LAST_FORMATS[t.ndim]) if channels_last and t.ndim in LAST_FORMATS else t
 
     def step(node: Node) -> Callable[..., Any]:
         a = {key: tensor(value) for key, value in node.attrs.items()}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import backends
+import ndnn
 import reference
 from accuracy import FLOATS, assert_close, assert_matches
 from planning import planned_for
@@ -170,6 +171,57 @@ def test_rounding_does_not_pile_up_along_a_deep_product(gpu):
     x, weight = np.full((1, 128, 8192), 0.1, F32), np.full((16, 8192, 1), 0.1, F32)
     with mock.patch("ndnn._cuda.conv_gemm._SPLITS", [1]):
         check(gpu, "conv_gemm", "conv", x, weight, data_format="NLC")
+
+
+WINOGRAD = "winograd_input winograd_weight conv_gemm winograd_output"
+
+
+@pytest.fixture
+def always_winograd(gpu):
+    with mock.patch("ndnn._cuda.winograd.pays", return_value=True):
+        yield
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("NHWC", (2, 9, 7, 12), (37, 12, 3, 3), {"padding": ((2, 0), (1, 3))}),
+        ("NCHW", (3, 11, 6, 12), (13, 11, 3, 3), {"padding": 1}),
+        ("NCHW", (1, 1024, 8, 7), (16, 1024, 3, 3), {}),
+    ],
+)
+def test_winograd(gpu, always_winograd, case):
+    check_conv(gpu, WINOGRAD, F32, *case)
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("outlier", [np.nan, np.inf, 1e20, -1e5])
+def test_winograd_keeps_an_outlier_in_its_windows(gpu, always_winograd, data_format, outlier):
+    """Sample 6i + j has it at (i, j) of the middle tile's patch. Half of the filters only shift."""
+    clean, weight = normal(F32, 36, 8, 10, 10), normal(F32, 16, 8, 3, 3)
+    weight[8:] *= np.arange(9).reshape(3, 3) == 8
+    x, marks = clean.copy(), np.zeros_like(clean)
+    for sample, (i, j) in enumerate(np.ndindex(6, 6)):
+        x[sample, 3, 3 + i, 3 + j], marks[sample, 3, 3 + i, 3 + j] = outlier, 1
+    order = ["NCHW".index(axis) for axis in data_format]
+    x, marks, options = x.transpose(order), marks.transpose(order), {"padding": 1, "data_format": data_format}
+    with planned_for(SMALL_GPU), np.errstate(invalid="ignore"):
+        y, expected = gpu.conv(x, weight, **options), reference.conv(x, weight, **options)
+    untouched = reference.conv(marks, np.ones_like(weight), **options) == 0
+    assert_close(y, expected)
+    assert_close(y[untouched], expected[untouched])
+
+
+def test_winograd_trusts_ordinary_data(gpu, always_winograd):
+    """With the plain weight lost, any tile that is summed again would show it."""
+    x, weight = np.maximum(normal(F32, 2, 16, 30, 30), 0), normal(F32, 16, 16, 3, 3)
+    x[1] = 0
+    with planned_for(SMALL_GPU):
+        layer = ndnn.Conv(weight, padding=1)
+        first = gpu.call(layer, x)
+        layer._weights.on(ndnn._arrays.take_input(gpu.put(x))[0], x.dtype).weight.fill(np.nan)
+        assert_close(gpu.call(layer, x), first, bound=0)
+    assert_close(first, reference.conv(x, weight, padding=1))
 
 
 def test_wide_indices(gpu):

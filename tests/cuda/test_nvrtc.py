@@ -1,7 +1,9 @@
 """The kernels that everyday calls choose on a large GPU compile with NVRTC, which needs no GPU."""
 
 import functools
+import importlib
 import re
+import sys
 from unittest import mock
 
 import numpy as np
@@ -51,12 +53,17 @@ def direct(new):
 def gemm(new):
     from ndnn._cuda import conv_gemm
 
-    ndnn.conv(new(1, 7, 7, 512), new(512, 512, 3, 3), padding=1, **LAST)
+    ndnn.conv(new(1, 7, 7, 512), new(512, 512, 3, 3), stride=2, **LAST)
     dtype = new(1).dtype
     for index, tile in enumerate(conv_gemm.TILES[dtype]):
         with mock.patch.dict(conv_gemm.TILES, {dtype: [tile]}):
-            ndnn.conv(new(64 + index, 28, 28, 128), new(128, 128, 3, 3), padding=1, **LAST)
+            ndnn.conv(new(64 + index, 28, 28, 128), new(128, 128, 3, 5), padding=1, **LAST)
             ndnn.conv(new(8 + index, 128, 8, 28, 28), new(128, 128, 3, 3, 3), padding=1)
+
+
+def winograd(new):
+    ndnn.conv(new(64, 28, 28, 256), new(256, 256, 3, 3), padding=1, **LAST)
+    ndnn.conv(new(64, 256, 28, 28), new(256, 256, 3, 3), padding=1)
 
 
 def huge(new):
@@ -75,6 +82,7 @@ FAMILIES = {
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},
+    winograd: {"winograd_weight", "winograd_input", "conv_gemm", "winograd_output"},
     huge: {"standardize", "pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
 }
 
@@ -101,8 +109,10 @@ def compiled(kernel, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [(family, dtype) for family in FAMILIES for dtype in ([np.float32] if family is winograd else FLOATS)],
+)
 def test_kernels_compile(family, dtype, architecture):
     kernels = kernels_of(family, dtype)
     assert {kernel.name for kernel in kernels} >= FAMILIES[family]
@@ -126,3 +136,11 @@ def test_float32_maxima_never_flush_denormals():
 def test_only_float16_runs_on_tensor_cores(dtype, architecture):
     products = [kernel for kernel in kernels_of(gemm, dtype) if kernel.name == "conv_gemm"]
     assert {"mma.sync" in compiled(kernel, architecture)[0] for kernel in products} == {dtype is np.float16}
+
+
+def test_cupy_has_what_the_emulator_stands_in_for():
+    real = {name: importlib.import_module(name) for name in ("cupy", "cupy.cuda", "cupy.cuda.runtime")}
+    with emulated():
+        names = [(module, name) for module in real for name in vars(sys.modules[module]) if name[0] != "_"]
+    # Loading `cublas` takes a library that compiling does not.
+    assert [pair for pair in names if pair[1] != "cublas" and not hasattr(real[pair[0]], pair[1])] == []

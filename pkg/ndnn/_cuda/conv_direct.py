@@ -10,7 +10,7 @@ from .conv_geometry import Geometry
 from .device import Device
 from .epilogue import EPILOGUE
 from .launch import Divisor, Launch, ceil_div, vector_for
-from .repack import Loop, Repack
+from .repack import Loop, repacked
 
 _THREADS = 128
 _LONGEST_SUM = 512  # float32 terms added one after another
@@ -93,7 +93,7 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
     grid = {"vectors": Divisor(out_channels // channels), "strips": Divisor(ceil_div(height.out, rows))}
     # Vectors of channels need the weight as (terms, out_channels).
     filters, terms_of_one = Loop(out_channels, terms, 1), Loop(terms, 1, out_channels // channels)
-    repack = Repack(device, dtype, channels, Loop(), Loop(), filters, terms_of_one)
+    repack = repacked("direct", device, dtype, channels, Loop(), Loop(), filters, terms_of_one)
     launch = Launch(
         device,
         "conv_direct",
@@ -123,7 +123,7 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
     )
 
     def conv(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
-        weight = repack.weight(weights, "direct") if channels > 1 else weights.weight
+        weight = repack.of_weight(weights) if channels > 1 else weights.weight
         launch(x, weight, weights.scale, weights.bias, residual, y)
 
     return conv

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvKernel, DType, Weights
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvKernel, Weights
 from .conv_gemm_source import CONV_GEMM
 from .conv_geometry import Geometry, Strides
 from .device import Device
 from .epilogue import plan_finish
-from .launch import Divisor, Launch, ceil_div, vector_for, widest_vector
-from .repack import Loop, Repack
+from .launch import NARROW_REACH, Divisor, Launch, ceil_div, vector_for, widest_vector
+from .repack import Form, Loop, repacked
 
 _THREADS = 128
 _SLAB_CHUNKS = 4
 _SLAB_ROW_BYTES = 64
 _SHARED_BYTES = 48 * 1024  # what a kernel may have without asking
-_CHAIN_SLABS = 32  # 512 float32 terms, which keep the bound even when every rounding goes the same way
+_CHAIN_SLABS = 16  # 256 float32 terms, which keep the bound even when every rounding goes the same way
 _MOST_SLABS = 1024  # in one split; tensor cores round towards zero, and 32,768 terms keep the float16 bound
 
 
@@ -40,27 +40,46 @@ _CYCLES_PER_ROW = 0.7  # to copy its part of a slab
 _OVERHEAD_SLABS = 6  # filling the ring, and the epilogue
 _LONE_BLOCK = 1.6  # a block with no neighbour to hide its waits is this much slower
 _LAUNCH_CYCLES = 5000
-_BYTES_PER_CYCLE = 20
+_BYTES_PER_CYCLE = 15
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
-def choose(device: Device, dtype: DType, groups: int, rows: int, columns: int, slabs: int) -> tuple[Tile, int]:
-    """The tile, and the slabs in each split."""
+class Choice(NamedTuple):
+    cycles: float
+    tile: Tile
+    split_slabs: int
 
-    def cycles(choice: tuple[Tile, int]) -> float:
-        tile, split_slabs = choice
+
+def memory_cycles(device: Device, moved_bytes: int) -> float:
+    """Of a further launch that does little else."""
+    return _LAUNCH_CYCLES + moved_bytes / (device.processors * _BYTES_PER_CYCLE)
+
+
+def _slabs(geometry: Geometry) -> int:
+    return ceil_div(geometry.taps * ceil_div(geometry.inputs, widest_vector(geometry.problem.dtype)), _SLAB_CHUNKS)
+
+
+def choose(device: Device, geometry: Geometry) -> Choice:
+    dtype, groups, slabs = geometry.problem.dtype, geometry.problem.groups, _slabs(geometry)
+    rows = geometry.problem.batch * geometry.y_pixels
+
+    def estimate(tile: Tile, split_slabs: int) -> Choice:
         splits = ceil_div(slabs, split_slabs)
-        blocks = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * splits
+        blocks = groups * ceil_div(rows, tile.rows) * ceil_div(geometry.outputs, tile.columns) * splits
         slab = tile.rows * tile.columns / _SUMS_PER_CYCLE[dtype] + (tile.rows + tile.columns) * _CYCLES_PER_ROW
-        product = max(ceil_div(blocks, device.processors), _LONE_BLOCK) * (split_slabs + _OVERHEAD_SLABS) * slab
-        partial_bytes = 2 * splits * groups * rows * columns * WIDE[dtype].itemsize
-        return product + (splits > 1) * (_LAUNCH_CYCLES + partial_bytes / (device.processors * _BYTES_PER_CYCLE))
+        cycles = max(ceil_div(blocks, device.processors), _LONE_BLOCK) * (split_slabs + _OVERHEAD_SLABS) * slab
+        if splits > 1:
+            cycles += memory_cycles(device, 2 * splits * geometry.y_size * WIDE[dtype].itemsize)
+        return Choice(cycles, tile, split_slabs)
 
+    tiles = TILES[dtype]
+    if dtype == FLOAT32 and geometry.reach(geometry.x, weights=0) >= NARROW_REACH:
+        tiles = _SQUARE, _THIN  # the others have no registers left for 64-bit indices
     least = ceil_div(slabs, _MOST_SLABS)
-    return min(((tile, ceil_div(slabs, least * splits)) for tile in TILES[dtype] for splits in _SPLITS), key=cycles)
+    return min(estimate(tile, ceil_div(slabs, least * splits)) for tile in tiles for splits in _SPLITS)
 
 
-def _chunked_x(device: Device, geometry: Geometry) -> tuple[Repack, Strides]:
+def _chunked_x(device: Device, geometry: Geometry) -> tuple[Form, Strides]:
     """x as (batch, groups, chunks, pixels) whole chunks. The channel stride is that of a chunk."""
     problem, x, pixels = geometry.problem, geometry.x, geometry.x_pixels
     chunk = widest_vector(problem.dtype)
@@ -71,16 +90,15 @@ def _chunked_x(device: Device, geometry: Geometry) -> tuple[Repack, Strides]:
         Loop(geometry.inputs, x.channel, pixels),
         Loop(pixels, x.pixel, 1),
     )
-    return Repack(device, problem.dtype, chunk, *loops), Strides(*(loop.target * chunk for loop in loops))
+    return repacked("x", device, problem.dtype, chunk, *loops), Strides(*(loop.target * chunk for loop in loops))
 
 
 def plan(device: Device, geometry: Geometry) -> ConvKernel:
     problem, inputs, outputs, taps = geometry.problem, geometry.inputs, geometry.outputs, geometry.taps
     dtype, groups, chunk = problem.dtype, problem.groups, widest_vector(problem.dtype)
     rows, tap_chunks = problem.batch * geometry.y_pixels, ceil_div(inputs, chunk)
-    depth = taps * tap_chunks
-    slabs = ceil_div(depth, _SLAB_CHUNKS)
-    tile, split_slabs = choose(device, dtype, groups, rows, outputs, slabs)
+    depth, slabs = taps * tap_chunks, _slabs(geometry)
+    _, tile, split_slabs = choose(device, geometry)
     splits = ceil_div(slabs, split_slabs)
 
     # Asynchronous copies take at least four bytes, so scattered float16 channels are gathered by a launch of their own.
@@ -92,7 +110,8 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
     repack_weight = None
     if taps > 1 or inputs % chunk:
         filters = Loop(problem.out_channels, inputs * taps, depth)
-        repack_weight = Repack(device, dtype, chunk, Loop(), filters, Loop(inputs, taps, 1), Loop(taps, 1, tap_chunks))
+        loops = Loop(), filters, Loop(inputs, taps, 1), Loop(taps, 1, tap_chunks)
+        repack_weight = repacked("gemm", device, dtype, chunk, *loops)
 
     tiles_down, tiles_across = ceil_div(rows, tile.rows), ceil_div(outputs, tile.columns)
     product = Launch(
@@ -135,9 +154,9 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
     finish = plan_finish(device, dtype, outer, problem.out_channels, inner, splits, problem.relu)
 
     def conv(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
-        weight = repack_weight.weight(weights, "gemm") if repack_weight else weights.weight
+        weight = repack_weight.of_weight(weights) if repack_weight else weights.weight
         if repack_x:
-            x = repack_x(x)
+            x = repack_x.of(x)
         if splits == 1:
             product(x, weight, None, weights.scale, weights.bias, residual, y)
         else:

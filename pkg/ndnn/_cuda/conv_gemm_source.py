@@ -64,16 +64,14 @@ struct Copier {
 #if SCATTERED  // a chunk's channels are no aligned vector in x
       EACH(c, CHUNK) {
         const bool valid = inside & (part * CHUNK + c < p.inputs);
-        start_copy(reinterpret_cast<T*>(target) + c, x + (valid ? origin[i] + shift + c * p.x.channel : 0), valid);
+        start_copy(reinterpret_cast<T*>(target) + c, x, origin[i] + (shift + c * p.x.channel), valid);
       }
 #else
-      start_copy(target, reinterpret_cast<const Chunk*>(x + (inside ? origin[i] + shift : 0)), inside);
+      start_copy(target, x, origin[i] + shift, inside);
 #endif
     }
-    EACH(i, FILTERS) if (TILE_COLUMNS >= COPIED_ROWS || row < TILE_COLUMNS) {
-      const Chunk* source = reinterpret_cast<const Chunk*>(weight) + (filter[i] + (live ? chunk : 0));
-      start_copy(slab.at(row, (TILE_ROWS + i * COPIED_ROWS) / 8, column), source, live);
-    }
+    EACH(i, FILTERS) if (TILE_COLUMNS >= COPIED_ROWS || row < TILE_COLUMNS)
+      start_copy(slab.at(row, (TILE_ROWS + i * COPIED_ROWS) / 8, column), weight, (filter[i] + chunk) * CHUNK, live);
     commit_copies();
     chunk += SLAB_CHUNKS;
   }

@@ -45,7 +45,7 @@ struct Parameters {
   const void* mean, const void* var, const void* scale, const void* bias, long long widths, double epsilon
 #define PARAMETERS Parameters{{mean, var, scale, bias}, widths, epsilon}
 
-DEVICE double finite_or_zero(double value) { return value - value == 0 ? value : 0; }
+DEVICE double finite_or_zero(double value) { return fabs(value) <= 1.7976931348623157e308 ? value : 0; }
 
 // (x - shift) * scale + bias
 struct Map {

@@ -1,12 +1,11 @@
-"""Gathers channels into whole vectors: weights into the order that kernels read, and `x` where it must be."""
+"""Other forms of a convolution's operands: the weight in the order that a kernel reads, and `x` where it must be."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from .._backend import Array, DType, Weights
+from .._backend import Array, DType, Shape, Weights
 from .device import Device
 from .launch import Divisor, Launch, ceil_div
 
@@ -43,50 +42,52 @@ class Loop(NamedTuple):
     target: int = 0  # in vectors
 
 
-class Repack:
-    """A copy along four loops, of which `inner` runs across threads. The last vector of `channels` ends in zeros."""
+class Form(NamedTuple):
+    """A launch that takes (source, target), and the target that it needs."""
 
-    def __init__(
-        self, device: Device, dtype: DType, vector: int, outer: Loop, middle: Loop, channels: Loop, inner: Loop
-    ) -> None:
-        vectors = Loop(ceil_div(channels.length, vector), channels.source * vector, channels.target)
-        loops = {"outer": outer, "middle": middle, "vectors": vectors, "inner": inner}
-        count = math.prod(loop.length for loop in loops.values())
-        self._device, self._dtype, self._shape = device, dtype, (count, vector)
-        self._launch = Launch(
-            device,
-            "repack",
-            _REPACK,
-            dtype,
-            blocks=ceil_div(count, _THREADS),
-            threads=_THREADS,
-            reach=count * vector,
-            constants={"THREADS": _THREADS, "VECTOR": vector},
-            sizes={
-                "channels": channels.length,
-                "channel_stride": channels.source,
-                **{
-                    name: {"count": Divisor(length), "source": source, "target": target}
-                    for name, (length, source, target) in loops.items()
-                },
-            },
-        )
+    name: str
+    device: Device
+    launch: Launch
+    shape: Shape
+    dtype: DType
 
-    def __call__(self, source: Array) -> Array:
-        return self._into(self._device.empty, source)
+    def of(self, source: Array) -> Array:
+        target = self.device.empty(self.shape, self.dtype)
+        self.launch(source, target)
+        return target
 
-    def weight(self, weights: Weights, form: str) -> Array:
-        """The repacked weight, which a prepared layer keeps under the name `form`."""
+    def of_weight(self, weights: Weights) -> Array:
+        """A prepared layer keeps the result, for every stream."""
         if weights.packed is None:
-            return self(weights.weight)
-        return weights.packed.get((form, self._shape), self._lasting, weights.weight)
+            return self.of(weights.weight)
+        return weights.packed.get((self.name, self.shape), self._lasting, weights.weight)
 
     def _lasting(self, source: Array) -> Array:
-        target = self._into(self._device.lasting, source)
-        self._device.wait()
+        target = self.device.lasting(self.shape, self.dtype)
+        self.launch(source, target)
+        self.device.wait()
         return target
 
-    def _into(self, allocate: Callable[..., Array], source: Array) -> Array:
-        target = allocate(self._shape, self._dtype)
-        self._launch(source, target)
-        return target
+
+def repacked(name: str, device: Device, dtype: DType, vector: int, *nest: Loop) -> Form:
+    """A copy along four loops, from the outermost. The third gathers channels into vectors, padded with zeros."""
+    outer, middle, channels, inner = nest
+    vectors = Loop(ceil_div(channels.length, vector), channels.source * vector, channels.target)
+    loops = {"outer": outer, "middle": middle, "vectors": vectors, "inner": inner}
+    count = math.prod(loop.length for loop in loops.values())
+    sizes = {
+        key: {"count": Divisor(length), "source": source, "target": target}
+        for key, (length, source, target) in loops.items()
+    }
+    launch = Launch(
+        device,
+        "repack",
+        _REPACK,
+        dtype,
+        blocks=ceil_div(count, _THREADS),
+        threads=_THREADS,
+        reach=count * vector,
+        constants={"THREADS": _THREADS, "VECTOR": vector},
+        sizes={"channels": channels.length, "channel_stride": channels.source, **sizes},
+    )
+    return Form(name, device, launch, (count, vector), dtype)

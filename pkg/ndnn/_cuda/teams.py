@@ -111,13 +111,15 @@ class Teams(NamedTuple):
 
     def split_to_map(self) -> Teams:
         """Splits cost nothing where there is nothing to merge."""
-        return self._replace(splits=ceil_div(self.steps, self.members * _STEPS))
+        members = min(self.members, _USUAL_TEAM // self.lanes)
+        return self._replace(members=members, splits=ceil_div(self.steps, members * _STEPS))
 
     def split_to_reduce(self) -> Teams:
         if self.steps * self.lanes <= _STEPS_WORTH_A_LAUNCH:
             return self
         enough = ceil_div(self.device.processors * _BLOCKS_PER_PROCESSOR, self.number)
-        return self._replace(splits=min(self.split_to_map().splits, enough))
+        finest = self.split_to_map()
+        return finest._replace(splits=min(finest.splits, enough))
 
     def launch(
         self, name: str, source: str, dtype: DType, reach: int, constants: Mapping[str, int], sizes: Sizes

@@ -17,9 +17,9 @@ inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf
 inline void prefetch(const void* global) { *static_cast<const volatile char*>(global); }
 
 template <class Word>
-void start_copy(Word* shared, const Word* global, bool valid) {
+void start_copy(Word* shared, const T* array, Index at, bool valid) {
   static_assert(sizeof(Word) == 4 || sizeof(Word) == 8 || sizeof(Word) == 16);
-  queue_copy(shared, valid ? global : nullptr, sizeof(Word));
+  queue_copy(shared, valid ? array + at : nullptr, sizeof(Word));
 }
 
 inline void commit_copies() { close_copy_group(); }

@@ -1,0 +1,66 @@
+"""The timing step, `python -m benchmarks.gpu.report MATCH [SEED]`: a Markdown table of cases, then one of groups."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import traceback
+from collections import defaultdict
+
+import cupy
+import torch
+
+from .cases import COPY_SHARE, GOALS, HOST_TIME, SPEEDUP, WALL_CLOCK, gpu_cases
+from .measure import Bench, Times
+
+
+def _row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|")
+
+
+def _header(*names: str) -> None:
+    print()
+    _row(*names)
+    _row(*["---"] * len(names))
+
+
+def _figures(times: Times) -> dict[str, float]:
+    return {SPEEDUP: times.torch / times.ndnn, COPY_SHARE: times.copy / times.ndnn, HOST_TIME: times.host * 1e6}
+
+
+def _summarise(groups: dict[str, list[Times]]) -> None:
+    _header("Group", "Figure", "Cases", "Geometric mean", "Target", "Worst", "Limit", "Met")
+    for group, rows in groups.items():
+        goal = GOALS[group]
+        figures = [_figures(times)[goal.figure] for times in rows]
+        mean, worst = statistics.geometric_mean(figures), (max if goal.figure == HOST_TIME else min)(figures)
+        met = worst < goal.each if goal.figure == HOST_TIME else mean >= goal.geomean and worst >= goal.each
+        _row(group, goal.figure, len(rows), mean, goal.geomean or "", worst, goal.each or "", "yes" if met else "no")
+
+
+def main(match: str, seed: str | None = None) -> None:
+    bench, groups, failed = Bench(), defaultdict(list), []
+    _header("Group", "Case", "ndnn µs", "PyTorch µs", "With TF32 µs", "Ratio", "Of a copy", "Host µs", "Error / bound")
+    for group, case in gpu_cases(None if seed is None else int(seed)):
+        if match not in f"{group} {case.name}":
+            continue
+        try:
+            times = bench.measure(case, wall_clock=group in WALL_CLOCK)
+        except Exception:  # the other cases are still worth having
+            traceback.print_exc()
+            failed.append(case.name)
+            continue
+        groups[group].append(times)
+        microseconds = [f"{seconds * 1e6:.1f}" if seconds else "" for seconds in times[:3]]
+        _row(group, case.name, *microseconds, *_figures(times).values(), times.excess)
+        if not times.excess <= 1:
+            failed.append(case.name)
+    _summarise(groups)
+    versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    print(f"\n{torch.cuda.get_device_name()}; {versions}; a copy moves {bench.copy_bandwidth / 1e9:.0f} GB/s")
+    if failed:
+        sys.exit(f"raised an error, or broke the accuracy bound: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

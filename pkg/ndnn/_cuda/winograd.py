@@ -1,0 +1,102 @@
+"""Plans 3x3 float32 convolution with a quarter of the multiplications: two transforms about 36 matrix products."""
+
+from __future__ import annotations
+
+from .._backend import FLOAT32, Array, Axis, ConvKernel, Weights
+from . import conv_gemm, winograd_source
+from .conv_geometry import Geometry
+from .device import Device
+from .launch import Divisor, Launch, ceil_div, vector_for
+from .repack import Form
+
+_THREADS, _WARP, _SECTOR_CHANNELS = 128, 32, 8
+_TILE, _POINTS = 4, 36
+_MOST_INPUTS = 1024  # the transforms magnify the rounding errors of longer sums past the bound
+_MOST_SCRATCH_BYTES = 2**30
+
+
+def _tiles(geometry: Geometry) -> tuple[int, int, int]:
+    """Down an image, across it, and in all."""
+    down, across = (ceil_div(axis.out, _TILE) for axis in geometry.problem.axes[1:])
+    return down, across, geometry.problem.batch * down * across
+
+
+def _products(geometry: Geometry) -> Geometry:
+    """The matrix products, as a 1x1 convolution with a sample for each tile and a group for each point."""
+    problem = geometry.problem._replace(
+        batch=_tiles(geometry)[2],
+        in_channels=_POINTS * geometry.inputs,
+        out_channels=_POINTS * geometry.outputs,
+        groups=_POINTS,
+        axes=(Axis(),) * 3,
+        relu=False,
+    )
+    return Geometry(problem)
+
+
+def pays(device: Device, geometry: Geometry) -> bool:
+    problem, inputs, outputs = geometry.problem, geometry.inputs, geometry.outputs
+    depth, *plane = problem.axes
+    plain = depth == Axis() and all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in plane)
+    scratch = _tiles(geometry)[2] * _POINTS * (inputs + outputs) * FLOAT32.itemsize
+    if not plain or problem.dtype != FLOAT32 or problem.groups > 1:
+        return False
+    if inputs > _MOST_INPUTS or scratch > _MOST_SCRATCH_BYTES:
+        return False
+    # Each transform also moves the tiles themselves. Few tiles leave the products waiting for the larger weight.
+    transforms = 2 * conv_gemm.memory_cycles(device, scratch * (_POINTS + _TILE**2) // (2 * _POINTS))
+    weight = conv_gemm.memory_cycles(device, _POINTS * inputs * outputs * FLOAT32.itemsize)
+    cycles = conv_gemm.choose(device, _products(geometry)).cycles + transforms + weight * (1 if problem.prepared else 2)
+    return cycles < conv_gemm.choose(device, geometry).cycles
+
+
+def plan(device: Device, geometry: Geometry) -> ConvKernel:
+    problem, inputs, outputs = geometry.problem, geometry.inputs, geometry.outputs
+    down, across, tiles = _tiles(geometry)
+
+    def over_tiles(name: str, source: str, channels: int, channels_last: bool, **constants: int) -> Launch:
+        lanes = _WARP if channels_last else _SECTOR_CHANNELS
+        strips = ceil_div(channels, lanes)
+        grid = {"tiles": tiles, "tiles_h": Divisor(down), "tiles_w": Divisor(across), "strips": Divisor(strips)}
+        return Launch(
+            device,
+            name,
+            source,
+            FLOAT32,
+            blocks=ceil_div(ceil_div(tiles, _WARP // lanes) * strips * _WARP, _THREADS),
+            threads=_THREADS,
+            reach=geometry.reach(geometry.x, max(tiles * _POINTS * channels, inputs * outputs * geometry.taps)),
+            constants={"THREADS": _THREADS, "LANES": lanes, **constants},
+            sizes={**geometry.sizes(problem.axes, geometry.x), **grid},
+        )
+
+    weight_launch = Launch(
+        device,
+        "winograd_weight",
+        winograd_source.TRANSFORM_WEIGHT,
+        FLOAT32,
+        blocks=ceil_div(inputs * outputs, _THREADS),
+        threads=_THREADS,
+        reach=_POINTS * inputs * outputs,
+        constants={"THREADS": _THREADS},
+        sizes={"filters": inputs * outputs},
+    )
+    input_launch = over_tiles("winograd_input", winograd_source.TRANSFORM_INPUT, inputs, geometry.x_last)
+    weight_form = Form("winograd", device, weight_launch, (_POINTS * outputs, inputs), FLOAT32)
+    input_form = Form("x", device, input_launch, (tiles, _POINTS * inputs), FLOAT32)
+    multiply = conv_gemm.plan(device, _products(geometry))
+    finish = over_tiles(
+        "winograd_output",
+        winograd_source.TRANSFORM_OUTPUT,
+        outputs,
+        geometry.y_last,
+        Y_LAST=geometry.y_last,
+        Y_VECTOR=1 if geometry.y_last else vector_for(FLOAT32, problem.axes[2].out),
+    )
+
+    def conv(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        products = device.empty((tiles, _POINTS * outputs), FLOAT32)
+        multiply(input_form.of(x), Weights(weight_form.of_weight(weights), None, None, weights.packed), None, products)
+        finish(products, x, weights.weight, weights.scale, weights.bias, residual, y)
+
+    return conv
