@@ -1,4 +1,5 @@
 """The matrix product, and fc and convolution on it. ndnn/_cpu plans each call and lays out the scratch."""
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.math cimport INFINITY, sqrt
 from libc.string cimport memcpy
 
@@ -16,8 +17,8 @@ include "product/box.pxi"
 include "product/fetch.pxi"
 include "product/winograd.pxi"
 include "product/guard.pxi"
-include "product/planar.pxi"
 include "product/depthwise.pxi"
+include "product/planar.pxi"
 include "product/conv.pxi"
 
 lanes, panel, tile_rows, widest, between_size, state_bytes, most_fetched = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box), MOST_FETCHED

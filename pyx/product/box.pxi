@@ -35,6 +35,8 @@ cdef struct ConvPlan:
     Py_ssize_t chunk
     Py_ssize_t tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
     Py_ssize_t plane_stride  # from channel to channel, when staged for PLANAR
+    Py_ssize_t tap_groups  # for PLANAR by sliding tiles, or else 0
+    bint in_place  # whether x is already as it would be staged
     Py_ssize_t panel_depth, point_stride
     # Offsets into scratch, in bytes
     Py_ssize_t state, row_at, fetched, staged, sums, epilogue, spectrum, products, between, energy, suspects, panels
@@ -42,7 +44,7 @@ cdef struct ConvPlan:
 
 cdef struct ConvJob:
     const ConvPlan* plan
-    const Py_ssize_t* taps  # where a window's elements are staged: as Runs, or one by one for PLANAR
+    const Py_ssize_t* taps  # where a window's elements are staged: as Runs, or for PLANAR singly or as TapGroups
     const Py_ssize_t* axis_taps  # the same in pixels, along each axis in turn
     const Run* point_runs
     const Py_ssize_t* point_depths
@@ -59,6 +61,7 @@ cdef struct Box:
     Py_ssize_t[AXES] first, count, units
     Py_ssize_t[AXES] padded  # the count, in whole units
     Py_ssize_t group, groups
+    const real* staged
     Py_ssize_t rows, pixels  # of the product, and of the padded box
     Py_ssize_t blank, spoilt  # outputs that Winograd must not be trusted with
 

@@ -6,7 +6,7 @@ cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py
     cdef const ConvPlan* plan = job.plan
     cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
     cdef Py_ssize_t panel = box.group * ceil_div(outputs, PANEL) + (first - box.group * outputs) // PANEL
-    return Product(<const real*>(scratch + plan.staged), <const Py_ssize_t*>(scratch + plan.row_at), box.rows,
+    return Product(box.staged, <const Py_ssize_t*>(scratch + plan.row_at), box.rows,
                    <const Run*>job.taps, job.packed + panel * panel_stride, PANEL, panel_stride,
                    ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES), fetch)
 
@@ -36,6 +36,10 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
     cdef real* staged = <real*>(scratch + plan.staged)
     locate_box(plan, index, box)
     list_rows(plan, box, <Py_ssize_t*>(scratch + plan.row_at))
+    if plan.in_place:
+        box.staged = <const real*>job.x + box.first[WIDTH] * plan.filters.channels
+        return
+    box.staged = staged
     stage(job, box, staged)
     if plan.method == WINOGRAD:
         find_suspects(job, box, scratch)
@@ -70,6 +74,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
     elif plan.method == DIRECT:
         convolve_direct(job, box, first, channels, &fetch, worker.scratch)
+    elif plan.tap_groups:
+        convolve_sliding(job, box, first, channels, worker.scratch)
     else:
         convolve_planar(job, box, first, channels, worker.scratch)
     emit(job, box, <const real*>(worker.scratch + plan.sums), first, channels, <real*>(worker.scratch + plan.epilogue))

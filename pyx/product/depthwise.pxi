@@ -6,51 +6,61 @@ cdef enum:
 
 cdef struct TapGroup:
     Py_ssize_t x_at, weight_at
-    int taps
-    unsigned inside  # a bit for each of the pixels it loads that is not padding
+    Py_ssize_t taps
+    size_t inside  # a bit for each of the pixels it loads that is not padding
 
-cdef struct Depthwise:
+cdef struct Sliding:
     const void* x
     const TapGroup* groups
     const TapGroup* groups_end
     Py_ssize_t x_step, weight_step  # between a group's pixels, and between its taps
+
+cdef struct Depthwise:
+    Sliding window
     Py_ssize_t x_ahead, y_ahead  # to the tile below
     void* y
     Py_ssize_t y_at, y_step, outputs
 
 
-cdef inline void add_taps(const Depthwise* d, const TapGroup* group, const real* weights, Py_ssize_t channel, vec* sums,
-                          int taps, Py_ssize_t count, bint half) noexcept nogil:
+cdef inline void add_taps(const Sliding* s, const TapGroup* group, const real* weights, Py_ssize_t at, vec* sums,
+                          int taps, Py_ssize_t count, bint half, bint planar) noexcept nogil:
     cdef vec[SHARING_TAPS] weight
     cdef vec value
-    cdef Py_ssize_t at = group.x_at + channel
     cdef int pixel, tap
+    at += group.x_at
+    weights += group.weight_at
     for tap in range(taps):
-        weight[tap] = v_load(weights + group.weight_at + tap * d.weight_step)
+        weight[tap] = v_all(weights[tap * s.weight_step]) if planar else v_load(weights + tap * s.weight_step)
     for pixel in range(WIDEST + taps - 1):
-        if likely(group.inside >> pixel & 1):
-            value = v_once(load(d.x, at, count, half))
+        if planar or likely(group.inside >> pixel & 1):
+            value = v_once(load(s.x, at, count, half))
             for tap in range(taps):
                 if 0 <= pixel - tap < WIDEST:
                     sums[pixel - tap] = v_fma(value, weight[tap], sums[pixel - tap])
-        at = opaque_index(at + d.x_step)
+        at = opaque_index(at + s.x_step)
+
+
+cdef inline void slide(const Sliding* s, const real* weights, Py_ssize_t at, vec* sums, Py_ssize_t count, bint half,
+                       bint planar) noexcept nogil:
+    """Sum WIDEST neighbouring windows. If `planar`, a weight serves every lane and the input is staged."""
+    cdef const TapGroup* group = s.groups
+    clear_sums(sums, WIDEST)
+    while group < s.groups_end:
+        if likely(group.taps == 3):
+            add_taps(s, group, weights, at, sums, 3, count, half, planar)
+        elif group.taps == 2:
+            add_taps(s, group, weights, at, sums, 2, count, half, planar)
+        else:
+            add_taps(s, group, weights, at, sums, 1, count, half, planar)
+        group += 1
 
 
 cdef inline void depthwise_tile(const Depthwise* d, const Epilogue* e, const real* weights, Py_ssize_t channel,
                                 Py_ssize_t count, bint half) noexcept nogil:
     cdef vec[WIDEST] sums
-    cdef const TapGroup* group = d.groups
     cdef Py_ssize_t at = d.y_at + channel
     cdef int i
-    clear_sums(sums, WIDEST)
-    while group < d.groups_end:
-        if group.taps == 3:
-            add_taps(d, group, weights, channel, sums, 3, count, half)
-        elif group.taps == 2:
-            add_taps(d, group, weights, channel, sums, 2, count, half)
-        else:
-            add_taps(d, group, weights, channel, sums, 1, count, half)
-        group += 1
+    slide(&d.window, weights, channel, sums, count, half, False)
     cdef vec scale = v_load(e.scale + channel), bias = v_load(e.bias + channel)
     for i in range(WIDEST):
         if likely(i < d.outputs):
@@ -62,9 +72,9 @@ cdef inline void fetch_tile_below(const Depthwise* d, Py_ssize_t channel, bint h
     cdef Py_ssize_t x_at = d.x_ahead + channel, y_at = d.y_at + d.y_ahead + channel
     cdef int i
     for i in range(WIDEST):
-        prefetch(element(d.x, x_at, half))
+        prefetch(element(d.window.x, x_at, half))
         prefetch(element(d.y, y_at, half))
-        x_at, y_at = opaque_index(x_at + d.x_step), opaque_index(y_at + d.y_step)
+        x_at, y_at = opaque_index(x_at + d.window.x_step), opaque_index(y_at + d.y_step)
 
 
 cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights, Py_ssize_t taps, Py_ssize_t channels,
@@ -94,7 +104,7 @@ cdef TapGroup* group_row(const BoxAxis* w, Py_ssize_t x, Py_ssize_t channels, Ta
             group[0] = TapGroup(input_at(w, x, tap) * channels, tap * PANEL, 0, 0)
             group.taps = min(most, ceil_div(w.kernel - tap, w.stride))
             for pixel in range(WIDEST + group.taps - 1):
-                group.inside |= <unsigned>(0 <= input_at(w, x + pixel, tap) < w.size) << pixel
+                group.inside |= <size_t>(0 <= input_at(w, x + pixel, tap) < w.size) << pixel
             if not group.inside:  # its offset could overflow
                 group.x_at = 0
             tap += group.taps * w.stride
@@ -130,16 +140,16 @@ cdef void convolve_depthwise(const ConvJob* job, const Box* box, char* scratch) 
     cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.epilogue), job.scale, job.bias, box.group, box.groups,
                                        plan.relu)
     cdef Depthwise d
-    d.x, d.x_step, d.weight_step = element(job.x, box.group, plan.filters.half), w.stride * channels, w.stride * PANEL
+    d.window = Sliding(element(job.x, box.group, plan.filters.half), NULL, NULL, w.stride * channels, w.stride * PANEL)
     d.y, d.y_step, d.y_ahead, e.residual = job.y, channels, w.out * channels, job.residual
     for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
         for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
             for x from box.first[WIDTH] <= x < box.first[WIDTH] + box.count[WIDTH] by WIDEST:
-                d.groups = window = group_row(w, x, channels, row)
+                d.window.groups = window = group_row(w, x, channels, row)
                 d.outputs = w.out - x
                 for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
-                    d.groups_end = group_window(plan, n, z, y, row, window)
-                    d.x_ahead = (d.groups_end - 1).x_at + w.size * channels
+                    d.window.groups_end = group_window(plan, n, z, y, row, window)
+                    d.x_ahead = (d.window.groups_end - 1).x_at + w.size * channels
                     d.y_at = (((n * plan.axes[DEPTH].out + z) * h.out + y) * w.out + x) * channels + box.group
                     if is_half(plan.filters.half):
                         depthwise_channels(d, e, job.packed + box.group * taps, taps, box.groups, True)

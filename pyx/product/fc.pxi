@@ -1,5 +1,5 @@
 # fc. A task is a block of rows and columns. Its sum goes by chunks in registers, by slabs of chunks in the compute
-# type, and over slabs in float64.
+# type, and over slabs in float64. With too few blocks, each is cut along the depth too, and the parts added after.
 
 cpdef enum Reading:  # how a task gets at the weights
     PACKED
@@ -12,7 +12,7 @@ cdef enum:
     PACK_BAND = 8  # rows of weights read side by side: about as many streams as a core follows
 
 cdef struct FCPlan:
-    Py_ssize_t rows, depth, columns, block_rows, block_columns, chunk, slab
+    Py_ssize_t rows, depth, columns, block_rows, block_columns, block_depth, chunk, slab
     Py_ssize_t copy_stride  # of the rows of x copied to scratch, or 0 to read them in place
     int reading
     bint half, relu, threaded
@@ -26,6 +26,11 @@ cdef struct FCJob:
     Py_ssize_t weight_stride
     const real* bias
     void* y
+    real* parts  # (parts, rows, columns), or NULL
+
+cdef struct Block:
+    Py_ssize_t part, row, rows, column, columns, stride
+    real* sums
 
 
 cdef inline void pack_rows(const void* weight, Py_ssize_t stride, Py_ssize_t depth, Py_ssize_t columns, real* panels,
@@ -81,48 +86,86 @@ cdef void multiply_fc_chunk(const FCJob* job, Product p, Py_ssize_t k, Py_ssize_
         multiply_chunk(&p, depth, add, NULL)
 
 
+cdef inline Py_ssize_t block_count(const FCPlan* plan) noexcept nogil:
+    return ceil_div(plan.rows, plan.block_rows) * ceil_div(plan.columns, plan.block_columns)
+
+
+cdef Block locate_block(const FCPlan* plan, Py_ssize_t index, char* scratch) noexcept nogil:
+    cdef Py_ssize_t across = ceil_div(plan.columns, plan.block_columns), blocks = block_count(plan)
+    cdef Block b
+    b.part, b.row, b.column = index // blocks, index % blocks // across * plan.block_rows, index % across * plan.block_columns
+    b.rows, b.columns = min(plan.block_rows, plan.rows - b.row), min(plan.block_columns, plan.columns - b.column)
+    b.stride, b.sums = round_up(b.columns, LANES), <real*>(scratch + plan.sums)
+    return b
+
+
+cdef void sum_slab(const FCJob* job, const Block* b, Py_ssize_t start, Py_ssize_t depth, Worker* worker) noexcept nogil:
+    cdef const FCPlan* plan = job.plan
+    cdef Py_ssize_t i, at = b.row * plan.depth + start, a_stride = plan.copy_stride or plan.depth
+    cdef Py_ssize_t* row_at = <Py_ssize_t*>(worker.scratch + plan.row_at)
+    cdef Run run = Run(0, 0)
+    cdef Product p = Product(<const real*>element(job.x, at, plan.half), row_at, b.rows, &run, NULL, 0, 0,
+                             b.stride // LANES, b.sums, b.stride, NULL)
+    for i in range(b.rows):
+        row_at[i] = i * a_stride
+    if plan.copy_stride:
+        if worker.memo != at:
+            move_in(Move(p.a, plan.depth, 1, worker.scratch + plan.copy, a_stride, b.rows, depth), False, plan.half)
+        worker.memo, p.a = at, <const real*>(worker.scratch + plan.copy)
+    while run.start < depth:
+        run.length = min(plan.chunk, depth - run.start)
+        if plan.reading == DOTS:
+            at = b.column * job.weight_stride + start + run.start
+            dots(Dots(p.a + run.start, a_stride, b.rows, element(job.weight, at, plan.half), job.weight_stride,
+                      b.columns, run.length, b.sums, b.stride, run.start > 0), plan.half)
+        else:
+            multiply_fc_chunk(job, p, start + run.start, b.column, b.columns, run.start > 0,
+                              <real*>(worker.scratch + plan.panels))
+        run.start += run.length
+
+
+cdef void finish_block(const FCJob* job, const Block* b, char* scratch) noexcept nogil:
+    cdef const FCPlan* plan = job.plan
+    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.epilogue), NULL, job.bias, b.column, b.columns, plan.relu)
+    cdef void* y = element(job.y, b.row * plan.columns + b.column, plan.half)
+    move_out(Move(b.sums, b.stride, 1, y, plan.columns, b.rows, b.columns), &e, False, True, plan.half)
+
+
+cdef inline real* part_row(const FCJob* job, const Block* b, Py_ssize_t part, Py_ssize_t row) noexcept nogil:
+    return job.parts + (part * job.plan.rows + b.row + row) * job.plan.columns + b.column
+
+
 cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const FCJob* job = <const FCJob*>context
     cdef const FCPlan* plan = job.plan
-    cdef Py_ssize_t across = ceil_div(plan.columns, plan.block_columns)
-    cdef Py_ssize_t row = index // across * plan.block_rows, column = index % across * plan.block_columns
-    cdef Py_ssize_t rows = min(plan.block_rows, plan.rows - row)
-    cdef Py_ssize_t columns = min(plan.block_columns, plan.columns - column)
-    cdef Py_ssize_t a_stride = plan.copy_stride or plan.depth, c_stride = round_up(columns, LANES)
-    cdef Py_ssize_t* row_at = <Py_ssize_t*>(worker.scratch + plan.row_at)
-    cdef real* sums = <real*>(worker.scratch + plan.sums)
+    cdef Block b = locate_block(plan, index, worker.scratch)
     cdef double* totals = <double*>(worker.scratch + plan.totals)
-    cdef Run run
-    cdef Product p = Product(NULL, row_at, rows, &run, NULL, 0, 0, c_stride // LANES, sums, c_stride, NULL)
-    cdef Py_ssize_t i, k, slab, start = 0
-    for i in range(rows):
-        row_at[i] = i * a_stride
-    while start < plan.depth:
-        slab = min(plan.slab, plan.depth - start)
-        p.a = <const real*>element(job.x, row * plan.depth + start, plan.half)
-        if plan.copy_stride:
-            if worker.memo != row or slab < plan.depth:
-                move_in(Move(p.a, plan.depth, 1, worker.scratch + plan.copy, a_stride, rows, slab),
-                        False, plan.half)
-            worker.memo, p.a = row, <const real*>(worker.scratch + plan.copy)
-        run.start = 0
-        while run.start < slab:
-            k, run.length = start + run.start, min(plan.chunk, slab - run.start)
-            if plan.reading == DOTS:
-                dots(Dots(p.a + run.start, a_stride, rows, element(job.weight, column * job.weight_stride + k, plan.half),
-                          job.weight_stride, columns, run.length, sums, c_stride, k > start), plan.half)
-            else:
-                multiply_fc_chunk(job, p, k, column, columns, k > start, <real*>(worker.scratch + plan.panels))
-            run.start += run.length
-        if slab < plan.depth:
-            for i in range(rows * c_stride):
-                totals[i] = totals[i] + sums[i] if start else sums[i]
-                sums[i] = <real>totals[i]
-        start += slab
-    cdef Epilogue e = prepare_epilogue(<real*>(worker.scratch + plan.epilogue), NULL, job.bias, column, columns,
-                                       plan.relu)
-    move_out(Move(sums, c_stride, 1, element(job.y, row * plan.columns + column, plan.half), plan.columns, rows,
-                  columns), &e, False, True, plan.half)
+    cdef Py_ssize_t i, start, first = b.part * plan.block_depth, stop = min(first + plan.block_depth, plan.depth)
+    for start from first <= start < stop by plan.slab:
+        sum_slab(job, &b, start, min(plan.slab, stop - start), worker)
+        if plan.slab < plan.block_depth:
+            for i in range(b.rows * b.stride):
+                totals[i] = totals[i] + b.sums[i] if start > first else b.sums[i]
+                b.sums[i] = <real>totals[i]
+    if job.parts:
+        for i in range(b.rows):
+            memcpy(part_row(job, &b, b.part, i), b.sums + i * b.stride, b.columns * sizeof(real))
+    else:
+        finish_block(job, &b, worker.scratch)
+
+
+cdef void add_parts_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const FCJob* job = <const FCJob*>context
+    cdef Block b = locate_block(job.plan, index, worker.scratch)
+    cdef Py_ssize_t row, at, part, parts = ceil_div(job.plan.depth, job.plan.block_depth)
+    cdef vec total
+    for row in range(b.rows):
+        for at from 0 <= at < b.columns by LANES:
+            total = v_all(0)
+            for part in range(parts):
+                total = total + load(part_row(job, &b, part, row), at, b.columns - at, False)
+            v_store(b.sums + row * b.stride + at, total)
+    finish_block(job, &b, worker.scratch)
 
 
 cdef class FC:
@@ -133,12 +176,18 @@ cdef class FC:
 
     def __call__(self, x, weight, bias, y, /):
         cdef const FCPlan* plan = &self.plan
-        cdef FCJob job = FCJob(plan, address(x), address(weight), 0, <const real*>address(bias), address(y))
+        cdef FCJob job = FCJob(plan, address(x), address(weight), 0, <const real*>address(bias), address(y), NULL)
+        cdef Py_ssize_t parts = ceil_div(plan.depth, plan.block_depth)
+        cdef bytes memory
         if plan.reading != PACKED:
             job.weight_stride = PyArray_STRIDE(<PyArrayObject*>weight, plan.reading in (PACK_COLUMNS, DOTS))
             job.weight_stride //= 2 if plan.half else <Py_ssize_t>sizeof(real)
-        run_tasks(fc_task, &job, ceil_div(plan.rows, plan.block_rows) * ceil_div(plan.columns, plan.block_columns),
-                  plan.scratch_bytes, plan.threaded)
+        if parts > 1:
+            memory = PyBytes_FromStringAndSize(NULL, parts * plan.rows * plan.columns * sizeof(real))
+            job.parts = <real*><char*>memory
+        run_tasks(fc_task, &job, parts * block_count(plan), plan.scratch_bytes, plan.threaded)
+        if parts > 1:
+            run_tasks(add_parts_task, &job, block_count(plan), plan.scratch_bytes, False)
 
 
 cdef void pack_fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
@@ -153,5 +202,5 @@ def pack_fc(weight, packed, bint half):
     cdef FCPlan plan
     plan.depth, plan.columns = weight.shape
     plan.block_columns, plan.reading, plan.half = 8 * PANEL, PACK_ROWS, half
-    cdef FCJob job = FCJob(&plan, NULL, address(weight), plan.columns, NULL, address(packed))
+    cdef FCJob job = FCJob(&plan, NULL, address(weight), plan.columns, NULL, address(packed), NULL)
     run_tasks(pack_fc_task, &job, ceil_div(plan.columns, plan.block_columns), 0, True)

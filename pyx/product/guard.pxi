@@ -109,7 +109,7 @@ cdef void judge_tile(const ConvJob* job, Box* box, char* scratch, Py_ssize_t win
             if row >= box.count[HEIGHT] or column >= box.count[WIDTH]:
                 continue
             at = window + row * h.advance * h.pitch + column * w.advance
-            if energy[at] == 0 and is_blank(job, <const real*>(scratch + plan.staged) + at * plan.filters.channels):
+            if energy[at] == 0 and is_blank(job, box.staged + at * plan.filters.channels):
                 box.blank += 1
                 suspects.output[box.pixels - box.blank] = output + row * box.padded[WIDTH] + column
             elif not is_sound(energy[at], strongest):
@@ -170,7 +170,7 @@ cdef void find_suspects(const ConvJob* job, Box* box, char* scratch) noexcept no
     cdef const BoxAxis* h = &plan.axes[HEIGHT]
     cdef real* energy = <real*>(scratch + plan.energy)
     cdef Py_ssize_t n, z, unit, y, window, output = 0, pixels = box.count[BATCH] * plan.axes[BATCH].pitch
-    measure_energy(<const real*>(scratch + plan.staged), pixels, plan.filters.channels,
+    measure_energy(box.staged, pixels, plan.filters.channels,
                    job.power + box.group * plan.filters.channels, energy)
     spread_over_windows(job, energy, pixels)
     box.blank = box.spoilt = 0
@@ -198,7 +198,7 @@ cdef void mend_suspects(const ConvJob* job, const Box* box, Py_ssize_t first, Py
     for at from 0 <= at < channels by PANEL:
         outputs = min(channels - at, <Py_ssize_t>PANEL)
         pack_panel(&plan.filters, job.weight, first + at, outputs, panel)
-        p = Product(<const real*>(scratch + plan.staged), suspects.window, box.spoilt, <const Run*>job.taps, panel,
+        p = Product(box.staged, suspects.window, box.spoilt, <const Run*>job.taps, panel,
                     PANEL, 0, ceil_div(outputs, LANES), <real*>(scratch + plan.products), round_up(outputs, LANES),
                     NULL)
         multiply(&p, tap_count(&plan.filters) * plan.filters.channels, plan.chunk)

@@ -69,7 +69,30 @@ cdef void convolve_planar(const ConvJob* job, const Box* box, Py_ssize_t first, 
         group = (first + done) // f.outputs
         left = min(channels - done, (group + 1) * f.outputs - first - done)
         rows = ceil_div(left, ceil_div(left, TILE_ROWS))
-        t.staged = <const real*>(scratch + plan.staged) + (group - box.group) * f.channels * plan.plane_stride
+        t.staged = box.staged + (group - box.group) * f.channels * plan.plane_stride
         t.weights, t.sums = job.packed + (first + done) * t.depth, <real*>(scratch + plan.sums) + done * t.row_stride
         planar_any_rows(t, box.rows, rows)
         done += rows
+
+
+cdef void convolve_sliding(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                           char* scratch) noexcept nogil:
+    """One output channel at a time, by tiles of WIDEST rows that share what they load."""
+    cdef const ConvPlan* plan = job.plan
+    cdef const Filters* f = &plan.filters
+    cdef const Py_ssize_t* vector_at = <const Py_ssize_t*>(scratch + plan.row_at)
+    cdef Sliding s = Sliding(NULL, <const TapGroup*>job.taps, <const TapGroup*>job.taps + plan.tap_groups,
+                             plan.axes[HEIGHT].pitch, plan.axes[HEIGHT].stride * f.width)
+    cdef vec[WIDEST] sums
+    cdef Py_ssize_t channel, row, i, width = box.padded[WIDTH], across = box.units[WIDTH]
+    cdef const real* weights
+    cdef real* target
+    for channel in range(first, first + channels):
+        s.x = box.staged + (channel // f.outputs - box.group) * f.channels * plan.plane_stride
+        weights = job.packed + channel * plan.panel_depth
+        target = <real*>(scratch + plan.sums) + (channel - first) * (box.pixels + WIDEST * LANES)
+        for row from 0 <= row < box.rows by across:
+            for i in range(across):
+                slide(&s, weights, vector_at[row + i], sums, LANES, False, True)
+                store_sums(sums, WIDEST, 1, target + i * LANES, width, False)
+            target += WIDEST * width

@@ -122,7 +122,7 @@ cdef inline void multiply_rows(const Product* p, Tile* tile, int count, int rows
         multiply_tiles(p, tile, count, rows, 8)
     elif (rows <= 2 or PANEL_VECTORS == 4) and vectors == 4:
         multiply_tiles(p, tile, count, rows, 4)
-    elif PANEL_VECTORS == 4 and vectors == 3:
+    elif (rows <= 4 or PANEL_VECTORS == 4) and vectors == 3:
         multiply_tiles(p, tile, count, rows, 3)
     elif vectors == 2:
         multiply_tiles(p, tile, count, rows, 2)
@@ -180,6 +180,9 @@ cdef void multiply_chunk(const Product* p, Py_ssize_t depth, bint add, const rea
         done = multiply_across(p, &tile, PANEL_VECTORS)
     while done < p.vectors:
         vectors = min(p.vectors - done, <Py_ssize_t>PANEL_VECTORS)
+        if PANEL_VECTORS == 2 and p.vectors - done == 3:  # a last lone vector would wait on latency
+            vectors, tiles = 3, (<int>p.rows + 3) // 4
+            shorter, taller_tiles = <int>p.rows // tiles, <int>p.rows % tiles
         tile.row_at, tile.b, tile.c = p.row_at, p.b + <size_t>done // PANEL_VECTORS * p.panel_stride, p.c + done * LANES
         done += vectors
         if next_b:

@@ -47,6 +47,25 @@ def _runs(pixels: Iterable[int], channels: int, chunk: int) -> list[int]:
     return runs
 
 
+def _tap_groups(
+    scheme: Scheme, positions: Sequence[Sequence[int]], pitches: Sequence[int], channels: int, plane_stride: int
+) -> list[tuple[int, int, int, int]]:
+    """A window as TapGroups: up to three taps of a column that are staged in neighbouring rows."""
+    _, depths, heights, widths = positions
+    stride, most = scheme.axes[2].axis.stride, 3 if scheme.axes[2].axis.dilation == 1 else 1
+    phases = [range(phase, len(heights), stride) for phase in range(min(stride, len(heights)))]
+    columns = [phase[start : start + most] for phase in phases for start in range(0, len(phase), most)]
+    return [
+        (
+            channel * plane_stride + depths[z] * pitches[1] + heights[column[0]] * pitches[2] + widths[x],
+            ((channel * len(depths) + z) * len(heights) + column[0]) * len(widths) + x,
+            len(column),
+            0,
+        )
+        for channel, z, column, x in itertools.product(range(channels), range(len(depths)), columns, range(len(widths)))
+    ]
+
+
 def _box_axes(scheme: Scheme, stagings: Sequence[Staging], pitches: Sequence[int], operand: Sequence[int]) -> list[Any]:
     return [
         axis.axis._asdict()
@@ -64,7 +83,7 @@ def _scratch(
 ) -> dict[str, int]:
     if scheme.method == kernels.Method.DEPTHWISE:
         unused = dict.fromkeys("fetched staged sums spectrum products between energy suspects panels".split(), 0)
-        return unused | lay_out(state=kernels.state_bytes, row_at=48 * scheme.slots, epilogue=16 * scheme.block)
+        return unused | lay_out(state=kernels.state_bytes, row_at=64 * scheme.slots, epilogue=16 * scheme.block)
     lanes, itemsize, channels = kernels.lanes, WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
     staged, _, rows, pixels = scheme.box_sizes()
     block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
@@ -127,7 +146,9 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     chunk = even_part(depth, max(CHUNK, math.isqrt(depth))) if depth > CHUNK else CHUNK
 
     tables: list[Any]
-    if scheme.method == method.PLANAR:
+    if scheme.slides:
+        tables = [_tap_groups(scheme, positions, pitches, channels, plane_stride)]
+    elif scheme.method == method.PLANAR:
         tables = [np.add.outer(np.arange(channels) * plane_stride, taps)]
     else:
         tables = [_runs(taps, channels, chunk)]
@@ -140,6 +161,10 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     plan = problem._asdict() | scheme._asdict() | _scratch(kernels, problem, scheme, plane_stride, point_stride)
     plan |= {"axes": _box_axes(scheme, stagings, pitches, operand_pitches), "filters": filter_sizes(problem)}
     plan |= {"chunk": chunk, "plane_stride": plane_stride, "point_stride": point_stride, "threaded": threaded}
+    plan["tap_groups"], plan["in_place"] = (
+        len(tables[0]) * scheme.slides,
+        conv_choice.reads_in_place(kernels, problem, scheme),
+    )
     plan["panel_depth"] = scheme.slots * channels
     plan["tiles"] = _fetching_tiles(kernels, problem, scheme, sum(ceil_div(len(p) * channels, chunk) for p in by_point))
     return kernels.Conv(plan, *(np.array(table, np.intp) for table in tables))
@@ -179,6 +204,9 @@ def _with_long_rows(problem: ConvProblem) -> ConvProblem:
             axes = [Axis(), *axes[:2]]
         elif is_plain(axes[2]) and is_plain(axes[1]):
             axes = [Axis(), axes[0], Axis(axes[1].size * axes[2].size, axes[1].size * axes[2].size)]
+    if problem.x_channels_last and problem.y_channels_last and all(map(is_plain, axes)):
+        pixels = problem.batch * axes[2].size
+        return problem._replace(batch=1, axes=(Axis(), Axis(), Axis(pixels, pixels)))
     return problem._replace(axes=tuple(axes))
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._backend import FLOAT32, WIDE, Axis, ConvProblem
+from .._backend import FLOAT16, FLOAT32, WIDE, Axis, ConvProblem
 from .conv_scheme import AxisScheme, Scheme
 from .fc import CHUNK
 from .scratch import ceil_div, even_part, round_up
@@ -47,6 +47,9 @@ def smallest_schemes(kernels: Any, problem: ConvProblem, winograd: bool = True) 
     together = even_part(groups, 2 * kernels.lanes // min(channels, outputs) if transposes else 1)
     planar = AxisScheme(width.axis, lanes=kernels.lanes)
     yield Scheme(method.PLANAR, (batch, depth, height, planar), unit_box, together, _planar_block(together, outputs))
+    if outputs <= 4 and height.axis.kernel > 1 and taps * channels <= _MOST_TAPS:
+        axes = batch, depth, AxisScheme(height.axis, lanes=kernels.widest), planar
+        yield Scheme(method.PLANAR, axes, unit_box, together, together * outputs)
     if winograd and taps <= _MOST_TAPS:
         for down in _winograd_choices(height.axis):
             for across in _winograd_choices(width.axis):
@@ -87,6 +90,13 @@ def _larger_box(kernels: Any, problem: ConvProblem, scheme: Scheme) -> Scheme | 
     return scheme._replace(units=(*scheme.units[:index], more, *scheme.units[index + 1 :]))
 
 
+def reads_in_place(kernels: Any, problem: ConvProblem, scheme: Scheme) -> bool:
+    """Whether x is one row of pixels that a pointwise filter can read as it is."""
+    pixels = problem.axes[2].size
+    plain = problem.batch == problem.groups == 1 and problem.axes == (Axis(), Axis(), Axis(pixels, pixels))
+    return plain and problem.x_channels_last and problem.dtype != FLOAT16 and scheme.method == kernels.Method.DIRECT
+
+
 def _tile_cycles(rows: int, vectors: int, kernels: Any) -> float:
     """Cycles for one term of each sum. A tile with few sums waits on their latency."""
     tiles, across = ceil_div(rows, kernels.tile_rows), ceil_div(vectors * kernels.lanes, kernels.panel)
@@ -116,7 +126,12 @@ def estimate(kernels: Any, problem: ConvProblem, scheme: Scheme) -> tuple[float,
     else:
         emit = pixels / out_width * 40 * blocks + 2 * (rows * box_outputs if planar else pixels * vectors)
 
-    if planar:
+    if reads_in_place(kernels, problem, scheme):
+        stage = 0
+    if scheme.slides:
+        emit += 2 * (pixels // lanes - rows) * box_outputs
+        product = pixels / lanes * box_outputs * (depth * 0.55 + 2)
+    elif planar:
         tile_rows = min(outputs, kernels.tile_rows)
         product = round_up(rows, {1: 8, 2: 4}.get(tile_rows, 2)) * box_outputs * (depth * (0.53 + 0.2 / tile_rows) + 3)
     elif scheme.method == method.DEPTHWISE:

@@ -24,7 +24,7 @@ class Staging(NamedTuple):
 
 
 class AxisScheme:
-    """One axis, computed directly, by Winograd with `points` points, or `lanes` outputs to a vector."""
+    """One axis, computed directly, by Winograd with `points` points, or `lanes` outputs at a time."""
 
     def __init__(self, axis: Axis, points: int = 1, lanes: int = 1) -> None:
         self.axis, self.points, self.lanes = axis, points, lanes
@@ -76,6 +76,11 @@ class Scheme(NamedTuple):
     @property
     def points(self) -> int:
         return self.axes[2].points * self.axes[3].points
+
+    @property
+    def slides(self) -> bool:
+        """Whether a planar tile is several rows of one channel."""
+        return self.axes[2].lanes > 1
 
     @property
     def slots(self) -> int:

@@ -41,6 +41,7 @@ def choose_reading(kernels: Any, problem: FCProblem, transposed: bool) -> Any:
 class _Blocks(NamedTuple):
     rows: int
     columns: int
+    depth: int
     chunk: int
     copies_x: bool
     threaded: bool
@@ -49,7 +50,8 @@ class _Blocks(NamedTuple):
 def _blocks(kernels: Any, problem: FCProblem, reading: Any) -> _Blocks:
     dtype, rows, depth, columns, *_ = problem
     itemsize, lanes, readings = WIDE[dtype].itemsize, kernels.lanes, kernels.Reading
-    threaded = (rows + 4) * depth * ceil_div(columns, lanes) // 2 + 2 * rows * columns // lanes > _THREADED_CYCLES
+    cycles = (rows + 4) * depth * ceil_div(columns, lanes) // 2 + 2 * rows * columns // lanes
+    threaded = cycles > _THREADED_CYCLES
     chunk, most_rows, most_columns, unit = CHUNK, 384, 64, kernels.panel
     weights_are_far = depth * columns * itemsize > _SHARED_CACHE
     if reading == readings.DOTS:
@@ -59,28 +61,35 @@ def _blocks(kernels: Any, problem: FCProblem, reading: Any) -> _Blocks:
         most_columns = 64 if rows > kernels.tile_rows else 256
     elif reading == readings.IN_PLACE:
         # Memory streams best in long pieces of a few rows.
-        most_columns, unit = 1024 if rows <= 2 else 512, kernels.widest * lanes
-        chunk = max(6 if rows == 1 else 8, min(CHUNK, 4096 // columns))
+        most_columns, unit = 4096 // min(rows, 4), kernels.widest * lanes
+        chunk = max(6 if rows <= 2 else 8, min(CHUNK, 4096 // columns))
     elif rows > 96:
         most_rows, most_columns = 192 if depth * columns * itemsize < _COPY_BYTES else 384, 256
     elif reading == readings.PACK_ROWS and (rows <= 24 or weights_are_far):
         chunk, most_columns = 64, 512
     block_rows = min(even_part(rows, most_rows, 12), rows)
     across = ceil_div(columns, most_columns)
-    if threaded and reading in (readings.IN_PLACE, readings.PACK_ROWS):
-        across = round_up(across, 2) if block_rows == rows else across  # narrow blocks would stream badly
-    elif threaded:
-        across = max(across, ceil_div(_TASKS, ceil_div(rows, block_rows)))
-    chunk = even_part(depth, chunk, lanes if reading == readings.DOTS else 1)
+    down = ceil_div(rows, block_rows)
+    if threaded and (reading in (readings.PACKED, readings.DOTS) or rows > 24):  # narrow blocks of rows stream badly
+        across = max(across, ceil_div(_TASKS, down))
+    block_columns = round_up(ceil_div(columns, across), unit)
+    # A part must be deep enough to make adding up the parts cheap.
+    blocks = down * ceil_div(columns, block_columns)
+    parts = (
+        min(_TASKS // blocks, depth // (128 if rows <= 2 else 256), 2 * cycles // _THREADED_CYCLES) if blocks < 8 else 1
+    )
+    parts = parts // 2 * 2 or 1
+    chunk = even_part(ceil_div(depth, parts), chunk, lanes if reading == readings.DOTS else 1)
+    block_depth = ceil_div(depth, parts)
     copies_x = dtype == FLOAT16 or (reading != readings.DOTS and rows > kernels.tile_rows and columns > 128)
-    return _Blocks(block_rows, round_up(ceil_div(columns, across), unit), chunk, copies_x, threaded)
+    return _Blocks(block_rows, block_columns, block_depth, chunk, copies_x, threaded)
 
 
 def _kernel(kernels: Any, problem: FCProblem, reading: Any) -> Any:
     dtype, rows, depth, columns, relu, _ = problem
     itemsize, readings = WIDE[dtype].itemsize, kernels.Reading
-    block_rows, block_columns, chunk, copies, threaded = _blocks(kernels, problem, reading)
-    slab = min(depth, chunk * max(1, min(_MOST_SLAB_CHUNKS, _SLAB // chunk)))
+    block_rows, block_columns, block_depth, chunk, copies, threaded = _blocks(kernels, problem, reading)
+    slab = min(block_depth, chunk * max(1, min(_MOST_SLAB_CHUNKS, _SLAB // chunk)))
     copy_stride = odd_lines(slab, itemsize) if copies else 0
     packs = reading not in (readings.PACKED, readings.DOTS)
     scratch = lay_out(
@@ -88,11 +97,11 @@ def _kernel(kernels: Any, problem: FCProblem, reading: Any) -> Any:
         copy=itemsize * block_rows * copy_stride,
         panels=itemsize * (chunk + 1) * block_columns * packs,
         sums=itemsize * block_rows * block_columns,
-        totals=8 * block_rows * block_columns * (slab < depth),
+        totals=8 * block_rows * block_columns * (slab < block_depth),
         epilogue=2 * itemsize * block_columns,
     )
     sizes = {"rows": rows, "depth": depth, "columns": columns, "block_rows": block_rows, "block_columns": block_columns}
-    steps = {"chunk": chunk, "slab": slab, "copy_stride": copy_stride, "reading": reading}
+    steps = {"block_depth": block_depth, "chunk": chunk, "slab": slab, "copy_stride": copy_stride, "reading": reading}
     return kernels.FC(sizes | steps | scratch | {"half": dtype == FLOAT16, "relu": relu, "threaded": threaded})
 
 
