@@ -2,6 +2,7 @@ import http.server
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -286,6 +287,7 @@ def test_cuda_without_cupy_or_a_gpu_is_one_line():
     assert_one_line(run("classify", "--device", "cuda", CUDA_VISIBLE_DEVICES=""), "CuPy")
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="the emulator needs a C++ compiler")
 def test_cuda_gives_the_cpu_s_ranking_in_the_emulator(command, folder):
     (folder / "config.json").write_text(json.dumps({"pretrained_cfg": {"input_size": [3, 32, 32]}}))
     on_cpu = command("--model", folder)
