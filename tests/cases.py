@@ -323,13 +323,13 @@ class Draw:
 NAMES = [name for name in ndnn.__all__ if hasattr(Draw, name)]
 
 
-def drawn(examples, emulated=2, elements=40_000):
+def drawn(examples, elements=40_000):
     """Run `test(device, draw, ...)` on so many `Draw`s, or on the emulator on fewer and smaller ones."""
 
     def decorate(test):
         def run(pytestconfig, device, **fixtures):
             effort, seed = pytestconfig.getoption("effort"), pytestconfig.getoption("seed")
-            count, size = (emulated, 2_000) if device.is_emulated else (examples, elements)
+            count, size = (examples / 5, elements // 3) if device.is_emulated else (examples, elements)
 
             # Hypothesis's own first choices are the simplest, so a handful of examples must be plainly random.
             @hypothesis.seed(f"{test.__name__} {fixtures.get('name')} {seed}")

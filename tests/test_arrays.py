@@ -45,7 +45,7 @@ def read_only(array):
 
 
 @each_function
-@drawn(12, emulated=1)
+@drawn(12)
 def test_any_view_works_as_a_copy_does(device, draw, name):
     forms = views(device) + [read_only] * device.is_cpu
     draw.case(name).check(device, draw.flag(), put=lambda array: draw.pick(*forms)(array))
@@ -73,7 +73,7 @@ def result_shape(expected):
 
 
 @each_function_with_out
-@drawn(10, emulated=1)
+@drawn(10)
 def test_out_with_any_strides(device, draw, name):
     case = draw.case(name)
     expected = case.expected()
@@ -82,7 +82,7 @@ def test_out_with_any_strides(device, draw, name):
 
 
 @each_function_with_out
-@drawn(24, emulated=2)
+@drawn(24)
 def test_out_may_overlap_any_input(device, draw, name):
     case, inputs = draw.case(name), []
     map_arrays(lambda array: inputs.append(array) if array.dtype == draw.dtype else None, case.arguments)
@@ -158,7 +158,7 @@ def test_dlpack_tensors_are_not_copied(draw):
 
 
 @each_function
-@drawn(2, emulated=1)
+@drawn(2)
 def test_lists_follow_x(device, draw, name):
     case = draw.case(name)
     lists = map_arrays(np.ndarray.tolist, case.arguments) | {"x": case.arguments["x"]}

@@ -11,13 +11,13 @@ from cases import LAYERS, check, drawn, each_function
 
 
 @each_function
-@drawn(80, emulated=5)
+@drawn(80)
 def test_function(device, draw, name):
     draw.case(name).check(device)
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@drawn(80, emulated=4)
+@drawn(80)
 def test_layer(device, draw, name):
     draw.case(name).check(device, prepared=True)
 
@@ -106,7 +106,7 @@ def test_paddle_pooling_of_an_empty_axis(device, how):
 
 
 @each_function
-@drawn(4, emulated=1)
+@drawn(4)
 def test_empty_batch(device, draw, name):
     case = draw.case(name)
     x, names = case.arguments["x"], (case.arguments.get("data_format") or "N").upper()

@@ -115,11 +115,11 @@ def test_fill_values_stay_in_their_windows(device, draw, name):
     assert_fill_stays_in_its_windows(device, case, where, draw.pick(*fills(draw.dtype)), draw.flag())
 
 
-def wide_conv(draw, device):
+def wide_conv(draw):
     """A convolution large enough for algorithms that mix the pixels of a tile, and its `x` seen as channels first."""
-    rank, small = draw.rank(), device.is_emulated
-    inputs, outputs = (16, 16) if small else draw.pick((32, 32), (64, 48), (19, 70))
-    sizes = [draw.pick(0, 1, 2, 3) + side // (1 + small) for side in {1: [200], 2: [18, 21], 3: [5, 8, 9]}[rank]]
+    rank = draw.rank()
+    inputs, outputs = draw.pick((32, 32), (64, 48), (19, 70))
+    sizes = [draw.pick(0, 1, 2, 3) + side for side in {1: [200], 2: [18, 21], 3: [5, 8, 9]}[rank]]
     image = draw.image(draw.pick(1, 2), inputs, sizes)
     kernel, stride = draw.pick((3, 1), (3, 1), (3, 1), (3, 2), (5, 1), (7, 2)) if rank < 3 else (3, 1)
     window = {"stride": stride, "padding": draw.pick("same", 0, 2), "dilation": 1}
@@ -129,9 +129,9 @@ def wide_conv(draw, device):
     return case, np.moveaxis(x, -1, 1) if names.endswith("C") and image["data_format"] else x
 
 
-@drawn(39, emulated=3)
+@drawn(39)
 def test_fill_values_stay_in_their_windows_in_wide_convolutions(device, draw):
-    case, x = wide_conv(draw, device)
+    case, x = wide_conv(draw)
     marks = np.zeros_like(x, bool)
     corner = [draw.pick(0, size - 1, *[draw.random.randrange(size)] * 2) for size in x.shape[2:]]
     channels = draw.pick(draw.random.randrange(x.shape[1]), x.shape[1] - 1, slice(None))
@@ -141,9 +141,9 @@ def test_fill_values_stay_in_their_windows_in_wide_convolutions(device, draw):
     assert_fill_stays_in_its_windows(device, case, where, draw.pick(*fills(draw.dtype)), draw.pick(True, True, False))
 
 
-@drawn(12, emulated=1)
+@drawn(12)
 def test_a_large_valued_channel_hides_no_outlier(device, draw):
-    case, x = wide_conv(draw, device)
+    case, x = wide_conv(draw)
     factor = 1e3 if draw.dtype is np.float16 else 1e6
     x[:, 0] = (np.abs(x[:, 0]) + 1) * factor
     case.arguments["weight"] = case.arguments["weight"].astype(np.float64)
@@ -152,17 +152,17 @@ def test_a_large_valued_channel_hides_no_outlier(device, draw):
     assert_fill_stays_in_its_windows(device, case, np.isnan(case.arguments["x"]), factor, draw.flag())
 
 
-@drawn(12, emulated=1)
+@drawn(12)
 def test_blank_regions_beside_huge_values(device, draw):
-    case, x = wide_conv(draw, device)
+    case, x = wide_conv(draw)
     x[..., : x.shape[-1] // 2] = 0
     x[..., -draw.pick(1, 2, 3, 4) :] = np.nan
     assert_fill_stays_in_its_windows(device, case, np.isnan(case.arguments["x"]), fills(draw.dtype)[3], draw.flag())
 
 
-@drawn(12, emulated=1)
+@drawn(12)
 def test_wide_convolutions_of_positive_tiny_and_huge_data(device, draw):
-    case, x = wide_conv(draw, device)
+    case, x = wide_conv(draw)
     limits = np.finfo(draw.dtype)
     x[...] = draw.pick(np.abs(x) + 3, x * (limits.max / 64), x * min(float(limits.tiny) * 2**24, 1e-2))
     case.check(device, prepared=draw.flag(), magnitude=0.0)
@@ -170,7 +170,7 @@ def test_wide_convolutions_of_positive_tiny_and_huge_data(device, draw):
 
 @each_layout
 def test_one_nan_reaches_nine_outputs_of_each_channel(device, draw, data_format):
-    x, weight = draw.array((2 if device.is_emulated else 16, 16, 12, 12)), draw.weight(16, 16, (3, 3))
+    x, weight = draw.array((16, 16, 12, 12)), draw.weight(16, 16, (3, 3))
     x[1, 5, 6, 7] = np.nan
     expected = np.zeros(x.shape, bool)
     expected[1, :, 5:8, 6:9] = True
@@ -189,8 +189,7 @@ def test_a_nan_weight_reaches_one_channel(device, draw, data_format):
 @each_layout
 @pytest.mark.parametrize("fill", [np.nan, np.inf, 1e20])
 def test_a_fill_value_stays_in_the_windows_of_a_block(device, draw, data_format, fill):
-    channels = 8 if device.is_emulated else 32
-    x, units = draw.array((1, channels, 20, 20)), [draw.unit(channels, channels, (3, 3), padding=1) for _ in "12"]
+    x, units = draw.array((1, 32, 20, 20)), [draw.unit(32, 32, (3, 3), padding=1) for _ in "12"]
     expected, clean = reference.resnet_basic_block(x, *units), np.ones(x.shape, bool)
     x[0, 3, 9, 12], clean[..., 7:12, 10:15] = fill, False
     y = device.call(ndnn.ResNetBasicBlock(*units, data_format=data_format), laid_out(x, data_format))
@@ -263,7 +262,7 @@ def test_a_fill_value_stays_in_its_channel(device, draw, name, data_format, fill
 @each_layout
 @pytest.mark.parametrize(("dtype", "mean"), [(np.float16, 3), (np.float32, 1000), (np.float64, 1000)])
 def test_long_sums_in_a_plane(device, draw, data_format, dtype, mean):
-    side = 100 if device.is_emulated else 1030
+    side = 300 if device.is_emulated else 1030
     x = np.tile(draw.array((1, 2, side, 103), 0.1, mean, dtype), side // 50)
     check(device, "instance_norm", **norm_arguments("instance_norm", x, data_format))
     x = laid_out(x, data_format)
@@ -281,7 +280,7 @@ def test_long_sums_along_one_axis(cpu, shape):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 20), (9, 20)])
 def test_long_sums_in_products(device, dtype, rows, columns):
-    depth = 5_000 if device.is_emulated else 1_000_000 // min(columns, 4)
+    depth = 20_000 if device.is_emulated else 1_000_000 // min(columns, 4)
     x, weight = np.full((rows, depth), 0.7, dtype), np.full((columns, depth), 0.01, dtype)
     expected = np.full((rows, columns), depth * float(x[0, 0]) * float(weight[0, 0]))
     for y in (
@@ -301,8 +300,6 @@ def test_one_element_is_normalised_like_any_other(device, draw, name):
 
 @pytest.mark.parametrize("shape", [(131072, 1), (2, 70000)])
 def test_batch_norm_of_very_many_samples_or_channels(device, draw, shape):
-    if device.is_emulated:
-        pytest.skip("too large for the emulator")
     for name in ("batch_norm", "batch_norm_training"):
         check(device, name, draw.array(shape, mean=1), mean=draw.array(shape[1]), var=np.ones(shape[1]))
 
