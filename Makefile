@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
 SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
-.PHONY: build test test-cuda test-peers test-slow lint bench bench-toy bench-gpu demo
+.PHONY: build test test-cuda test-peers test-slow sanitize lint bench bench-toy bench-gpu demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -39,6 +39,9 @@ test-peers: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-peers
 # Arrays of over 2**31 elements, and 100,000 generated calls.
 test-slow: $(VENV)/built $(VENV)/extra-test
 	$(BIN)/pytest -m slow
+
+sanitize: $(VENV)/extra-test $(VENV)/extra-package
+	PATH="$(abspath $(BIN)):$$PATH" scripts/sanitize $(ARGS)
 
 lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .
