@@ -22,7 +22,6 @@ def calls(channels, rank, data_format):
     draw, ones, kernel = Draw(random.Random(0), dtype=np.float32), np.ones(channels), [3] * rank
     unit, options = draw.unit(channels, channels, kernel, padding=1), {"data_format": data_format}
     yield "Conv", ndnn.Conv(unit.weight, padding=1, **options), 0
-    yield "ResNetBasicBlock", ndnn.ResNetBasicBlock(unit, unit, unit, **options), 2
     for name, *arguments, extra in [
         ("conv", unit.weight, {"stride": 2}),
         ("conv", unit.weight[:, :1], {"groups": channels, "dilation": 2, "padding": 2}),
@@ -38,18 +37,19 @@ def calls(channels, rank, data_format):
         yield name, lambda x: getattr(ndnn, name)(x, *arguments, **extra, **options), 0  # noqa: B023 (called at once)
     weight = np.ones((channels + 4, 20), np.float32)
     yield "fc", lambda x: ndnn.fc(x.reshape(-1, channels), weight, padding_weights=True), 0
+    yield "ResNetBasicBlock", ndnn.ResNetBasicBlock(unit, unit, unit, **options), 2
 
 
 def working_memory(data_format, shape, dtype):
     """The most that any call holds, on one thread. Scratch that is kept from earlier calls counts."""
     ndnn.set_num_threads(1)
-    x, found = np.ones(shape, dtype), []
+    x, results, found = np.ones(shape, dtype), [], []
     tracemalloc.start()
     for name, call, activations in calls(shape[data_format.index("C")], len(shape) - 2, data_format):
         tracemalloc.reset_peak()
-        sizes = []
-        map_arrays(lambda array, sizes=sizes: sizes.append(array.nbytes), call(x))
-        found.append((tracemalloc.get_traced_memory()[1] - sum(sizes) - activations * x.nbytes, name))
+        map_arrays(results.append, call(x))  # kept, or their memory would be recycled
+        allowed = sum(array.nbytes for array in results) + activations * x.nbytes
+        found.append((tracemalloc.get_traced_memory()[1] - allowed, name))
     return max(found)
 
 
@@ -69,6 +69,7 @@ def working_memory(data_format, shape, dtype):
 )
 def test_working_memory_is_bounded(data_format, shape, dtype):
     size, name = in_fresh_process(working_memory, data_format, shape, dtype)
+    print(f"{size / MB:.1f} MB in {name}")
     assert size <= 16 * MB, name
 
 
