@@ -12,6 +12,7 @@ import numpy as np
 
 from .._backend import WIDE, Array, Axis, ConvKernel, ConvProblem, Weights
 from . import conv_choice
+from .conv_cost import reads_in_place
 from .conv_scheme import Scheme, Staging
 from .conv_weights import Packer, filter_sizes
 from .fc import CHUNK
@@ -163,7 +164,7 @@ def _compile(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool)
     plan |= {"chunk": chunk, "plane_stride": plane_stride, "point_stride": point_stride, "threaded": threaded}
     plan["tap_groups"], plan["in_place"] = (
         len(tables[0]) * scheme.slides,
-        conv_choice.reads_in_place(kernels, problem, scheme),
+        reads_in_place(kernels, problem, scheme),
     )
     plan["panel_depth"] = scheme.slots * channels
     plan["tiles"] = _fetching_tiles(kernels, problem, scheme, sum(ceil_div(len(p) * channels, chunk) for p in by_point))

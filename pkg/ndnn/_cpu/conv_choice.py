@@ -1,24 +1,21 @@
-"""Chooses a convolution's scheme by an estimate of its cost, from shapes alone and never from the thread count.
-
-Costs are in cycles of a core that does two vector FMAs in each.
-"""
+"""Chooses a convolution's scheme from shapes alone, and never from the thread count."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
-from .._backend import FLOAT16, FLOAT32, WIDE, Axis, ConvProblem
+from .._backend import FLOAT32, Axis, ConvProblem
+from .conv_cost import Estimate
 from .conv_scheme import AxisScheme, Scheme
-from .fc import CHUNK
 from .scratch import ceil_div, even_part, round_up
 
-_OWN_CACHE = 384 * 1024  # bytes that a task can count on in its core's cache
-_SHARED_CACHE = 10 * 1024 * 1024
-_SHARED_BYTES_PER_CYCLE, _MEMORY_BYTES_PER_CYCLE = 16, 5
-_MOST_SCRATCH = 10 * 1024 * 1024
-_CORES = 4  # that uneven shares and staging a box twice are priced for
+_UNIT_BOX = (1, 1, 1, 1)
+_CYCLES_OF = itemgetter(0)
+_BLOCKS = (32, 16, 64)  # output channels in a task; the first is tried first
+_MOST_SCRATCH = 8 * 1024 * 1024
 _MOST_TAPS = 512  # for the methods that do not cut a window into chunks
 _MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
 
@@ -35,28 +32,27 @@ def smallest_schemes(kernels: Any, problem: ConvProblem, winograd: bool = True) 
     method, panel, groups = kernels.Method, kernels.panel, problem.groups
     channels, outputs = problem.in_channels // groups, problem.out_channels // groups
     batch, depth, height, width = map(AxisScheme, (Axis(problem.batch, problem.batch), *problem.axes))
-    unit_box = (1, 1, 1, 1)
+    block = even_part(outputs, _BLOCKS[0], panel)
 
-    yield Scheme(method.DIRECT, (batch, depth, height, width), unit_box, 1, even_part(outputs, 64, panel))
+    yield Scheme(method.DIRECT, (batch, depth, height, width), _UNIT_BOX, 1, block)
     taps = math.prod(axis.kernel for axis in problem.axes)
     if channels == outputs == 1 < groups and problem.x_channels_last and problem.y_channels_last and taps <= _MOST_TAPS:
         together = even_part(groups, 256, panel)
         axes = batch, depth, height, AxisScheme(width.axis, lanes=kernels.widest)
-        yield Scheme(method.DEPTHWISE, axes, unit_box, min(together, groups), together)
+        yield Scheme(method.DEPTHWISE, axes, _UNIT_BOX, min(together, groups), together)
     transposes = problem.x_channels_last or problem.y_channels_last
     together = even_part(groups, 2 * kernels.lanes // min(channels, outputs) if transposes else 1)
     planar = AxisScheme(width.axis, lanes=kernels.lanes)
-    yield Scheme(method.PLANAR, (batch, depth, height, planar), unit_box, together, _planar_block(together, outputs))
+    yield Scheme(method.PLANAR, (batch, depth, height, planar), _UNIT_BOX, together, _planar_block(together, outputs))
     if outputs <= 4 and height.axis.kernel > 1 and taps * channels <= _MOST_TAPS:
         axes = batch, depth, AxisScheme(height.axis, lanes=kernels.widest), planar
-        yield Scheme(method.PLANAR, axes, unit_box, together, together * outputs)
+        yield Scheme(method.PLANAR, axes, _UNIT_BOX, together, together * outputs)
     if winograd and taps <= _MOST_TAPS:
         for down in _winograd_choices(height.axis):
             for across in _winograd_choices(width.axis):
                 points = down.points * across.points
                 if points > 1 and (points <= _MOST_FLOAT32_POINTS or problem.dtype != FLOAT32):
-                    block = even_part(outputs, panel if points > 8 else 64, panel)
-                    yield Scheme(method.WINOGRAD, (batch, depth, down, across), unit_box, 1, block)
+                    yield Scheme(method.WINOGRAD, (batch, depth, down, across), _UNIT_BOX, 1, block)
 
 
 def _planar_block(groups: int, outputs: int) -> int:
@@ -90,105 +86,41 @@ def _larger_box(kernels: Any, problem: ConvProblem, scheme: Scheme) -> Scheme | 
     return scheme._replace(units=(*scheme.units[:index], more, *scheme.units[index + 1 :]))
 
 
-def reads_in_place(kernels: Any, problem: ConvProblem, scheme: Scheme) -> bool:
-    """Whether x is one row of pixels that a pointwise filter can read as it is."""
-    pixels = problem.axes[2].size
-    plain = problem.batch == problem.groups == 1 and problem.axes == (Axis(), Axis(), Axis(pixels, pixels))
-    return plain and problem.x_channels_last and problem.dtype != FLOAT16 and scheme.method == kernels.Method.DIRECT
-
-
-def _tile_cycles(rows: int, vectors: int, kernels: Any) -> float:
-    """Cycles for one term of each sum. A tile with few sums waits on their latency."""
-    tiles, across = ceil_div(rows, kernels.tile_rows), ceil_div(vectors * kernels.lanes, kernels.panel)
-    return max(rows * vectors / 2, 4.5 * tiles * across)
-
-
-def estimate(kernels: Any, problem: ConvProblem, scheme: Scheme) -> tuple[float, int]:
-    """The cycles that a scheme takes, and the bytes that a task keeps in use."""
-    method, lanes, itemsize, groups = kernels.Method, kernels.lanes, WIDE[problem.dtype].itemsize, problem.groups
-    channels, outputs = problem.in_channels // groups, problem.out_channels // groups
-    staged, operand, rows, pixels = scheme.box_sizes()
-    planar, points, depth = scheme.method == method.PLANAR, scheme.points, scheme.slots * channels
-    box_channels, box_outputs = scheme.box_groups * channels, scheme.box_groups * outputs
-    vectors, blocks = ceil_div(box_outputs, lanes), ceil_div(box_outputs, scheme.block)
-    width = scheme.axes[3].staging(scheme.units[3])
-
-    lines = staged // width.length
-    if planar == problem.x_channels_last:
-        stage = lines * (60 + ceil_div(width.length, lanes) * ceil_div(box_channels, lanes) * lanes * 3)
-    else:
-        stage = lines * (60 + 4 * box_channels * planar) + staged * box_channels / lanes * 1.5
-    if width.step > 2 and not problem.x_channels_last:
-        stage += staged * box_channels
-    out_width = scheme.units[3] * scheme.axes[3].unit
-    if planar == problem.y_channels_last:
-        emit = pixels / out_width * (40 * blocks + ceil_div(out_width, lanes) * vectors * lanes * 4)
-    else:
-        emit = pixels / out_width * 40 * blocks + 2 * (rows * box_outputs if planar else pixels * vectors)
-
-    if reads_in_place(kernels, problem, scheme):
-        stage = 0
-    if scheme.slides:
-        emit += 2 * (pixels // lanes - rows) * box_outputs
-        product = pixels / lanes * box_outputs * (depth * 0.55 + 2)
-    elif planar:
-        tile_rows = min(outputs, kernels.tile_rows)
-        product = round_up(rows, {1: 8, 2: 4}.get(tile_rows, 2)) * box_outputs * (depth * (0.53 + 0.2 / tile_rows) + 3)
-    elif scheme.method == method.DEPTHWISE:
-        stage, emit, product = staged * vectors, 0, pixels * (vectors * (depth * 0.6 + 3) + depth)
-    else:
-        runs = scheme.slots // (scheme.axes[3].slots if width.segments == scheme.axes[3].axis.dilation == 1 else 1)
-        product = _tile_cycles(rows, vectors, kernels) * (depth + 3 * (points + depth // CHUNK) + runs)
-        product += 40 * points * blocks
-
-    in_use = staged * box_channels + pixels * scheme.block
-    if points > 1:
-        passes = (scheme.axes[2].points > 1) + (scheme.axes[3].points > 1)
-        padded = round_up(channels, lanes) / lanes
-        stage += staged * (padded * 1.5 + 5) + passes * 1.3 * points * operand * (
-            padded if channels > 4 else channels / lanes
-        )
-        emit += passes * 1.1 * points * rows * vectors
-        in_use = points * (operand * channels + rows * scheme.block) + pixels * scheme.block
-    in_use *= itemsize
-    if in_use > _OWN_CACHE:
-        stage *= min(1 + 0.5 * math.log2(in_use / _OWN_CACHE), 2)
-        product *= 1 + min(0.03 * math.log2(in_use / _OWN_CACHE), 0.08)
-
-    weight_bytes = problem.out_channels * depth * itemsize
-    bandwidth = _SHARED_BYTES_PER_CYCLE if weight_bytes <= _SHARED_CACHE else _MEMORY_BYTES_PER_CYCLE
-    fetch = box_outputs * depth * itemsize / bandwidth if weight_bytes + in_use > _OWN_CACHE else 0
-    compute = max(product, fetch) + 0.25 * min(product, fetch) + emit + 150 * blocks
-
-    boxes = ceil_div(groups, scheme.box_groups)
-    whole_boxes = groups / scheme.box_groups
-    for axis, units in zip(scheme.axes, scheme.units, strict=True):
-        boxes *= ceil_div(axis.units, units)
-        whole_boxes *= axis.units / units
-    cycles = (0.85 * whole_boxes + 0.15 * boxes) * (stage + compute) + 300 * boxes
-    cycles += (_CORES - 1) / 2 * (stage + compute / blocks)
-    if not problem.prepared and not planar:
-        taps = math.prod(axis.kernel for axis in problem.axes)
-        cycles += problem.out_channels / lanes * (4 * taps * channels + (5 * depth if points > 1 else 0))
-        cycles += 30_000 * (points > 1)
-    return cycles, in_use + itemsize * staged * box_channels
-
-
 def best_box(kernels: Any, problem: ConvProblem, smallest: Scheme) -> tuple[float, Scheme]:
     best, scheme = (math.inf, smallest), smallest
     while True:
-        cycles, in_use = estimate(kernels, problem, scheme)
-        if in_use > _MOST_SCRATCH and (scheme is not smallest or scheme.method != kernels.Method.DIRECT):
+        estimate = Estimate(kernels, problem, scheme)
+        is_last_resort = scheme is smallest and scheme.method == kernels.Method.DIRECT
+        if estimate.scratch_bytes > _MOST_SCRATCH and not is_last_resort:
             return best
+        cycles = estimate.cycles()
         if cycles < best[0]:
             best = cycles, scheme
-        larger = _larger_box(kernels, problem, scheme)
-        if larger is None or cycles > 1.2 * best[0]:
+        larger = _larger_box(kernels, problem, scheme) if estimate.has_room_to_grow else None
+        if larger is None or cycles > 1.15 * best[0]:
             return best
         scheme = larger
 
 
+def _least_cycles(kernels: Any, problem: ConvProblem, scheme: Scheme) -> float:
+    """What the multiplications alone take."""
+    tiles = math.prod([axis.units * axis.unit_rows * axis.lanes for axis in scheme.axes])
+    outputs = problem.out_channels // problem.groups
+    if scheme.method in (kernels.Method.DIRECT, kernels.Method.WINOGRAD):
+        outputs = round_up(outputs, kernels.lanes)
+    return tiles * scheme.slots * problem.in_channels * outputs / kernels.lanes / 2
+
+
 def choose(kernels: Any, problem: ConvProblem, winograd: bool = True) -> tuple[float, Scheme]:
     """The cheapest scheme, and its cycles."""
-    boxed = (best_box(kernels, problem, scheme) for scheme in smallest_schemes(kernels, problem, winograd))
-    return min(boxed, key=lambda choice: choice[0])
+    bounds = [(_least_cycles(kernels, problem, each), each) for each in smallest_schemes(kernels, problem, winograd)]
+    choices = [(math.inf, bounds[0][1])]
+    for least, scheme in sorted(bounds, key=_CYCLES_OF):
+        if 1.1 * least < min(map(_CYCLES_OF, choices)):
+            choices.append(best_box(kernels, problem, scheme))
+    _, scheme = min(choices, key=_CYCLES_OF)
+    if scheme.method in (kernels.Method.DIRECT, kernels.Method.WINOGRAD):
+        blocks = {even_part(problem.out_channels // problem.groups, most, kernels.panel) for most in _BLOCKS}
+        for block in sorted(blocks - {scheme.block}):
+            choices.append(best_box(kernels, problem, scheme._replace(block=block, units=_UNIT_BOX)))
+    return min(choices, key=_CYCLES_OF)
