@@ -135,7 +135,8 @@ cdef void sum_block(const Job* job, Block block, const Table* channels, const Ta
     collect(job, columns.squares, block.channels, channels.squares)
 
 
-cdef void map_block(const Job* job, Block block, const Table* channels, const Table* columns, bint fresh) noexcept nogil:
+cdef void map_block(const Job* job, Block block, const Table* channels, const Table* columns,
+                    bint fresh) noexcept nogil:
     """Unless `fresh`, the table of columns is already this group's."""
     if not job.repeat:
         map_planes(&job.arrays, block, channels)
@@ -262,7 +263,6 @@ cdef class Kernel:
     cdef Job job
     cdef Py_ssize_t groups, round_groups
     cdef bint threaded
-    cdef readonly object plan
 
     def __init__(self, problem, plan):
         cdef Job* job = &self.job
@@ -278,7 +278,7 @@ cdef class Kernel:
         job.channel_room = round_up(job.group_size, 16) + 16
         job.column_room = round_up(job.group_size * job.inner * job.repeat, 16) + 16
         self.groups = job.samples * job.sample_groups
-        self.plan, self.round_groups, self.threaded = plan, plan.round_groups, plan.threaded
+        self.round_groups, self.threaded = plan.round_groups, plan.threaded
 
     cdef inline Job job_for(self, x, mean, var, scale, bias, double epsilon, residual, y) except *:
         cdef Job job = self.job

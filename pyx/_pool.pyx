@@ -1,6 +1,6 @@
 """Pooling. A task takes one tile of the result through a pass for each axis, in its own cache."""
 from libc.math cimport INFINITY
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, uint16_t
 
 from tasks cimport TaskRunner, Worker, address, import_task_runner
 from vector cimport *
@@ -8,7 +8,10 @@ from vector cimport *
 from numpy import empty
 
 include "pool/windows.pxi"
+include "pool/taps.pxi"
+include "pool/scan.pxi"
 include "pool/fold.pxi"
+include "pool/variants.pxi"
 include "pool/passes.pxi"
 
 cdef TaskRunner run_tasks = import_task_runner()
@@ -25,7 +28,8 @@ cdef struct Job:
     Py_ssize_t[DIMS] tile, tiles  # a tile's shape, and how many there are along each dimension
     int last_axis  # that is pooled
     int transposed_axis  # from this axis on, earlier dimensions lie in the lanes; AXES for none
-    Walk walk
+    int fused_axis  # reduced in the next one's pass; AXES for none
+    Walk[AXES] walks
     Py_ssize_t pass_size, tile_size  # elements in a buffer for a pass's result, and in one for a tile's
     Py_ssize_t parts  # tasks that share a tile, each with some of the taps along `parted_axis`
     int parted_axis
@@ -92,13 +96,20 @@ cdef void run_passes(const Job* job, Tile* tile, const View* target) noexcept no
             continue
         if axis == job.transposed_axis:
             view = rows_to_lanes(view, axis + 1, &tile.spare, job.how)
+        if axis == job.fused_axis:
+            continue
         if axis == job.last_axis and job.transposed_axis == AXES:
             result = target[0]
         else:
             result = view
             result.shape[axis + 1] = tile.shape[axis + 1]
+            if axis == job.fused_axis + 1:
+                result.shape[axis] = tile.shape[axis]
             result = next_view(&tile.spare, result.shape, True)
-        pool_axis(&view, &result, axis + 1, &job.axes[axis], &windows[axis], tile.taps[axis].start, job.walk, job.how)
+        if axis == job.fused_axis + 1:
+            pool_two_axes(&view, &result, axis, &windows[axis - 1], job.how)
+        else:
+            pool_axis(&view, &result, axis + 1, &windows[axis], job.walks[axis], job.how)
         view = result
     if job.transposed_axis < AXES:
         lanes_to_rows(view.data, target, job.transposed_axis + 1, &tile.spare, job.how)
@@ -195,17 +206,15 @@ cdef class Kernel:
     """Carries out a `ndnn._cpu.pool.Plan`."""
 
     cdef Job job
-    cdef Py_ssize_t tile_count
+    cdef Py_ssize_t tile_count, scratch_bytes
     cdef bint threaded
-    cdef readonly Py_ssize_t scratch_bytes
-    cdef readonly object plan
 
     def __init__(self, problem, plan):
         cdef Job* job = &self.job
         cdef Buffer data = Buffer(NULL, NULL, problem.dtype.itemsize == 2)
         cdef Py_ssize_t[DIMS] x_shape, y_shape
         cdef Py_ssize_t dim, pitch = 1
-        self.plan, self.threaded, self.tile_count = plan, plan.threaded, 1
+        self.threaded, self.tile_count = plan.threaded, plan.tiles
         x_shape[0] = y_shape[0] = plan.planes
         x_shape[DIMS - 1] = y_shape[DIMS - 1] = plan.channels
         for dim in reversed(range(AXES)):
@@ -214,21 +223,21 @@ cdef class Kernel:
                 axis.size, axis.out, axis.kernel, axis.stride, axis.dilation, axis.before, axis.after, axis.spare,
                 problem.exclusive, axis.pooled, axis.taps, piece, pitch, 1 / <double>(1 << (piece - 1).bit_length()))
             x_shape[dim + 1], y_shape[dim + 1] = axis.size, axis.out
+            job.walks[dim] = {"beside": BESIDE, "within": WITHIN, "scan": SCAN}[plan.route.walks[dim]]
             pitch *= axis.size
             if axis.pooled:
                 job.last_axis = max(job.last_axis, dim)
         job.x, job.y = dense_view(data, x_shape), dense_view(data, y_shape)
-        job.how = MEAN if problem.average else ARGMAX if problem.indices else MAX
+        job.how = {"mean": MEAN, "max": MAX, "argmax": ARGMAX}[plan.reduction]
         job.tile_size = 1
         for dim in range(DIMS):
             job.tile[dim] = plan.tile[dim]
             job.tiles[dim] = ceil_div(y_shape[dim], job.tile[dim])
             job.tile_size *= job.tile[dim]
-            self.tile_count *= job.tiles[dim]
         job.tile_size = round_up(job.tile_size, 16)
         job.pass_size = round_up(plan.pass_size + AXES, 16)
-        job.transposed_axis = AXES if plan.transposed_axis is None else plan.transposed_axis
-        job.walk = WITHIN if plan.within else BESIDE
+        job.transposed_axis = AXES if plan.route.transposed_axis is None else plan.route.transposed_axis
+        job.fused_axis = AXES if plan.route.fused_axis is None else plan.route.fused_axis
         job.parts, job.parted_axis = plan.parts, plan.parted_axis
         self.scratch_bytes = run_bytes(job) + buffer_bytes(job, 2 * job.pass_size + plan.held_tiles * job.tile_size)
 

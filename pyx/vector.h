@@ -64,7 +64,9 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 #define SAME(i, k) (k)
 #define COUNT(i, k) (i)
 #define UNZIP(i, k) (2 * (i) + (k))
-#define UNZIP_OVERLAPPING(i, k) (2 * (i) + ((i) >= LANES / 2))
+#define HALF_QUAD (QUAD_LANES / 2)
+#define DEAL(i, k) ((i) / QUAD_LANES * QUAD_LANES + (i) % HALF_QUAD * 2 + ((i) & HALF_QUAD ? LANES + (k) % 2 : (k) / 2))
+#define UNDEAL(i, k) ((i) % (LANES / 2) / HALF_QUAD * QUAD_LANES + (i) / (LANES / 2) * HALF_QUAD + (i) % HALF_QUAD)
 #define ZIP(i, k) ((i) / QUAD_LANES * QUAD_LANES + (i) % QUAD_LANES / 2 + (i) % 2 * LANES + (k) * QUAD_LANES / 2)
 #define SWAP_LOW(i, k) (((i) & (k) ? LANES + (i) - (k) : (i)) % (2 * LANES))
 #define SWAP_HIGH(i, k) (((i) & (k) ? LANES + (i) : (i) + (k)) % (2 * LANES))
@@ -88,7 +90,9 @@ PRIMITIVE vec v_select(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) 
 PRIMITIVE vec v_abs(vec v) { return (vec)((ivec)v & ~(ivec)v_all(-0.0)); }
 PRIMITIVE vec v_evens(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 0); }
 PRIMITIVE vec v_odds(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 1); }
-PRIMITIVE vec v_evens_overlapping(vec a, vec b) { return SHUFFLE(a, b, UNZIP_OVERLAPPING, 0); }
+PRIMITIVE vec v_deal_evens(vec a, vec b) { return SHUFFLE(a, b, DEAL, 0); }
+PRIMITIVE vec v_deal_mixed(vec a, vec b) { return SHUFFLE(a, b, DEAL, 1); }
+PRIMITIVE vec v_deal_odds(vec a, vec b) { return SHUFFLE(a, b, DEAL, 3); }
 PRIMITIVE vec v_zip_low(vec a, vec b) { return SHUFFLE(a, b, ZIP, 0); }
 PRIMITIVE vec v_zip_high(vec a, vec b) { return SHUFFLE(a, b, ZIP, 1); }
 PRIMITIVE vec v_swap_low(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_LOW, block); }
@@ -103,6 +107,16 @@ PRIMITIVE void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
 PRIMITIVE vec v_max(vec a, vec b) { return X86(max)(a, b); }
 #else
 PRIMITIVE vec v_max(vec a, vec b) { return v_select(v_greater(a, b), a, b); }
+#endif
+#if X86_BYTES == 32 /* GCC would choose a permutation of 32-bit lanes, which is slow on AMD */
+PRIMITIVE vec v_undeal(vec v) { return (vec)_mm256_permute4x64_pd((__m256d)v, 0xd8); }
+#else
+PRIMITIVE vec v_undeal(vec v) { return SHUFFLE(v, v, UNDEAL, 0); }
+#endif
+#if X86_BYTES >= 32
+PRIMITIVE vec v_held(vec v) { __asm__("" : "+v"(v)); return v; }
+#else
+PRIMITIVE vec v_held(vec v) { return v; }
 #endif
 #if X86_BYTES == 64 && REAL_BITS == 32
 PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return _mm512_mask_add_ps(v, _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q), a, b); }

@@ -37,7 +37,11 @@ cdef extern from "vector.h" nogil:
     vec v_fma(vec a, vec b, vec c)
     vec v_evens(vec a, vec b)
     vec v_odds(vec a, vec b)
-    vec v_evens_overlapping(vec a, vec b)  # for a b that starts with the last lane of a
+    vec v_deal_evens(vec a, vec b)  # the even lanes of a and then b, in a cheap order that v_undeal puts right
+    vec v_deal_odds(vec a, vec b)
+    vec v_deal_mixed(vec a, vec b)  # the evens of a and the odds of b
+    vec v_undeal(vec v)
+    vec v_held(vec v)  # keeps v in a register, where GCC would load it again for each use
     vec v_zip_low(vec a, vec b)  # interleaves within each 128 bits
     vec v_zip_high(vec a, vec b)
     vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved

@@ -48,19 +48,29 @@ cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length,
         store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, half, added), length, half)
         return
     # Both ends overlap the middle, so they are read before anything is written, as y may be an input.
-    cdef Py_ssize_t column = LANES, last = length - LANES
+    cdef vec[UNROLL] values
+    cdef Py_ssize_t v, column = LANES, last = length - LANES
     cdef vec head = mapped(arrays, at, LANES, terms, table, 0, by_column, half, added)
     cdef vec tail = mapped(arrays, at, LANES, terms, table, last, by_column, half, added)
-    if not by_column and length > 8 * LANES:
-        column -= at & (LANES - 1)  # a large result starts on a cache line
+    if length > 4 * UNROLL * LANES:
+        if not by_column:
+            column -= at & (LANES - 1)  # a large result starts on a cache line
+        while column + (UNROLL - 1) * LANES < last:
+            for v in range(UNROLL):
+                values[v] = mapped(arrays, at, LANES, terms, table, column + v * LANES, by_column, half, added)
+            for v in range(UNROLL):
+                store(arrays.y, at + column + v * LANES, values[v], LANES, half)
+            column += UNROLL * LANES
     while column < last:
-        store(arrays.y, at + column, mapped(arrays, at, LANES, terms, table, column, by_column, half, added), LANES, half)
+        values[0] = mapped(arrays, at, LANES, terms, table, column, by_column, half, added)
+        store(arrays.y, at + column, values[0], LANES, half)
         column += LANES
     store(arrays.y, at, head, LANES, half)
     store(arrays.y, at + last, tail, LANES, half)
 
 
-cdef inline void map_typed(Arrays arrays, Block block, Table table, bint by_column, bint half, bint added) noexcept nogil:
+cdef inline void map_typed(Arrays arrays, Block block, Table table, bint by_column, bint half,
+                           bint added) noexcept nogil:
     cdef Py_ssize_t row, channel, at
     cdef Terms terms
     for row in range(block.rows):

@@ -67,7 +67,7 @@ cdef void guess_shifts(const Arrays* arrays, const Block* block, real* shifts) n
     """The mean of a few elements, spread unevenly so as to miss patterns. It is exact for a constant channel."""
     cdef Py_ssize_t[16] places
     cdef Py_ssize_t i, place, channel = 0, size = block.rows * block.length
-    cdef Py_ssize_t count = 16 if size >= 1024 else 8 if size >= 32 else 4
+    cdef Py_ssize_t count = 16 if size >= 65536 else 8 if size >= 1024 else 4
     cdef vec first, deviation, total, spread
     for i in range(count):
         place = (16 * i + (7 * i + 5) % 16) * size // (16 * count)

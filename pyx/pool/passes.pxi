@@ -8,9 +8,6 @@ cdef struct View:
     Buffer data
     Py_ssize_t[DIMS] shape, stride
 
-cdef struct Loop:
-    Py_ssize_t count, source, target
-
 
 cdef inline View dense_view(Buffer data, const Py_ssize_t* shape) noexcept nogil:
     cdef View view
@@ -59,7 +56,7 @@ cdef bint fold_flat(Fold fold, Run run, Py_ssize_t outputs, Reduction how) noexc
     cdef Py_ssize_t row_length = outputs * fold.width, stride = run.advance
     if not (run.taps and fold.source_step == fold.target_step == fold.width):
         return False
-    if not (stride == 1 or stride == 2 and fold.width == 1):
+    if not (stride == 1 or stride == 2 and fold.width == 1 and fold.tap_step <= 1):
         return False
     fold.width *= run.repeats
     if fold.target_row == row_length and fold.source_row == stride * row_length and 2 * run.repeats > outputs:
@@ -76,7 +73,7 @@ cdef bint fold_flat(Fold fold, Run run, Py_ssize_t outputs, Reduction how) noexc
 cdef inline void fold_rows(const Fold* fold, const Windows* windows, Py_ssize_t outputs, Walk walk,
                            Reduction how) noexcept nogil:
     cdef Py_ssize_t main = longest_run(windows)
-    if walk != WITHIN and fold_flat(fold[0], windows.runs[main], outputs, how):
+    if walk == BESIDE and fold_flat(fold[0], windows.runs[main], outputs, how):
         if main:
             fold_runs(fold, windows.runs, main, walk, how)
         if main + 1 < windows.count:
@@ -106,32 +103,58 @@ cdef void fold_view(Fold fold, const View* source, const View* target, int dim, 
             for k in range(outer[0].count):
                 fold.source = shifted(source.data, i * outer[2].source + j * outer[1].source + k * outer[0].source)
                 fold.target = shifted(target.data, i * outer[2].target + j * outer[1].target + k * outer[0].target)
-                fold_rows(&fold, windows, target.shape[dim], walk if fold.width == 1 else BESIDE, how)
+                fold_rows(&fold, windows, target.shape[dim], walk, how)
 
 
-cdef inline void pool_axis(const View* source, const View* target, int dim, const Axis* axis, const Windows* windows,
-                           Py_ssize_t first_tap, Walk walk, Reduction how) noexcept nogil:
+cdef inline Fold plain_fold(Py_ssize_t tap_step) noexcept nogil:
     cdef Fold fold
+    fold.tap_step = tap_step
+    fold.lines = fold.weight = fold.line_divisor = 1
+    fold.line_step = fold.first_index = fold.index_step = fold.line_index_step = 0
+    return fold
+
+
+cdef inline Fold axis_fold(const View* source, int dim, const Windows* windows) noexcept nogil:
+    cdef const Axis* axis = windows.axis
     cdef Py_ssize_t dilation = axis.dilation if axis.taps > 1 else 0
-    fold.tap_step = dilation * source.stride[dim]
+    cdef Fold fold = plain_fold(dilation * source.stride[dim])
     fold.index_step = dilation * axis.pitch
-    fold.first_index = first_tap * dilation * axis.pitch + (0 if source.data.indices else INDEX_ZERO)
+    fold.first_index = windows.first_tap * dilation * axis.pitch + (0 if source.data.indices else INDEX_ZERO)
     fold.weight = axis.weight
-    fold_view(fold, source, target, dim, windows, walk if fold.tap_step == 1 else BESIDE, how)
+    return fold
+
+
+cdef inline void pool_axis(const View* source, const View* target, int dim, const Windows* windows, Walk walk,
+                           Reduction how) noexcept nogil:
+    fold_view(axis_fold(source, dim, windows), source, target, dim, windows, walk, how)
+
+
+cdef void pool_two_axes(const View* source, const View* target, int dim, const Windows* windows,
+                        Reduction how) noexcept nogil:
+    """Reduce `dim` and the next dimension at once. The taps of the first become the lines of the second."""
+    cdef Fold lines = axis_fold(source, dim, &windows[0]), fold = axis_fold(source, dim + 1, &windows[1])
+    cdef View part = source[0], result = target[0]
+    cdef Run run
+    fold.line_step, fold.line_index_step = lines.tap_step, lines.index_step
+    fold.first_index += windows.first_tap * lines.index_step
+    fold.weight *= lines.weight
+    for run in windows.runs[:windows.count]:
+        fold.lines, fold.line_divisor = run.taps, run.divisor
+        part.data = shifted(source.data, run.first * source.stride[dim])
+        result.data = shifted(target.data, run.output * target.stride[dim])
+        part.shape[dim] = result.shape[dim] = run.repeats
+        part.stride[dim] = run.advance * source.stride[dim]
+        fold_view(fold, &part, &result, dim + 1, &windows[1], BESIDE, how)
 
 
 cdef void merge(const View* source, Py_ssize_t parts, Py_ssize_t spacing, const View* target,
                 Reduction how) noexcept nogil:
     """Combine partial results that lie `spacing` apart. One part is a copy."""
     cdef Run run = Run(0, target.shape[0], 0, 1, parts, 1)
-    cdef Windows windows = Windows(&run, 1, Range(0, 0))
-    cdef Fold fold
-    fold.tap_step = spacing
-    fold.first_index = fold.index_step = 0
-    fold.weight = 1
+    cdef Windows windows = Windows(NULL, 0, &run, 1, Range(0, 0))
     if how == ARGMAX and not (source.data.indices and target.data.indices):
         how = MAX
-    fold_view(fold, source, target, 0, &windows, BESIDE, how)
+    fold_view(plain_fold(spacing), source, target, 0, &windows, BESIDE, how)
 
 
 cdef struct Matrix:
@@ -152,14 +175,15 @@ cdef Matrix as_matrix(const View* view, int dim) noexcept nogil:
 cdef inline void transpose_blocks(Matrix source, Matrix target, Py_ssize_t height, Py_ssize_t width, bint source_half,
                                   bint target_half) noexcept nogil:
     cdef vec[LANES] block
-    cdef Py_ssize_t i, top = 0, left
+    cdef Py_ssize_t i, row, left, top = 0
     while top < source.rows:
         top = min(top, source.rows - height)
         left = 0
         while left < source.columns:
             left = min(left, source.columns - width)
             for i in range(LANES):
-                block[i] = load(source.data.values, (top + min(i, height - 1)) * source.pitch + left, width, source_half)
+                row = top + min(i, height - 1)
+                block[i] = load(source.data.values, row * source.pitch + left, width, source_half)
             transpose(block)
             for i in range(width):
                 store(target.data.values, (left + i) * target.pitch + top, block[i], height, target_half)

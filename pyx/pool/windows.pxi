@@ -20,6 +20,8 @@ cdef struct Run:  # consecutive windows that differ only by a constant shift
     Py_ssize_t divisor
 
 cdef struct Windows:
+    const Axis* axis
+    Py_ssize_t first_tap
     Run* runs
     Py_ssize_t count
     Range reach  # the inputs that they cover; each run's `first` counts from its start
@@ -61,7 +63,7 @@ cdef inline bint extend(Run* run, const Run* following) noexcept nogil:
 
 cdef Windows find_windows(const Axis* axis, Range outputs, Range taps, Run* runs) noexcept nogil:
     """The windows of `outputs`, each cut to a range of its taps. Those count from the first that lies in the data."""
-    cdef Windows found = Windows(runs, 0, Range(axis.size - 1, 0))
+    cdef Windows found = Windows(axis, taps.start, runs, 0, Range(axis.size - 1, 0))
     cdef Py_ssize_t i, last, output = outputs.start
     cdef Run run
     while output < outputs.stop:

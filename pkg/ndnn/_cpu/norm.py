@@ -8,24 +8,20 @@ from typing import Any
 import numpy as np
 
 from .._backend import WIDE, AffineKernel, Array, NormProblem, StandardizeKernel
+from .scratch import ceil_div, even_part
 
 TASK_BYTES = 64 << 10  # also the least input that is worth threads
-STRETCH_BYTES = 4 << 10  # memory streams at full speed only in contiguous stretches about this long
+STRETCH_BYTES = 8 << 10  # the least contiguous memory that streams at nearly full speed
 OWN_CACHE_BYTES = 1 << 20  # the largest group for one thread to take through both passes
 ROUND_BYTES = 4 << 20  # what all threads take through both passes together
 MOST_COLUMNS = 1024  # so that their table stays in the first-level cache
+LEAST_ROWS = 64  # for a part to be worth a sum for each column
 ENOUGH_TASKS = 16
 MOST_PARTS = 64  # each leaves sums, which one thread adds up
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _even_size(total: int, most: int, multiple: int = 1) -> int:
-    """The size of equal pieces of about `most` or less."""
-    size = _ceil_div(total, _ceil_div(total, max(most, 1)))
-    return min(_ceil_div(size, multiple) * multiple, total)
+def _even_size(total: int, most: int, unit: int = 1) -> int:
+    return min(even_part(total, most, unit), total)
 
 
 def _repeat(width: int, rows: int, lanes: int) -> int:
@@ -46,19 +42,22 @@ class Plan:
         self.threaded = samples * outer * channels * plane > TASK_BYTES
         by_column = inner == 1 or (inner < 4 * lanes and outer >= 8)
 
-        wanted = max(TASK_BYTES // (outer * plane), 1 if outer == 1 else _ceil_div(STRETCH_BYTES, plane))
+        stretch = STRETCH_BYTES if own_moments else TASK_BYTES
+        wanted = max(TASK_BYTES // (outer * plane), stretch // plane)
         most = max(MOST_COLUMNS // inner, 1) if by_column else MOST_COLUMNS // 4
         self.group_size = _even_size(channels, min(wanted, most), lanes if inner == 1 else 1)
         self.repeat = int(by_column)
         if by_column and self.group_size == channels:
             self.repeat = _repeat(channels * inner, outer, lanes)
 
-        groups, group_bytes = samples * _ceil_div(channels, self.group_size), outer * self.group_size * plane
-        parts = _ceil_div(group_bytes, TASK_BYTES)
+        groups, group_bytes = samples * ceil_div(channels, self.group_size), outer * self.group_size * plane
+        parts = ceil_div(group_bytes, TASK_BYTES)
         if own_moments:
             parts = 1 if groups >= ENOUGH_TASKS and group_bytes <= OWN_CACHE_BYTES else min(parts, MOST_PARTS)
-        self.part_rows = _even_size(outer, _ceil_div(outer, parts), self.repeat or 1)
-        self.part_length = inner if by_column else _even_size(inner, _ceil_div(inner, _ceil_div(parts, outer)), lanes)
+            if by_column:
+                parts = min(parts, ceil_div(outer, LEAST_ROWS * self.repeat))
+        self.part_rows = _even_size(outer, ceil_div(outer, parts), self.repeat or 1)
+        self.part_length = inner if by_column else _even_size(inner, ceil_div(inner, ceil_div(parts, outer)), lanes)
         self.round_groups = _even_size(groups, ROUND_BYTES // group_bytes)
 
 

@@ -1,0 +1,237 @@
+# Reducing the taps of a few windows along one axis. `how`, `half` and `vectors` are always constants.
+
+cdef enum Reduction:
+    MAX
+    MEAN
+    ARGMAX
+    ARGMAX_AGAIN  # of partial results, which bring their own indices
+
+cdef enum:
+    UNROLL = 4
+    # Indices count from here, so that 0 can stand for an empty window and lose every tie.
+    INDEX_ZERO = -2147483647 - 1
+
+cdef struct Buffer:
+    char* values
+    lane_int* indices  # or NULL; each is relative to its window's first element
+    bint half
+
+cdef struct Fold:  # distances are in elements
+    Buffer source, target
+    Py_ssize_t width  # contiguous elements that share a window's bounds
+    Py_ssize_t source_step, target_step  # from one place on the axis to the next
+    Py_ssize_t tap_step
+    Py_ssize_t lines, line_step, line_divisor  # a window may have several lines of taps
+    Py_ssize_t rows, source_row, target_row
+    lane_int first_index, index_step, line_index_step
+    real weight, scale
+
+cdef struct Partial:
+    vec value
+    ivec index
+
+
+cdef inline Partial partial(vec value, ivec index) noexcept nogil:
+    cdef Partial result  # Cython's own constructor would take vectors for Python numbers
+    result.value, result.index = value, index
+    return result
+
+
+cdef inline Buffer shifted(Buffer buffer, Py_ssize_t by) noexcept nogil:
+    buffer.values = element(buffer.values, by, buffer.half)
+    if buffer.indices:
+        buffer.indices += by
+    return buffer
+
+
+cdef inline ivec holds(vec a, vec b) noexcept nogil:
+    """Where `a` is no less than `b`, with NaN as the greatest."""
+    return v_at_least(a, b) | ~v_equal(a, a)
+
+
+cdef inline Partial join(Partial a, Partial b, Reduction how) noexcept nogil:
+    """With ARGMAX, `a` must be the earlier."""
+    if how == MEAN:
+        return partial(a.value + b.value, a.index)
+    if how == MAX:
+        return partial(v_or_nan(v_max(b.value, a.value), b.value, b.value), a.index)
+    cdef ivec keep = holds(a.value, b.value)
+    if how == ARGMAX_AGAIN:
+        keep = keep & ~(holds(b.value, a.value) & i_greater(a.index, b.index))
+    return partial(v_select(keep, a.value, b.value), v_bits(v_select(keep, v_from_bits(a.index), v_from_bits(b.index))))
+
+
+cdef inline Partial join_two(Partial total, Partial a, Partial b, Reduction how) noexcept nogil:
+    if how == MAX:  # one test finds a NaN in either
+        return partial(v_or_nan(v_max(v_max(a.value, b.value), total.value), a.value, b.value), total.index)
+    return join(join(total, a, how), b, how)
+
+
+cdef inline Partial nothing(Reduction how) noexcept nogil:
+    return partial(v_all(0 if how == MEAN else -INFINITY), i_all(0))
+
+
+cdef inline Partial tap(const Fold* fold, vec value, ivec index, Reduction how) noexcept nogil:
+    return partial(value * v_all(fold.weight) if how == MEAN else v_held(value), index)
+
+
+cdef inline vec fetch(const void* array, Py_ssize_t at, Py_ssize_t count, bint half) noexcept nogil:
+    """As `load`, but a count of 0 stands for one element in every lane, which needs no mask."""
+    return load(array, at, count, half) if count else v_all(load_one(array, at, half))
+
+
+cdef inline Partial read(const Fold* fold, Py_ssize_t at, ivec index, Py_ssize_t count, Reduction how,
+                         bint half) noexcept nogil:
+    if how == ARGMAX_AGAIN:
+        index = index + v_bits(fetch(fold.source.indices, at, count, False))
+    return tap(fold, fetch(fold.source.values, at, count, half), index, how)
+
+
+cdef inline void write(const Fold* fold, Py_ssize_t to, Partial total, Py_ssize_t count, Reduction how) noexcept nogil:
+    cdef vec value = total.value * v_all(fold.scale) if how == MEAN else total.value
+    store(fold.target.values, to, value, count, fold.target.half)
+    if how >= ARGMAX:
+        store(fold.target.indices, to, v_from_bits(total.index), count, False)
+
+
+cdef inline void fold_vectors(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Partial* totals, int vectors,
+                              Py_ssize_t spacing, Py_ssize_t count, Reduction how, bint half) noexcept nogil:
+    """Reduce the taps of a few vectors, `spacing` apart, that each have `count` elements."""
+    cdef ivec index = i_all(fold.first_index), step = i_all(fold.index_step)
+    cdef Partial first, second
+    cdef int v
+    for v in range(vectors):
+        totals[v] = read(fold, at + v * spacing, index, count, how, half)
+    while taps > 2:
+        for v in range(vectors):
+            first = read(fold, at + v * spacing + fold.tap_step, index + step, count, how, half)
+            second = read(fold, at + v * spacing + 2 * fold.tap_step, index + step + step, count, how, half)
+            totals[v] = join_two(totals[v], first, second, how)
+        at += 2 * fold.tap_step
+        index = index + step + step
+        taps -= 2
+    if taps == 2:
+        for v in range(vectors):
+            first = read(fold, at + v * spacing + fold.tap_step, index + step, count, how, half)
+            totals[v] = join(totals[v], first, how)
+
+
+cdef inline Partial join_line(const Fold* fold, Partial total, Partial more, Py_ssize_t line,
+                              Reduction how) noexcept nogil:
+    return join(total, partial(more.value, more.index + i_all(line * fold.line_index_step)), how)
+
+
+cdef inline void fold_block(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, int vectors,
+                            Py_ssize_t count, Reduction how, bint half) noexcept nogil:
+    """Neighbouring elements, each of its own window."""
+    cdef Partial[UNROLL] totals, more
+    cdef Py_ssize_t line, v
+    fold_vectors(fold, at, taps, totals, vectors, LANES, count, how, half)
+    for line in range(1, fold.lines):
+        fold_vectors(fold, at + line * fold.line_step, taps, more, vectors, LANES, count, how, half)
+        for v in range(vectors):
+            totals[v] = join_line(fold, totals[v], more[v], line, how)
+    for v in range(vectors):
+        write(fold, to + v * LANES, totals[v], count or 1, how)
+
+
+cdef inline vec deal(const void* array, Py_ssize_t at, int which, bint half) noexcept nogil:
+    """Every second element from `at + which`. If `which` is -1, they are from `at`, and no more is read than that."""
+    cdef vec low = v_held(load(array, at, LANES, half))
+    cdef vec high = v_held(load(array, at + LANES + min(which, 0), LANES, half))
+    return v_deal_mixed(low, high) if which < 0 else v_deal_odds(low, high) if which else v_deal_evens(low, high)
+
+
+cdef inline Partial read_dealt(const Fold* fold, Py_ssize_t at, int which, ivec index, Reduction how,
+                               bint half) noexcept nogil:
+    if how == ARGMAX_AGAIN:
+        index = index + v_bits(deal(fold.source.indices, at, which, False))
+    return tap(fold, deal(fold.source.values, at, which, half), index, how)
+
+
+cdef inline Partial fold_dealt(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Reduction how,
+                               bint half) noexcept nogil:
+    """One pair of loads serves two taps."""
+    cdef ivec index = i_all(fold.first_index), step = i_all(fold.index_step)
+    cdef Partial total = read_dealt(fold, at, -1 if taps & 1 else 0, index, how, half)
+    cdef Py_ssize_t done = 1
+    if not taps & 1:
+        index = index + step
+        total = join(total, read_dealt(fold, at, 1, index, how, half), how)
+        done = 2
+    while done < taps:
+        total = join_two(total, read_dealt(fold, at + done, 0, index + step, how, half),
+                         read_dealt(fold, at + done, 1, index + step + step, how, half), how)
+        index = index + step + step
+        done += 2
+    return total
+
+
+cdef inline void fold_alternate(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, Reduction how,
+                                bint half) noexcept nogil:
+    """Windows of contiguous taps, at a stride of 2."""
+    cdef Partial total = fold_dealt(fold, at, taps, how, half)
+    cdef Py_ssize_t line
+    for line in range(1, fold.lines):
+        total = join_line(fold, total, fold_dealt(fold, at + line * fold.line_step, taps, how, half), line, how)
+    write(fold, to, partial(v_undeal(total.value), v_bits(v_undeal(v_from_bits(total.index)))), LANES, how)
+
+
+cdef inline Partial join_lanes(Partial total, int block, Reduction how) noexcept nogil:
+    if block >= LANES:
+        return total
+    return join(total, partial(v_flip(total.value, block), v_bits(v_flip(v_from_bits(total.index), block))), how)
+
+
+cdef inline Partial read_end(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Reduction how, bint half) noexcept nogil:
+    """The last LANES taps of a window. Other vectors count from its start, so one may overlap these."""
+    cdef ivec index = i_all(fold.first_index) + i_all(fold.index_step) * i_all(taps - LANES)
+    cdef Partial end = read(fold, at + taps - LANES, index, LANES, how, half)
+    if how == MEAN:
+        end.value = v_select(i_greater(i_all(-taps & (LANES - 1)), i_count()), v_all(0), end.value)
+    return end
+
+
+cdef inline void fold_within(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, Reduction how,
+                             bint half) noexcept nogil:
+    """One window of at least LANES contiguous taps."""
+    cdef Reduction any_order = ARGMAX_AGAIN if how == ARGMAX else how
+    cdef ivec step = i_all(fold.index_step), first = i_all(fold.first_index)
+    cdef Py_ssize_t v, done, blocks = <size_t>(taps - 1) // (UNROLL * LANES)
+    cdef Partial total = read_end(fold, at, taps, how, half)
+    cdef Partial[UNROLL] totals
+    cdef Fold strided = fold[0]
+    if blocks:
+        strided.tap_step = UNROLL * LANES
+        strided.index_step *= UNROLL * LANES
+        fold_vectors(&strided, at, blocks, totals, UNROLL, LANES, LANES, how, half)
+        for v in range(UNROLL):
+            totals[v].index = totals[v].index + step * i_all(v * LANES)
+            total = join(total, totals[v], any_order)
+    done = blocks * UNROLL * LANES
+    while done < taps - LANES:
+        total = join(total, read(fold, at + done, first + step * i_all(done), LANES, how, half), any_order)
+        done += LANES
+    total.index = total.index + step * i_count()
+    total = join_lanes(join_lanes(total, 8, any_order), 4, any_order)
+    write(fold, to, join_lanes(join_lanes(total, 2, any_order), 1, any_order), 1, how)
+
+
+cdef inline void fold_within_each(const Fold* fold, Py_ssize_t at, Py_ssize_t advance, Py_ssize_t to, Py_ssize_t taps,
+                                  Reduction how, bint half) noexcept nogil:
+    """LANES such windows, without indices. One transposition brings together the lanes of them all."""
+    cdef vec[LANES] values
+    cdef Py_ssize_t v, done = 0
+    cdef Partial total
+    for v in range(LANES):
+        values[v] = read_end(fold, at + v * advance, taps, how, half).value
+    while done < taps - LANES:
+        for v in range(LANES):
+            total = read(fold, at + v * advance + done, i_all(0), LANES, how, half)
+            values[v] = join(partial(values[v], total.index), total, how).value
+        done += LANES
+    transpose(values)
+    total = partial(values[0], i_all(0))
+    for v in range(1, LANES):
+        total = join(total, partial(values[v], total.index), how)
+    write(fold, to, total, LANES, how)
