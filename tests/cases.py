@@ -16,7 +16,7 @@ from accuracy import BOUNDS, FLOATS, assert_matches
 # Both sides of every vector width and tile edge.
 LENGTHS = [
     *range(1, 20),
-    *(edge + step for edge in (24, 32, 48, 64, 96, 128, 256, 384, 512, 1024) for step in (-1, 0, 1)),
+    *(edge + step for edge in (24, 32, 48, 64, 96, 128, 256, 384, 512, 1024, 4096, 2**15) for step in (-1, 0, 1)),
 ]
 LAYERS = {"fc": ndnn.FC, "conv": ndnn.Conv, "resnet_basic_block": ndnn.ResNetBasicBlock}
 
@@ -185,7 +185,7 @@ class Draw:
         )
         padding, least = self.window(rank, kernel, stride, dilation, overhang=2)
         kernel = reference.per_axis(kernel, rank)
-        widest = min(self.elements // 200 // rank, 130)
+        widest = min(self.elements // 150 // rank, 520)
         if style == "depthwise":
             groups, inputs, outputs = *self.lengths(1, widest), 1, self.pick(1, 1, 1, 2, 3)
         else:
@@ -237,7 +237,7 @@ class Draw:
         return self.batch_norm() | {"momentum": self.pick(0.9, 0, 0.25, 1)}
 
     def _pooled(self, least, ties):
-        (channels,) = self.lengths(1, min(self.elements // 4 // math.prod(least), self.pick(4, 70, 130)))
+        (channels,) = self.lengths(1, min(self.elements // 4 // math.prod(least), self.pick(4, 4, 70, 130, 1100)))
         batch, sizes = self.sizes(least, self.elements // channels)
         image = self.image(batch, channels, sizes, least_rank=4)
         return image | {"x": image["x"].round()} if ties else image

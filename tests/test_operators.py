@@ -22,6 +22,12 @@ def test_layer(device, draw, name):
     draw.case(name).check(device, prepared=True)
 
 
+@each_function
+@drawn(5, elements=600_000)
+def test_calls_of_many_tasks(device, draw, name):
+    draw.case(name).check(device, prepared=draw.flag())
+
+
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool", "conv"])
 def test_every_small_window_is_computed_or_refused(cpu, name):
     refused = 0

@@ -168,6 +168,13 @@ def test_wide_convolutions_of_positive_tiny_and_huge_data(device, draw):
     case.check(device, prepared=draw.flag(), magnitude=0.0)
 
 
+@pytest.mark.parametrize(("channels", "value", "weight"), [(128, 1.31, 1.71), (256, 0.38, 0.36), (512, 1.59, 1.44)])
+def test_flat_data_in_wide_convolutions(device, channels, value, weight):
+    """Equal terms round the same way each time, so that errors add up."""
+    x = np.full((1, channels, 14, 14), value, np.float32)
+    check(device, "conv", x, weight=np.full((32, channels, 3, 3), weight), padding=1)
+
+
 @each_layout
 def test_one_nan_reaches_nine_outputs_of_each_channel(device, draw, data_format):
     x, weight = draw.array((16, 16, 12, 12)), draw.weight(16, 16, (3, 3))
