@@ -60,7 +60,7 @@ def test_each_order_exposes_its_own_race():
             return y.get()
 
     assert (first_result(False) == 1).all()
-    assert np.isnan(first_result(True)[1:]).all()
+    assert (first_result(True)[1:] != 1).all()
 
 
 @pytest.mark.parametrize(

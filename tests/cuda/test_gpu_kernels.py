@@ -110,7 +110,9 @@ def test_pooling(gpu, kernels, data_format, shape, window, dtype):
     [
         ("dot_products", 2, 700, 19),
         ("finish", 33, 65, 24),
-        ("finish", 3, 70_001, 1),
+        ("dot_products", 3, 70_001, 1),
+        ("finish", 9, 5001, 1),
+        ("finish", 17, 66_000, 17),
         ("finish", 200, 1, 201),
     ],
 )
@@ -121,6 +123,22 @@ def test_fc(gpu, kernels, rows, depth, columns, transposed, dtype):
         y = gpu.fc(x, weight, bias, padding_weights=True, put=put)
     assert [kernel.name for kernel in launched] == [kernels]
     assert_close(y, reference.fc(x, weight[:-4, :-4], bias))
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_a_shallow_prepared_fc_is_one_launch(gpu, dtype):
+    x, weight, bias = normal(dtype, 150, 24), normal(dtype, 24, 37), normal(F32, 37)
+    layer = ndnn.FC(weight, bias, activation="relu")
+    with planned_for(SMALL_GPU) as launched:
+        for _ in range(2):
+            assert_close(gpu.call(layer, x), reference.fc(x, weight, bias, activation="relu"))
+    assert [kernel.name for kernel in launched] == ["repack", "conv_gemm", "conv_gemm"]
+
+
+def test_float16_is_rounded_to_nearest_even(gpu):
+    x, scale = np.arange(2**16, dtype=np.uint16).view(F16).reshape(1, 1, -1), np.array([1.5], F32)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(gpu.affine_channel(x, scale), (x * scale).astype(F16))
 
 
 def check_conv(gpu, kernels, dtype, data_format, shape, weight_shape, options, processors=SMALL_GPU):
@@ -222,6 +240,18 @@ def test_winograd_trusts_ordinary_data(gpu, always_winograd):
         layer._weights.on(ndnn._arrays.take_input(gpu.put(x))[0], x.dtype).weight.fill(np.nan)
         assert_close(gpu.call(layer, x), first, bound=0)
     assert_close(first, reference.conv(x, weight, padding=1))
+
+
+@pytest.mark.parametrize("far", [2**30, 2**31 - 1])
+@pytest.mark.parametrize("channels", [1, 16])
+def test_windows_far_outside_x(gpu, far, channels):
+    x, weight = normal(F32, 1, channels, 3, 3), normal(F32, channels, channels, 3, 3)
+    centre = weight[..., 1:2, 1:2]
+    assert_close(gpu.conv(x, weight, dilation=far, padding=far), reference.conv(x, centre))
+    y = gpu.conv(x, centre, stride=far, padding=far)
+    assert_close(y, np.pad(reference.conv(x[..., :1, :1], centre), [(0, 0), (0, 0), (1, 1), (1, 1)]))
+    assert_close(gpu.max_pool(x, 3, 1, far, dilation=far), x, bound=0)
+    assert_close(gpu.avg_pool(x, far, padding=far // 2 - 1), x.mean((2, 3), F64, keepdims=True))
 
 
 def test_wide_indices(gpu):

@@ -1,17 +1,22 @@
-"""The fully connected operator: cuBLAS and an epilogue, or one launch of our own where launches are the cost."""
+"""The fully connected operator: cuBLAS and an epilogue, or one fused launch where the second would cost more."""
 
 from __future__ import annotations
 
 import cupy
 import numpy as np
 
-from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, FCKernel, FCProblem, Weights
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvProblem, FCKernel, FCProblem, Weights
+from . import conv_gemm
+from .conv_geometry import Geometry
 from .device import LARGEST_INT, Device
 from .epilogue import EPILOGUE, plan_finish
-from .launch import Divisor, Launch
+from .launch import Divisor, Launch, widest_vector
+from .repack import Loop, repacked
 from .teams import Teams
 
 _SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor
+_LONG_SUM, _FEW_LINES = 2**15, 16  # such a product is bound by memory, so float64 totals are affordable
+_SHALLOW = {FLOAT16: 256, FLOAT32: 128, FLOAT64: 0}  # depths at which another pass over y outweighs the product
 _SECTOR_BYTES = 32
 
 # From cublas_api.h and library_types.h. CUBLAS_COMPUTE_32F with the default algorithm never rounds to TF32.
@@ -112,7 +117,27 @@ def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
     return fc
 
 
+def _plan_as_convolution(device: Device, problem: FCProblem) -> FCKernel:
+    """For a prepared layer, whose weight is dense. Each row is an image of one pixel."""
+    dtype, rows, depth, columns, relu, prepared = problem
+    pointwise = ConvProblem(dtype, rows, depth, columns, 1, (Axis(),) * 3, True, True, relu, prepared)
+    conv = conv_gemm.plan(device, Geometry(pointwise))
+    loops = Loop(), Loop(), Loop(depth, columns, 1), Loop(columns, 1, depth)
+    transposed = repacked("transposed", device, dtype, 1, *loops)
+
+    def fc(x: Array, weights: Weights, y: Array, /) -> None:
+        conv(x, Weights(transposed.of_weight(weights), None, weights.bias, weights.packed), None, y)
+
+    return fc
+
+
 def plan(device: Device, problem: FCProblem) -> FCKernel:
-    sizes = problem.rows, problem.depth, problem.columns
-    small = problem.rows * problem.depth * problem.columns <= device.processors * _SMALL_PRODUCT
-    return (_plan_dot_products if small or max(sizes) > LARGEST_INT else _plan_cublas)(device, problem)
+    dtype, rows, depth, columns, _, prepared = problem
+    small = rows * depth * columns <= device.processors * _SMALL_PRODUCT
+    long_sums = depth > _LONG_SUM and min(rows, columns) <= _FEW_LINES
+    beyond_cublas = max(rows, depth, columns) > LARGEST_INT
+    if small or long_sums or beyond_cublas:
+        return _plan_dot_products(device, problem)
+    if prepared and depth <= _SHALLOW[dtype] and depth % widest_vector(dtype) == 0:
+        return _plan_as_convolution(device, problem)
+    return _plan_cublas(device, problem)

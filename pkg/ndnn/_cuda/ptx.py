@@ -41,8 +41,8 @@ DEVICE void prefetch(const void* global) {
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Start to copy a word of 4, 8 or 16 bytes to shared memory. Unless `valid`, write zeros and ignore the address.
-template <class Word>
-DEVICE void start_copy(Word* shared, const T* array, Index at, bool valid) {
+template <class Word, class Element>
+DEVICE void start_copy(Word* shared, const Element* array, Index at, bool valid) {
   const Word* global = reinterpret_cast<const Word*>(array + at);
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"

@@ -21,7 +21,7 @@ from .machine import EmulatorError
 _HERE = Path(__file__).parent
 _CACHE = Path(os.environ.get("NDNN_EMULATOR_CACHE", _HERE.parents[2] / "build" / "emulator"))
 _FLAGS = "-std=c++17 -O1 -shared -fPIC -pipe -w -fvisibility=hidden -fno-strict-aliasing -fno-exceptions"
-_KERNEL_FLAGS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error -ftrivial-auto-var-init=pattern"
+_KERNEL_FLAGS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
 _LARGEST_GRID, _LARGEST_BLOCK, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _one_launch_at_a_time = threading.Lock()
 

@@ -9,15 +9,22 @@ inline float float_from_half(unsigned short bits) {
   return bits >> 15 ? -magnitude : magnitude;
 }
 
-inline unsigned short half_from_float(float value) { return reinterpreted<unsigned short>(_Float16(value)); }
+// To nearest, ties to even. Not every host compiler has _Float16.
+inline unsigned short half_from_float(float value) {
+  const unsigned sign = reinterpreted<unsigned>(value) >> 31 << 15, bits = reinterpreted<unsigned>(value) << 1 >> 1;
+  const float magnitude = reinterpreted<float>(bits);
+  if (!(magnitude < 65520)) return sign | (value != value ? 0x7e00 : 0x7c00);
+  if (magnitude < 0x1p-14f) return sign | unsigned(__builtin_rintf(magnitude * 0x1p24f));
+  return sign | ((bits + 0xfff + (bits >> 13 & 1) >> 13) - (112 << 10));
+}
 
 inline bool beats(float later, float best) { return !(later <= best) && best == best; }
 inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf("") : a > b ? a : b; }
 
 inline void prefetch(const void* global) { *static_cast<const volatile char*>(global); }
 
-template <class Word>
-void start_copy(Word* shared, const T* array, Index at, bool valid) {
+template <class Word, class Element>
+void start_copy(Word* shared, const Element* array, Index at, bool valid) {
   static_assert(sizeof(Word) == 4 || sizeof(Word) == 8 || sizeof(Word) == 16);
   queue_copy(shared, valid ? array + at : nullptr, sizeof(Word));
 }
