@@ -299,9 +299,10 @@ class Draw:
         norm = {"scale": self.parameter(outputs, 0.1, 1), "bias": self.parameter(outputs, 0.2)}
         return ndnn.ConvBN(weight, **norm, **self._moments(outputs), **window)
 
-    def resnet_basic_block(self, least_outputs=1):
+    def resnet_basic_block(self, least_outputs=1, least_channels=1):
         rank, projected = self.rank(), self.flag()
-        inputs, hidden, outputs = (self.lengths(1, min(self.elements // 200 // rank, 70))[0] for _ in "iho")
+        widest = min(self.elements // 200 // rank, 70)
+        inputs, hidden, outputs = (max(least_channels, *self.lengths(1, widest)) for _ in "iho")
         outputs, stride = (outputs, self.each_axis(rank, 2, 1)) if projected else (inputs, 1)
         kernels = [reference.per_axis(self.each_axis(rank, 3, 3, 3, 1, 2), rank) for _ in "12"]
         dilation, groups = self.each_axis(rank, 1, 1, 1, 2), self.pick(1, 1, math.gcd(hidden, outputs))
@@ -316,7 +317,7 @@ class Draw:
 
     def resnet_basic_block_training(self):
         # The statistics of a few values, or of a channel that hardly varies, are ill-conditioned.
-        block = self.resnet_basic_block(least_outputs=25) | {"epsilon": self.pick(0.1, 0.3)}
+        block = self.resnet_basic_block(least_outputs=25, least_channels=3) | {"epsilon": self.pick(0.1, 0.3)}
         return block | {"momentum": self.pick(0.9, 0.5), "use_global_stats": self.flag(), "find_max": self.flag()}
 
 

@@ -192,6 +192,12 @@ def adaptive_avg_pool(x, output_size, *, data_format=None):
     return _pool(x, data_format, _adaptive, output_size, average=True)
 
 
+def _or_filled(x, data_format, value):
+    """`x`, or if a spatial axis is empty, one element of `value` in each channel."""
+    data, restore = standard(x, data_format)
+    return x if all(data.shape[2:]) else restore(np.full(data.shape[:2] + (1,) * (data.ndim - 2), float(value)))
+
+
 def paddle_pairs(paddings, rank):
     flat = isinstance(paddings, list | tuple) and len(paddings) == 2 * rank
     return np.reshape(paddings, (rank, 2)) if flat else paddings
@@ -214,6 +220,7 @@ def pool2d(
     data_format = None if data_format == "AnyLayout" else data_format
     sizes, average = standard(x, data_format)[0].shape[2:], pooling_type == "avg"
     if global_pooling or adaptive:
+        x = _or_filled(x, data_format, np.nan if average and len(sizes) == 2 else 0)
         return _pool(x, data_format, _adaptive, 1 if global_pooling else kernel_size, average=average)
     padding = paddle_pairs(paddings, len(sizes)) if padding_algorithm == "EXPLICIT" else padding_algorithm
     pads = [pad for _, pad in windows(sizes, 1, 2**31, padding, 1)]
@@ -229,7 +236,7 @@ def max_pool2d_with_index(
     x, kernel_size, strides=1, paddings=0, *, dilations=1, global_pooling=False, adaptive=False, ceil_mode=False
 ):
     if global_pooling or adaptive:
-        return adaptive_max_pool(x, 1 if global_pooling else kernel_size, return_indices=True)
+        return adaptive_max_pool(_or_filled(x, None, np.nan), 1 if global_pooling else kernel_size, return_indices=True)
     return _pool(
         x, None, _fixed, kernel_size, strides, paddle_pairs(paddings, 2), dilations, ceil_mode, return_indices=True
     )
