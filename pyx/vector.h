@@ -113,6 +113,12 @@ PRIMITIVE vec v_undeal(vec v) { return (vec)_mm256_permute4x64_pd((__m256d)v, 0x
 #else
 PRIMITIVE vec v_undeal(vec v) { return SHUFFLE(v, v, UNDEAL, 0); }
 #endif
+#ifdef __clang__
+#define PICKED(i, k) v[k[i] & (LANES - 1)]
+PRIMITIVE vec v_permute(vec v, ivec order) { return (vec){EACH_LANE(PICKED, order)}; }
+#else
+PRIMITIVE vec v_permute(vec v, ivec order) { return __builtin_shuffle(v, order); }
+#endif
 #if X86_BYTES >= 32
 PRIMITIVE vec v_held(vec v) { __asm__("" : "+v"(v)); return v; }
 #else

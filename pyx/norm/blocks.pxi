@@ -3,7 +3,8 @@
 
 cdef enum:
     UNROLL = 4
-    SHORT_SUM = 32  # after about this many terms, sums in vectors move to double precision
+    LONGEST_SUM = 64  # terms, after which sums in vectors move to double precision
+    STRIP_ROWS = 8  # read side by side; the prefetcher cannot follow many more
 
 cdef struct Arrays:
     const char* x
@@ -147,10 +148,10 @@ cdef inline void sum_planes_typed(const char* x, Block block, Table table, bint 
             at = block.start + row * block.row_step + channel * block.channel_step
             stop = at + block.length
             while at < stop:
-                if terms >= SHORT_SUM:
+                if terms >= LONGEST_SUM // 2:
                     empty_into(&sums, &table, channel)
                     terms = 0
-                span = min(stop - at, SHORT_SUM * UNROLL * LANES)
+                span = min(stop - at, LONGEST_SUM // 2 * UNROLL * LANES)
                 add_span(&sums, x, at, span, v_all(table.shift[channel]), half)
                 terms += <size_t>span // (UNROLL * LANES) + 1
                 at += span
@@ -165,10 +166,12 @@ cdef void sum_planes(const Arrays* arrays, Block block, const Table* table) noex
 
 
 cdef inline void sum_strip(const char* x, Block block, const Table* table, Py_ssize_t column, int vectors,
-                           Py_ssize_t count, bint half) noexcept nogil:
+                           Py_ssize_t count, bint fresh, bint half) noexcept nogil:
     cdef Py_ssize_t row, v, at = block.start + column
     cdef Sums sums
-    clear(&sums)
+    for v in range(vectors):
+        sums.sum[v] = v_all(0) if fresh else v_load(table.gain + column + v * LANES)
+        sums.squares[v] = v_all(0) if fresh else v_load(table.bias + column + v * LANES)
     for row in range(block.rows):
         for v in range(vectors):
             add(&sums, v, load(x, at + v * LANES, count, half) - v_load(table.shift + column + v * LANES))
@@ -179,23 +182,26 @@ cdef inline void sum_strip(const char* x, Block block, const Table* table, Py_ss
 
 
 cdef inline void sum_columns_typed(const char* x, Block block, Table table, bint half) noexcept nogil:
-    """Each short sum passes through the table's `gain` and `bias`, which are not yet in use."""
-    cdef Py_ssize_t column, rows = block.rows
+    """Short sums gather in the table's `gain` and `bias`, which are not yet in use."""
+    cdef Py_ssize_t column, terms = 0, rows = block.rows
     while rows:
-        block.rows = min(rows, SHORT_SUM)
+        block.rows = min(rows, STRIP_ROWS)
         column = 0
         while column + UNROLL * LANES <= block.length:
-            sum_strip(x, block, &table, column, UNROLL, LANES, half)
+            sum_strip(x, block, &table, column, UNROLL, LANES, not terms, half)
             column += UNROLL * LANES
         while column < block.length:
-            sum_strip(x, block, &table, column, 1, block.length - column, half)
+            sum_strip(x, block, &table, column, 1, block.length - column, not terms, half)
             column += LANES
-        for column in range(block.length):
-            table.sum[column] += table.gain[column]
-        for column in range(block.length):
-            table.squares[column] += table.bias[column]
         block.start += block.rows * block.row_step
         rows -= block.rows
+        terms += block.rows
+        if terms >= LONGEST_SUM or not rows:
+            terms = 0
+            for column in range(block.length):
+                table.sum[column] += table.gain[column]
+            for column in range(block.length):
+                table.squares[column] += table.bias[column]
 
 
 cdef void sum_columns(const Arrays* arrays, Block block, const Table* table) noexcept nogil:

@@ -14,6 +14,23 @@ cdef enum:
 cdef struct Loop:
     Py_ssize_t count, source, target
 
+cdef struct Packing:
+    int windows  # how many narrow ones start within a vector
+    ivec order  # of their lanes
+
+
+cdef inline Packing find_packing(int width, Py_ssize_t spacing) noexcept nogil:
+    cdef Packing packing
+    cdef lane_int[LANES] order
+    cdef int lane
+    for lane in range(LANES):
+        order[lane] = lane + <int>((lane + <float>0.5) / width) * (min(spacing, LANES) - width)
+    packing.order = v_bits(v_load(<real*>order))
+    packing.windows = (LANES - width) // <int>min(spacing, LANES) + 1
+    if width == 1 and packing.windows < 3:  # single elements load faster than unaligned vectors
+        packing.windows = 0
+    return packing
+
 
 cdef inline void fold_step(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t done, Py_ssize_t taps, Walk walk,
                            Reduction how, bint half) noexcept nogil:
@@ -27,6 +44,10 @@ cdef inline void fold_row(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssi
                           Reduction how, bint half) noexcept nogil:
     """The last vector overlaps the one before it."""
     cdef Py_ssize_t done = 0, last = fold.width - LANES
+    if walk == BESIDE and vectors == UNROLL and fold.lines == 1:  # taps may lie far apart, so use more of each
+        while done + 2 * UNROLL * LANES <= fold.width:
+            fold_block(fold, at + done, to + done, taps, 2 * UNROLL, LANES, how, half)
+            done += 2 * UNROLL * LANES
     if walk == BESIDE and vectors > 1:
         while done + vectors * LANES <= fold.width:
             fold_block(fold, at + done, to + done, taps, vectors, LANES, how, half)
@@ -39,15 +60,19 @@ cdef inline void fold_row(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssi
     fold_step(fold, at, to, last, taps, walk, how, half)
 
 
-cdef inline void fold_windows(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Loop windows, Py_ssize_t taps,
-                              int vectors, Walk walk, Reduction how, bint half) noexcept nogil:
+cdef inline void fold_windows(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Loop windows, Packing packing,
+                              Py_ssize_t taps, int vectors, Walk walk, Reduction how, bint half) noexcept nogil:
     cdef Py_ssize_t i, done = 0
     if walk == WITHIN and how < ARGMAX and windows.target == 1 and taps < SHORT_WINDOW:
         while done + LANES <= windows.count:
             fold_within_each(fold, at + done * windows.source, windows.source, to + done, taps, how, half)
             done += LANES
-    if walk == NARROW and windows.source >= fold.width and windows.target == fold.width:
-        # Whole vectors will do, as long as their spare lanes fall on later windows.
+    # Whole vectors will do for narrow windows, as long as their spare lanes fall on later ones.
+    if LANES >= 8 and packing.windows > 1:
+        while done * fold.width + LANES <= windows.count * fold.width:
+            fold_packed(fold, at + done * windows.source, to + done * fold.width, taps, packing.order, how, half)
+            done += packing.windows
+    elif walk == NARROW and packing.windows:
         while done * fold.width + LANES <= windows.count * fold.width:
             fold_block(fold, at + done * windows.source, to + done * fold.width, taps, 1, LANES, how, half)
             done += 1
@@ -72,8 +97,14 @@ cdef inline void fold_run(const Fold* fold, const Run* run, Py_ssize_t taps, int
     elif rows.source == windows.count * windows.source and rows.target == windows.count * windows.target:
         windows.count *= rows.count
         rows.count = 1
+    cdef Packing packing
+    packing.windows = 0
+    packing.order = i_count()
+    if (walk == NARROW or walk == SINGLE and LANES >= 8) and windows.source >= windows.target == fold.width:
+        packing = find_packing(fold.width, windows.source)
     for row in range(rows.count):
-        fold_windows(fold, at + row * rows.source, to + row * rows.target, windows, taps, vectors, walk, how, half)
+        fold_windows(fold, at + row * rows.source, to + row * rows.target, windows, packing, taps, vectors, walk, how,
+                     half)
 
 
 cdef void fill_empty(const Fold* fold, const Run* run, Reduction how) noexcept nogil:

@@ -121,18 +121,34 @@ cdef inline Partial join_line(const Fold* fold, Partial total, Partial more, Py_
     return join(total, partial(more.value, more.index + i_all(line * fold.line_index_step)), how)
 
 
-cdef inline void fold_block(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, int vectors,
+cdef inline void fold_lines(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Partial* totals, int vectors,
                             Py_ssize_t count, Reduction how, bint half) noexcept nogil:
-    """Neighbouring elements, each of its own window."""
-    cdef Partial[UNROLL] totals, more
+    cdef Partial[2 * UNROLL] more
     cdef Py_ssize_t line, v
     fold_vectors(fold, at, taps, totals, vectors, LANES, count, how, half)
     for line in range(1, fold.lines):
         fold_vectors(fold, at + line * fold.line_step, taps, more, vectors, LANES, count, how, half)
         for v in range(vectors):
             totals[v] = join_line(fold, totals[v], more[v], line, how)
+
+
+cdef inline void fold_block(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, int vectors,
+                            Py_ssize_t count, Reduction how, bint half) noexcept nogil:
+    """Neighbouring elements, each of its own window."""
+    cdef Partial[2 * UNROLL] totals
+    cdef int v
+    fold_lines(fold, at, taps, totals, vectors, count, how, half)
     for v in range(vectors):
         write(fold, to + v * LANES, totals[v], count or 1, how)
+
+
+cdef inline void fold_packed(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, ivec order, Reduction how,
+                             bint half) noexcept nogil:
+    """As `fold_block`, but the lanes of the wanted windows are then moved together."""
+    cdef Partial total
+    fold_lines(fold, at, taps, &total, 1, LANES, how, half)
+    total = partial(v_permute(total.value, order), v_bits(v_permute(v_from_bits(total.index), order)))
+    write(fold, to, total, LANES, how)
 
 
 cdef inline vec deal(const void* array, Py_ssize_t at, int which, bint half) noexcept nogil:

@@ -118,6 +118,10 @@ def _beside_cycles(axis: Windows, width: int, above: Windows, lanes: int) -> flo
     if axis.size != axis.out * axis.stride or 2 * flat <= axis.out or above.stride > 1:  # each row ends on its own
         flat *= flat * width >= lanes
         flat_vectors = ceil_div(flat * width, lanes) + 0.5 if flat else 0
+    packed = (lanes - width) // max(axis.stride * width, 1) + 1
+    if not flat and lanes >= 8 and packed > 1 + (width == 1):  # or else a vector may yet hold several
+        flat = max(axis.interior - lanes // width, 0)
+        return flat / packed * (alone + 1) + (axis.out - flat) * alone
     dealing = (axis.stride == 2) * above.taps * (0.5 + axis.taps % 2 * 2.5 * TAP_CYCLES)
     return flat_vectors * (alone + dealing) + (axis.out - flat) * ceil_div(width, lanes) * alone
 
