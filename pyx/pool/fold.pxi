@@ -100,7 +100,8 @@ cdef inline void fold_run(const Fold* fold, const Run* run, Py_ssize_t taps, int
     cdef Packing packing
     packing.windows = 0
     packing.order = i_count()
-    if (walk == NARROW or walk == SINGLE and LANES >= 8) and windows.source >= windows.target == fold.width:
+    cdef bint dense = windows.source >= windows.target == fold.width and windows.count * fold.width >= LANES
+    if dense and (walk == NARROW or walk == SINGLE and LANES >= 8):
         packing = find_packing(fold.width, windows.source)
     for row in range(rows.count):
         fold_windows(fold, at + row * rows.source, to + row * rows.target, windows, packing, taps, vectors, walk, how,
