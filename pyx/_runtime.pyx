@@ -18,15 +18,32 @@ cdef extern from * nogil:
     #endif
     #ifdef __x86_64__
     #define cpu_supports(feature) __builtin_cpu_supports(feature)
+    #define IS_INTEL __builtin_cpu_is("intel")
     #else
     #define cpu_supports(feature) 0
+    #define IS_INTEL 0
     #endif
     #define HAS_AVX2 (cpu_supports("avx2") && cpu_supports("fma")) /* every such CPU has F16C */
     #define HAS_AVX512 (cpu_supports("avx512f") && cpu_supports("avx512vl") && cpu_supports("avx512bw") \
                         && cpu_supports("avx512dq"))
+    #ifdef __linux__
+    #include <sched.h>
+    static void leave_cpu(int cpu) {
+        cpu_set_t allowed, others;
+        if (cpu < 0 || sched_getcpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+        others = allowed;
+        CPU_CLR(cpu, &others);
+        if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+    }
+    #else
+    #define sched_getcpu() 0
+    #define leave_cpu(cpu)
+    #endif
     #define take_next(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
     """
-    bint HAS_OPENMP, HAS_AVX2, HAS_AVX512
+    bint HAS_OPENMP, HAS_AVX2, HAS_AVX512, IS_INTEL
+    int sched_getcpu()
+    void leave_cpu(int cpu)  # moves this thread to another CPU that it may use, if it is on that one
     int omp_get_max_threads()
     double omp_get_wtime()
     Py_ssize_t take_next(Py_ssize_t* counter)
@@ -51,7 +68,7 @@ cdef int stalls = 0
 cdef double solo_until = 0
 cdef list idle_arenas = []  # fresh scratch costs more in page faults than many kernels take
 
-has_openmp = HAS_OPENMP
+has_openmp, is_intel = HAS_OPENMP, IS_INTEL
 
 
 def supported_isas():
@@ -113,7 +130,7 @@ cdef void note_stall(const Share* shares, int threads, double start) noexcept:
 
 cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scratch_bytes, bint threaded) except -1:
     # One thread or all: libgomp ends the threads that a smaller team leaves out.
-    cdef int thread, threads = thread_count() if threaded and count > 1 else 1
+    cdef int thread, caller_cpu, threads = thread_count() if threaded and count > 1 else 1
     cdef double start = omp_get_wtime() if threads > 1 else 0
     if start < solo_until:
         threads = 1
@@ -134,7 +151,10 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scra
         if threads == 1:
             work(task, job, shares, 1, 0, scratch)
         else:
+            caller_cpu = sched_getcpu()
             with parallel(num_threads=threads):
+                if threadid():  # woken on the caller's CPU, it would take turns with it in whole time slices
+                    leave_cpu(caller_cpu)
                 timed_work(task, job, shares, threads, threadid(), scratch + threadid() * slot)
     if threads > 1:
         note_stall(shares, threads, start)

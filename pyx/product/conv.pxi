@@ -5,9 +5,10 @@ cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py
                         char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
-    cdef Py_ssize_t panel = box.group * ceil_div(outputs, PANEL) + (first - box.group * outputs) // PANEL
+    cdef Py_ssize_t within = first - box.group * outputs
+    cdef const real* b = job.packed + (box.group * ceil_div(outputs, PANEL) + within // PANEL) * panel_stride
     return Product(box.staged, <const Py_ssize_t*>(scratch + plan.row_at), box.rows,
-                   <const Run*>job.taps, job.packed + panel * panel_stride, PANEL, panel_stride,
+                   <const Run*>job.taps, b + within % PANEL, PANEL, panel_stride,
                    ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES), fetch)
 
 
@@ -84,18 +85,22 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
 cdef class Conv:
     cdef ConvPlan plan
     cdef tuple tables
-    cdef Py_ssize_t tasks
+    cdef Py_ssize_t boxes
 
     def __init__(self, ConvPlan plan, taps, axis_taps=None, point_runs=None, point_depths=None):
         self.plan, self.tables = plan, (taps, axis_taps, point_runs, point_depths)
-        self.tasks = ceil_div(plan.filters.groups, plan.box_groups) * blocks_in_box(&plan)
+        self.boxes = ceil_div(plan.filters.groups, plan.box_groups)
         for a in range(AXES):
-            self.tasks *= ceil_div(plan.axes[a].out, plan.axes[a].box)
+            self.boxes *= ceil_div(plan.axes[a].out, plan.axes[a].box)
 
-    def __call__(self, x, weight, packed, power, scale, bias, residual, y, /):
+    def __call__(self, x, weight, packed, power, scale, bias, residual, y, int threads, /):
+        cdef ConvPlan plan = self.plan
+        # Narrower blocks give every thread a task, and change no sum.
+        while plan.method <= WINOGRAD and plan.block > 2 * LANES and self.boxes * blocks_in_box(&plan) < threads:
+            plan.block = min(plan.block - 2 * LANES, <Py_ssize_t>PANEL)
         taps, axis_taps, point_runs, point_depths = self.tables
         cdef ConvJob job = ConvJob(
-            &self.plan, <Py_ssize_t*>address(taps), <Py_ssize_t*>address(axis_taps), <Run*>address(point_runs),
+            &plan, <Py_ssize_t*>address(taps), <Py_ssize_t*>address(axis_taps), <Run*>address(point_runs),
             <Py_ssize_t*>address(point_depths), address(x), address(weight), <real*>address(packed),
             <real*>address(power), <real*>address(scale), <real*>address(bias), address(residual), address(y))
-        run_tasks(conv_task, &job, self.tasks, self.plan.scratch_bytes, self.plan.threaded)
+        run_tasks(conv_task, &job, self.boxes * blocks_in_box(&plan), plan.scratch_bytes, plan.threaded)

@@ -1,6 +1,7 @@
 from .._backend import Array, DType, Shape
 
 has_openmp: bool
+is_intel: bool
 
 def supported_isas() -> list[str]: ...
 def configure_threads(wanted: int, default: int, /) -> None: ...

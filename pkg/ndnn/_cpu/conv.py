@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._backend import WIDE, Array, Axis, ConvKernel, ConvProblem, Weights
-from . import conv_choice
+from . import _runtime, conv_choice
 from .conv_cost import reads_in_place
 from .conv_scheme import Scheme, Staging
 from .conv_weights import Packer, filter_sizes
@@ -19,7 +19,7 @@ from .fc import CHUNK
 from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
 
 _THREADED_CYCLES = 20_000
-_FETCHED_FROM = 8 * 1024 * 1024
+_FETCHED_FROM = 3 * 1024 * 1024
 _CLASHING_STRIDE = 16384
 
 
@@ -190,7 +190,7 @@ class _Kernel:
         if packed is None:
             self._without_winograd(x, weights, residual, y)
         else:
-            self._run(x, weights.weight, packed, power, weights.scale, weights.bias, residual, y)
+            self._run(x, weights.weight, packed, power, weights.scale, weights.bias, residual, y, _runtime.thread_count())
 
 
 def _with_long_rows(problem: ConvProblem) -> ConvProblem:

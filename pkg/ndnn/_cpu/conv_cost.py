@@ -6,47 +6,12 @@ import math
 from typing import Any
 
 from .._backend import FLOAT16, WIDE, Axis, ConvProblem
+from .conv_prices import prices_for
 from .conv_scheme import Scheme
 from .fc import CHUNK
 from .scratch import ceil_div, round_up
 
-# Cycles for one of each, on a core that does two vector FMAs in a cycle. Data is counted in vectors, and what
-# depends on the caches in 32 bytes. The figures are a least-squares fit to timings of random shapes and schemes.
-CYCLES = {
-    "box": 390,
-    "row_in": 17,
-    "transpose_in": 4.7,
-    "copy_in": 3,
-    "gather": 3,
-    "forward": 2.6,
-    "guard_vector": 1.6,
-    "guard_pixel": 5,
-    "sliding_fma": 0.65,
-    "planar_fma": 0.45,
-    "planar_load": 0.53,
-    "fma": 0.51,
-    "latency": 0.14,
-    "tile": 9.4,
-    "run": 4.4,
-    "point": 54,
-    "far_operand": 0.82,
-    "depthwise_out": 5.4,
-    "task": 32,
-    "row_out": 66,
-    "transpose_out": 6.3,
-    "copy_out": 4.8,
-    "pixel_out": 0.66,
-    "backward": 1.6,
-    "shared_weight": 0.4,
-    "far_weight": 0.4,
-    "pack": 4,
-    "mix": 5,
-    "mixed_call": 30000,
-    "starved": 1,
-}
-_OWN_CACHE = 384 * 1024  # bytes that a task can count on in its core's cache
 _SHARED_CACHE = 10 * 1024 * 1024
-_MEMORY_CYCLES = 6  # for 32 bytes
 _TASKS = 32  # enough for 16 cores
 
 Work = dict[str, float]
@@ -67,6 +32,7 @@ class Estimate:
     def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
         self._kernels, self._problem, self._scheme = kernels, problem, scheme
         self._lanes, self._itemsize = kernels.lanes, WIDE[problem.dtype].itemsize
+        self._vector_bytes, self._prices = self._lanes * self._itemsize, prices_for(self._lanes * self._itemsize)
         self._planar = scheme.method == kernels.Method.PLANAR
         self._staged, self._operand, self._rows, self._pixels = scheme.box_sizes()
         self._width = scheme.axes[3].staging(scheme.units[3])
@@ -75,13 +41,13 @@ class Estimate:
         self._depth = scheme.slots * problem.in_channels // problem.groups
         self._vectors, self._blocks = ceil_div(self._outputs, self._lanes), ceil_div(self._outputs, scheme.block)
         in_use = scheme.points * (self._operand * self._inputs + self._rows * scheme.block)
-        self._misses = _miss_rate(self._itemsize * (in_use + self._pixels * scheme.block), _OWN_CACHE)
+        self._misses = _miss_rate(self._itemsize * (in_use + self._pixels * scheme.block), self._prices["own_cache"])
         self.scratch_bytes = self._itemsize * (in_use + self._pixels * scheme.block + self._staged * self._inputs)
 
     @property
     def has_room_to_grow(self) -> bool:
         """Only reading large weights fewer times is worth a box that overflows the core's cache."""
-        return self.scratch_bytes < max(_OWN_CACHE, self._outputs * self._depth * self._itemsize)
+        return self.scratch_bytes < max(self._prices["own_cache"], self._outputs * self._depth * self._itemsize)
 
     def _staging(self) -> Work:
         problem, lanes, width, inputs = self._problem, self._lanes, self._width, self._inputs
@@ -126,7 +92,7 @@ class Estimate:
             "tile": tiles * scheme.points * ceil_div(depth // scheme.points, CHUNK),
             "run": tiles * (scheme.slots / across.slots * across.points if joined else scheme.slots),
             "point": scheme.points * self._blocks,
-            "far_operand": self._misses * self._blocks * operand_bytes / 32,
+            "far_operand": self._misses * self._blocks * operand_bytes / self._vector_bytes,
         }
 
     def _finishing(self) -> Work:
@@ -149,9 +115,12 @@ class Estimate:
 
     def _weights(self) -> Work:
         total, box = (outputs * self._depth * self._itemsize for outputs in (self._problem.out_channels, self._outputs))
-        shared, far = (box / 32 * _miss_rate(total, cache) for cache in (_OWN_CACHE / 2, _SHARED_CACHE))
-        starved = max(far * _MEMORY_CYCLES - self._rows * self._vectors * self._depth / 2, 0)
-        return {"shared_weight": shared, "far_weight": far, "starved": starved}
+        shared, far = (box / self._vector_bytes * _miss_rate(total, cache) for cache in (self._prices["own_cache"] / 2, _SHARED_CACHE))
+        return {"shared_weight": shared, "far_weight": far, "cycle": self._starved(far)}
+
+    def _starved(self, vectors: float) -> float:
+        """Cycles that a box waits for so many vectors of weights from memory, beyond those that its product hides."""
+        return max(vectors * self._prices["memory_weight"] - self._rows * self._vectors * self._depth / 2, 0)
 
     def _packing(self) -> Work:
         problem = self._problem
@@ -161,9 +130,9 @@ class Estimate:
         work = {"pack": vectors * problem.in_channels // problem.groups * math.prod(a.kernel for a in problem.axes)}
         return work | {"mix": vectors * self._depth, "mixed_call": 1} if self._scheme.points > 1 else work
 
-    def cycles(self, prices: Work = CYCLES) -> float:
+    def cycles(self) -> float:
         def priced(*parts: Work) -> float:
-            return sum([prices[name] * count for part in parts for name, count in part.items()])
+            return sum([self._prices[name] * count for part in parts for name, count in part.items()])
 
         scheme = self._scheme
         shares = [axis.units / units for axis, units in zip(scheme.axes, scheme.units, strict=True)]
@@ -173,4 +142,6 @@ class Estimate:
         # A box at an edge does less work, but reads all the weights.
         cycles = (0.9 * whole_boxes + 0.1 * boxes) * (staging + rest) + boxes * priced(self._weights())
         cycles += (staging + rest / self._blocks) / 2  # threads stage a box twice, and do not finish together
+        # In a network, the first pass over the weights finds them in no cache.
+        cycles += min(boxes, 2) * self._starved(self._vectors * self._depth)
         return (cycles + priced(self._packing())) * (1 + 0.01 * max(math.log2(_TASKS / (boxes * self._blocks)), 0))
