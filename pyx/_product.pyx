@@ -21,5 +21,7 @@ include "product/depthwise.pxi"
 include "product/planar.pxi"
 include "product/conv.pxi"
 
-lanes, panel, tile_rows, widest, between_size, state_bytes, most_fetched = LANES, PANEL, TILE_ROWS, WIDEST, BETWEEN, sizeof(Box), MOST_FETCHED
+# What the planners need to know
+lanes, panel, tile_rows, widest, sharing_taps = LANES, PANEL, TILE_ROWS, WIDEST, SHARING_TAPS
+between_size, state_bytes, most_fetched = BETWEEN, sizeof(Box), MOST_FETCHED
 winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}

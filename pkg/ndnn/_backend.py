@@ -178,6 +178,7 @@ class Backend(Hashable, Protocol):
     """One device. There is one object for each, so it serves as a key."""
 
     name: str  # "cpu", "cuda:0"
+    cached_bytes: int  # a model takes a batch in parts whose activations are about this large
 
     def selected(self) -> AbstractContextManager[Any]:
         """Make the device current, for arithmetic on its arrays. The other methods and the kernels need no help."""

@@ -70,12 +70,27 @@ class _StateReader:
                 raise ValueError(f"state_dict has {key!r}; expected only the parameters of a ResNet-18 or ResNet-34")
 
 
-@memoised
-def _plan_stem(backend: Backend, shape: Shape, dtype: DType, taps: Filter) -> ConvPlan:
+def _images_at_a_time(backend: Backend, shape: Shape, dtype: DType) -> int:
+    """The first stage has the largest activations and the smallest weights, so it gains from staying in cache."""
     if len(shape) != 4 or shape[1] != 3 or 0 in shape[2:]:
         raise ValueError(f"x has shape {shape}; expected (N, 3, H, W)")
+    return max(backend.cached_bytes // (shape[2] * shape[3] * _WIDTHS[0] // 4 * dtype.itemsize), 1)
+
+
+@memoised
+def _plan_stem(backend: Backend, shape: Shape, dtype: DType, taps: Filter) -> ConvPlan:
     x = Layout(shape[0], 3, shape[2:])
     return plan_conv(backend, x, dtype, taps, channels_last=True, relu=True, prepared=True)
+
+
+def _run_blocks(backend: Backend, blocks: list[list[_Unit]], x: Array, y: Array | None = None) -> Array:
+    """Run channels-last blocks. The last one writes to `y`, if that is given."""
+    for units in blocks:
+        layout = Layout(x.shape[0], x.shape[3], x.shape[1:3], channels_last=True)
+        plan = plan_block(backend, layout, x.dtype, tuple([unit.taps for unit in units]), True)
+        target = y if y is not None and units is blocks[-1] else backend.empty(plan.conv2.shape, x.dtype)
+        x = plan.run(backend, x, [unit.weights.on(backend, x.dtype) for unit in units], target)
+    return x
 
 
 class ResNet(Layer):
@@ -106,11 +121,12 @@ class ResNet(Layer):
         reader = _StateReader(state_dict)
         channels = _WIDTHS[0]
         self._stem = reader.unit("conv1", "bn1", 3, channels, 7, 2)
-        self._blocks = []
+        self._stages: list[list[list[_Unit]]] = []
         depths = _RESNET34_DEPTHS if "layer1.2.conv1.weight" in state_dict else _RESNET18_DEPTHS
         for stage, (width, depth) in enumerate(zip(_WIDTHS, depths, strict=True), 1):
+            self._stages.append([])
             for index in range(depth):
-                self._blocks.append(reader.block(f"layer{stage}.{index}", channels, width))
+                self._stages[-1].append(reader.block(f"layer{stage}.{index}", channels, width))
                 channels = width
         weight = reader.array("fc.weight", (None, channels))
         self._head = FC(weight.T, reader.array("fc.bias", weight.shape[:1]), in_num_col_dims=1)
@@ -119,13 +135,20 @@ class ResNet(Layer):
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         backend, x = take_input(x)
-        dtype = x.dtype
-        stem = _plan_stem(backend, x.shape, dtype, self._stem.taps)
-        x = stem.run(x, self._stem.weights.on(backend, dtype), None, backend.empty(stem.shape, dtype))
+        images = _images_at_a_time(backend, x.shape, x.dtype)
+        if len(x) <= images:
+            features = self._first_stage(backend, x)
+        else:
+            height, width = (-(-size // 4) for size in x.shape[2:])
+            features = backend.empty((len(x), height, width, _WIDTHS[0]), x.dtype)
+            for start in range(0, len(x), images):
+                self._first_stage(backend, x[start : start + images], features[start : start + images])
+        for blocks in self._stages[1:]:
+            features = _run_blocks(backend, blocks, features)
+        return self._head(adaptive_avg_pool(features, 1, data_format="NHWC"), out=out)
+
+    def _first_stage(self, backend: Backend, x: Array, y: Array | None = None) -> Array:
+        stem = _plan_stem(backend, x.shape, x.dtype, self._stem.taps)
+        x = stem.run(x, self._stem.weights.on(backend, x.dtype), None, backend.empty(stem.shape, x.dtype))
         x = max_pool(x, 3, 2, 1, data_format="NHWC")
-        for units in self._blocks:
-            layout = Layout(x.shape[0], x.shape[3], x.shape[1:3], channels_last=True)
-            plan = plan_block(backend, layout, dtype, tuple(unit.taps for unit in units), True)
-            weights = [unit.weights.on(backend, dtype) for unit in units]
-            x = plan.run(backend, x, weights, backend.empty(plan.conv2.shape, dtype))
-        return self._head(adaptive_avg_pool(x, 1, data_format="NHWC"), out=out)
+        return _run_blocks(backend, self._stages[0], x, y)

@@ -22,6 +22,8 @@ cdef struct BoxAxis:
     Py_ssize_t segments, segment_step, length, step
     Py_ssize_t advance  # staged elements from one output to the next
     Py_ssize_t pitch  # pixels of scratch from one staged element to the next
+    Py_ssize_t operand_pitch  # the same in the operand of the product
+    Py_ssize_t pieces  # of the filter, each of which reads the transform of the next tile
     Py_ssize_t points, tile, interleave  # Winograd makes `tile` outputs from `points` inputs, `interleave` apart
 
 
@@ -111,7 +113,8 @@ cdef inline Py_ssize_t staged_length(const ConvPlan* plan, const Box* box, int a
     return plan.axes[a].length - (plan.axes[a].box - box.padded[a]) * plan.axes[a].advance
 
 
-cdef inline void clear_pixels(const ConvPlan* plan, real* target, Py_ssize_t pixels, Py_ssize_t channels) noexcept nogil:
+cdef inline void clear_pixels(const ConvPlan* plan, real* target, Py_ssize_t pixels,
+                              Py_ssize_t channels) noexcept nogil:
     if plan.method == PLANAR:
         fill_lines(target, plan.plane_stride, channels if pixels else 0, pixels, 0)
     else:
@@ -139,7 +142,8 @@ cdef void stage_row(const ConvJob* job, const Box* box, const void* row, real* t
             high = max(low, min(ceil_div(axis.size - origin, axis.step), length))
         clear_pixels(plan, target, low, channels)
         if low < high:
-            m.source, m.target = element(row, (origin + low * axis.step) * x_pixel, plan.filters.half), target + low * pixel
+            m.source = element(row, (origin + low * axis.step) * x_pixel, plan.filters.half)
+            m.target = target + low * pixel
             if planar:
                 m.target_stride, m.lines, m.length = plan.plane_stride, channels, high - low
             elif plan.x_channels_last and m.source_stride == channels and pixel == channels:

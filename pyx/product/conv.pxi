@@ -65,7 +65,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         enter_box(job, worker.memo, box, worker.scratch)
     cdef Py_ssize_t first = box.group * plan.filters.outputs + within
     cdef Py_ssize_t channels = min(plan.block, box.groups * plan.filters.outputs - within)
-    cdef Fetch fetch = Fetch(<const char**>(worker.scratch + plan.fetched), <const char**>(worker.scratch + plan.fetched), 0)
+    cdef const char** lines = <const char**>(worker.scratch + plan.fetched)
+    cdef Fetch fetch = Fetch(lines, lines, 0)
     if plan.tiles:
         list_output(&fetch, job, box, first, channels)
         if index % blocks == blocks - 1:

@@ -93,7 +93,8 @@ cdef inline Py_ssize_t block_count(const FCPlan* plan) noexcept nogil:
 cdef Block locate_block(const FCPlan* plan, Py_ssize_t index, char* scratch) noexcept nogil:
     cdef Py_ssize_t across = ceil_div(plan.columns, plan.block_columns), blocks = block_count(plan)
     cdef Block b
-    b.part, b.row, b.column = index // blocks, index % blocks // across * plan.block_rows, index % across * plan.block_columns
+    b.part = index // blocks
+    b.row, b.column = index % blocks // across * plan.block_rows, index % across * plan.block_columns
     b.rows, b.columns = min(plan.block_rows, plan.rows - b.row), min(plan.block_columns, plan.columns - b.column)
     b.stride, b.sums = round_up(b.columns, LANES), <real*>(scratch + plan.sums)
     return b

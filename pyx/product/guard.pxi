@@ -3,7 +3,7 @@
 
 cdef extern from *:
     """
-    #define MOST_CONTRAST 64 /* in energy, between a tile's strongest window and one that is kept */
+    #define MOST_CONTRAST 16 /* in energy, between a tile's strongest window and one that is kept */
     #define FAINTEST 1e-28f /* the least energy that underflow does not blur */
     """
     const real MOST_CONTRAST, FAINTEST

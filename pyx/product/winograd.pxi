@@ -112,9 +112,16 @@ cdef void backward(Lines t, int size, int tile) noexcept nogil:
     transform(t, size, max(tile, 2))
 
 
-cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, const Box* box, Py_ssize_t item) noexcept nogil:
+cdef inline Py_ssize_t transformed_count(const ConvPlan* plan, const Box* box, int a) noexcept nogil:
+    """The tiles along an axis, or its staged elements if it is computed directly."""
+    if plan.axes[a].points > 1:
+        return box.units[a] + plan.axes[a].pieces - 1
+    return (plan.axes[a].segments - 1) * plan.axes[a].length + staged_length(plan, box, a)
+
+
+cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, Py_ssize_t tiles, Py_ssize_t item) noexcept nogil:
     if plan.axes[HEIGHT].points == 1:
-        return box.units[WIDTH]
+        return tiles
     return max(BETWEEN // (plan.axes[HEIGHT].points * plan.axes[WIDTH].tile * item), 1)
 
 
@@ -126,13 +133,13 @@ cdef void forward_row(const ConvPlan* plan, const Box* box, const real* source, 
     cdef Py_ssize_t channels = plan.filters.channels, down = h.interleave * h.pitch * channels
     cdef Py_ssize_t item = w.interleave * channels, tiles, length, stride, i, done = 0
     cdef const real* line
+    cdef Py_ssize_t count = transformed_count(plan, box, WIDTH)
     if w.points == 1:
-        length = (w.segments - 1) * w.length + staged_length(plan, box, WIDTH)
-        forward(Lines(source, down, 0, target, plan.point_stride, 0, 1, length * channels), h.points)
+        forward(Lines(source, down, 0, target, plan.point_stride, 0, 1, count * channels), h.points)
         return
-    cdef Py_ssize_t strip = strip_tiles(plan, box, item)
-    while done < box.units[WIDTH]:
-        tiles = min(strip, box.units[WIDTH] - done)
+    cdef Py_ssize_t strip = strip_tiles(plan, count, item)
+    while done < count:
+        tiles = min(strip, count - done)
         length = ((tiles - 1) * w.tile + w.points) * item
         stride = round_up(length, LANES) | LANES
         if h.points > 1:
@@ -148,19 +155,14 @@ cdef void forward_row(const ConvPlan* plan, const Box* box, const real* source, 
 
 cdef void forward_box(const ConvPlan* plan, const Box* box, const real* staged, real* spectrum,
                       real* between) noexcept nogil:
-    cdef const BoxAxis* h = &plan.axes[HEIGHT]
     cdef const BoxAxis* d = &plan.axes[DEPTH]
-    cdef const BoxAxis* w = &plan.axes[WIDTH]
-    cdef Py_ssize_t channels = plan.filters.channels, planes = box.count[BATCH] * d.segments * d.length
-    cdef Py_ssize_t whole_rows = h.segments * h.length if h.points == 1 else h.box // h.unit * h.interleave
-    cdef Py_ssize_t rows = whole_rows - (h.box - box.padded[HEIGHT]) // h.unit * (h.advance if h.points == 1 else h.interleave)
-    cdef Py_ssize_t row_size = (h.pitch if w.points == 1 else w.box // w.unit * w.interleave) * channels
-    cdef Py_ssize_t plane, row, y
-    for plane in range(planes):
-        for row in range(rows):
+    cdef const BoxAxis* h = &plan.axes[HEIGHT]
+    cdef Py_ssize_t plane, row, y, channels = plan.filters.channels
+    for plane in range(box.count[BATCH] * d.segments * d.length):
+        for row in range(transformed_count(plan, box, HEIGHT) * h.interleave):
             y = row // h.interleave * h.interleave * h.tile + row % h.interleave
             forward_row(plan, box, staged + (plane * d.pitch + y * h.pitch) * channels,
-                        spectrum + (plane * whole_rows + row) * row_size, between)
+                        spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels, between)
 
 
 cdef void backward_row(const ConvPlan* plan, const Box* box, const real* source, Py_ssize_t point_stride, real* target,
@@ -174,7 +176,7 @@ cdef void backward_row(const ConvPlan* plan, const Box* box, const real* source,
     if w.points == 1:
         backward(Lines(source, point_stride, 0, target, down, 0, 1, box.padded[WIDTH] * pixel), h.points, h.tile)
         return
-    cdef Py_ssize_t strip = strip_tiles(plan, box, item)
+    cdef Py_ssize_t strip = strip_tiles(plan, box.units[WIDTH], item)
     while done < box.units[WIDTH]:
         tiles = min(strip, box.units[WIDTH] - done)
         length = tiles * w.tile * item

@@ -37,6 +37,7 @@ def _chosen_isa() -> str:
 
 class CpuBackend:
     name = "cpu"
+    cached_bytes = 8 * 1024 * 1024
     empty = staticmethod(_runtime.empty)
     dense = staticmethod(_runtime.dense)
     matrix = staticmethod(_runtime.matrix)

@@ -23,7 +23,9 @@ _MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
 def _winograd_choices(axis: Axis) -> list[AxisScheme]:
     choices = [AxisScheme(axis)]
     if axis.kernel > axis.stride and 1 in (axis.stride, axis.dilation):
-        choices += [AxisScheme(axis, points) for points in (4, 6, 8) if points > ceil_div(axis.kernel, axis.stride)]
+        taps = ceil_div(axis.kernel, axis.stride)
+        # Pieces must fill their tiles, or the transform would read inputs that the guard does not look at.
+        choices += [AxisScheme(axis, points) for points in (4, 6, 8) if taps < points or taps % (points // 2) == 1]
     return choices
 
 
@@ -59,7 +61,7 @@ def _planar_block(groups: int, outputs: int) -> int:
     return groups * outputs if groups > 1 else min(outputs, even_part(outputs, 48, 6))
 
 
-def _larger_box(kernels: Any, problem: ConvProblem, scheme: Scheme) -> Scheme | None:
+def larger_box(kernels: Any, problem: ConvProblem, scheme: Scheme) -> Scheme | None:
     """Grow the box along the axis where that saves most of what neighbouring boxes both read."""
 
     def grown(count: int, total: int) -> int:
@@ -96,7 +98,7 @@ def best_box(kernels: Any, problem: ConvProblem, smallest: Scheme) -> tuple[floa
         cycles = estimate.cycles()
         if cycles < best[0]:
             best = cycles, scheme
-        larger = _larger_box(kernels, problem, scheme) if estimate.has_room_to_grow else None
+        larger = larger_box(kernels, problem, scheme) if estimate.has_room_to_grow else None
         if larger is None or cycles > 1.15 * best[0]:
             return best
         scheme = larger

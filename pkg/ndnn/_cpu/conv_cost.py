@@ -115,7 +115,10 @@ class Estimate:
 
     def _weights(self) -> Work:
         total, box = (outputs * self._depth * self._itemsize for outputs in (self._problem.out_channels, self._outputs))
-        shared, far = (box / self._vector_bytes * _miss_rate(total, cache) for cache in (self._prices["own_cache"] / 2, _SHARED_CACHE))
+        shared, far = (
+            box / self._vector_bytes * _miss_rate(total, cache)
+            for cache in (self._prices["own_cache"] / 2, _SHARED_CACHE)
+        )
         return {"shared_weight": shared, "far_weight": far, "cycle": self._starved(far)}
 
     def _starved(self, vectors: float) -> float:

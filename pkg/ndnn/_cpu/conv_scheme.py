@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._backend import Axis
@@ -24,29 +25,37 @@ class Staging(NamedTuple):
 
 
 class AxisScheme:
-    """One axis, computed directly, by Winograd with `points` points, or `lanes` outputs at a time."""
+    """One axis, computed directly, by Winograd with `points` points, or `lanes` outputs at a time.
+
+    A filter too long for the points is cut into `pieces` a tile long, each of which reads the next tile's transform.
+    """
 
     def __init__(self, axis: Axis, points: int = 1, lanes: int = 1) -> None:
         self.axis, self.points, self.lanes = axis, points, lanes
-        self.tile, self.interleave, self.unit, self.unit_rows, self.slots = 1, 1, lanes, 1, axis.kernel
+        self.tile = self.interleave = self.unit_rows = self.pieces = 1
+        self.unit, self.slots = lanes, axis.kernel
         if points > 1:
-            self.tile = points + 1 - ceil_div(axis.kernel, axis.stride)
+            taps = ceil_div(axis.kernel, axis.stride)
+            self.tile = points + 1 - taps if taps < points else points // 2
+            self.pieces = 1 if taps < points else taps // self.tile
             self.interleave = axis.stride * axis.dilation
             self.unit, self.unit_rows = self.tile * axis.dilation, axis.dilation
             self.slots = sum(map(len, self.slots_by_point()))
         self.units = ceil_div(axis.out, self.unit)
 
-    def slots_by_point(self) -> list[range]:
-        """What is summed at each point: the taps of a direct axis, or else the phases of the stride."""
+    def slots_by_point(self) -> list[Sequence[int]]:
+        """What is summed at each point: the taps of a direct axis, or else each piece's phases of the stride."""
         if self.points == 1:
             return [range(self.axis.kernel)]
-        # Infinity picks a phase's last tap, which the shorter phases lack.
-        return [range(self.axis.stride)] * (self.points - 1) + [range((self.axis.kernel - 1) % self.axis.stride + 1)]
+        stride = self.axis.stride
+        slots = [piece * self.interleave + phase for piece in range(self.pieces) for phase in range(stride)]
+        # Infinity picks the last tap that the points have room for, which only the longest phases have.
+        return [*[slots] * (self.points - 1), slots[-stride:][: (self.axis.kernel - 1) % stride + 1]]
 
     def staging(self, units: int) -> Staging:
         _, _, kernel, stride, dilation, _, _ = self.axis
         if self.points > 1:
-            return Staging(1, 0, ((units - 1) * self.tile + self.points) * self.interleave, 1, stride)
+            return Staging(1, 0, ((units + self.pieces - 2) * self.tile + self.points) * self.interleave, 1, stride)
         outputs, reach = units * self.unit, (kernel - 1) * dilation
         if self.lanes > 1:  # a segment for each phase makes every tap contiguous
             shared = Staging(min(stride, reach + 1), 1, outputs + reach // stride, stride, 1)
@@ -54,16 +63,17 @@ class AxisScheme:
             shared = Staging(1, 0, (outputs - 1) * stride + reach + 1, 1, stride)
         return shared if shared.extent <= kernel * outputs else Staging(kernel, dilation, outputs, stride, 1)
 
-    def tap_positions(self, staging: Staging) -> list[int]:
+    def tap_positions(self, units: int) -> list[int]:
         """Where each tap of the first output is staged."""
+        staging = self.staging(units)
         offsets = range(0, self.axis.kernel * self.axis.dilation, self.axis.dilation)
         if staging.segment_step == self.axis.dilation and staging.segments == self.axis.kernel:
             return [tap * staging.length for tap in range(self.axis.kernel)]
         return [offset % staging.step * staging.length + offset // staging.step for offset in offsets]
 
-    def operand_extent(self, units: int, staging: Staging) -> int:
+    def operand_extent(self, units: int) -> int:
         """The length of this axis in the product's operand: as staged, or at one point after the transform."""
-        return units * self.interleave if self.points > 1 else staging.extent
+        return (units + self.pieces - 1) * self.interleave if self.points > 1 else self.staging(units).extent
 
 
 class Scheme(NamedTuple):
@@ -90,9 +100,9 @@ class Scheme(NamedTuple):
         """A box's staged pixels, operand pixels, product rows and outputs."""
         staged = operand = rows = outputs = 1
         for axis, units in zip(self.axes, self.units, strict=True):
-            staging = axis.staging(units)
-            staged *= staging.extent
-            operand *= axis.operand_extent(units, staging)
+            extent = axis.staging(units).extent
+            staged *= extent
+            operand *= axis.operand_extent(units) if axis.points > 1 else extent
             rows *= units * axis.unit_rows
             outputs *= units * axis.unit
         return staged, operand, rows, outputs

@@ -30,12 +30,13 @@ def _mix_matrix(kernels: Any, scheme: AxisScheme) -> Array:
     if scheme.points == 1:
         return np.eye(kernel)
     finite = [0.0] + [sign * point for point in kernels.winograd_points[scheme.points] for sign in (1, -1)]
-    powers = np.arange(kernel) // stride
+    steps, phases = np.divmod(np.arange(kernel), stride)
+    pieces = np.minimum(steps // scheme.tile, scheme.pieces - 1)
+    powers, tap_slots = steps - pieces * scheme.tile, pieces * scheme.interleave + phases
     rows = [point**powers / math.prod(point - other for other in finite if other != point) for point in finite]
     rows.append(powers == powers[-1])
-    phases = np.arange(kernel) % stride
     by_point = zip(rows, scheme.slots_by_point(), strict=True)
-    return np.array([row * (phases == phase) for row, slots in by_point for phase in slots])
+    return np.array([row * (tap_slots == slot) for row, slots in by_point for slot in slots])
 
 
 def _slot_order(scheme: Scheme) -> Array:

@@ -22,6 +22,8 @@ from .device import Device
 
 
 class CudaBackend(Device):
+    cached_bytes = 2**62  # filling the device matters more
+
     def abs_max(self, array: Array) -> Array:
         return pool.abs_max(self, array)
 

@@ -1,0 +1,169 @@
+"""Turns a convolution's scheme into the plan, tables and scratch layout that its kernel runs on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend import WIDE, ConvProblem
+from .conv_cost import reads_in_place
+from .conv_scheme import Scheme
+from .conv_weights import filter_sizes
+from .fc import CHUNK
+from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
+
+_FETCHED_FROM = 3 * 1024 * 1024  # bytes of x and y
+_CLASHING_STRIDE = 16384  # planes a multiple of this apart would evict each other between fetch and use
+_INDEX_BYTES = 8
+
+
+def _pitches(extents: Sequence[int]) -> list[int]:
+    return [math.prod(extents[index + 1 :]) for index in range(len(extents))]
+
+
+def _scaled(positions: Iterable[Iterable[int]], pitches: Sequence[int]) -> list[list[int]]:
+    return [[position * pitch for position in axis] for axis, pitch in zip(positions, pitches, strict=True)]
+
+
+def _window(offsets: Iterable[Iterable[int]]) -> list[int]:
+    return [sum(parts) for parts in itertools.product(*offsets)]
+
+
+class _Tables:
+    def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
+        self.kernels, self.problem, self.scheme = kernels, problem, scheme
+        self.itemsize, self.channels = WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
+        boxed = list(zip(scheme.axes, scheme.units, strict=True))
+        self.stagings = [axis.staging(units) for axis, units in boxed]
+        self.pitches = _pitches([staging.extent for staging in self.stagings])
+        self.operand_pitches = _pitches([axis.operand_extent(units) for axis, units in boxed])
+        self.taps = _scaled([axis.tap_positions(units) for axis, units in boxed], self.pitches)
+        # For each point, the operand's pixels that a row of the product sums over.
+        slots = [axis.slots_by_point() if axis.points > 1 else [axis.tap_positions(units)] for axis, units in boxed]
+        self.by_point = [_window(_scaled(point, self.operand_pitches)) for point in itertools.product(*slots)]
+        self.staged, operand, self.rows, self.pixels = scheme.box_sizes()
+        self.plane_stride = odd_lines(self.staged, self.itemsize)
+        self.point_stride = odd_lines(operand * self.channels, self.itemsize)
+        depth = len(self.by_point[0]) * self.channels
+        self.chunk = even_part(depth, max(CHUNK, math.isqrt(depth))) if depth > CHUNK else CHUNK
+
+    def runs(self, pixels: Iterable[int]) -> list[int]:
+        """The channels of `pixels` as flat Runs: joined where they touch, and cut at each chunk's end."""
+        runs: list[int] = []
+        done = 0
+        for pixel in pixels:
+            start, stop = pixel * self.channels, (pixel + 1) * self.channels
+            while start < stop:
+                length = min(stop - start, self.chunk - done % self.chunk)
+                if done % self.chunk and runs[-2] + runs[-1] == start:
+                    runs[-1] += length
+                else:
+                    runs += start, length
+                start, done = start + length, done + length
+        return runs
+
+    def tap_groups(self) -> list[tuple[int, int, int, int]]:
+        """A window as TapGroups: taps of one column that are staged in neighbouring rows."""
+        _, _, height, stride, dilation, _, _ = self.scheme.axes[2].axis
+        most, width = self.kernels.sharing_taps if dilation == 1 else 1, len(self.taps[3])
+        phases = [range(phase, height, stride) for phase in range(min(stride, height))]
+        columns = [phase[start : start + most] for phase in phases for start in range(0, len(phase), most)]
+        planes = _window([range(0, self.channels * self.plane_stride, self.plane_stride), self.taps[1]])
+        return [
+            (plane + self.taps[2][column[0]] + across, (index * height + column[0]) * width + x, len(column), 0)
+            for index, plane in enumerate(planes)
+            for column in columns
+            for x, across in enumerate(self.taps[3])
+        ]
+
+    def tables(self) -> list[Any]:
+        if self.scheme.slides:
+            return [self.tap_groups()]
+        if self.scheme.method == self.kernels.Method.PLANAR:
+            return [np.add.outer(np.arange(self.channels) * self.plane_stride, _window(self.taps))]
+        if self.scheme.points == 1:
+            return [self.runs(_window(self.taps))]
+        return [
+            self.runs(_window(self.taps)),
+            [*itertools.chain(*self.taps[1:])],
+            [*itertools.chain(*map(self.runs, self.by_point))],
+            [len(pixels) * self.channels for pixels in self.by_point],
+        ]
+
+    def axes(self) -> list[dict[str, int]]:
+        names = "unit", "unit_rows", "points", "tile", "interleave", "pieces"
+        return [
+            axis.axis._asdict()
+            | staging._asdict()
+            | {name: getattr(axis, name) for name in names}
+            | {"box": units * axis.unit, "pitch": pitch, "row_step": staging.advance * axis.lanes * operand_pitch}
+            | {"operand_pitch": operand_pitch}
+            for axis, units, staging, pitch, operand_pitch in zip(
+                self.scheme.axes, self.scheme.units, self.stagings, self.pitches, self.operand_pitches, strict=True
+            )
+        ]
+
+    def scratch(self) -> dict[str, int]:
+        kernels, scheme, lanes, channels = self.kernels, self.scheme, self.kernels.lanes, self.channels
+        block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
+        taps = math.prod(map(len, self.taps))
+        planar, stages = scheme.method == kernels.Method.PLANAR, scheme.method != kernels.Method.DEPTHWISE
+        item = max(width.interleave * channels, width.unit_rows * block)
+        reals = {
+            "staged": stages * scheme.box_groups * channels * (self.plane_stride if planar else self.staged + lanes),
+            "sums": stages * block * (self.pixels + kernels.widest * (lanes if planar else 1)),
+            "epilogue": 2 * block,
+        }
+        for_winograd = {
+            "spectrum": scheme.points * self.point_stride,
+            "products": scheme.points * (self.rows * block + 3 * kernels.panel),
+            "between": kernels.between_size + 2 * height.points * (width.points * item + lanes),
+            "energy": 3 * (self.staged + 4 * lanes),
+            "panels": taps * channels * kernels.panel,
+        }
+        reals |= {name: count * (scheme.points > 1) for name, count in for_winograd.items()}
+        indices = {
+            "row_at": self.rows + kernels.widest if stages else 8 * taps,  # or else two windows of TapGroups
+            "fetched": kernels.most_fetched,
+            "suspects": 2 * self.pixels * (scheme.points > 1),
+        }
+        return lay_out(
+            state=kernels.state_bytes,
+            **{name: count * _INDEX_BYTES for name, count in indices.items()},
+            **{name: count * self.itemsize for name, count in reals.items()},
+        )
+
+    def fetching_tiles(self) -> int:
+        """The tiles in a task if fetching x and y ahead pays, which is where they are large and reused little."""
+        problem, kernels = self.problem, self.kernels
+        x_plane = problem.dtype.itemsize * math.prod(axis.size for axis in problem.axes)
+        y_plane = problem.dtype.itemsize * math.prod(axis.out for axis in problem.axes)
+        size = problem.batch * (problem.in_channels * x_plane + problem.out_channels * y_plane)
+        planes = (x_plane, problem.x_channels_last), (y_plane, problem.y_channels_last)
+        clashes = any(plane % _CLASHING_STRIDE == 0 and not last for plane, last in planes)
+        if self.scheme.points == 1 or size < _FETCHED_FROM or clashes:
+            return 0
+        chunks = sum(ceil_div(len(pixels) * self.channels, self.chunk) for pixels in self.by_point)
+        return ceil_div(self.rows, kernels.tile_rows) * ceil_div(self.scheme.block, kernels.panel) * chunks
+
+
+def make_kernel(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Any:
+    made = _Tables(kernels, problem, scheme)
+    tables = [np.array(table, np.intp) for table in made.tables()]
+    plan = {
+        "axes": made.axes(),
+        "filters": filter_sizes(problem),
+        "threaded": threaded,
+        "chunk": made.chunk,
+        "tiles": made.fetching_tiles(),
+        "plane_stride": made.plane_stride,
+        "point_stride": made.point_stride,
+        "tap_groups": len(tables[0]) * scheme.slides,
+        "in_place": reads_in_place(kernels, problem, scheme),
+        "panel_depth": scheme.slots * made.channels,
+    }
+    return kernels.Conv(problem._asdict() | scheme._asdict() | made.scratch() | plan, *tables)
