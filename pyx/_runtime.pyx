@@ -6,46 +6,14 @@ from cython.parallel cimport parallel, threadid
 
 from tasks cimport Task, TaskRunner, Worker
 
-cdef extern from * nogil:
-    """
-    #ifdef _OPENMP
-    #include <omp.h>
-    #define HAS_OPENMP 1
-    #else
-    #define HAS_OPENMP 0
-    #define omp_get_max_threads() 1
-    #define omp_get_wtime() 0.0
-    #endif
-    #ifdef __x86_64__
-    #define cpu_supports(feature) __builtin_cpu_supports(feature)
-    #define IS_INTEL __builtin_cpu_is("intel")
-    #else
-    #define cpu_supports(feature) 0
-    #define IS_INTEL 0
-    #endif
-    #define HAS_AVX2 (cpu_supports("avx2") && cpu_supports("fma")) /* every such CPU has F16C */
-    #define HAS_AVX512 (cpu_supports("avx512f") && cpu_supports("avx512vl") && cpu_supports("avx512bw") \
-                        && cpu_supports("avx512dq"))
-    #ifdef __linux__
-    #include <sched.h>
-    static void leave_cpu(int cpu) {
-        cpu_set_t allowed, others;
-        if (cpu < 0 || sched_getcpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
-        others = allowed;
-        CPU_CLR(cpu, &others);
-        if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
-    }
-    #else
-    #define sched_getcpu() 0
-    #define leave_cpu(cpu)
-    #endif
-    #define take_next(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
-    """
+cdef extern from "platform.h" nogil:
     bint HAS_OPENMP, HAS_AVX2, HAS_AVX512, IS_INTEL
     int sched_getcpu()
     void leave_cpu(int cpu)  # moves this thread to another CPU that it may use, if it is on that one
     int omp_get_max_threads()
     double omp_get_wtime()
+    void ASAN_POISON_MEMORY_REGION(void* start, size_t size)
+    void ASAN_UNPOISON_MEMORY_REGION(void* start, size_t size)
     Py_ssize_t take_next(Py_ssize_t* counter)
 
 cnp.import_array()
@@ -147,6 +115,7 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scra
         shares[thread].next = count * thread // threads
         shares[thread].stop = count * (thread + 1) // threads
         shares[thread].seconds = 0
+        ASAN_POISON_MEMORY_REGION(scratch + thread * slot + scratch_bytes, slot - scratch_bytes)
     with nogil:
         if threads == 1:
             work(task, job, shares, 1, 0, scratch)
@@ -156,6 +125,7 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scra
                 if threadid():  # woken on the caller's CPU, it would take turns with it in whole time slices
                     leave_cpu(caller_cpu)
                 timed_work(task, job, shares, threads, threadid(), scratch + threadid() * slot)
+    ASAN_UNPOISON_MEMORY_REGION(scratch, threads * slot)
     if threads > 1:
         note_stall(shares, threads, start)
     if len(idle_arenas) < IDLE_ARENAS:

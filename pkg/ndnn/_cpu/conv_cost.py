@@ -8,7 +8,6 @@ from typing import Any
 from .._backend import FLOAT16, WIDE, Axis, ConvProblem
 from .conv_prices import prices_for
 from .conv_scheme import Scheme
-from .fc import CHUNK
 from .scratch import ceil_div, round_up
 
 _SHARED_CACHE = 10 * 1024 * 1024
@@ -89,7 +88,7 @@ class Estimate:
         return {
             "fma": fmas * depth,
             "latency": max(10 * tiles - fmas, 0) * depth,
-            "tile": tiles * scheme.points * ceil_div(depth // scheme.points, CHUNK),
+            "tile": tiles * scheme.points * ceil_div(depth // scheme.points, scheme.chunk),
             "run": tiles * (scheme.slots / across.slots * across.points if joined else scheme.slots),
             "point": scheme.points * self._blocks,
             "far_operand": self._misses * self._blocks * operand_bytes / self._vector_bytes,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._backend import Axis
+from .fc import CHUNK
 from .scratch import ceil_div
 
 
@@ -86,6 +87,11 @@ class Scheme(NamedTuple):
     @property
     def points(self) -> int:
         return self.axes[2].points * self.axes[3].points
+
+    @property
+    def chunk(self) -> int:
+        """The most terms summed in one register. Winograd's transforms magnify what that rounds off."""
+        return CHUNK // 2 if self.points > 1 else CHUNK
 
     @property
     def slides(self) -> bool:

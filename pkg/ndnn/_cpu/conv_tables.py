@@ -13,7 +13,6 @@ from .._backend import WIDE, ConvProblem
 from .conv_cost import reads_in_place
 from .conv_scheme import Scheme
 from .conv_weights import filter_sizes
-from .fc import CHUNK
 from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
 
 _FETCHED_FROM = 3 * 1024 * 1024  # bytes of x and y
@@ -49,7 +48,7 @@ class _Tables:
         self.plane_stride = odd_lines(self.staged, self.itemsize)
         self.point_stride = odd_lines(operand * self.channels, self.itemsize)
         depth = len(self.by_point[0]) * self.channels
-        self.chunk = even_part(depth, max(CHUNK, math.isqrt(depth))) if depth > CHUNK else CHUNK
+        self.chunk = even_part(depth, max(scheme.chunk, math.isqrt(depth)))
 
     def runs(self, pixels: Iterable[int]) -> list[int]:
         """The channels of `pixels` as flat Runs: joined where they touch, and cut at each chunk's end."""
