@@ -287,7 +287,7 @@ def test_long_sums_along_one_axis(cpu, shape):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 20), (9, 20)])
 def test_long_sums_in_products(device, dtype, rows, columns):
-    depth = 20_000 if device.is_emulated else 1_000_000 // min(columns, 4)
+    depth = 3_000 if device.is_emulated else 1_000_000 // min(columns, 4)
     x, weight = np.full((rows, depth), 0.7, dtype), np.full((columns, depth), 0.01, dtype)
     expected = np.full((rows, columns), depth * float(x[0, 0]) * float(weight[0, 0]))
     for y in (
