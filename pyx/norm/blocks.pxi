@@ -6,6 +6,11 @@ cdef enum:
     LONGEST_SUM = 64  # terms, after which sums in vectors move to double precision
     STRIP_ROWS = 8  # read side by side; the prefetcher cannot follow many more
 
+cdef enum Ending:
+    NOTHING
+    CLAMP
+    ADD_AND_CLAMP
+
 cdef struct Arrays:
     const char* x
     const char* residual  # or NULL
@@ -32,38 +37,38 @@ cdef struct Sums:
 
 
 cdef inline vec mapped(const Arrays* arrays, Py_ssize_t at, Py_ssize_t count, Terms terms, const Table* table,
-                       Py_ssize_t column, bint by_column, bint half, bint added) noexcept nogil:
+                       Py_ssize_t column, bint by_column, bint half, Ending end) noexcept nogil:
     if by_column:
         terms.shift = v_load(table.shift + column)
         terms.gain = v_load(table.gain + column)
         terms.bias = v_load(table.bias + column)
     cdef vec value = v_fma(load(arrays.x, at + column, count, half) - terms.shift, terms.gain, terms.bias)
-    if added:
+    if end == ADD_AND_CLAMP:
         value = value + load(arrays.residual, at + column, count, half)
-    return v_max(v_all(arrays.floor), value)
+    return value if end == NOTHING else v_max(v_all(arrays.floor), value)
 
 
 cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length, Terms terms, const Table* table,
-                         bint by_column, bint half, bint added) noexcept nogil:
+                         bint by_column, bint half, Ending end) noexcept nogil:
     if length < LANES:
-        store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, half, added), length, half)
+        store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, half, end), length, half)
         return
     # Both ends overlap the middle, so they are read before anything is written, as y may be an input.
     cdef vec[UNROLL] values
     cdef Py_ssize_t v, column = LANES, last = length - LANES
-    cdef vec head = mapped(arrays, at, LANES, terms, table, 0, by_column, half, added)
-    cdef vec tail = mapped(arrays, at, LANES, terms, table, last, by_column, half, added)
+    cdef vec head = mapped(arrays, at, LANES, terms, table, 0, by_column, half, end)
+    cdef vec tail = mapped(arrays, at, LANES, terms, table, last, by_column, half, end)
     if length > 4 * UNROLL * LANES:
         if not by_column:
             column -= at & (LANES - 1)  # a large result starts on a cache line
         while column + (UNROLL - 1) * LANES < last:
             for v in range(UNROLL):
-                values[v] = mapped(arrays, at, LANES, terms, table, column + v * LANES, by_column, half, added)
+                values[v] = mapped(arrays, at, LANES, terms, table, column + v * LANES, by_column, half, end)
             for v in range(UNROLL):
                 store(arrays.y, at + column + v * LANES, values[v], LANES, half)
             column += UNROLL * LANES
     while column < last:
-        values[0] = mapped(arrays, at, LANES, terms, table, column, by_column, half, added)
+        values[0] = mapped(arrays, at, LANES, terms, table, column, by_column, half, end)
         store(arrays.y, at + column, values[0], LANES, half)
         column += LANES
     store(arrays.y, at, head, LANES, half)
@@ -71,7 +76,7 @@ cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length,
 
 
 cdef inline void map_typed(Arrays arrays, Block block, Table table, bint by_column, bint half,
-                           bint added) noexcept nogil:
+                           Ending end) noexcept nogil:
     cdef Py_ssize_t row, channel, at
     cdef Terms terms
     for row in range(block.rows):
@@ -80,19 +85,23 @@ cdef inline void map_typed(Arrays arrays, Block block, Table table, bint by_colu
             terms.shift = v_all(table.shift[channel])
             terms.gain = v_all(table.gain[channel])
             terms.bias = v_all(table.bias[channel])
-            map_row(&arrays, at + channel * block.channel_step, block.length, terms, &table, by_column, half, added)
+            map_row(&arrays, at + channel * block.channel_step, block.length, terms, &table, by_column, half, end)
+
+
+cdef inline void map_stored(Arrays arrays, Block block, Table table, bint by_column, bint half) noexcept nogil:
+    if arrays.residual:
+        map_typed(arrays, block, table, by_column, half, ADD_AND_CLAMP)
+    elif arrays.floor == 0:
+        map_typed(arrays, block, table, by_column, half, CLAMP)
+    else:
+        map_typed(arrays, block, table, by_column, half, NOTHING)
 
 
 cdef inline void map_any(Arrays arrays, Block block, Table table, bint by_column) noexcept nogil:
     if is_half(arrays.half):
-        if arrays.residual:
-            map_typed(arrays, block, table, by_column, True, True)
-        else:
-            map_typed(arrays, block, table, by_column, True, False)
-    elif arrays.residual:
-        map_typed(arrays, block, table, by_column, False, True)
+        map_stored(arrays, block, table, by_column, True)
     else:
-        map_typed(arrays, block, table, by_column, False, False)
+        map_stored(arrays, block, table, by_column, False)
 
 
 cdef void map_planes(const Arrays* arrays, Block block, const Table* table) noexcept nogil:
@@ -148,7 +157,7 @@ cdef inline void sum_planes_typed(const char* x, Block block, Table table, bint 
             at = block.start + row * block.row_step + channel * block.channel_step
             stop = at + block.length
             while at < stop:
-                if terms >= LONGEST_SUM // 2:
+                if terms >= LONGEST_SUM // 2:  # so that one more span cannot make them too long
                     empty_into(&sums, &table, channel)
                     terms = 0
                 span = min(stop - at, LONGEST_SUM // 2 * UNROLL * LANES)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from .._backend import WIDE, PoolKernel, PoolProblem
-from .pool_route import UNROLL, Windows, routes, simplify
+from .pool_route import LONGEST_SUM, UNROLL, Windows, routes, simplify
 from .scratch import ceil_div, even_part
 
 PASS_BYTES = 64 << 10  # so that a pass's result is still in cache for the next
@@ -14,7 +14,6 @@ SCRATCH_ELEMENTS = 1 << 19  # at most 8 MB, with indices
 MOST_TASK_BYTES = 512 << 10  # of input
 LEAST_TASK_CYCLES = 10_000
 ENOUGH_TASKS = 32
-LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
 
 
 class Plan:
@@ -23,7 +22,7 @@ class Plan:
     def __init__(self, problem: PoolProblem, lanes: int) -> None:
         self.reduction = "mean" if problem.average else "argmax" if problem.indices else "max"
         self.planes, self.axes, self.channels = geometry = simplify(problem, lanes)
-        self.route = min(routes(geometry, lanes, problem.indices), key=lambda route: route.cycles)
+        self.route = min(routes(geometry, lanes, self.reduction), key=lambda route: route.cycles)
         self.shape = self.planes, *(axis.out for axis in self.axes), self.channels
         self.tile = list(self.shape)
         self.pieces = [

@@ -12,6 +12,7 @@ from .scratch import ceil_div
 
 UNROLL = 4  # vectors that the kernels reduce side by side
 LARGEST_CLUSTER = 64  # windows that share one scan
+LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
 CACHED_ELEMENTS = 8192  # what the first-level cache holds
 
 # Cycles for one vector, measured on Zen 3.
@@ -126,21 +127,22 @@ def _beside_cycles(axis: Windows, width: int, above: Windows, lanes: int) -> flo
     return flat_vectors * (alone + dealing) + (axis.out - flat) * ceil_div(width, lanes) * alone
 
 
-def _best_walk(axis: Windows, width: int, above: Windows, lanes: int, indices: bool) -> tuple[float, str]:
+def _best_walk(axis: Windows, width: int, above: Windows, lanes: int, reduction: str) -> tuple[float, str]:
     """The cycles for one row, and the walk that takes the fewest. `above` is an axis that shares the pass."""
     walks = [(_beside_cycles(axis, width, above, lanes), "beside")]
     if axis.dilation == 1 and not above.pooled:
         if width == 1 and axis.taps >= lanes:
             walks.append((axis.out * (axis.taps / lanes + (4 if axis.out == 1 else 10)), "within"))
         cluster = min(axis.taps // max(axis.stride, 1), axis.out, LARGEST_CLUSTER)
-        if cluster > 1 and not indices:
+        if cluster > 1 and reduction != "argmax":
             waiting = 2 if width < UNROLL * lanes else 1
-            vector = waiting * (axis.taps / cluster + axis.stride + SCAN_CYCLES)
+            pieces = ceil_div(axis.taps, LONGEST_SUM) if reduction == "mean" else 1
+            vector = waiting * (axis.taps / cluster + pieces * (axis.stride + SCAN_CYCLES))
             walks.append((axis.out * ceil_div(width, lanes) * vector, "scan"))
     return min(walks)
 
 
-def _route(geometry: Geometry, transposed: int | None, fused: int | None, lanes: int, indices: bool) -> Route:
+def _route(geometry: Geometry, transposed: int | None, fused: int | None, lanes: int, reduction: str) -> Route:
     rows, axes, channels = geometry
     reading = MEMORY_CYCLES * rows * channels * math.prod(min(axis.size, axis.out * axis.taps) for axis in axes) / lanes
     passes, walks = [], []
@@ -153,7 +155,7 @@ def _route(geometry: Geometry, transposed: int | None, fused: int | None, lanes:
             passes.append(TRANSPOSE_CYCLES * lanes * blocks * spilling)
             rows, channels = 1, channels * rows
         cycles, walk = _best_walk(
-            axis, later * channels, axes[at - 1] if at - 1 == fused else Windows(), lanes, indices
+            axis, later * channels, axes[at - 1] if at - 1 == fused else Windows(), lanes, reduction
         )
         if axis.pooled and at != fused:
             passes.append(rows * cycles)
@@ -163,9 +165,9 @@ def _route(geometry: Geometry, transposed: int | None, fused: int | None, lanes:
     return Route(math.hypot(passes[0], reading) + sum(passes[1:]), transposed, fused, tuple(walks))
 
 
-def routes(geometry: Geometry, lanes: int, indices: bool) -> Iterator[Route]:
+def routes(geometry: Geometry, lanes: int, reduction: str) -> Iterator[Route]:
     pooled = [at for at, axis in enumerate(geometry.axes) if axis.pooled]
     transposable = pooled if geometry.channels < 2 * lanes else []
     for transposed, fused in product([None, *transposable], [None, *(at for at in pooled if at + 1 in pooled)]):
         if fused is None or transposed != fused + 1:
-            yield _route(geometry, transposed, fused, lanes, indices)
+            yield _route(geometry, transposed, fused, lanes, reduction)
