@@ -151,11 +151,11 @@ cdef void map_block(const Job* job, Block block, const Table* channels, const Ta
 cdef void use_own_moments(const Job* job, Py_ssize_t group, const Workspace* space) noexcept nogil:
     cdef Block block = group_block(job, group)
     cdef Py_ssize_t channel = first_channel(job, group)
-    finish_moments(&job.arrays, &block, job.parameters.epsilon, &space.moments, space.channels.shift)
+    finish_moments(&job.arrays, &block, job.parameters.epsilon, space.moments, space.channels.shift)
     if job.stats:
-        write_stats(&job.parameters, channel, block.channels, &space.moments, space.channels.shift, job.stats + channel,
+        write_stats(&job.parameters, channel, block.channels, space.moments, space.channels.shift, job.stats + channel,
                     job.samples * job.channels)
-    fill_table(&job.parameters, channel, block.channels, &space.moments, &space.channels)
+    fill_table(&job.parameters, channel, block.channels, space.moments, space.channels)
 
 
 cdef void affine_task(const void* shared, Py_ssize_t index, Worker* worker) noexcept nogil:
@@ -164,7 +164,7 @@ cdef void affine_task(const void* shared, Py_ssize_t index, Worker* worker) noex
     cdef Py_ssize_t group = index // job.parts
     cdef Block block = part_block(job, group, index % job.parts)
     if worker.memo != group:
-        use_stored_moments(&job.parameters, first_channel(job, group), block.channels, &space.moments, &space.channels)
+        use_stored_moments(&job.parameters, first_channel(job, group), block.channels, space.moments, space.channels)
     map_block(job, block, &space.channels, &space.columns, worker.memo != group)
     worker.memo = group
 
@@ -177,7 +177,7 @@ cdef void whole_group_task(const void* shared, Py_ssize_t group, Worker* worker)
     guess_shifts(&job.arrays, &block, space.channels.shift)
     for attempt in range(2):
         sum_block(job, block, &space.channels, &space.columns)
-        if find_moments(&block, &space.channels, &space.moments, attempt):
+        if find_moments(&block, space.channels, space.moments, attempt):
             break
     use_own_moments(job, group, &space)
     map_block(job, block, &space.channels, &space.columns, True)
@@ -230,7 +230,7 @@ cdef bint merge_parts(const Job* job, Py_ssize_t slot, bint last_try) noexcept n
         for i in range(block.channels):
             total.sum[i] += other.sum[i]
             total.squares[i] += other.squares[i]
-    return find_moments(&block, &total, &space.moments, last_try)
+    return find_moments(&block, total, space.moments, last_try)
 
 
 cdef int run_round(const Job* job, Py_ssize_t groups) except -1:

@@ -85,7 +85,7 @@ def test_each_pooling_algorithm_is_chosen(cpu, feature, name, shape, data_format
         ("planes", (3, 5, 7, 11)),
         ("columns", (9, 5, 2, 3)),
         ("joined rows", (1001, 3)),
-        ("groups", (9, 3001)),
+        ("groups", (9, 5001)),
         ("parts of rows", (30_000, 7)),
         ("parts of planes", (1, 2, 300, 301)),
     ],

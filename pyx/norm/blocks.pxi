@@ -48,31 +48,34 @@ cdef inline vec mapped(const Arrays* arrays, Py_ssize_t at, Py_ssize_t count, Te
     return value if end == NOTHING else v_max(v_all(arrays.floor), value)
 
 
+cdef inline void map_vectors(const Arrays* arrays, Py_ssize_t at, Py_ssize_t column, int vectors, Py_ssize_t spacing,
+                             Terms terms, const Table* table, bint by_column, bint half, Ending end) noexcept nogil:
+    """All are read before any is written, so they may overlap even where y is an input."""
+    cdef vec[UNROLL] values
+    cdef int v
+    for v in range(vectors):
+        values[v] = mapped(arrays, at, LANES, terms, table, column + v * spacing, by_column, half, end)
+    for v in range(vectors):
+        store(arrays.y, at + column + v * spacing, values[v], LANES, half)
+
+
 cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length, Terms terms, const Table* table,
                          bint by_column, bint half, Ending end) noexcept nogil:
+    cdef Py_ssize_t column = 0
     if length < LANES:
         store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, half, end), length, half)
         return
-    # Both ends overlap the middle, so they are read before anything is written, as y may be an input.
-    cdef vec[UNROLL] values
-    cdef Py_ssize_t v, column = LANES, last = length - LANES
-    cdef vec head = mapped(arrays, at, LANES, terms, table, 0, by_column, half, end)
-    cdef vec tail = mapped(arrays, at, LANES, terms, table, last, by_column, half, end)
     if length > 4 * UNROLL * LANES:
-        if not by_column:
-            column -= at & (LANES - 1)  # a large result starts on a cache line
-        while column + (UNROLL - 1) * LANES < last:
-            for v in range(UNROLL):
-                values[v] = mapped(arrays, at, LANES, terms, table, column + v * LANES, by_column, half, end)
-            for v in range(UNROLL):
-                store(arrays.y, at + column + v * LANES, values[v], LANES, half)
+        if not by_column:  # align the stores: a large result starts on a cache line
+            column = 2 * LANES - (at & (LANES - 1))
+            map_vectors(arrays, at, 0, 2, column - LANES, terms, table, by_column, half, end)
+        while length - column > (UNROLL + 1) * LANES:
+            map_vectors(arrays, at, column, UNROLL, LANES, terms, table, by_column, half, end)
             column += UNROLL * LANES
-    while column < last:
-        values[0] = mapped(arrays, at, LANES, terms, table, column, by_column, half, end)
-        store(arrays.y, at + column, values[0], LANES, half)
+    while length - column > 2 * LANES:
+        map_vectors(arrays, at, column, 1, 0, terms, table, by_column, half, end)
         column += LANES
-    store(arrays.y, at, head, LANES, half)
-    store(arrays.y, at + last, tail, LANES, half)
+    map_vectors(arrays, at, column, 2, length - LANES - column, terms, table, by_column, half, end)
 
 
 cdef inline void map_typed(Arrays arrays, Block block, Table table, bint by_column, bint half,

@@ -85,20 +85,19 @@ cdef void guess_shifts(const Arrays* arrays, const Block* block, real* shifts) n
         channel += LANES
 
 
-cdef bint find_moments(const Block* block, const Table* table, const Moments* moments, bint last_try) noexcept nogil:
+cdef bint find_moments(const Block* block, Table table, Moments moments, bint last_try) noexcept nogil:
     """Turn sums into moments. If a shift was too far from the mean, mend them all and return False."""
     cdef double share = 1.0 / (block.rows * block.length)
-    cdef double* offset = moments.offset
-    cdef double* var = moments.var
-    cdef Py_ssize_t i, far = 0
-    for i in range(block.channels):
-        offset[i] = table.sum[i] * share
-        var[i] = table.squares[i] * share - offset[i] * offset[i]
-        far += offset[i] * offset[i] > 4 * var[i]
+    cdef double offset, var
+    cdef Py_ssize_t i, far = 0, count = block.channels
+    for i in range(count):
+        offset = moments.offset[i] = table.sum[i] * share
+        var = moments.var[i] = table.squares[i] * share - offset * offset
+        far |= offset * offset > 4 * var
     if last_try or not far:
         return True
-    for i in range(block.channels):
-        table.shift[i] += offset[i]
+    for i in range(count):
+        table.shift[i] += moments.offset[i]
     return False
 
 
@@ -114,7 +113,7 @@ cdef inline void add_compensated(CompensatedSum* total, double term) noexcept no
 
 
 cdef void rescue(const Arrays* arrays, const Block* block, Py_ssize_t channel, double epsilon, real* shift,
-                 const Moments* moments) noexcept nogil:
+                 Moments moments) noexcept nogil:
     """The moments of a channel whose squares are out of range, found one element at a time after scaling."""
     cdef Py_ssize_t row, i, start = block.start + channel * block.channel_step
     cdef double value, low = INFINITY, high = -INFINITY, size = block.rows * block.length
@@ -152,12 +151,12 @@ cdef void rescue(const Arrays* arrays, const Block* block, Py_ssize_t channel, d
         shift[0] = 0
 
 
-cdef void fill_table(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, const Moments* moments,
-                     const Table* table) noexcept nogil:
+cdef void fill_table(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
+                     Table table) noexcept nogil:
     """`moments.first` holds what deviations are to be multiplied by, before the scale."""
     cdef double* gain = moments.first
     cdef double* values = moments.second
-    cdef double correction
+    cdef double offset, factor
     cdef Py_ssize_t i
     read_parameter(parameters.scale, 1, parameters.channels, channel, count, values)
     for i in range(count):
@@ -165,12 +164,12 @@ cdef void fill_table(const Parameters* parameters, Py_ssize_t channel, Py_ssize_
         table.gain[i] = gain[i]
     read_parameter(parameters.bias, 0, parameters.channels, channel, count, values)
     for i in range(count):
-        correction = gain[i] if moments.offset[i] else 0  # the gain may be infinite
-        table.bias[i] = values[i] - moments.offset[i] * correction
+        offset, factor = moments.offset[i], gain[i]
+        table.bias[i] = values[i] - offset * (factor if offset else 0)  # the gain may be infinite
 
 
-cdef void use_stored_moments(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, const Moments* moments,
-                             const Table* table) noexcept nogil:
+cdef void use_stored_moments(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
+                             Table table) noexcept nogil:
     cdef double* offset = moments.offset
     cdef double* gain = moments.first
     cdef double epsilon = parameters.epsilon
@@ -178,7 +177,8 @@ cdef void use_stored_moments(const Parameters* parameters, Py_ssize_t channel, P
     read_parameter(parameters.mean, 0, parameters.channels, channel, count, offset)
     read_parameter(parameters.var, 1, parameters.channels, channel, count, gain)
     for i in range(count):
-        table.shift[i] = offset[i] if fabs(offset[i]) < LARGEST else 0
+        table.shift[i] = min(max(offset[i], -LARGEST), LARGEST)
+    for i in range(count):
         offset[i] -= table.shift[i]
     if parameters.var.values:
         for i in range(count):
@@ -186,7 +186,7 @@ cdef void use_stored_moments(const Parameters* parameters, Py_ssize_t channel, P
     fill_table(parameters, channel, count, moments, table)
 
 
-cdef void finish_moments(const Arrays* arrays, const Block* block, double epsilon, const Moments* moments,
+cdef void finish_moments(const Arrays* arrays, const Block* block, double epsilon, Moments moments,
                          real* shifts) noexcept nogil:
     cdef double* var = moments.var
     cdef double* invstd = moments.invstd
@@ -199,7 +199,7 @@ cdef void finish_moments(const Arrays* arrays, const Block* block, double epsilo
             rescue(arrays, block, i, epsilon, shifts + i, moments)
 
 
-cdef void write_stats(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, const Moments* moments,
+cdef void write_stats(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
                       const real* shifts, real* stats, Py_ssize_t pitch) noexcept nogil:
     cdef double* old = moments.second
     cdef double kept = parameters.momentum

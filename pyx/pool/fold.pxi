@@ -23,12 +23,10 @@ cdef inline Packing find_packing(int width, Py_ssize_t spacing) noexcept nogil:
     cdef Packing packing
     cdef lane_int[LANES] order
     cdef int lane
-    for lane in range(LANES):
+    for lane in range(LANES):  # vectors can divide floats, but not integers
         order[lane] = lane + <int>((lane + <float>0.5) / width) * (min(spacing, LANES) - width)
     packing.order = v_bits(v_load(<real*>order))
     packing.windows = (LANES - width) // <int>min(spacing, LANES) + 1
-    if width == 1 and packing.windows < 3:  # single elements load faster than unaligned vectors
-        packing.windows = 0
     return packing
 
 
@@ -130,7 +128,8 @@ cdef inline bint fold_common(const Fold* fold, const Run* run, Walk walk, Reduct
     """Take small windows through unrolled loops. 3 by 2 is what padding leaves of 3 by 3 at each end of a row."""
     return (fold_sized(fold[0], run, 1, 2, walk, how, half) or fold_sized(fold[0], run, 1, 3, walk, how, half)
             or fold_sized(fold[0], run, 2, 2, walk, how, half) or fold_sized(fold[0], run, 3, 3, walk, how, half)
-            or walk == SINGLE and fold_sized(fold[0], run, 3, 2, walk, how, half))
+            or walk == SINGLE and (fold_sized(fold[0], run, 3, 2, walk, how, half)
+                                   or fold_sized(fold[0], run, 1, 4, walk, how, half)))
 
 
 cdef inline void fold_typed(const Fold* shared, const Run* runs, Py_ssize_t count, Walk walk, Reduction how,

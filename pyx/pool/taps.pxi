@@ -53,7 +53,7 @@ cdef inline Partial join(Partial a, Partial b, Reduction how) noexcept nogil:
     """With ARGMAX, `a` must be the earlier."""
     if how == MEAN:
         return partial(a.value + b.value, a.index)
-    if how == MAX:
+    if how == MAX:  # v_max keeps a NaN in `a`
         return partial(v_or_nan(v_max(b.value, a.value), b.value, b.value), a.index)
     cdef ivec keep = holds(a.value, b.value)
     if how == ARGMAX_AGAIN:

@@ -14,6 +14,7 @@ SCRATCH_ELEMENTS = 1 << 19  # at most 8 MB, with indices
 MOST_TASK_BYTES = 512 << 10  # of input
 LEAST_TASK_CYCLES = 10_000
 ENOUGH_TASKS = 32
+STREAMED_CHANNELS = 256  # fewer, cut from a longer row, come slowly from memory
 
 
 class Plan:
@@ -70,7 +71,8 @@ class Plan:
         _, transposed, fused, walks = self.route
         first = next(at for at, axis in enumerate(self.axes) if axis.pooled)
         first_pass = () if first == transposed else (first, first + (first == fused))
-        least = [1, 1, 1, ceil_div(UNROLL * lanes, self.channels), 256]
+        channels = UNROLL * lanes if "scan" in walks else STREAMED_CHANNELS
+        least = [1, 1, 1, ceil_div(UNROLL * lanes, self.channels), channels]
         for at, axis in enumerate(self.axes):
             if at not in first_pass or walks[at] == "scan":
                 overlap = (axis.reach(1, axis.taps) - axis.stride) / max(axis.stride, 1)  # in windows

@@ -18,8 +18,8 @@ CACHED_ELEMENTS = 8192  # what the first-level cache holds
 # Cycles for one vector, measured on Zen 3.
 TAP_CYCLES = 0.75
 STORE_CYCLES = 1.5
-SCAN_CYCLES = 4
-TRANSPOSE_CYCLES = 2.5
+SCAN_CYCLES = 6.5
+TRANSPOSE_CYCLES = 3
 MEMORY_CYCLES = 2.5
 
 
@@ -112,7 +112,7 @@ def simplify(problem: PoolProblem, lanes: int) -> Geometry:
 
 def _beside_cycles(axis: Windows, width: int, above: Windows, lanes: int) -> float:
     waiting = 3 if axis.taps > 16 and width < UNROLL * lanes else 1  # each tap for the one before it
-    alone = above.taps * (TAP_CYCLES * waiting * axis.taps + (axis.taps > 3)) + STORE_CYCLES
+    alone = above.taps * (TAP_CYCLES * waiting * axis.taps + (axis.taps > 3 + (width == 1))) + STORE_CYCLES
     # Windows that follow each other in memory are taken as one flat row.
     flat = axis.interior if axis.stride == 1 or (axis.stride == 2 and width == axis.dilation == 1) else 0
     flat_vectors = flat * width / lanes
@@ -120,11 +120,12 @@ def _beside_cycles(axis: Windows, width: int, above: Windows, lanes: int) -> flo
         flat *= flat * width >= lanes
         flat_vectors = ceil_div(flat * width, lanes) + 0.5 if flat else 0
     packed = (lanes - width) // max(axis.stride * width, 1) + 1
-    if not flat and lanes >= 8 and packed > 1 + (width == 1):  # or else a vector may yet hold several
+    if not flat and lanes >= 8 and packed > 1:  # or else a vector may yet hold several
         flat = max(axis.interior - lanes // width, 0)
-        return flat / packed * (alone + 1) + (axis.out - flat) * alone
+        return flat / packed * (alone + 2 * (above.taps - 1)) + (axis.out - flat) * alone
     dealing = (axis.stride == 2) * above.taps * (0.5 + axis.taps % 2 * 2.5 * TAP_CYCLES)
-    return flat_vectors * (alone + dealing) + (axis.out - flat) * ceil_div(width, lanes) * alone
+    border = 1.5 * alone if flat and axis.taps > 3 else alone  # each has a length of its own
+    return flat_vectors * (alone + dealing) + (axis.out - flat) * ceil_div(width, lanes) * border
 
 
 def _best_walk(axis: Windows, width: int, above: Windows, lanes: int, reduction: str) -> tuple[float, str]:
