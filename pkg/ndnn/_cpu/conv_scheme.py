@@ -91,7 +91,7 @@ class Scheme(NamedTuple):
     @property
     def chunk(self) -> int:
         """The most terms summed in one register. Winograd's transforms magnify what that rounds off."""
-        return CHUNK // 2 if self.points > 1 else CHUNK
+        return CHUNK if self.points == 1 else CHUNK // 2 if self.points <= 16 else CHUNK * 3 // 8
 
     @property
     def slides(self) -> bool:
