@@ -9,7 +9,7 @@ cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py
     cdef const real* b = job.packed + (box.group * ceil_div(outputs, PANEL) + within // PANEL) * panel_stride
     return Product(box.staged, <const Py_ssize_t*>(scratch + plan.row_at), box.rows,
                    <const Run*>job.taps, b + within % PANEL, PANEL, panel_stride,
-                   ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES), fetch)
+                   ceil_div(channels, LANES), <real*>(scratch + plan.sums), round_up(channels, LANES), fetch, NULL)
 
 
 cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,

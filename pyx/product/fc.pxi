@@ -100,13 +100,14 @@ cdef Block locate_block(const FCPlan* plan, Py_ssize_t index, char* scratch) noe
     return b
 
 
-cdef void sum_slab(const FCJob* job, const Block* b, Py_ssize_t start, Py_ssize_t depth, Worker* worker) noexcept nogil:
+cdef void sum_slab(const FCJob* job, const Block* b, Py_ssize_t start, Py_ssize_t depth, const Finish* finish,
+                   Worker* worker) noexcept nogil:
     cdef const FCPlan* plan = job.plan
     cdef Py_ssize_t i, at = b.row * plan.depth + start, a_stride = plan.copy_stride or plan.depth
     cdef Py_ssize_t* row_at = <Py_ssize_t*>(worker.scratch + plan.row_at)
     cdef Run run = Run(0, 0)
     cdef Product p = Product(<const real*>element(job.x, at, plan.half), row_at, b.rows, &run, NULL, 0, 0,
-                             b.stride // LANES, b.sums, b.stride, NULL)
+                             b.stride // LANES, b.sums, b.stride, NULL, NULL)
     for i in range(b.rows):
         row_at[i] = i * a_stride
     if plan.copy_stride:
@@ -115,6 +116,8 @@ cdef void sum_slab(const FCJob* job, const Block* b, Py_ssize_t start, Py_ssize_
         worker.memo, p.a = at, <const real*>(worker.scratch + plan.copy)
     while run.start < depth:
         run.length = min(plan.chunk, depth - run.start)
+        if run.start + run.length == depth:
+            p.finish = finish
         if plan.reading == DOTS:
             at = b.column * job.weight_stride + start + run.start
             dots(Dots(p.a + run.start, a_stride, b.rows, element(job.weight, at, plan.half), job.weight_stride,
@@ -125,11 +128,23 @@ cdef void sum_slab(const FCJob* job, const Block* b, Py_ssize_t start, Py_ssize_
         run.start += run.length
 
 
+cdef inline Epilogue block_epilogue(const FCJob* job, const Block* b, char* scratch) noexcept nogil:
+    return prepare_epilogue(<real*>(scratch + job.plan.epilogue), NULL, job.bias, b.column, b.columns, job.plan.relu)
+
+
 cdef void finish_block(const FCJob* job, const Block* b, char* scratch) noexcept nogil:
     cdef const FCPlan* plan = job.plan
-    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.epilogue), NULL, job.bias, b.column, b.columns, plan.relu)
+    cdef Epilogue e = block_epilogue(job, b, scratch)
     cdef void* y = element(job.y, b.row * plan.columns + b.column, plan.half)
     move_out(Move(b.sums, b.stride, 1, y, plan.columns, b.rows, b.columns), &e, False, True, plan.half)
+
+
+cdef void sum_and_finish(const FCJob* job, const Block* b, Worker* worker) noexcept nogil:
+    """Whole vectors of one slab can be finished by the micro-kernel, while it goes on with the next tile."""
+    cdef const FCPlan* plan = job.plan
+    cdef Epilogue e = block_epilogue(job, b, worker.scratch)
+    cdef Finish finish = Finish(<real*>job.y + b.row * plan.columns + b.column, plan.columns, e.bias, e.floor)
+    sum_slab(job, b, 0, plan.depth, &finish, worker)
 
 
 cdef inline real* part_row(const FCJob* job, const Block* b, Py_ssize_t part, Py_ssize_t row) noexcept nogil:
@@ -142,8 +157,11 @@ cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcep
     cdef Block b = locate_block(plan, index, worker.scratch)
     cdef double* totals = <double*>(worker.scratch + plan.totals)
     cdef Py_ssize_t i, start, first = b.part * plan.block_depth, stop = min(first + plan.block_depth, plan.depth)
+    if plan.slab == plan.depth and b.columns == b.stride and plan.reading != DOTS and not plan.half:
+        sum_and_finish(job, &b, worker)
+        return
     for start from first <= start < stop by plan.slab:
-        sum_slab(job, &b, start, min(plan.slab, stop - start), worker)
+        sum_slab(job, &b, start, min(plan.slab, stop - start), NULL, worker)
         if plan.slab < plan.block_depth:
             for i in range(b.rows * b.stride):
                 totals[i] = totals[i] + b.sums[i] if start > first else b.sums[i]

@@ -77,7 +77,7 @@ cdef void spread_over_windows(const ConvJob* job, real* energy, Py_ssize_t pixel
                 for tap in range(count):
                     for i in range(SPREAD_VECTORS):
                         highest[i] = v_max(highest[i], v_load(energy + at + taps[tap] + i * LANES))
-                store_sums(highest, 1, SPREAD_VECTORS, energy + at, 0, False)
+                store_sums(highest, 1, SPREAD_VECTORS, energy + at, 0)
         taps += count
 
 
@@ -200,7 +200,7 @@ cdef void mend_suspects(const ConvJob* job, const Box* box, Py_ssize_t first, Py
         pack_panel(&plan.filters, job.weight, first + at, outputs, panel)
         p = Product(box.staged, suspects.window, box.spoilt, <const Run*>job.taps, panel,
                     PANEL, 0, ceil_div(outputs, LANES), <real*>(scratch + plan.products), round_up(outputs, LANES),
-                    NULL)
+                    NULL, NULL)
         multiply(&p, tap_count(&plan.filters) * plan.filters.channels, plan.chunk)
         for i in range(box.spoilt):
             for j from 0 <= j < outputs by LANES:

@@ -30,7 +30,9 @@ cdef inline void planar_tile(const Planar* t, int rows, int vectors) noexcept no
                 weight = v_all(t.weights[i * t.depth + k])
                 for j in range(vectors):
                     sums[i * vectors + j] = v_fma(weight, values[j], sums[i * vectors + j])
-        store_sums(sums, rows, vectors, t.sums, t.row_stride, start > 0)
+        if start:
+            add_rows(sums, rows, vectors, t.sums, t.row_stride)
+        store_sums(sums, rows, vectors, t.sums, t.row_stride)
         start += t.chunk
 
 
@@ -94,5 +96,5 @@ cdef void convolve_sliding(const ConvJob* job, const Box* box, Py_ssize_t first,
         for row from 0 <= row < box.rows by across:
             for i in range(across):
                 slide(&s, weights, vector_at[row + i], sums, LANES, False, True)
-                store_sums(sums, WIDEST, 1, target + i * LANES, width, False)
+                store_sums(sums, WIDEST, 1, target + i * LANES, width)
             target += WIDEST * width

@@ -16,6 +16,12 @@ cdef struct Fetch:  # cache lines that will be needed after the product, to ask 
     const char** stop
     Py_ssize_t rate
 
+cdef struct Finish:  # where finished sums go straight from registers, in place of C
+    real* y
+    Py_ssize_t y_stride
+    const real* bias
+    real floor
+
 cdef struct Product:
     const real* a
     const Py_ssize_t* row_at
@@ -27,6 +33,7 @@ cdef struct Product:
     real* c
     Py_ssize_t c_stride
     Fetch* fetch  # or NULL
+    const Finish* finish  # or NULL
 
 
 cdef inline void fetch_some(Fetch* fetch) noexcept nogil:
@@ -44,14 +51,16 @@ cdef inline void clear_sums(vec* sums, int count) noexcept nogil:
         sums[i] = v_all(0)
 
 
-cdef inline void store_sums(vec* sums, int rows, int vectors, real* c, Py_ssize_t stride, bint add) noexcept nogil:
-    cdef const real* row = c
+cdef inline void add_rows(vec* sums, int rows, int vectors, const real* c, Py_ssize_t stride) noexcept nogil:
     cdef int i, j
-    if add:
-        for i in range(rows):
-            for j in range(vectors):
-                sums[i * vectors + j] += v_load(row + j * LANES)
-            row = opaque(row + stride)
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] += v_load(c + j * LANES)
+        c = opaque(c + stride)
+
+
+cdef inline void store_sums(const vec* sums, int rows, int vectors, real* c, Py_ssize_t stride) noexcept nogil:
+    cdef int i, j
     for i in range(rows):
         for j in range(vectors):
             v_store(c + j * LANES, sums[i * vectors + j])
@@ -59,41 +68,50 @@ cdef inline void store_sums(vec* sums, int rows, int vectors, real* c, Py_ssize_
 
 
 cdef struct Tile:
-    const Py_ssize_t* row_at
+    Py_ssize_t row, column
     const real* b
-    real* c
     Py_ssize_t depth
     bint add
     const char* ahead  # part of the B that is needed next, to fetch meanwhile
     Py_ssize_t ahead_step
-    Py_ssize_t row_jump, b_jump, c_jump, ahead_jump  # to the next tile
+    Py_ssize_t row_jump, column_jump, b_jump, ahead_jump  # to the next tile
+
+
+cdef inline void add_term(vec* sums, const real** a, Py_ssize_t k, const real* b, Py_ssize_t panel_stride, int rows,
+                          int vectors) noexcept nogil:
+    """The shorter side of the tile is held in registers while the longer passes by."""
+    cdef vec[WIDEST] weights
+    cdef vec[TILE_ROWS] values
+    cdef int outer, inner, i, j
+    for outer in range(max(rows, vectors)):
+        for inner in range(min(rows, vectors)):
+            i, j = (outer if rows >= vectors else inner), (inner if rows >= vectors else outer)
+            if j == 0:
+                values[i] = v_all(a[i][k])
+            if i == 0:
+                weights[j] = v_load(b + j // PANEL_VECTORS * panel_stride + j % PANEL_VECTORS * LANES)
+                weights[j] = v_once(weights[j]) if rows > 1 else weights[j]
+            sums[i * vectors + j] = v_fma(values[i], weights[j], sums[i * vectors + j])
 
 
 cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
-    cdef vec[WIDEST] weights
-    cdef vec value
     cdef const real* a[TILE_ROWS]
     cdef const real* b = tile.b
     cdef const Run* run = p.runs
     cdef const char* ahead = tile.ahead
     cdef Py_ssize_t k, stop, left = tile.depth
-    cdef int i, j
+    cdef int i
     clear_sums(sums, rows * vectors)
     for i in range(rows):
-        a[i] = opaque(p.a + tile.row_at[i])
+        a[i] = opaque(p.a + p.row_at[tile.row + i])
     while True:
         k = run.start
         stop = k + run.length
         left -= run.length
         run += 1
         while True:
-            for j in range(vectors):
-                weights[j] = v_load(b + j // PANEL_VECTORS * p.panel_stride + j % PANEL_VECTORS * LANES)
-            for i in range(rows):
-                value = v_all(a[i][k])
-                for j in range(vectors):
-                    sums[i * vectors + j] = v_fma(value, weights[j], sums[i * vectors + j])
+            add_term(sums, a, k, b, p.panel_stride, rows, vectors)
             prefetch_far(ahead)
             ahead += tile.ahead_step
             b += p.b_step
@@ -102,7 +120,16 @@ cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int
                 break
         if left == 0:
             break
-    store_sums(sums, rows, vectors, tile.c, p.c_stride, tile.add)
+    cdef real* c = p.c + tile.row * p.c_stride + tile.column
+    cdef Py_ssize_t stride = p.c_stride
+    if tile.add:
+        add_rows(sums, rows, vectors, c, stride)
+    if p.finish:
+        add_rows(sums, rows, vectors, p.finish.bias + tile.column, 0)
+        for i in range(rows * vectors):
+            sums[i] = v_max(v_all(p.finish.floor), sums[i])
+        c, stride = p.finish.y + tile.row * p.finish.y_stride + tile.column, p.finish.y_stride
+    store_sums(sums, rows, vectors, c, stride)
 
 
 cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
@@ -110,9 +137,9 @@ cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int row
         if p.fetch:
             fetch_some(p.fetch)
         multiply_tile(p, tile, rows, vectors)
-        tile.row_at += tile.row_jump
+        tile.row += tile.row_jump
+        tile.column += tile.column_jump
         tile.b += tile.b_jump
-        tile.c += tile.c_jump
         tile.ahead += tile.ahead_jump
         count -= 1
 
@@ -120,7 +147,7 @@ cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int row
 cdef inline void multiply_rows(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
     if rows == 1 and vectors == 8:
         multiply_tiles(p, tile, count, rows, 8)
-    elif (rows <= 2 or PANEL_VECTORS == 4) and vectors == 4:
+    elif (rows <= 3 or PANEL_VECTORS == 4) and vectors == 4:
         multiply_tiles(p, tile, count, rows, 4)
     elif (rows <= 4 or PANEL_VECTORS == 4) and vectors == 3:
         multiply_tiles(p, tile, count, rows, 3)
@@ -147,14 +174,14 @@ cdef void multiply_any_tiles(const Product* p, Tile* tile, int count, int rows, 
 
 cdef inline void multiply_down(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
     if count:
-        tile.row_jump, tile.b_jump, tile.c_jump = rows, 0, rows * p.c_stride
+        tile.row_jump, tile.column_jump, tile.b_jump = rows, 0, 0
         tile.ahead_jump = tile.ahead_step * tile.depth
         multiply_any_tiles(p, tile, count, rows, vectors)
 
 
 cdef inline Py_ssize_t multiply_across(const Product* p, Tile* tile, int vectors) noexcept nogil:
     """Take few rows through as many whole tiles as there are, and tell how many vectors that was."""
-    tile.row_jump, tile.b_jump, tile.c_jump = 0, vectors // PANEL_VECTORS * p.panel_stride, vectors * LANES
+    tile.row_jump, tile.column_jump, tile.b_jump = 0, vectors * LANES, vectors // PANEL_VECTORS * p.panel_stride
     tile.ahead_jump = tile.b_jump * sizeof(real) if tile.ahead_step else 0
     tile.ahead += tile.ahead_jump
     multiply_any_tiles(p, tile, <size_t>p.vectors // vectors, p.rows, vectors)
@@ -169,12 +196,12 @@ cdef void multiply_chunk(const Product* p, Py_ssize_t depth, bint add, const rea
     cdef int tiles = (<int>p.rows + TILE_ROWS - 1) // TILE_ROWS
     cdef int vectors, shorter = <int>p.rows // tiles, taller_tiles = <int>p.rows % tiles
     cdef Py_ssize_t done = 0
-    cdef Tile tile = Tile(p.row_at, p.b, p.c, depth, add, <const char*>p.b, 0, 0, 0, 0, 0)
+    cdef Tile tile = Tile(0, 0, p.b, depth, add, <const char*>p.b, 0, 0, 0, 0, 0)
     if next_b:
         tile.ahead_step = min(<int>CACHE_LINE, (<int>(PANEL * sizeof(real)) + tiles - 1) // tiles)
     if p.rows == 1:
         done = multiply_across(p, &tile, WIDEST)
-    elif p.rows == 2:
+    elif p.rows <= 3:
         done = multiply_across(p, &tile, WIDEST // 2)
     elif tiles == 1 and not next_b:
         done = multiply_across(p, &tile, PANEL_VECTORS)
@@ -183,7 +210,7 @@ cdef void multiply_chunk(const Product* p, Py_ssize_t depth, bint add, const rea
         if PANEL_VECTORS == 2 and p.vectors - done == 3:  # a last lone vector would wait on latency
             vectors, tiles = 3, (<int>p.rows + 3) // 4
             shorter, taller_tiles = <int>p.rows // tiles, <int>p.rows % tiles
-        tile.row_at, tile.b, tile.c = p.row_at, p.b + <size_t>done // PANEL_VECTORS * p.panel_stride, p.c + done * LANES
+        tile.row, tile.column, tile.b = 0, done * LANES, p.b + <size_t>done // PANEL_VECTORS * p.panel_stride
         done += vectors
         if next_b:
             tile.ahead = <const char*>(tile.b + p.panel_stride if done < p.vectors else next_b)

@@ -12,7 +12,8 @@ from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
 
 CHUNK = 256  # terms summed in one register: more would lose precision, and push a panel out of the nearest cache
 _SLAB, _MOST_SLAB_CHUNKS = 4096, 256
-_COPY_BYTES = 192 * 1024  # of x in a task, so that it stays in a core's own cache
+_OWN_CACHE = 192 * 1024
+_CLASHING_STRIDE = 2048  # rows a multiple of this apart compete for the same cache sets
 _SHARED_CACHE = 16 * 1024 * 1024
 _TASKS = 16
 _THREADED_CYCLES = 12_000
@@ -47,41 +48,46 @@ class _Blocks(NamedTuple):
     threaded: bool
 
 
+def _largest_block(kernels: Any, problem: FCProblem, reading: Any, copies_x: bool) -> tuple[int, int, int]:
+    """The most rows and columns of a task, and the most terms in a chunk."""
+    dtype, rows, depth, columns, *_ = problem
+    weight_bytes, readings = depth * columns * WIDE[dtype].itemsize, kernels.Reading
+    are_near, are_far = weight_bytes <= _OWN_CACHE, weight_bytes > _SHARED_CACHE
+    if reading == readings.DOTS:
+        return 48, 192, CHUNK * kernels.lanes // 2
+    if reading == readings.PACKED:
+        most_rows = 48 if are_near or (copies_x and rows > 96 and not are_far) else 96
+        return most_rows, 256 if are_near or rows <= kernels.tile_rows else 64, CHUNK
+    if reading == readings.IN_PLACE:  # memory streams best in long pieces of a few rows
+        return rows, 4096 // min(rows, 4), max(6 if rows <= 2 else 8, min(CHUNK, 4096 // columns))
+    if rows > 96:  # each task packs the weights anew
+        return 192 if are_near else 384, 256, CHUNK
+    if reading == readings.PACK_ROWS and (rows <= 24 or are_far):
+        return rows, 512, 64
+    return rows, 64, CHUNK
+
+
 def _blocks(kernels: Any, problem: FCProblem, reading: Any) -> _Blocks:
     dtype, rows, depth, columns, *_ = problem
-    itemsize, lanes, readings = WIDE[dtype].itemsize, kernels.lanes, kernels.Reading
+    lanes, readings = kernels.lanes, kernels.Reading
     cycles = (rows + 4) * depth * ceil_div(columns, lanes) // 2 + 2 * rows * columns // lanes
-    threaded = cycles > _THREADED_CYCLES
-    chunk, most_rows, most_columns, unit = CHUNK, 384, 64, kernels.panel
-    weights_are_far = depth * columns * itemsize > _SHARED_CACHE
-    if reading == readings.DOTS:
-        chunk, most_rows, most_columns, unit = CHUNK * lanes // 2, 48, 192, 3 * lanes
-    elif reading == readings.PACKED:
-        most_rows = min(max(_COPY_BYTES // (depth * itemsize), 96 if weights_are_far else 48), 192)
-        most_columns = 64 if rows > kernels.tile_rows else 256
-    elif reading == readings.IN_PLACE:
-        # Memory streams best in long pieces of a few rows.
-        most_columns, unit = 4096 // min(rows, 4), kernels.widest * lanes
-        chunk = max(6 if rows <= 2 else 8, min(CHUNK, 4096 // columns))
-    elif rows > 96:
-        most_rows, most_columns = 192 if depth * columns * itemsize < _COPY_BYTES else 384, 256
-    elif reading == readings.PACK_ROWS and (rows <= 24 or weights_are_far):
-        chunk, most_columns = 64, 512
+    threaded, dots = cycles > _THREADED_CYCLES, reading == readings.DOTS
+    rows_clash = depth * dtype.itemsize % _CLASHING_STRIDE == 0 and rows > kernels.tile_rows
+    copies_x = dtype == FLOAT16 or (rows_clash and columns > 128 and not dots)
+    most_rows, most_columns, most_terms = _largest_block(kernels, problem, reading, copies_x)
+
     block_rows = min(even_part(rows, most_rows, 12), rows)
-    across = ceil_div(columns, most_columns)
-    down = ceil_div(rows, block_rows)
-    if threaded and (reading in (readings.PACKED, readings.DOTS) or rows > 24):  # narrow blocks of rows stream badly
+    down, across = ceil_div(rows, block_rows), ceil_div(columns, most_columns)
+    if threaded and (problem.prepared or dots or rows > 24):  # otherwise narrow blocks would stream badly
         across = max(across, ceil_div(_TASKS, down))
+    unit = 3 * lanes if dots else kernels.widest * lanes if rows <= 3 else kernels.panel
     block_columns = round_up(ceil_div(columns, across), unit)
-    # A part must be deep enough to make adding up the parts cheap.
+
+    # Few blocks are cut along the depth too, as far as adding up the parts stays cheap.
     blocks = down * ceil_div(columns, block_columns)
-    parts = (
-        min(_TASKS // blocks, depth // (128 if rows <= 2 else 256), 2 * cycles // _THREADED_CYCLES) if blocks < 8 else 1
-    )
-    parts = parts // 2 * 2 or 1
-    chunk = even_part(ceil_div(depth, parts), chunk, lanes if reading == readings.DOTS else 1)
-    block_depth = ceil_div(depth, parts)
-    copies_x = dtype == FLOAT16 or (reading != readings.DOTS and rows > kernels.tile_rows and columns > 128)
+    parts = min(_TASKS // blocks, depth // (128 if rows <= 2 else 256), 2 * cycles // _THREADED_CYCLES)
+    block_depth = ceil_div(depth, parts // 2 * 2 if blocks < 8 and parts > 1 else 1)
+    chunk = even_part(block_depth, most_terms, lanes if dots else 1)
     return _Blocks(block_rows, block_columns, block_depth, chunk, copies_x, threaded)
 
 
