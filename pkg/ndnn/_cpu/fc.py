@@ -62,7 +62,7 @@ def _largest_block(kernels: Any, problem: FCProblem, reading: Any, copies_x: boo
         return rows, 4096 // min(rows, 4), max(6 if rows <= 2 else 8, min(CHUNK, 4096 // columns))
     if rows > 96:  # each task packs the weights anew
         return 192 if are_near else 384, 256, CHUNK
-    if reading == readings.PACK_ROWS and (rows <= 24 or are_far):
+    if reading == readings.PACK_ROWS and are_far:
         return rows, 512, 64
     return rows, 64, CHUNK
 
@@ -78,7 +78,7 @@ def _blocks(kernels: Any, problem: FCProblem, reading: Any) -> _Blocks:
 
     block_rows = min(even_part(rows, most_rows, 12), rows)
     down, across = ceil_div(rows, block_rows), ceil_div(columns, most_columns)
-    if threaded and (problem.prepared or dots or rows > 24):  # otherwise narrow blocks would stream badly
+    if threaded and most_columns <= 256:  # otherwise narrow blocks would stream badly
         across = max(across, ceil_div(_TASKS, down))
     unit = 3 * lanes if dots else kernels.widest * lanes if rows <= 3 else kernels.panel
     block_columns = round_up(ceil_div(columns, across), unit)
