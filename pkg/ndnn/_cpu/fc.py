@@ -10,7 +10,8 @@ from .._backend import FLOAT16, WIDE, Array, FCKernel, FCProblem, Weights
 from . import _runtime
 from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
 
-CHUNK = 256  # terms summed in one register: more would lose precision, and push a panel out of the nearest cache
+# Terms summed in one register. On flat data, whose roundings all lean one way, 256 can lose 4e-6 in float32.
+CHUNK, _LONG_CHUNK = 256, 512
 _SLAB, _MOST_SLAB_CHUNKS = 4096, 256
 _OWN_CACHE = 192 * 1024
 _CLASHING_STRIDE = 2048  # rows a multiple of this apart compete for the same cache sets
@@ -57,7 +58,7 @@ def _largest_block(kernels: Any, problem: FCProblem, reading: Any, copies_x: boo
         return 48, 192, CHUNK * kernels.lanes // 2
     if reading == readings.PACKED:
         most_rows = 48 if are_near or (copies_x and rows > 96 and not are_far) else 96
-        return most_rows, 256 if are_near or rows <= kernels.tile_rows else 64, CHUNK
+        return most_rows, 256 if are_near or rows <= kernels.tile_rows else 64, _LONG_CHUNK
     if reading == readings.IN_PLACE:  # memory streams best in long pieces of a few rows
         return rows, 4096 // min(rows, 4), max(6 if rows <= 2 else 8, min(CHUNK, 4096 // columns))
     if rows > 96:  # each task packs the weights anew
