@@ -136,4 +136,4 @@ cdef int run_tasks(Task task, const void* job, Py_ssize_t count, Py_ssize_t scra
 cdef TaskRunner runner = run_tasks
 task_runner = PyCapsule_New(<void*>runner, "ndnn._cpu._runtime.task_runner", NULL)
 
-include "runtime_arrays.pxi"
+include "runtime/arrays.pxi"
