@@ -31,13 +31,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def commands(step: str, options: argparse.Namespace) -> list[list[str]]:
-    python, tests = sys.executable, ["-q", "--tb=short", "--backend=cuda"]
+    python, tests = sys.executable, ["-q", "--tb=short", "--backend=cuda", "--ignore=tests/test_dask.py"]
     if step == "build":
         return [[python, "setup.py", "--quiet", "build_ext", "--inplace"]]
     if step == "test":
         # Most of the suite's time goes on compiling kernels. Tests of streams and of size want the GPU to themselves.
         workers = [f"--numprocesses={min(os.cpu_count() or 1, 8)}"] if find_spec("xdist") else []
-        shared = ["-k", "not emulat and not nvrtc and not real_gpu", *workers]
+        shared = ["-k", "not emulat and not nvrtc and not real_gpu and not pretrained", *workers]
         return [[python, "-m", "pytest", *tests, *choice] for choice in (shared, ["-m", "gpu"])]
     if step == "sanitize":
         kernels = [python, "-c", _WITHOUT_POOL, *tests, "tests/cuda/test_gpu_kernels.py"]

@@ -38,11 +38,13 @@ def check(gpu, kernels, name, x, *arguments, processors=SMALL_GPU, **options):
     assert_matches(actual, getattr(reference, name)(x, *arguments, **options), x.dtype.type)
 
 
-FUSED, SPLIT = "standardize", "standardize merge_moments affine"
+FUSED, SPLIT = "standardize", "partial_moments merge_moments affine"
 NORMS = [
     (FUSED, "NCL", (3, 5, 16)),
     (FUSED, "NCL", (2, 3, 4096)),
     (FUSED, "NCL", (7, 3, 49)),
+    (FUSED, "NCL", (40, 8, 9)),
+    (FUSED, "NLC", (1, 1000, 40)),
     (FUSED, "NLC", (2, 300, 72)),
     (FUSED, "NLC", (2, 77, 35)),
     (SPLIT, "NCL", (2, 2, 140_001)),
@@ -83,6 +85,7 @@ WINDOWS = [
     (TILES, "NCHW", (2, 3, 13, 32), {"kernel_size": 3, "stride": 2, "padding": 1}),
     (TILES, "NCHW", (1, 2, 15, 12), {"kernel_size": 9, "stride": 1, "padding": 4}),
     (TILES, "NHWC", (2, 9, 7, 16), {"kernel_size": (3, 2), "stride": (1, 2), "dilation": 2, "padding": "same"}),
+    (TILES, "NHWC", (1, 9, 11, 8), {"kernel_size": (6, 7), "stride": 1, "padding": 3}),
     (TILES, "NDHWC", (2, 7, 9, 8, 3), {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
     (TEAMS, "NCHW", (2, 3, 21, 45), {"kernel_size": (5, 19), "stride": (4, 7), "padding": (2, 9)}),
     (TEAMS, "NDHWC", (1, 4, 5, 40, 16), {"kernel_size": (2, 3, 17), "stride": 3, "dilation": 2, "padding": 1}),
@@ -95,6 +98,7 @@ WINDOWS = [
 @pytest.mark.parametrize(("kernels", "data_format", "shape", "window"), WINDOWS)
 def test_pooling(gpu, kernels, data_format, shape, window, dtype):
     x, options = normal(dtype, *shape), window | {"data_format": data_format}
+    options["processors"] = LARGE_GPU if kernels == SPLIT_TEAMS else SMALL_GPU
     check(gpu, kernels, "avg_pool", x + 1, exclusive=dtype is F32, **options)
     x = x.round()  # ties
     x.flat[5 : x.size // 3 : 97], x.flat[x.size // 2 : x.size * 3 // 4] = np.nan, -np.inf
@@ -163,13 +167,13 @@ def test_direct_convolution(gpu, case, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tile"), [(F16, i) for i in range(4)] + [(F32, i) for i in range(4)] + [(F64, 0), (F64, 1)]
+    ("dtype", "tile"), [(F16, i) for i in range(6)] + [(F32, i) for i in range(6)] + [(F64, 0), (F64, 1)]
 )
 @pytest.mark.parametrize(
     "case",
     [
         ("NHWC", (3, 10, 9, 16), (136, 16, 3, 2), {"padding": 1}),
-        ("NCDHW", (2, 22, 3, 8, 7), (38, 11, 2, 3, 1), {"groups": 2, "padding": (0, 2, 0), "dilation": (1, 2, 1)}),
+        ("NCHW", (2, 22, 17, 7), (38, 11, 5, 1), {"groups": 2, "padding": (4, 0), "dilation": (2, 1)}),
     ],
 )
 def test_every_tile(gpu, case, dtype, tile):
@@ -177,6 +181,11 @@ def test_every_tile(gpu, case, dtype, tile):
 
     with mock.patch.dict(conv_gemm.TILES, {np.dtype(dtype): [conv_gemm.TILES[np.dtype(dtype)][tile]]}):
         check_conv(gpu, "conv_gemm", dtype, *case)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_volume(gpu, dtype):
+    check_conv(gpu, "conv_gemm", dtype, "NCDHW", (2, 11, 5, 6, 7), (18, 11, 3, 3, 2), {"padding": 1})
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

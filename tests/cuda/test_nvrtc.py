@@ -23,7 +23,12 @@ def norms(new):
     for shape, options in [((8, 64, 56, 56), {}), ((8, 64, 7, 7), {}), ((8, 256, 256, 64), LAST)]:
         ndnn.affine_channel(new(*shape), new(64), **options)
         ndnn.instance_norm(new(*shape), **options)
-    ndnn.instance_norm(new(8, 33, 33, 5), **LAST)
+    for shape in [(8, 33, 33, 5), (64, 28, 28, 256)]:
+        ndnn.instance_norm(new(*shape), **LAST)
+    for x in new(8, 64, 128, 128), new(8, 64, 171, 171), new(1, 3, 1024, 1024):
+        ndnn.instance_norm(x)
+    for x in new(8, 64, 55, 55), new(16, 64, 56, 56), new(900, 64):
+        ndnn.batch_norm_training(x, new(64), new(64), residual=x)
     unit = ndnn.ConvBN(new(2, 2, 1), scale=None, bias=None, mean=new(2), var=new(2))
     ndnn.resnet_basic_block(new(1, 2, 1), unit, unit)
 
@@ -58,7 +63,8 @@ def gemm(new):
     for index, tile in enumerate(conv_gemm.TILES[dtype]):
         with mock.patch.dict(conv_gemm.TILES, {dtype: [tile]}):
             ndnn.conv(new(64 + index, 28, 28, 128), new(128, 128, 3, 5), padding=1, **LAST)
-            ndnn.conv(new(8 + index, 128, 8, 28, 28), new(128, 128, 3, 3, 3), padding=1)
+            ndnn.conv(new(64 + index, 128, 55, 55), new(128, 128, 3, 3), stride=2)
+    ndnn.conv(new(8, 32, 16, 32, 32), new(32, 32, 3, 3, 3), padding=1)
 
 
 def winograd(new):
@@ -77,13 +83,13 @@ def huge(new):
 
 
 FAMILIES = {
-    norms: {"affine", "standardize", "merge_moments", "fold_norm"},
+    norms: {"affine", "standardize", "partial_moments", "merge_moments", "fold_norm"},
     pooling: {"pool_tiles", "pool_teams", "merge_pooled"},
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},
     winograd: {"winograd_weight", "winograd_input", "conv_gemm", "winograd_output"},
-    huge: {"standardize", "pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
+    huge: {"pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
 }
 
 
@@ -120,7 +126,8 @@ def test_kernels_compile(family, dtype, architecture):
         ptx, report = compiled(kernel, architecture)
         assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[us]64|tf32", ptx)
         if architecture == "sm_90":
-            assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, kernel.code[:600] + report
+            constants = re.findall(r"#define (\w+ \d+)", kernel.code)
+            assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, constants
 
 
 def test_float32_maxima_never_flush_denormals():

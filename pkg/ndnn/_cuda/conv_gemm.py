@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvKernel, Weights
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, ConvKernel, Weights
 from .conv_gemm_source import CONV_GEMM
 from .conv_geometry import Geometry, Strides
 from .device import Device
@@ -13,6 +13,7 @@ from .launch import NARROW_REACH, Divisor, Launch, ceil_div, vector_for, widest_
 from .repack import Form, Loop, repacked
 
 _THREADS = 128
+_READS_WORTH_A_COPY = 6  # of each element of x
 _SLAB_CHUNKS = 4
 _SLAB_ROW_BYTES = 64
 _SHARED_BYTES = 48 * 1024  # what a kernel may have without asking
@@ -27,18 +28,19 @@ class Tile(NamedTuple):
     warp_columns: int
 
 
-_SQUARE, _NARROW, _THIN = Tile(64, 64, 32, 32), Tile(128, 32, 32, 32), Tile(128, 16, 32, 16)
+_SQUARE, _THIN = Tile(64, 64, 32, 32), Tile(128, 16, 32, 16)
+_COMMON = Tile(128, 64, 64, 32), Tile(128, 48, 32, 48), Tile(128, 32, 32, 32), _SQUARE
 TILES = {
-    FLOAT16: (Tile(128, 128, 64, 64), Tile(128, 64, 64, 32), _SQUARE, _NARROW),
-    FLOAT32: (Tile(128, 64, 64, 32), Tile(256, 32, 64, 32), _SQUARE, _THIN),
+    FLOAT16: (*_COMMON, Tile(128, 128, 64, 64), Tile(128, 96, 64, 48)),
+    FLOAT32: (*_COMMON, Tile(256, 32, 64, 32), _THIN),
     FLOAT64: (_SQUARE, _THIN),
 }
 
-# A rough model in cycles of one multiprocessor, from datasheet rates. It only has to rank the choices.
-_SUMS_PER_CYCLE = {FLOAT16: 40, FLOAT32: 8, FLOAT64: 8}  # each one slab deep
-_CYCLES_PER_ROW = 0.7  # to copy its part of a slab
-_OVERHEAD_SLABS = 6  # filling the ring, and the epilogue
-_LONE_BLOCK = 1.6  # a block with no neighbour to hide its waits is this much slower
+# A rough model in cycles of one multiprocessor, fitted on an H100. It only has to rank the choices.
+_SUMS_PER_CYCLE = {FLOAT16: 200, FLOAT32: 7.5, FLOAT64: 7.5}  # each one slab deep
+_CYCLES_PER_ROW = 2  # to copy its part of a slab
+_OVERHEAD_SLABS = 3  # filling the ring, and the epilogue
+_LONE_BLOCK = 1.3  # a block with no neighbour to hide its waits is this much slower
 _LAUNCH_CYCLES = 5000
 _BYTES_PER_CYCLE = 15
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -59,6 +61,15 @@ def _slabs(geometry: Geometry) -> int:
     return ceil_div(geometry.taps * ceil_div(geometry.inputs, widest_vector(geometry.problem.dtype)), _SLAB_CHUNKS)
 
 
+def _fits_registers(geometry: Geometry, tile: Tile) -> bool:
+    """Large float32 tiles have none to spare for 64-bit indices, and the tallest none for a third axis."""
+    if geometry.problem.dtype != FLOAT32:
+        return True
+    if geometry.reach(geometry.x, weights=0) >= NARROW_REACH:
+        return tile.warp_rows * tile.warp_columns <= 32 * 32
+    return tile.rows <= 128 or not geometry.volume
+
+
 def choose(device: Device, geometry: Geometry) -> Choice:
     dtype, groups, slabs = geometry.problem.dtype, geometry.problem.groups, _slabs(geometry)
     rows = geometry.problem.batch * geometry.y_pixels
@@ -72,9 +83,7 @@ def choose(device: Device, geometry: Geometry) -> Choice:
             cycles += memory_cycles(device, 2 * splits * geometry.y_size * WIDE[dtype].itemsize)
         return Choice(cycles, tile, split_slabs)
 
-    tiles = TILES[dtype]
-    if dtype == FLOAT32 and geometry.reach(geometry.x, weights=0) >= NARROW_REACH:
-        tiles = _SQUARE, _THIN  # the others have no registers left for 64-bit indices
+    tiles = [tile for tile in TILES[dtype] if _fits_registers(geometry, tile)]
     least = ceil_div(slabs, _MOST_SLABS)
     return min(estimate(tile, ceil_div(slabs, least * splits)) for tile in tiles for splits in _SPLITS)
 
@@ -101,10 +110,10 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
     _, tile, split_slabs = choose(device, geometry)
     splits = ceil_div(slabs, split_slabs)
 
-    # Asynchronous copies take at least four bytes, so scattered float16 channels are gathered by a launch of their own.
+    # Scattered channels are copied one by one, which is slow, and impossible for float16: the least copy is four bytes.
     scattered = not (geometry.x_last and inputs % chunk == 0)
     repack_x, x_strides, chunk_stride = None, geometry.x, chunk * geometry.x.channel
-    if scattered and dtype == FLOAT16:
+    if scattered and (dtype == FLOAT16 or geometry.y_pixels * taps >= geometry.x_pixels * _READS_WORTH_A_COPY):
         repack_x, x_strides = _chunked_x(device, geometry)
         scattered, chunk_stride = False, x_strides.channel
     repack_weight = None
@@ -131,7 +140,8 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
             "TENSOR_CORES": dtype == FLOAT16,
             "CHAIN_SLABS": _CHAIN_SLABS if dtype == FLOAT32 and split_slabs > _CHAIN_SLABS else 0,
             "SCATTERED": scattered,
-            "VOLUME": problem.axes[0] != Axis(),
+            "PLANAR": repack_x is not None or not geometry.x_last,
+            "VOLUME": geometry.volume,
             "Y_LAST": geometry.y_last,
             "Y_VECTOR": vector_for(dtype, outputs if geometry.y_last else geometry.y_pixels),
         },

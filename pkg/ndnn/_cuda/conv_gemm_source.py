@@ -25,34 +25,34 @@ struct Slab {
   }
 };
 
-// A thread copies the same chunk of every COPIED_ROWS-th row.
+// A thread copies the same chunk of every COPIED_ROWS-th row. Neighbouring lanes take neighbours in memory: chunks of
+// one row, or rows of one chunk where x is PLANAR.
 struct Copier {
   static constexpr int PIXELS = TILE_ROWS / COPIED_ROWS, FILTERS = (TILE_COLUMNS + COPIED_ROWS - 1) / COPIED_ROWS;
-  Index origin[PIXELS], d[PIXELS], h[PIXELS], w[PIXELS], filter[FILTERS];
-  Index chunk, stop;  // along the product's depth; from `stop` on, copies write zeros, which saves a branch
+  const unsigned row = threadIdx.x / SLAB_CHUNKS, column = threadIdx.x % SLAB_CHUNKS;
+  const unsigned x_row = PLANAR ? threadIdx.x / WARP * 8 + threadIdx.x % 8 : row;
+  const unsigned x_column = PLANAR ? threadIdx.x % WARP / 8 : column;
+  Index origin[PIXELS], d[PIXELS], h[PIXELS], w[PIXELS], filter;
+  int filters_left;
+  Index first_chunk, stop;  // along the product's depth; from `stop` on, copies write zeros, which saves a branch
 
-  // Rows past an edge repeat the last one. Their sums are dropped.
+  // Pixels past the end repeat the last one, and their sums are dropped.
   DEVICE Copier(const Sizes& p, Index first_row, Index first_column, Index group, Index first_slab) {
-    const unsigned row = threadIdx.x / SLAB_CHUNKS;
-    chunk = first_slab * SLAB_CHUNKS + threadIdx.x % SLAB_CHUNKS;
-    stop = lesser((first_slab + p.split_slabs) * SLAB_CHUNKS, p.depth);
+    first_chunk = first_slab * SLAB_CHUNKS, stop = lesser((first_slab + p.split_slabs) * SLAB_CHUNKS, p.depth);
     EACH(i, PIXELS) {
-      Index sample = lesser(first_row + row + i * COPIED_ROWS, p.rows - 1);
+      Index sample = lesser(first_row + x_row + i * COPIED_ROWS, p.rows - 1);
       w[i] = p.w.out.peel(sample) * p.w.stride - p.w.before;
       h[i] = p.h.out.peel(sample) * p.h.stride - p.h.before;
       d[i] = VOLUME ? p.d.out.peel(sample) * p.d.stride - p.d.before : 0;
       origin[i] = sample * p.x.sample + group * p.x.group + d[i] * p.d.step + h[i] * p.h.step + w[i] * p.w.step;
     }
-    EACH(i, FILTERS) {
-      const Index column = lesser(first_column + row + i * COPIED_ROWS, p.outputs.value - 1);
-      filter[i] = (group * p.outputs.value + column) * p.depth;
-    }
+    filter = (group * p.outputs.value + first_column + row) * p.depth + column;
+    filters_left = int(lesser(p.outputs.value - first_column, TILE_COLUMNS)) - int(row);
   }
 
-  DEVICE void start(const Sizes& p, const T* x, const T* weight, Slab& slab) {
-    const unsigned row = threadIdx.x / SLAB_CHUNKS, column = threadIdx.x % SLAB_CHUNKS;
-    const bool live = chunk < stop;
-    Index tap = chunk;
+  DEVICE void start_pixels(const Sizes& p, const T* x, Slab& slab) const {
+    Index tap = first_chunk + x_column;
+    const bool live = tap < stop;
     const Index part = p.tap_chunks.peel(tap), along_w = p.w.kernel.peel(tap) * p.w.dilation;
     const Index along_h = (VOLUME ? p.h.kernel.peel(tap) : tap) * p.h.dilation;
     const Index along_d = VOLUME ? tap * p.d.dilation : 0;
@@ -60,20 +60,27 @@ struct Copier {
     EACH(i, PIXELS) {
       const bool inside = live & (w[i] + along_w < p.w.size) & (h[i] + along_h < p.h.size) &
                           (!VOLUME || d[i] + along_d < p.d.size);
-      Chunk* target = slab.at(row, i * COPIED_ROWS / 8, column);
+      Chunk* target = slab.at(x_row, i * COPIED_ROWS / 8, x_column);
 #if SCATTERED  // a chunk's channels are no aligned vector in x
       EACH(c, CHUNK) {
         const bool valid = inside & (part * CHUNK + c < p.inputs);
-        start_copy(reinterpret_cast<T*>(target) + c, x, origin[i] + (shift + c * p.x.channel), valid);
+        start_copy<true>(reinterpret_cast<T*>(target) + c, x, origin[i] + (shift + c * p.x.channel), valid);
       }
 #else
-      start_copy(target, x, origin[i] + shift, inside);
+      start_copy<true>(target, x, origin[i] + shift, inside);
 #endif
     }
-    EACH(i, FILTERS) if (TILE_COLUMNS >= COPIED_ROWS || row < TILE_COLUMNS)
-      start_copy(slab.at(row, (TILE_ROWS + i * COPIED_ROWS) / 8, column), weight, (filter[i] + chunk) * CHUNK, live);
+  }
+
+  DEVICE void start(const Sizes& p, const T* x, const T* weight, Slab& slab) {
+    start_pixels(p, x, slab);
+    EACH(i, FILTERS) if (TILE_COLUMNS % COPIED_ROWS == 0 || row + i * COPIED_ROWS < TILE_COLUMNS) {
+      Chunk* target = slab.at(row, (TILE_ROWS + i * COPIED_ROWS) / 8, column);
+      const bool valid = (first_chunk + column < stop) & (i * COPIED_ROWS < filters_left);
+      start_copy<false>(target, weight, (filter + i * COPIED_ROWS * p.depth + first_chunk) * CHUNK, valid);
+    }
     commit_copies();
-    chunk += SLAB_CHUNKS;
+    first_chunk += SLAB_CHUNKS;
   }
 };
 """
@@ -136,18 +143,20 @@ union Shared {
 
 DEVICE void write_patch(const Sizes& p, const Patch& patch, Index first_row, Index first_column, Index group,
                         const Epilogue& epilogue, Wide* partial) {
+  constexpr int PIECES = PATCH_LINES * PATCH_VECTORS;
   constexpr int BATCH = 4;  // residuals to load before a store, which may alias them, holds up the rest
-  _Pragma("unroll 1") for (unsigned first = 0; first < PATCH_LINES * PATCH_VECTORS; first += BATCH * WARP) {
+  _Pragma("unroll 1") for (unsigned first = 0; first < PIECES; first += BATCH * WARP) {
     Vector<Wide, Y_VECTOR> sums[BATCH];
     Index at[BATCH], channel[BATCH];
     bool inside[BATCH];
     EACH(b, BATCH) {
-      const unsigned piece = first + b * WARP + threadIdx.x % WARP;
+      const bool exists = PIECES % (BATCH * WARP) == 0 || first + b * WARP < PIECES;
+      const unsigned piece = (exists ? first + b * WARP : 0) + threadIdx.x % WARP;
       const unsigned line = piece / PATCH_VECTORS, along = piece % PATCH_VECTORS * Y_VECTOR;
       const Index row = first_row + (Y_LAST ? line : along), column = first_column + (Y_LAST ? along : line);
       Index sample = row;
       const Index pixel = p.y_pixels.peel(sample);
-      inside[b] = (row < p.rows) & (column < p.outputs.value);
+      inside[b] = exists & (row < p.rows) & (column < p.outputs.value);
       channel[b] = group * p.outputs.value + lesser(column, p.outputs.value - (Y_LAST ? Y_VECTOR : 1));
       at[b] = sample * p.y.sample + pixel * p.y.pixel + channel[b] * p.y.channel;
       sums[b] = load<Y_VECTOR>(&patch[line][along]);

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .._backend import Axes, ConvProblem
+from .._backend import Axes, Axis, ConvProblem
 from .axes import farthest
 from .launch import Divisor, Sizes
 
@@ -28,6 +28,7 @@ class Geometry:
     def __init__(self, problem: ConvProblem) -> None:
         self.problem, axes, groups = problem, problem.axes, problem.groups
         self.inputs, self.outputs = problem.in_channels // groups, problem.out_channels // groups  # of one group
+        self.volume = axes[0] != Axis()
         self.taps = math.prod(axis.kernel for axis in axes)
         self.x_pixels, self.y_pixels = math.prod(axis.size for axis in axes), math.prod(axis.out for axis in axes)
         self.y_size = problem.batch * problem.out_channels * self.y_pixels

@@ -138,6 +138,10 @@ def plan(device: Device, problem: FCProblem) -> FCKernel:
     beyond_cublas = max(rows, depth, columns) > LARGEST_INT
     if small or long_sums or beyond_cublas:
         return _plan_dot_products(device, problem)
-    if prepared and depth <= _SHALLOW[dtype] and depth % widest_vector(dtype) == 0:
+    if (
+        prepared
+        and (depth <= _SHALLOW[dtype] or (columns <= _FEW_LINES and dtype == FLOAT32))
+        and depth % widest_vector(dtype) == 0
+    ):
         return _plan_as_convolution(device, problem)
     return _plan_cublas(device, problem)

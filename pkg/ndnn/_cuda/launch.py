@@ -6,8 +6,9 @@ A kernel is compiled for its `constants`, which are macros. Its `sizes` arrive a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import cupy
@@ -23,11 +24,18 @@ Sizes: TypeAlias = Mapping[str, "int | Sizes"]
 
 # Below this, indices have 32 bits. The margin is for threads and tiles that hang over an edge.
 NARROW_REACH = 2**31 - 2**24
+_NONE_IS_NULL = int(cupy.__version__.split(".")[0]) >= 14  # CuPy 13 passes it as a missing argument
 _C_TYPES = {FLOAT16: "Half", FLOAT32: "float", FLOAT64: "double"}
 
 
 class Divisor(int):
     """A size that the kernel divides by, with a multiplication and a shift."""
+
+
+class _ByValue(np.ndarray[Any, Any]):
+    """CuPy passes an array of one element by value. It reads this attribute, which NumPy would build each time."""
+
+    __array_interface__: Any = None
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -40,7 +48,7 @@ def widest_vector(dtype: DType) -> int:
 
 def vector_for(dtype: DType, length: int) -> int:
     """How many elements to move at a time, along rows of `length`."""
-    return 1 if length % widest_vector(dtype) else widest_vector(dtype)
+    return math.gcd(widest_vector(dtype), length)
 
 
 def _declaration(sizes: Sizes) -> str:
@@ -95,14 +103,21 @@ class Launch:
         self._device, self._grid, self._block = device, (blocks,), (threads,)
         self._kernel = _kernel(name, prelude, _declaration(sizes), source)
         words = np.array([word % 2**bits for word in _words(sizes, bits)], f"uint{bits}")
-        self._sizes = words.view(f"V{words.nbytes}")  # CuPy passes an array of one element by value
+        self._sizes = words.view(f"V{words.nbytes}", _ByValue)
+        self._sizes.__array_interface__ = words.__array_interface__
+
+    @cached_property
+    def _function(self) -> Any:
+        """Compiled for the current device."""
+        return self._kernel.kernel
 
     def __call__(self, *arguments: Any) -> None:
         """Takes arrays, None for a null pointer, ints for `long long` and floats for `double`."""
-        # CuPy 13 passes None as a missing argument, not as a null pointer.
-        passed = self._sizes, *[0 if argument is None else argument for argument in arguments]
+        passed = self._sizes, *arguments
+        if not _NONE_IS_NULL:
+            passed = tuple([0 if argument is None else argument for argument in passed])
         if getDevice() == self._device.index:
-            self._kernel(self._grid, self._block, passed)
+            self._function(self._grid, self._block, passed)
         else:
             with self._device.selected():
-                self._kernel(self._grid, self._block, passed)
+                self._function(self._grid, self._block, passed)

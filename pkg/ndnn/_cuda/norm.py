@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
-from .._backend import FLOAT64, WIDE, AffineKernel, Array, DType, NormProblem, StandardizeKernel
+from .._backend import FLOAT16, FLOAT64, WIDE, AffineKernel, Array, DType, NormProblem, StandardizeKernel
 from . import norm_source
 from .device import Device
-from .launch import Divisor, Launch, ceil_div, vector_for, widest_vector
-from .teams import Teams, lanes_in_a_line, vectors_over
+from .launch import Divisor, Launch, ceil_div, widest_vector
+from .teams import BATCH, LARGEST_TEAM, Teams, lanes_in_a_line, power_of_two, vectors_over
 
 _MOMENTS_WORDS = 3
 _STATS_ROWS = 5
-_FOLD_THREADS = 128
+_WARP, _THREADS = 32, 128
+_MOST_HELD = 4  # batches of vectors in one thread's registers
+_SECTORS_IN_A_LINE = 4
 
 
 def _widths(mean: Array | None, var: Array | None, scale: Array | None, bias: Array | None) -> int:
@@ -26,42 +30,68 @@ def _widths(mean: Array | None, var: Array | None, scale: Array | None, bias: Ar
 
 
 class _Walk:
-    """How teams cover `x`. With `join_rows`, rows of a few channels, as in RGB, are joined until vectors fit them."""
+    """How teams cover `x`: along rows of all channels, or else along each channel's runs."""
 
-    def __init__(self, device: Device, problem: NormProblem, join_rows: bool) -> None:
+    def __init__(self, device: Device, problem: NormProblem, rows: int = 0, most_lanes: int = 0) -> None:
+        """Unless `rows` is 0, so many of them are joined into one, which lets vectors fit a few channels, as in RGB."""
         dtype, samples, outer, channels, inner, relu = problem
-        size = samples * outer * channels * inner
-        self._dtype, self.reach = dtype, max(size, _STATS_ROWS * samples * channels)
-        vector, slots, self.joined = widest_vector(dtype), 1, 1
-        if inner == 1:
-            rows = vector // math.gcd(vector, channels)
-            self.joined = rows if join_rows and outer % rows == 0 else 1
-            row_size = channels * self.joined
-            vector = vector_for(dtype, row_size)
-            lanes = lanes_in_a_line(dtype, vector)
-            self.teams = Teams.whole(device, samples, outer // self.joined, row_size // vector, lanes)
+        size, row_size = samples * outer * channels * inner, channels * inner * max(rows, 1)
+        vector = widest_vector(dtype)
+        if rows:
+            vector, slots = math.gcd(vector, row_size), 1
+            lanes = most_lanes or lanes_in_a_line(dtype, vector)
+            self._work = device, samples, outer // rows, row_size // vector, lanes
         else:
-            row_size, slots = channels * inner, vectors_over(inner, vector, aligned=inner % vector == 0)
-            self.teams = Teams.whole(device, samples * channels, outer * slots)
-        self._constants = {"VECTOR": vector, "ALONG_CHANNELS": inner == 1, "RAGGED": inner > 1 and inner % vector > 0}
+            slots = vectors_over(inner, vector, aligned=inner % vector == 0)
+            self._work = device, samples * channels, outer * slots, 1, 1
+        self._dtype, self.reach = dtype, max(size, _STATS_ROWS * samples * channels)
+        self._constants = {"VECTOR": vector, "ALONG_CHANNELS": rows > 0, "RAGGED": not rows and inner % vector > 0}
+        # Each channel of a vector takes registers too, and so do the masks of eight ragged elements.
+        crowded = rows or (inner % vector and dtype == FLOAT16)
+        self.most_held = min(_MOST_HELD, 8 // vector) if crowded else _MOST_HELD
         self.sizes = {
             "size": size,
             "sample_size": outer * channels * inner,
             "row_size": row_size,
             "planes": samples * channels,
             "channels": Divisor(channels),
-            "inner": inner,
+            "inner": Divisor(inner),
             "slots": Divisor(slots),
             "relu": relu,
         }
 
-    def launch(self, name: str, source: str, teams: Teams) -> Launch:
-        return teams.launch(name, source, self._dtype, self.reach, self._constants, self.sizes)
+    def teams(self, least: int = 1) -> Teams:
+        return Teams.whole(*self._work, least=least)
+
+    def launch(self, name: str, source: str, teams: Teams, held: int = 1, residual: bool = False) -> Launch:
+        """A thread holds `held` batches of vectors."""
+        constants = self._constants | {"HELD": held, "RESIDUAL": residual}
+        return teams.launch(name, source, self._dtype, self.reach, constants, self.sizes)
+
+    def launches(self, name: str, source: str, teams: Teams, held: int) -> list[Launch]:
+        """Without a residual, and with one."""
+        return [self.launch(name, source, teams, held, residual) for residual in (False, True)]
+
+
+def _rows_to_join(problem: NormProblem, multiple: int) -> int:
+    """As many as go towards a row of a multiple of so many elements."""
+    return math.gcd(multiple // math.gcd(multiple, problem.channels * problem.inner), problem.outer)
 
 
 def plan_affine(device: Device, problem: NormProblem) -> AffineKernel:
-    walk = _Walk(device, problem, join_rows=True)
-    launch = walk.launch("affine", norm_source.AFFINE, walk.teams.split_to_map())
+    """For a problem of several samples, the parameters are (samples, channels)."""
+    vector, inner = widest_vector(problem.dtype), problem.inner
+    parameter_stride = problem.channels if problem.samples > 1 else 0
+    rows = _rows_to_join(problem, _WARP * vector)
+    short_and_ragged = inner % vector and inner < _WARP * vector and problem.outer >= rows * BATCH
+    if inner == 1 or (short_and_ragged and rows * problem.channels * inner % vector == 0):
+        walk, held = _Walk(device, problem, rows, _WARP), 2  # to repay the maps of several channels
+    else:
+        # As samples, runs are taken in the order of memory.
+        in_order = problem if parameter_stride else problem._replace(samples=problem.outer, outer=1)
+        walk, held = _Walk(device, in_order), 1
+    walk.sizes["parameter_stride"] = parameter_stride
+    launches = walk.launches("affine", norm_source.AFFINE, walk.teams().split(held * BATCH, _THREADS), held)
 
     def affine(
         x: Array,
@@ -74,25 +104,52 @@ def plan_affine(device: Device, problem: NormProblem) -> AffineKernel:
         y: Array,
         /,
     ) -> None:
-        launch(x, residual, y, mean, var, scale, bias, _widths(mean, var, scale, bias), epsilon)
+        launches[residual is not None](x, residual, y, mean, var, scale, bias, _widths(mean, var, scale, bias), epsilon)
 
     return affine
 
 
-def plan_standardize(device: Device, problem: NormProblem) -> StandardizeKernel:
-    """One launch where a team can take whole channels. Otherwise three: partial moments, their merge, and the map."""
-    walk = _Walk(device, problem, join_rows=False)
-    teams = walk.teams.split_to_reduce()
-    split = teams.splits > 1
-    if split:
-        walk = _Walk(device, problem, join_rows=True)
-        teams = walk.teams.split_to_reduce()
-    planes, parts, wide = problem.samples * problem.channels, teams.splits * walk.joined, WIDE[problem.dtype]
-    gather = walk.launch("standardize", norm_source.STANDARDIZE, teams)
+def _plan_in_three_launches(device: Device, problem: NormProblem) -> Callable[..., None]:
+    """Partial moments, their merge, and the map."""
+    rows = _rows_to_join(problem, widest_vector(problem.dtype)) if problem.inner == 1 else 0
+    walk = _Walk(device, problem, rows)
+    teams = walk.teams().split_to_fill()
+    planes, parts, wide = problem.samples * problem.channels, teams.splits * max(rows, 1), WIDE[problem.dtype]
+    measure = walk.launch("partial_moments", norm_source.PARTIAL_MOMENTS, teams)
     merge = Teams.whole(device, planes, parts).launch(
         "merge_moments", norm_source.MERGE_MOMENTS, problem.dtype, walk.reach, {}, walk.sizes
     )
     affine = plan_affine(device, problem)
+
+    def launch(x: Array, residual: Array | None, y: Array, *rest: Any) -> None:
+        partial = device.empty((planes * parts, _MOMENTS_WORDS), FLOAT64)
+        measure(x, partial)
+        shifts, scales, biases = (device.empty((planes,), wide) for _ in range(3))
+        merge(x, partial, shifts, scales, biases, *rest)
+        affine(x, shifts, None, scales, biases, 0.0, residual, y)
+
+    return launch
+
+
+def _plan_in_one_launch(device: Device, problem: NormProblem) -> list[Launch] | None:
+    """If a team's registers can hold whole channels."""
+    last = problem.inner == 1
+    walk = _Walk(device, problem, rows=int(last))
+    teams, most_vectors = walk.teams(least=1 if last else BATCH), LARGEST_TEAM * walk.most_held * BATCH
+    lanes = teams.lanes
+    while lanes * teams.steps > most_vectors and lanes > ceil_div(teams.most_lanes, _SECTORS_IN_A_LINE):
+        lanes //= 2
+    if lanes * teams.steps > most_vectors:
+        return None
+    enough = power_of_two(ceil_div(teams.steps, min(walk.most_held, 2) * BATCH))
+    members = min(max(teams.members, enough), LARGEST_TEAM // lanes)
+    held = power_of_two(ceil_div(teams.steps, members * BATCH))
+    return walk.launches("standardize", norm_source.STANDARDIZE, teams._replace(lanes=lanes, members=members), held)
+
+
+def plan_standardize(device: Device, problem: NormProblem) -> StandardizeKernel:
+    launches: Sequence[Callable[..., None]]
+    launches = _plan_in_one_launch(device, problem) or [_plan_in_three_launches(device, problem)] * 2
 
     def standardize(
         x: Array,
@@ -106,15 +163,8 @@ def plan_standardize(device: Device, problem: NormProblem) -> StandardizeKernel:
         /,
     ) -> None:
         mean, var, momentum = running or (None, None, 0.0)
-        shared = stats, momentum, mean, var, scale, bias, _widths(mean, var, scale, bias), epsilon
-        if not split:
-            gather(x, residual, y, None, *shared)
-            return
-        partial = device.empty((planes * parts, _MOMENTS_WORDS), FLOAT64)
-        gather(x, None, None, partial, *shared)
-        shifts, scales, biases = (device.empty((planes,), wide) for _ in range(3))
-        merge(x, partial, shifts, scales, biases, *shared)
-        affine(x, shifts, None, scales, biases, 0.0, residual, y)
+        widths = _widths(mean, var, scale, bias)
+        launches[residual is not None](x, residual, y, stats, momentum, mean, var, scale, bias, widths, epsilon)
 
     return standardize
 
@@ -126,10 +176,10 @@ def _plan_fold(device: Device, channels: int, dtype: DType) -> Launch:
         "fold_norm",
         norm_source.FOLD_NORM,
         dtype,
-        blocks=ceil_div(channels, _FOLD_THREADS),
-        threads=_FOLD_THREADS,
+        blocks=ceil_div(channels, _THREADS),
+        threads=_THREADS,
         reach=channels,
-        constants={"THREADS": _FOLD_THREADS},
+        constants={"THREADS": _THREADS},
         sizes={"channels": channels},
     )
 

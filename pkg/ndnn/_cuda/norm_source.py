@@ -1,7 +1,8 @@
 """CUDA source of the norms, on `x` seen as (samples, outer, channels, inner).
 
-With ALONG_CHANNELS, `inner` is 1, a job is a sample, and a vector holds neighbouring channels. Otherwise a job is one
-channel of one sample, and its runs of `inner` elements are covered by aligned vectors, which overhang if RAGGED.
+With ALONG_CHANNELS, a job is a sample, seen as rows of all channels, and a thread keeps one vector's place in the row.
+Otherwise a job is one channel of one sample, and its runs of `inner` elements are covered by aligned vectors, which
+overhang if RAGGED.
 """
 
 _PARAMETERS = r"""
@@ -13,17 +14,10 @@ struct Parameters {
   long long widths;
   double epsilon;
 
-  DEVICE int width(int which) const { return widths >> 4 * (BIAS - which) & 15; }
-
-  // Otherwise the reads wait for memory one after another.
-  DEVICE void expect(Index at) const {
-    EACH(which, 4) if (arrays[which]) prefetch(static_cast<const char*>(arrays[which]) + at * width(which));
-  }
-
   // Each branch covers all N channels: with branches for each channel, NVRTC takes a minute.
   template <int N>
   DEVICE Vector<double, N> read(Parameter which, const Index (&channel)[N], Index skipped = 0) const {
-    const int bytes = width(which);
+    const int bytes = widths >> 4 * (BIAS - which) & 15;
     Vector<double, N> values;
     if (bytes == 2) EACH(c, N) values.at[c] = static_cast<const Half*>(arrays[which])[skipped + channel[c]];
     else if (bytes == 4) EACH(c, N) values.at[c] = static_cast<const float*>(arrays[which])[skipped + channel[c]];
@@ -65,12 +59,12 @@ constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
 struct Walk : Share {
   Index sample, channel[OWN], origin;
 
-  DEVICE explicit Walk(const Sizes& p) : Share(p), sample(job) {
+  DEVICE Walk(const Sizes& p, unsigned block) : Share(p, block), sample(job) {
     EACH(c, OWN) {
-      Index number = column * OWN + c;
+      Index number = p.inner.quotient(column * OWN + c);
       channel[c] = p.channels.peel(ALONG_CHANNELS ? number : sample);
     }
-    origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner);
+    origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner.value);
   }
 };
 
@@ -88,35 +82,50 @@ struct Batch {
     }
   }
 
-  DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner; }
+  DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner.value; }
 };
 
-// y may be x or the residual.
-DEVICE void apply(const Sizes& p, const Walk& walk, const Map (&maps)[OWN], const T* x, const T* residual, T* y) {
-  for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
-    const Batch batch(p, walk, step);
-    Vector<T, VECTOR> values[BATCH], residuals[BATCH];
-    load_all<RAGGED>(values, x, p.size, batch.at, batch.mine);
-    load_all<RAGGED>(residuals, residual, p.size, batch.at, batch.mine);
-    EACH(b, BATCH) if (batch.mine[b]) {
-      Vector<T, VECTOR> result;
-      EACH(i, VECTOR) {
-        const Map& map = maps[i % OWN];
-        const Wide mapped = (Wide(values[b].at[i]) - map.shift) * map.scale + map.bias;
-        result.at[i] = activated(mapped + Wide(residuals[b].at[i]), p.relu);
-      }
-      if (batch.has(p, b, 0) && batch.has(p, b, VECTOR - 1)) store(y + batch.at[b], result);
-      else EACH(i, VECTOR) if (batch.has(p, b, i)) y[batch.at[b] + i] = result.at[i];
+// A thread's whole share of x, in registers.
+struct Held {
+  Vector<T, VECTOR> values[HELD][BATCH];
+
+  static DEVICE Batch batch(const Sizes& p, const Walk& walk, int h) {
+    return Batch(p, walk, walk.first + h * BATCH * p.members);
+  }
+
+  DEVICE Held(const Sizes& p, const Walk& walk, const T* x) {
+    EACH(h, HELD) {
+      const Batch where = batch(p, walk, h);
+      load_all<RAGGED>(values[h], x, p.size, where.at, where.mine);
     }
   }
-}
+
+  // y may be x or the residual.
+  DEVICE void apply(const Sizes& p, const Walk& walk, const Map (&maps)[OWN], const T* residual, T* y) const {
+    EACH(h, HELD) {
+      const Batch where = batch(p, walk, h);
+      Vector<T, VECTOR> residuals[BATCH] = {};
+      if (RESIDUAL) load_all<RAGGED>(residuals, residual, p.size, where.at, where.mine);
+      EACH(b, BATCH) if (where.mine[b]) {
+        Vector<T, VECTOR> result;
+        EACH(i, VECTOR) {
+          const Map& map = maps[i % OWN];
+          const Wide mapped = (Wide(values[h][b].at[i]) - map.shift) * map.scale + map.bias;
+          result.at[i] = activated(RESIDUAL ? mapped + Wide(residuals[b].at[i]) : mapped, p.relu);
+        }
+        if (where.has(p, b, 0) && where.has(p, b, VECTOR - 1)) store(y + where.at[b], result);
+        else EACH(i, VECTOR) if (where.has(p, b, i)) y[where.at[b] + i] = result.at[i];
+      }
+    }
+  }
+};
 """
 
 _MOMENTS = r"""
 // Sums are in float64, about the channel's first element. So squares of float32 neither overflow nor lose a small
 // spread on a large mean, and a constant channel has no variance at all.
 DEVICE double pivot_of(const Sizes& p, const T* x, Index sample, Index channel) {
-  return finite_or_zero(Wide(x[sample * p.sample_size + channel * p.inner]));
+  return finite_or_zero(Wide(x[sample * p.sample_size + channel * p.inner.value]));
 }
 
 template <int N>
@@ -163,76 +172,107 @@ AFFINE = (
     _PARAMETERS
     + _WALK
     + r"""
-// The parameters are (samples, channels).
+// The parameters are (samples, channels), with p.parameter_stride between samples.
 KERNEL(LARGEST_TEAM) affine(const Sizes p, const T* x, const T* residual, T* y, PARAMETER_LIST) {
-  const Walk walk(p);
+  const Walk walk(p, blockIdx.x);
+  const Held held(p, walk, x);
   const Parameters given = PARAMETERS;
-  const Index skipped = walk.sample * p.channels.value;
-  given.expect(skipped + walk.channel[0]);
+  const Index skipped = walk.sample * p.parameter_stride;
   const Vector<double, OWN> gains = given.gains(walk.channel, skipped);
   const Vector<double, OWN> means = given.read(MEAN, walk.channel, skipped);
   const Vector<double, OWN> biases = given.read(BIAS, walk.channel, skipped);
   Map maps[OWN];
   EACH(c, OWN) maps[c] = Map::about(means.at[c], 0, gains.at[c], biases.at[c]);
-  apply(p, walk, maps, x, residual, y);
+  held.apply(p, walk, maps, residual, y);
 }
 """
 )
 
-STANDARDIZE = (
-    _PARAMETERS
-    + _WALK
-    + _MOMENTS
-    + r"""
+_MEASURE = r"""
 // float64 data has no wider type to absorb a pivot that is an outlier, so it is summed again about its mean.
 constexpr int PASSES = sizeof(T) == 8 ? 2 : 1;
 
-DEVICE Sums<OWN> team_sums(const Sizes& p, const Walk& walk, const T* x, const double (&pivots)[OWN],
-                           const double (&centres)[OWN]) {
+// The moments of a team's share. Each pass is some calls of `add`, and then one of `end_pass`.
+struct Measure {
+  double pivots[OWN], centres[OWN] = {};
   Sums<OWN> sums = {};
   Index count = 0;
-  for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
-    const Batch batch(p, walk, step);
-    Vector<T, VECTOR> values[BATCH];
-    load_all<RAGGED>(values, x, p.size, batch.at, batch.mine);
-    EACH(b, BATCH) if (batch.mine[b]) EACH(i, VECTOR) if (batch.has(p, b, i)) {
+  Moments moments[OWN];
+
+  DEVICE Measure(const Sizes& p, const Walk& walk, const T* x) {
+    EACH(c, OWN) pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]);
+  }
+
+  DEVICE void add(const Sizes& p, const Batch& where, const Vector<T, VECTOR> (&values)[BATCH]) {
+    EACH(b, BATCH) if (where.mine[b]) EACH(i, VECTOR) if (where.has(p, b, i)) {
       const int c = i % OWN;
       const double value = Wide(values[b].at[i]) - pivots[c] - centres[c];
       count += c == 0, sums.values[c] += value, sums.squares[c] += value * value;
     }
   }
-  sums.count = count;
-  return merged_in_team(p, sums);
-}
 
-// A team that has its channels to itself normalises them while they are in cache. Otherwise it leaves its moments in
-// `partial`, which is (samples, splits, columns).
-KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T* y, void* partial, Wide* stats,
-                                 double momentum, PARAMETER_LIST) {
-  const Walk walk(p);
-  PARAMETERS.expect(walk.channel[0]);
-  double pivots[OWN], centres[OWN] = {};
-  Moments moments[OWN];
-  EACH(c, OWN) pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]);
-  EACH(pass, PASSES) {
-    const Sums<OWN> sums = team_sums(p, walk, x, pivots, centres);
+  DEVICE void end_pass(const Sizes& p) {
+    sums.count = count;
+    sums = merged_in_team(p, sums);
     const double share = 1 / (sums.count ? sums.count : 1);  // a last split may be empty
     EACH(c, OWN) {
       const double offset = sums.values[c] * share, deviations = sums.squares[c] - sums.values[c] * offset;
       moments[c] = {sums.count, centres[c] + offset, deviations < 0 ? 0 : deviations};
       centres[c] = finite_or_zero(offset);
     }
+    sums = {}, count = 0;
   }
-  if (partial) {
-    const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
-    const Index at = (walk.sample * p.splits.value + walk.split) * columns +
-                     (ALONG_CHANNELS ? walk.column * OWN : walk.channel[0]);
-    if (walk.leader) EACH(c, OWN) static_cast<Moments*>(partial)[at + c] = moments[c];
-    return;
+};
+"""
+
+STANDARDIZE = (
+    _PARAMETERS
+    + _WALK
+    + _MOMENTS
+    + _MEASURE
+    + r"""
+// For teams that can hold whole channels, and so read x once.
+KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T* y, Wide* stats, double momentum,
+                                 PARAMETER_LIST) {
+  const Walk walk(p, blockIdx.x);
+  const Held held(p, walk, x);
+  Measure measure(p, walk, x);
+  EACH(pass, PASSES) {
+    EACH(h, HELD) measure.add(p, Held::batch(p, walk, h), held.values[h]);
+    measure.end_pass(p);
   }
   Map maps[OWN];
-  conclude(p, PARAMETERS, walk.sample, walk.channel, pivots, moments, walk.leader ? stats : nullptr, momentum, maps);
-  apply(p, walk, maps, x, residual, y);
+  if (!walk.leader) stats = nullptr;
+  conclude(p, PARAMETERS, walk.sample, walk.channel, measure.pivots, measure.moments, stats, momentum, maps);
+  // The shuffle changes nothing, but it stops the compiler from keeping every address in a register as well.
+  held.apply(p, HELD > 2 ? Walk(p, __shfl_xor_sync(0xffffffffu, blockIdx.x, 0)) : walk, maps, residual, y);
+}
+"""
+)
+
+PARTIAL_MOMENTS = (
+    _PARAMETERS
+    + _WALK
+    + _MOMENTS
+    + _MEASURE
+    + r"""
+// `partial` is (samples, splits, columns). Blocks go backwards, so that the cache holds what `affine` reads first.
+KERNEL(LARGEST_TEAM) partial_moments(const Sizes p, const T* __restrict__ x, void* partial) {
+  const Walk walk(p, gridDim.x - 1 - blockIdx.x);
+  Measure measure(p, walk, x);
+  EACH(pass, PASSES) {
+    for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
+      const Batch where(p, walk, step);
+      Vector<T, VECTOR> values[BATCH];
+      load_all<RAGGED>(values, x, p.size, where.at, where.mine);
+      measure.add(p, where, values);
+    }
+    measure.end_pass(p);
+  }
+  const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
+  const Index column = ALONG_CHANNELS ? walk.column * OWN : walk.channel[0];
+  const Index at = (walk.sample * p.splits.value + walk.split) * columns + column;
+  if (walk.leader) EACH(c, OWN) static_cast<Moments*>(partial)[at + c] = measure.moments[c];
 }
 """
 )

@@ -13,6 +13,7 @@ from .launch import Divisor, Launch, Sizes, ceil_div, vector_for, widest_vector
 from .teams import Teams, lanes_in_a_line, vectors_over
 
 _THREADS = 128
+_STEPS = 48
 _TOTAL_WORDS = 2  # at most: a float64 and a position
 _LONGEST_TILE_SPAN = 32
 _MOST_TILE_TAPS = 16  # along one axis
@@ -67,7 +68,12 @@ def _reach(problem: PoolProblem) -> int:
 
 
 def _reduction(problem: PoolProblem, absolute: bool = False) -> dict[str, int]:
-    return {"AVERAGE": problem.average, "INDICES": problem.indices, "ABSOLUTE": absolute}
+    return {
+        "AVERAGE": problem.average,
+        "INDICES": problem.indices,
+        "ABSOLUTE": absolute,
+        "VOLUME": problem.axes[0] != Axis(),
+    }
 
 
 def _suits_tiles(device: Device, problem: PoolProblem) -> bool:
@@ -92,10 +98,12 @@ def _plan_tiles(device: Device, problem: PoolProblem) -> Launch:
     depth, height, width = problem.axes
     channels = vector_for(problem.dtype, problem.inner)
     pixels, tile_w = _pixels_in_a_vector(problem.dtype, width) if problem.inner == 1 else (1, 1)
+    if pixels == 1 and width.stride == 1:
+        tile_w = 1 if width.kernel < 4 else 2 if width.kernel < 7 else 4  # wide windows share most of their loads
     tile_h = min(4 if height.stride == 1 or channels * pixels == 1 else 2, height.out)
     grid = {
         "vectors": Divisor(problem.inner // channels),
-        "tiles_w": Divisor(width.out // tile_w),
+        "tiles_w": Divisor(ceil_div(width.out, tile_w)),
         "tiles_h": Divisor(ceil_div(height.out, tile_h)),
     }
     constants = {"THREADS": _THREADS, "CHANNELS": channels, "PIXELS": pixels, "LEAD": -width.before % pixels}
@@ -131,7 +139,16 @@ def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) ->
     whole_rows = width.out == 1 and width.before == 0 and width.size % pixels == 0
     slots = vectors_over(taps_w, pixels, aligned=whole_rows)
     lanes = lanes_in_a_line(dtype, channels) if inner > 1 else 1
-    teams = Teams.whole(device, _outputs(problem), taps_d * taps_h * slots, inner // channels, lanes).split_to_reduce()
+    steps = taps_d * taps_h * slots
+    teams = Teams.whole(
+        device,
+        _outputs(problem),
+        steps,
+        inner // channels,
+        lanes,
+        steps_each=_STEPS,
+        least=4 if width.out * inner == 1 else 1,
+    ).split_if_long()
     elements, reduction = _outputs(problem) * inner, _reduction(problem, absolute)
     reach = max(_reach(problem), elements * teams.splits)
     reduce = teams.launch(

@@ -57,7 +57,9 @@ DEVICE void write(const Item<Value> (&items)[N], Index at, Result* y, int* indic
 _WINDOWS = r"""
 // One output's window along one axis: `taps` elements of x from `start`, and what an average divides by.
 struct Window {
-  Index start, taps, divisor;
+  Index start = 0, taps = 1, divisor = 1;
+
+  Window() = default;
 
   template <class Axis>
   DEVICE Window(const Axis& axis, Index output, bool adaptive) {
@@ -87,24 +89,39 @@ POOL_TILES = (
 constexpr int VECTOR = CHANNELS * PIXELS, ACROSS = TILE_W * CHANNELS;
 constexpr int ROWS = (TILE_H - 1) * STRIDE_H + (KERNEL_H - 1) * DILATION_H + 1;
 constexpr int LOADS = (LEAD + (TILE_W - 1) * STRIDE_W + (KERNEL_W - 1) * DILATION_W) / PIXELS + 1;
-constexpr int UNROLLED_ROWS = ROWS * TILE_W * KERNEL_W <= 256 && ROWS * LOADS <= 48 ? ROWS : 1;
+constexpr int UNROLLED_ROWS = ROWS * TILE_W * KERNEL_W <= 256 && ROWS * LOADS * VECTOR * sizeof(T) <= 512 ? ROWS : 1;
 
 DEVICE bool covers(int output, int row) {
   const int tap = row - output * STRIDE_H;
   return tap >= 0 && tap % DILATION_H == 0 && tap < KERNEL_H * DILATION_H;
 }
 
+// Windows that slide by one all hold the taps from the last one's first to the first one's last.
+DEVICE constexpr int first_common(int tile, int kernel, int stride, int dilation) {
+  return stride == 1 && dilation == 1 && tile > 1 && kernel > tile ? tile - 1 : kernel;
+}
+constexpr int COMMON_H = first_common(TILE_H, KERNEL_H, STRIDE_H, DILATION_H);
+constexpr int COMMON_W = first_common(TILE_W, KERNEL_W, STRIDE_W, DILATION_W);
+
+template <int TAPS, int DILATION, class Axis>
+DEVICE Wide divisor(const Axis& axis, Index origin) {
+  const Index skipped = axis.counted_end ? 0 : axis.before, counted = axis.counted_end ? axis.counted_end : axis.size;
+  int taps = 0;
+  EACH(tap, TAPS) taps += origin - skipped + tap * DILATION < counted;
+  return taps;
+}
+
 KERNEL(THREADS) pool_tiles(const Sizes p, const T* __restrict__ x, Result* __restrict__ y, int* __restrict__ indices) {
   Index outer = thread_number();
   const Index channel = p.vectors.peel(outer) * CHANNELS;
   const Index out_w = p.tiles_w.peel(outer) * TILE_W, out_h = p.tiles_h.peel(outer) * TILE_H;
-  const Index out_d = p.d.out.peel(outer);
+  const Index out_d = VOLUME ? p.d.out.peel(outer) : 0;
   if (outer >= p.outer) return;
   const Index top = out_h * STRIDE_H - p.h.before, left = out_w * STRIDE_W - p.w.before - LEAD;
-  const Window deep(p.d, out_d, false);
+  const Window deep = VOLUME ? Window(p.d, out_d, false) : Window();
 
-  Item<Wide> items[TILE_H][ACROSS];
-  EACH(r, TILE_H) EACH(i, ACROSS) items[r][i] = Item<Wide>::none();
+  Item<Wide> items[TILE_H + 1][ACROSS];  // the last is of the common rows
+  EACH(r, TILE_H + 1) EACH(i, ACROSS) items[r][i] = Item<Wide>::none();
   _Pragma("unroll 1") for (Index tap_d = 0; tap_d < deep.taps; ++tap_d) {
     const Index corner = ((deep.start + tap_d * p.d.dilation.value) * p.h.size + top) * p.w.size + left;
 #pragma unroll UNROLLED_ROWS
@@ -116,27 +133,38 @@ KERNEL(THREADS) pool_tiles(const Sizes p, const T* __restrict__ x, Result* __res
         inside[l] = (top + row < p.h.size) & (left + l * PIXELS < p.w.size);
         line[l] = load_or<VECTOR>(x, at + l * PIXELS * p.inner, inside[l], T(neutral()));
       }
-      EACH(i, ACROSS) {
-        Item<Wide> item;
-        EACH(tap, KERNEL_W) {
-          const int pixel = LEAD + i / CHANNELS * STRIDE_W + tap * DILATION_W, l = pixel / PIXELS;
-          const Wide value = line[l].at[pixel % PIXELS + i % CHANNELS];
-          const Item<Wide> next = Item<Wide>::of(value, inside[l] ? int(position + pixel) : -1);
-          if (tap == 0) item = next;
-          else item.follow(next);
+      Item<Wide> across[ACROSS];
+      EACH(c, CHANNELS) {
+        const auto tap = [&](int offset) {
+          const int pixel = LEAD + offset, l = pixel / PIXELS;
+          return Item<Wide>::of(line[l].at[pixel % PIXELS + c], inside[l] ? int(position + pixel) : -1);
+        };
+        Item<Wide> common = tap(COMMON_W < KERNEL_W ? COMMON_W : 0);
+        EACH(t, KERNEL_W) if (t > COMMON_W) common.follow(tap(t));
+        EACH(q, TILE_W) EACH(t, KERNEL_W) {
+          const int offset = q * STRIDE_W + t * DILATION_W;
+          if (offset > COMMON_W && offset < KERNEL_W) continue;
+          const Item<Wide> next = offset == COMMON_W && offset < KERNEL_W ? common : tap(offset);
+          if (t == 0) across[q * CHANNELS + c] = next;
+          else across[q * CHANNELS + c].follow(next);
         }
-        EACH(r, TILE_H) if (covers(r, row)) items[r][i].follow(item);
       }
+      if (row >= COMMON_H && row < KERNEL_H) EACH(i, ACROSS) items[TILE_H][i].follow(across[i]);
+      else EACH(r, TILE_H) if (covers(r, row)) EACH(i, ACROSS) items[r][i].follow(across[i]);
     }
   }
 
-  EACH(r, TILE_H) if (out_h + r < p.h.out.value) {
-    if (AVERAGE) {
-      const Wide rows = Wide(deep.divisor) * Wide(Window(p.h, out_h + r, false).divisor);
-      EACH(i, ACROSS) items[r][i].value /= rows * Wide(Window(p.w, out_w + i / CHANNELS, false).divisor);
+  constexpr int STORED = PIXELS > 1 ? TILE_W : 1;  // pixels in one vector of y
+  EACH(r, TILE_H) EACH(s, TILE_W / STORED) if (out_h + r < p.h.out.value && out_w + s < p.w.out.value) {
+    const Wide rows = Wide(deep.divisor) * divisor<KERNEL_H, DILATION_H>(p.h, (out_h + r) * STRIDE_H);
+    Item<Wide> results[STORED * CHANNELS];
+    EACH(i, STORED * CHANNELS) {
+      results[i] = items[r][s * CHANNELS + i];
+      if (COMMON_H < KERNEL_H) results[i].merge(items[TILE_H][s * CHANNELS + i]);
+      if (AVERAGE) results[i].value /= rows * divisor<KERNEL_W, DILATION_W>(p.w, (out_w + s + i / CHANNELS) * STRIDE_W);
     }
     const Index line = (outer * p.d.out.value + out_d) * p.h.out.value + out_h + r;
-    write(items[r], (line * p.w.out.value + out_w) * p.inner + channel, y, indices);
+    write(results, (line * p.w.out.value + out_w + s) * p.inner + channel, y, indices);
   }
 }
 """
@@ -165,7 +193,7 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
   const Share share(p);
   Index outer = share.job;
   const Window w(p.w, p.w.out.peel(outer), p.adaptive), h(p.h, p.h.out.peel(outer), p.adaptive);
-  const Window d(p.d, p.d.out.peel(outer), p.adaptive);
+  const Window d = VOLUME ? Window(p.d, p.d.out.peel(outer), p.adaptive) : Window();
   const Index channel = share.column * CHANNELS, plane = outer * p.pixels;
 
   Totals totals = Totals::none();
@@ -176,7 +204,8 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
     EACH(b, BATCH) {
       Index tap_d = step + b * p.members;
       const bool mine = tap_d < share.stop;
-      const Index slot = p.slots.peel(tap_d), tap_h = p.most_rows.peel(tap_d);
+      const Index slot = p.slots.peel(tap_d), tap_h = VOLUME ? p.most_rows.peel(tap_d) : tap_d;
+      if (!VOLUME) tap_d = 0;
       const Index line = (d.start + tap_d * p.d.dilation.value) * p.h.size + h.start + tap_h * p.h.dilation.value;
       const Index row = line * p.w.size + w.start, tap_w = slot * PIXELS - (plane + row) % PIXELS;
       positions[b] = row + tap_w * p.w.dilation.value;

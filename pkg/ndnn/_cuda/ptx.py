@@ -34,20 +34,20 @@ DEVICE float larger(float a, float b) {
 #endif
 }
 
-DEVICE void prefetch(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" :: "l"(__cvta_generic_to_global(global)));
-}
-
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Start to copy a word of 4, 8 or 16 bytes to shared memory. Unless `valid`, write zeros and ignore the address.
-template <class Word, class Element>
+// Unless REREAD, it has 16 bytes and passes by the L1 cache.
+template <bool REREAD, class Word, class Element>
 DEVICE void start_copy(Word* shared, const Element* array, Index at, bool valid) {
   const Word* global = reinterpret_cast<const Word*>(array + at);
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-               :: "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "n"(sizeof(Word)),
-                  "r"(valid ? (int)sizeof(Word) : 0) : "memory");
+  const unsigned target = shared_address(shared), bytes = valid ? sizeof(Word) : 0;
+  const auto source = __cvta_generic_to_global(global);
+  if constexpr (REREAD)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"(target), "l"(source), "n"(sizeof(Word)), "r"(bytes) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(source), "r"(bytes) : "memory");
 #else
   Word word = {};
   if (valid) word = *global;

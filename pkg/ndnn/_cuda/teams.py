@@ -15,25 +15,24 @@ from .._backend import DType
 from .device import Device
 from .launch import Divisor, Launch, Sizes, ceil_div
 
-_LARGEST_TEAM = 512
+LARGEST_TEAM = 512
+BATCH = 4  # loads that a thread starts before it uses the first
 _USUAL_TEAM = 256  # so that several blocks share a multiprocessor, and cover one another's barriers
 _SMALLEST_BLOCK = 128
 _BUSY_THREADS = 512  # on one multiprocessor
-_STEPS = 8  # that a member takes when there is work for all
-_STEPS_WORTH_A_LAUNCH = 2**14  # of a whole team: 256 KB of vectors, about what it can read again from cache
-_BLOCKS_PER_PROCESSOR = 32  # past which more splits only lengthen the merge
+_STEPS_WORTH_A_LAUNCH = 2**14  # of a whole team
+_MOST_SPLIT_STEPS = 128  # of one member
+_BLOCKS_PER_PROCESSOR = 2
 
 TEAMS = r"""
-constexpr int BATCH = 4;  // loads that a thread starts before it uses the first
-
 struct Share {
   Index job, column, split;
   Index first, stop;  // the thread takes every p.members-th step of these
   bool working, leader;
 
-  DEVICE explicit Share(const Sizes& p) {
+  DEVICE explicit Share(const Sizes& p, unsigned block = blockIdx.x) {
     const Index member = (threadIdx.x >> p.lane_bits) & (p.members - 1);
-    job = Index(blockIdx.x) * (blockDim.x >> p.team_bits) + (threadIdx.x >> p.team_bits);
+    job = Index(block) * (blockDim.x >> p.team_bits) + (threadIdx.x >> p.team_bits);
     column = p.strips.peel(job) << p.lane_bits | (threadIdx.x & ((1u << p.lane_bits) - 1));
     split = p.splits.peel(job);
     working = job < p.jobs && column < p.width;
@@ -77,7 +76,7 @@ DEVICE Item merged_in_team(const Sizes& p, Item item) {
 """
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
@@ -97,29 +96,41 @@ class Teams(NamedTuple):
     splits: int = 1
 
     @classmethod
-    def whole(cls, device: Device, jobs: int, steps: int, width: int = 1, most_lanes: int = 1) -> Teams:
-        """One team for each strip of each job."""
-        lanes = min(_power_of_two(width), most_lanes)
+    def whole(
+        cls,
+        device: Device,
+        jobs: int,
+        steps: int,
+        width: int = 1,
+        most_lanes: int = 1,
+        *,
+        steps_each: int = 8,
+        least: int = 1,
+    ) -> Teams:
+        """One team for each strip of each job, with more members than `steps_each` needs if the device would idle."""
+        lanes = min(power_of_two(width), most_lanes)
         busy = ceil_div(device.processors * _BUSY_THREADS, jobs * width)
-        usual = min(ceil_div(steps, _STEPS), _USUAL_TEAM // lanes)
-        members = _power_of_two(min(max(usual, busy), steps, _LARGEST_TEAM // lanes))
+        usual = min(ceil_div(steps, steps_each), _USUAL_TEAM // lanes)
+        members = power_of_two(min(max(usual, busy, least), steps, LARGEST_TEAM // lanes))
         return cls(device, jobs, steps, width, most_lanes, lanes, members)
 
     @property
     def number(self) -> int:
         return self.jobs * ceil_div(self.width, self.lanes) * self.splits
 
-    def split_to_map(self) -> Teams:
-        """Splits cost nothing where there is nothing to merge."""
-        members = min(self.members, _USUAL_TEAM // self.lanes)
-        return self._replace(members=members, splits=ceil_div(self.steps, members * _STEPS))
+    def split(self, steps_each: int, threads: int = _USUAL_TEAM) -> Teams:
+        """No member has more than `steps_each`."""
+        members = min(power_of_two(ceil_div(self.steps, steps_each)), threads // self.lanes)
+        return self._replace(members=members, splits=ceil_div(self.steps, members * steps_each))
 
-    def split_to_reduce(self) -> Teams:
-        if self.steps * self.lanes <= _STEPS_WORTH_A_LAUNCH:
-            return self
-        enough = ceil_div(self.device.processors * _BLOCKS_PER_PROCESSOR, self.number)
-        finest = self.split_to_map()
-        return finest._replace(splits=min(finest.splits, enough))
+    def split_to_fill(self) -> Teams:
+        """Into enough blocks to keep the device busy, none of which is very short or very long."""
+        wanted = ceil_div(self.device.processors * _BLOCKS_PER_PROCESSOR, self.number)
+        finest, coarsest = self.split(2 * BATCH), self.split(_MOST_SPLIT_STEPS)
+        return finest._replace(splits=min(finest.splits, max(coarsest.splits, wanted)))
+
+    def split_if_long(self) -> Teams:
+        return self.split_to_fill() if self.steps * self.lanes > _STEPS_WORTH_A_LAUNCH else self
 
     def launch(
         self, name: str, source: str, dtype: DType, reach: int, constants: Mapping[str, int], sizes: Sizes
@@ -134,7 +145,7 @@ class Teams(NamedTuple):
             blocks=ceil_div(self.number * team, threads),
             threads=threads,
             reach=max(reach, self.number, self.steps + self.splits * self.members),
-            constants={"LARGEST_TEAM": _LARGEST_TEAM, "MOST_LANES": self.most_lanes, **constants},
+            constants={"LARGEST_TEAM": LARGEST_TEAM, "BATCH": BATCH, "MOST_LANES": self.most_lanes, **constants},
             sizes={
                 "jobs": self.jobs,
                 "steps": self.steps,

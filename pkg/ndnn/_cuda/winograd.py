@@ -36,10 +36,9 @@ def _products(geometry: Geometry) -> Geometry:
 
 def pays(device: Device, geometry: Geometry) -> bool:
     problem, inputs, outputs = geometry.problem, geometry.inputs, geometry.outputs
-    depth, *plane = problem.axes
-    plain = depth == Axis() and all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in plane)
+    plain = all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in problem.axes[1:])
     scratch = _tiles(geometry)[2] * _POINTS * (inputs + outputs) * FLOAT32.itemsize
-    if not plain or problem.dtype != FLOAT32 or problem.groups > 1:
+    if not plain or geometry.volume or problem.dtype != FLOAT32 or problem.groups > 1:
         return False
     if inputs > _MOST_INPUTS or scratch > _MOST_SCRATCH_BYTES:
         return False

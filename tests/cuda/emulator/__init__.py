@@ -61,6 +61,7 @@ def _stand_ins():
     )
     cupy = _module(
         "cupy",
+        __version__="13.0.0",  # the stricter about arguments
         cuda=cuda,
         ndarray=arrays.ndarray,
         asarray=arrays.asarray,

@@ -62,13 +62,13 @@ def _passed(value):
         raise TypeError("only NumPy arrays of size one can be passed by value")
     if not isinstance(value, int | float | np.generic | np.ndarray):
         raise EmulatorError(f"a {type(value).__name__} is not an argument in every version of CuPy")
-    value = np.array(value)
+    value = np.asanyarray(value)
     return f"{value.dtype.kind}{value.itemsize}", value
 
 
 class RawKernel:
     def __init__(self, code, name, options=()):
-        self.code, self.name, self.options = code, name, options
+        self.code, self.name, self.options, self.kernel = code, name, options, self
 
     @functools.cached_property
     def _compiled(self):
@@ -104,7 +104,7 @@ class RawKernel:
         with _one_launch_at_a_time:
             self._check_types(passed)
             library = self._compiled[0]
-            addresses = (ctypes.c_void_p * len(passed))(*(value.ctypes.data for _, value in passed))
+            addresses = (ctypes.c_void_p * len(passed))(*(value.__array_interface__["data"][0] for _, value in passed))
             fault = _scheduler().run_grid(
                 library.start_block, library.run_thread, addresses, grid[0], block[0], machine.settings.reverse
             )

@@ -21,11 +21,9 @@ inline unsigned short half_from_float(float value) {
 inline bool beats(float later, float best) { return !(later <= best) && best == best; }
 inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf("") : a > b ? a : b; }
 
-inline void prefetch(const void* global) { *static_cast<const volatile char*>(global); }
-
-template <class Word, class Element>
+template <bool REREAD, class Word, class Element>
 void start_copy(Word* shared, const Element* array, Index at, bool valid) {
-  static_assert(sizeof(Word) == 4 || sizeof(Word) == 8 || sizeof(Word) == 16);
+  static_assert(sizeof(Word) == 16 || (REREAD && (sizeof(Word) == 4 || sizeof(Word) == 8)));
   queue_copy(shared, valid ? array + at : nullptr, sizeof(Word));
 }
 

@@ -13,7 +13,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-Dim threadIdx, blockIdx, blockDim;
+Dim threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
@@ -161,7 +161,7 @@ extern "C" VISIBLE const char* run_grid(void (*start_block)(), void (*run_thread
   struct sigaction ours = {}, theirs[3];
   ours.sa_handler = on_signal, ours.sa_flags = SA_NODEFER;
   for (int i = 0; i < 3; ++i) sigaction(signals[i], &ours, &theirs[i]);
-  thread_body = run_thread, arguments = given, blockDim.x = threads, failure = nullptr;
+  thread_body = run_thread, arguments = given, gridDim.x = blocks, blockDim.x = threads, failure = nullptr;
   for (unsigned i = 0; i < blocks && !failure; ++i) {
     blockIdx.x = reverse ? blocks - 1 - i : i;
     start_block();

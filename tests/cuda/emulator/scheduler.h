@@ -12,7 +12,7 @@ struct Dim { unsigned x; };
 struct Offer { unsigned char bytes[32]; };
 
 extern "C" {
-extern VISIBLE Dim threadIdx, blockIdx, blockDim;
+extern VISIBLE Dim threadIdx, blockIdx, blockDim, gridDim;
 VISIBLE void block_barrier();
 // Waits for the whole warp, and gives what each of its lanes offered.
 VISIBLE const Offer* warp_exchange(const void* offer, unsigned bytes);
