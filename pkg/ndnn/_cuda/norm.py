@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from .._backend import FLOAT16, FLOAT64, WIDE, AffineKernel, Array, DType, NormProblem, StandardizeKernel
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, AffineKernel, Array, DType, NormProblem, StandardizeKernel
 from . import norm_source
 from .device import Device
 from .launch import Divisor, Launch, ceil_div, widest_vector
@@ -16,7 +16,12 @@ from .teams import BATCH, LARGEST_TEAM, Teams, lanes_in_a_line, power_of_two, ve
 _MOMENTS_WORDS = 3
 _STATS_ROWS = 5
 _WARP, _THREADS = 32, 128
-_MOST_HELD = 4  # batches of vectors in one thread's registers
+# The most threads in a team, and batches of vectors in each, where several channels or masks crowd the registers.
+_ROOM = {  # by (type, channels last, ragged)
+    (FLOAT16, True, False): (LARGEST_TEAM // 2, 4),
+    (FLOAT16, False, True): (LARGEST_TEAM, 1),
+    (FLOAT32, True, False): (LARGEST_TEAM, 2),
+}
 _SECTORS_IN_A_LINE = 4
 
 
@@ -45,10 +50,14 @@ class _Walk:
             slots = vectors_over(inner, vector, aligned=inner % vector == 0)
             self._work = device, samples * channels, outer * slots, 1, 1
         self._dtype, self.reach = dtype, max(size, _STATS_ROWS * samples * channels)
-        self._constants = {"VECTOR": vector, "ALONG_CHANNELS": rows > 0, "RAGGED": not rows and inner % vector > 0}
-        # Each channel of a vector takes registers too, and so do the masks of eight ragged elements.
-        crowded = rows or (inner % vector and dtype == FLOAT16)
-        self.most_held = min(_MOST_HELD, 8 // vector) if crowded else _MOST_HELD
+        self.ragged = not rows and inner % vector > 0
+        self._constants = {
+            "VECTOR": vector,
+            "ALONG_CHANNELS": rows > 0,
+            "RAGGED": self.ragged,
+            "HELD": 1,
+            "RESIDUAL": 0,
+        }
         self.sizes = {
             "size": size,
             "sample_size": outer * channels * inner,
@@ -63,14 +72,12 @@ class _Walk:
     def teams(self, least: int = 1) -> Teams:
         return Teams.whole(*self._work, least=least)
 
-    def launch(self, name: str, source: str, teams: Teams, held: int = 1, residual: bool = False) -> Launch:
-        """A thread holds `held` batches of vectors."""
-        constants = self._constants | {"HELD": held, "RESIDUAL": residual}
-        return teams.launch(name, source, self._dtype, self.reach, constants, self.sizes)
+    def launch(self, name: str, source: str, teams: Teams, **constants: int) -> Launch:
+        return teams.launch(name, source, self._dtype, self.reach, self._constants | constants, self.sizes)
 
-    def launches(self, name: str, source: str, teams: Teams, held: int) -> list[Launch]:
+    def launches(self, name: str, source: str, teams: Teams, **constants: int) -> list[Launch]:
         """Without a residual, and with one."""
-        return [self.launch(name, source, teams, held, residual) for residual in (False, True)]
+        return [self.launch(name, source, teams, RESIDUAL=residual, **constants) for residual in (False, True)]
 
 
 def _rows_to_join(problem: NormProblem, multiple: int) -> int:
@@ -91,7 +98,7 @@ def plan_affine(device: Device, problem: NormProblem) -> AffineKernel:
         in_order = problem if parameter_stride else problem._replace(samples=problem.outer, outer=1)
         walk, held = _Walk(device, in_order), 1
     walk.sizes["parameter_stride"] = parameter_stride
-    launches = walk.launches("affine", norm_source.AFFINE, walk.teams().split(held * BATCH, _THREADS), held)
+    launches = walk.launches("affine", norm_source.AFFINE, walk.teams().split(held * BATCH, _THREADS), HELD=held)
 
     def affine(
         x: Array,
@@ -135,16 +142,18 @@ def _plan_in_one_launch(device: Device, problem: NormProblem) -> list[Launch] | 
     """If a team's registers can hold whole channels."""
     last = problem.inner == 1
     walk = _Walk(device, problem, rows=int(last))
-    teams, most_vectors = walk.teams(least=1 if last else BATCH), LARGEST_TEAM * walk.most_held * BATCH
-    lanes = teams.lanes
+    teams = walk.teams(least=1 if last else BATCH)
+    threads, most_held = _ROOM.get((problem.dtype, last, walk.ragged), (LARGEST_TEAM, 4))
+    lanes, most_vectors = teams.lanes, threads * most_held * BATCH
     while lanes * teams.steps > most_vectors and lanes > ceil_div(teams.most_lanes, _SECTORS_IN_A_LINE):
         lanes //= 2
     if lanes * teams.steps > most_vectors:
         return None
-    enough = power_of_two(ceil_div(teams.steps, min(walk.most_held, 2) * BATCH))
-    members = min(max(teams.members, enough), LARGEST_TEAM // lanes)
+    enough = power_of_two(ceil_div(teams.steps, min(most_held, 2) * BATCH))
+    members = min(max(teams.members, enough), threads // lanes)
     held = power_of_two(ceil_div(teams.steps, members * BATCH))
-    return walk.launches("standardize", norm_source.STANDARDIZE, teams._replace(lanes=lanes, members=members), held)
+    teams = teams._replace(lanes=lanes, members=members)
+    return walk.launches("standardize", norm_source.STANDARDIZE, teams, HELD=held, LARGEST_TEAM=threads)
 
 
 def plan_standardize(device: Device, problem: NormProblem) -> StandardizeKernel:

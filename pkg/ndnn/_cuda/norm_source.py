@@ -85,7 +85,7 @@ struct Batch {
   DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner.value; }
 };
 
-// A thread's whole share of x, in registers.
+// A thread's whole share of x, in registers: HELD batches.
 struct Held {
   Vector<T, VECTOR> values[HELD][BATCH];
 
