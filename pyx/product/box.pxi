@@ -38,6 +38,7 @@ cdef struct ConvPlan:
     Py_ssize_t tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
     Py_ssize_t plane_stride  # from channel to channel, when staged for PLANAR
     Py_ssize_t tap_groups  # for PLANAR by sliding tiles, or else 0
+    Py_ssize_t padded_once  # if all boxes have the same padding, the staged elements for a thread to clear at first
     bint in_place  # whether x is already as it would be staged
     Py_ssize_t panel_depth, point_stride
     # Offsets into scratch, in bytes
@@ -115,8 +116,10 @@ cdef inline Py_ssize_t staged_length(const ConvPlan* plan, const Box* box, int a
 
 cdef inline void clear_pixels(const ConvPlan* plan, real* target, Py_ssize_t pixels,
                               Py_ssize_t channels) noexcept nogil:
+    if plan.padded_once or not pixels:
+        return
     if plan.method == PLANAR:
-        fill_lines(target, plan.plane_stride, channels if pixels else 0, pixels, 0)
+        fill_lines(target, plan.plane_stride, channels, pixels, 0)
     else:
         fill_lines(target, 0, 1, pixels * staged_pixel(plan), 0)
 

@@ -60,6 +60,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         locate_box(plan, index, box)
         convolve_depthwise(job, box, worker.scratch)
         return
+    if worker.memo < 0:
+        fill_lines(<real*>(worker.scratch + plan.staged), 0, 1, plan.padded_once, 0)
     if worker.memo != index // blocks:
         worker.memo = index // blocks
         enter_box(job, worker.memo, box, worker.scratch)

@@ -77,6 +77,17 @@ cdef inline void move_lines(Move m, Epilogue e, Direction direction, bint half) 
             move_piece(&m, &e, line, whole, m.length % LANES, direction, half)
 
 
+cdef inline void move_evens(Move m, bint half) noexcept nogil:
+    cdef Py_ssize_t line, column, at, whole = (m.length - 1) // LANES * LANES
+    cdef real* target = <real*>m.target
+    for line in range(m.lines):
+        at = line * m.source_stride
+        for column from 0 <= column < whole by LANES:
+            v_store(target + column, take_evens(m.source, at + 2 * column, LANES + 1, half))
+        v_store(target + whole, take_evens(m.source, at + 2 * whole, m.length - whole, half))
+        target += m.target_stride
+
+
 cdef inline void move_square(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column, Py_ssize_t lines,
                              Py_ssize_t columns, Direction direction, bint half) noexcept nogil:
     cdef vec[LANES] square
@@ -119,6 +130,8 @@ cdef inline void move(Move m, Epilogue e, bint transposed, Direction direction, 
         m.step = 1
     if transposed:
         move_transposed(m, e, direction, half)
+    elif m.step == 2:
+        move_evens(m, half)
     else:
         move_lines(m, e, direction, half)
 

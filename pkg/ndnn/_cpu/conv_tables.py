@@ -106,6 +106,16 @@ class _Tables:
             )
         ]
 
+    def staged_size(self) -> int:
+        is_planar = self.scheme.method == self.kernels.Method.PLANAR
+        pixels = self.plane_stride if is_planar else self.staged + self.kernels.lanes
+        return self.scheme.box_groups * self.channels * pixels
+
+    def has_fixed_padding(self) -> bool:
+        spatial = list(zip(self.scheme.axes, self.scheme.units, strict=True))[1:]
+        is_padded = any(axis.before or axis.after for axis in self.problem.axes)
+        return is_padded and all(units == axis.units for axis, units in spatial)
+
     def scratch(self) -> dict[str, int]:
         kernels, scheme, lanes, channels = self.kernels, self.scheme, self.kernels.lanes, self.channels
         block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
@@ -113,7 +123,7 @@ class _Tables:
         planar, stages = scheme.method == kernels.Method.PLANAR, scheme.method != kernels.Method.DEPTHWISE
         item = max(width.interleave * channels, width.unit_rows * block)
         reals = {
-            "staged": stages * scheme.box_groups * channels * (self.plane_stride if planar else self.staged + lanes),
+            "staged": stages * self.staged_size(),
             "sums": stages * block * (self.pixels + kernels.widest * (lanes if planar else 1)),
             "epilogue": 2 * block,
         }
@@ -162,6 +172,7 @@ def make_kernel(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bo
         "plane_stride": made.plane_stride,
         "point_stride": made.point_stride,
         "tap_groups": len(tables[0]) * scheme.slides,
+        "padded_once": made.staged_size() * made.has_fixed_padding(),
         "in_place": reads_in_place(kernels, problem, scheme),
         "panel_depth": scheme.slots * made.channels,
     }
