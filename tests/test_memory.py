@@ -101,7 +101,7 @@ def growth_over_shapes_and_threads():
                 thread.join()
         return memory_in_use()[1]
 
-    before = work(range(61, 41, -1))
+    before = work(range(53, 41, -1))
     return work(range(41, 1, -1)) - before
 
 

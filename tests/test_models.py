@@ -75,6 +75,12 @@ def test_pretrained_resnet18_in_other_types(device, dtype):
     check_model(device, pretrained, [(1, 3, 65, 50)], dtype)
 
 
+def test_a_batch_too_large_for_the_cache(cpu):
+    x, expected = images_and_logits(pretrained, (2, 3, 97, 131), np.float32)
+    order = np.random.default_rng(0).integers(2, size=23)
+    assert_close(cpu.call(ndnn.models.ResNet(pretrained()), x[order]), expected[order], 1e-4)
+
+
 def test_resnet34(device):
     check_model(device, resnet34, [(2, 3, 45, 70)])
 

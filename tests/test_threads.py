@@ -121,9 +121,11 @@ def threads_used(setup="", **variables):
         import builtins, io, os, numpy, threadpoolctl
         {setup}
         import ndnn
-        before = len(os.listdir("/proc/self/task"))
+        before = set(os.listdir("/proc/self/task"))
         ndnn.instance_norm(numpy.ones((8, 16, 128, 128), "f"))
-        print(ndnn.get_num_threads(), len(os.listdir("/proc/self/task")) - before + 1)
+        started = set(os.listdir("/proc/self/task")) - before
+        assert all(os.sched_getaffinity(int(thread)) == os.sched_getaffinity(0) for thread in started)
+        print(ndnn.get_num_threads(), len(started) + 1)
     """
     reported, counted = map(int, python(script, **variables).split())
     assert reported == counted
