@@ -97,7 +97,7 @@ def test_the_planner_chooses_every_method(cpu):
     kernels, chosen = _arrays.CPU.kernels("product", FLOAT32), set()
     shapes = [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
     for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
-        for sizes in [(60, 60), (4000,)]:
+        for sizes in [(60, 60), (8, 9), (4000,)]:
             axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
             problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, False, True)
             method, slides, *by_axis = kind(conv_choice.choose(kernels, problem)[1])
@@ -105,6 +105,7 @@ def test_the_planner_chooses_every_method(cpu):
     assert chosen >= {
         ("DIRECT", False, 0, False),
         ("DEPTHWISE", False, 0, False),
+        ("STAGED_DEPTHWISE", True, 0, False),
         ("PLANAR", False, 0, False),
         ("PLANAR", True, 0, False),
         ("WINOGRAD", False, 1, False),

@@ -5,6 +5,7 @@ cpdef enum Method:
     DIRECT  # vectors along output channels
     WINOGRAD  # the same, between transforms
     DEPTHWISE  # vectors along groups of one channel
+    STAGED_DEPTHWISE  # the same, where x or y is channels first
     PLANAR  # vectors along the width
 
 cdef enum:  # the axes of a box
@@ -37,7 +38,7 @@ cdef struct ConvPlan:
     Py_ssize_t chunk
     Py_ssize_t tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
     Py_ssize_t plane_stride  # from channel to channel, when staged for PLANAR
-    Py_ssize_t tap_groups  # for PLANAR by sliding tiles, or else 0
+    Py_ssize_t tap_groups  # for sliding tiles on a staged box, or else 0
     Py_ssize_t padded_once  # if all boxes have the same padding, the staged elements for a thread to clear at first
     bint in_place  # whether x is already as it would be staged
     Py_ssize_t panel_depth, point_stride

@@ -78,6 +78,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
     elif plan.method == DIRECT:
         convolve_direct(job, box, first, channels, &fetch, worker.scratch)
+    elif plan.method == STAGED_DEPTHWISE:
+        convolve_staged_depthwise(job, box, worker.scratch)
     elif plan.tap_groups:
         convolve_sliding(job, box, first, channels, worker.scratch)
     else:

@@ -1,5 +1,5 @@
-# Depthwise convolution, channels last. It does so little with each element that staging would double its time, so it
-# reads x and writes y in place. A tile is WIDEST neighbouring outputs; taps a stride apart share the pixels they load.
+# Depthwise convolution. A tile is WIDEST neighbouring outputs, and taps a stride apart share the pixels they load.
+# So little is done with each element that staging would double the time: channels last, it works in place.
 
 cdef enum:
     SHARING_TAPS = 3
@@ -68,6 +68,10 @@ cdef inline void depthwise_tile(const Depthwise* d, const Epilogue* e, const rea
         at = opaque_index(at + d.y_step)
 
 
+cdef inline const real* weight_column(const real* packed, Py_ssize_t taps, size_t channel) noexcept nogil:
+    return packed + channel // PANEL * PANEL * taps + channel % PANEL
+
+
 cdef inline void fetch_tile_below(const Depthwise* d, Py_ssize_t channel, bint half) noexcept nogil:
     cdef Py_ssize_t x_at = d.x_ahead + channel, y_at = d.y_at + d.y_ahead + channel
     cdef int i
@@ -84,7 +88,7 @@ cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights
     for channel from 0 <= channel < <size_t>channels by LANES:
         if channel * sizeof(real) % CACHE_LINE == 0:
             fetch_tile_below(&d, channel, half)
-        column = weights + channel // PANEL * PANEL * taps + channel % PANEL
+        column = weight_column(weights, taps, channel)
         if channel + LANES <= <size_t>channels:
             depthwise_tile(&d, &e, column, channel, LANES, half)
         else:
@@ -155,3 +159,25 @@ cdef void convolve_depthwise(const ConvJob* job, const Box* box, char* scratch) 
                         depthwise_channels(d, e, job.packed + box.group * taps, taps, box.groups, True)
                     else:
                         depthwise_channels(d, e, job.packed + box.group * taps, taps, box.groups, False)
+
+
+cdef inline Sliding sliding_down(const ConvJob* job, const Box* box, Py_ssize_t weight_size) noexcept nogil:
+    """Tiles of WIDEST rows of a staged box."""
+    cdef const BoxAxis* h = &job.plan.axes[HEIGHT]
+    return Sliding(box.staged, <const TapGroup*>job.taps, <const TapGroup*>job.taps + job.plan.tap_groups,
+                   h.pitch * staged_pixel(job.plan), h.stride * job.plan.filters.width * weight_size)
+
+
+cdef void convolve_staged_depthwise(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
+    cdef const Py_ssize_t* row_at = <const Py_ssize_t*>(scratch + job.plan.row_at)
+    cdef Sliding s = sliding_down(job, box, PANEL)
+    cdef vec[WIDEST] sums
+    cdef Py_ssize_t row, i, channel, across = box.units[WIDTH], pixel = round_up(box.groups, LANES)
+    cdef real* target = <real*>(scratch + job.plan.sums)
+    for row from 0 <= row < box.rows by across:
+        for i in range(across):
+            for channel from 0 <= channel < pixel by LANES:
+                slide(&s, weight_column(job.packed, job.plan.panel_depth, box.group + channel),
+                      row_at[row + i] + channel, sums, LANES, False, False)
+                store_sums(sums, WIDEST, 1, target + i * pixel + channel, across * pixel)
+        target += WIDEST * across * pixel

@@ -83,8 +83,7 @@ cdef void convolve_sliding(const ConvJob* job, const Box* box, Py_ssize_t first,
     cdef const ConvPlan* plan = job.plan
     cdef const Filters* f = &plan.filters
     cdef const Py_ssize_t* vector_at = <const Py_ssize_t*>(scratch + plan.row_at)
-    cdef Sliding s = Sliding(NULL, <const TapGroup*>job.taps, <const TapGroup*>job.taps + plan.tap_groups,
-                             plan.axes[HEIGHT].pitch, plan.axes[HEIGHT].stride * f.width)
+    cdef Sliding s = sliding_down(job, box, 1)
     cdef vec[WIDEST] sums
     cdef Py_ssize_t channel, row, i, width = box.padded[WIDTH], across = box.units[WIDTH]
     cdef const real* weights

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
@@ -13,6 +14,7 @@ from .conv_scheme import AxisScheme, Scheme
 from .scratch import ceil_div, even_part, round_up
 
 _UNIT_BOX = (1, 1, 1, 1)
+_EXACT_UP_TO = 64
 _CYCLES_OF = itemgetter(0)
 _BLOCKS = (32, 16, 64)  # output channels in a task; the first is tried first
 _MOST_SCRATCH = 8 * 1024 * 1024
@@ -38,17 +40,20 @@ def smallest_schemes(kernels: Any, problem: ConvProblem, winograd: bool = True) 
 
     yield Scheme(method.DIRECT, (batch, depth, height, width), _UNIT_BOX, 1, block)
     taps = math.prod(axis.kernel for axis in problem.axes)
-    if channels == outputs == 1 < groups and problem.x_channels_last and problem.y_channels_last and taps <= _MOST_TAPS:
-        together = even_part(groups, 256, panel)
-        axes = batch, depth, height, AxisScheme(width.axis, lanes=kernels.widest)
-        yield Scheme(method.DEPTHWISE, axes, _UNIT_BOX, min(together, groups), together)
+    sliding = AxisScheme(height.axis, lanes=kernels.widest)
+    if channels == outputs == 1 < groups and taps <= _MOST_TAPS:
+        if problem.x_channels_last and problem.y_channels_last:
+            together = even_part(groups, 256, panel)
+            axes = batch, depth, height, AxisScheme(width.axis, lanes=kernels.widest)
+            yield Scheme(method.DEPTHWISE, axes, _UNIT_BOX, min(together, groups), together)
+        else:
+            yield Scheme(method.STAGED_DEPTHWISE, (batch, depth, sliding, width), _UNIT_BOX, min(panel, groups), panel)
     transposes = problem.x_channels_last or problem.y_channels_last
     together = even_part(groups, 2 * kernels.lanes // min(channels, outputs) if transposes else 1)
     planar = AxisScheme(width.axis, lanes=kernels.lanes)
     yield Scheme(method.PLANAR, (batch, depth, height, planar), _UNIT_BOX, together, _planar_block(together, outputs))
     if outputs <= 4 and height.axis.kernel > 1 and taps * channels <= _MOST_TAPS:
-        axes = batch, depth, AxisScheme(height.axis, lanes=kernels.widest), planar
-        yield Scheme(method.PLANAR, axes, _UNIT_BOX, together, together * outputs)
+        yield Scheme(method.PLANAR, (batch, depth, sliding, planar), _UNIT_BOX, together, together * outputs)
     if winograd and taps <= _MOST_TAPS:
         for down in _winograd_choices(height.axis):
             for across in _winograd_choices(width.axis):
@@ -113,8 +118,8 @@ def _least_cycles(kernels: Any, problem: ConvProblem, scheme: Scheme) -> float:
     return tiles * scheme.slots * problem.in_channels * outputs / kernels.lanes / 2
 
 
-def choose(kernels: Any, problem: ConvProblem, winograd: bool = True) -> tuple[float, Scheme]:
-    """The cheapest scheme, and its cycles."""
+@lru_cache(maxsize=1024)
+def _search(kernels: Any, problem: ConvProblem, winograd: bool) -> tuple[float, Scheme]:
     bounds = [(_least_cycles(kernels, problem, each), each) for each in smallest_schemes(kernels, problem, winograd)]
     choices = [(math.inf, bounds[0][1])]
     for least, scheme in sorted(bounds, key=_CYCLES_OF):
@@ -126,3 +131,18 @@ def choose(kernels: Any, problem: ConvProblem, winograd: bool = True) -> tuple[f
         for block in sorted(blocks - {scheme.block}):
             choices.append(best_box(kernels, problem, scheme._replace(block=block, units=_UNIT_BOX)))
     return min(choices, key=_CYCLES_OF)
+
+
+def _rounded(axis: Axis) -> Axis:
+    """A long axis, lengthened to one of four sizes in its octave."""
+    out = axis.out if axis.out <= _EXACT_UP_TO else round_up(axis.out, 1 << axis.out.bit_length() - 3)
+    return axis._replace(size=axis.size + (out - axis.out) * axis.stride, out=out)
+
+
+def choose(kernels: Any, problem: ConvProblem, winograd: bool = True) -> tuple[float, Scheme]:
+    """The cheapest scheme, and its cycles. A search takes milliseconds, so inputs of like size share one."""
+    cycles, found = _search(kernels, problem._replace(axes=tuple(map(_rounded, problem.axes))), winograd)
+    real = Axis(problem.batch, problem.batch), *problem.axes
+    axes = tuple(AxisScheme(axis, like.points, like.lanes) for axis, like in zip(real, found.axes, strict=True))
+    units = tuple(even_part(axis.units, most) for axis, most in zip(axes, found.units, strict=True))
+    return cycles, found._replace(axes=axes, units=units)

@@ -61,6 +61,7 @@ class Estimate:
             work["transpose_in"] = lines * round_up(width.length, lanes) * ceil_div(inputs, lanes)
         else:
             work["copy_in"] = self._staged * inputs / lanes
+            work["copy_in"] += 2 * lines * inputs * self._planar  # each row of a plane ends in part of a vector
         if width.step > 1 and not problem.x_channels_last:
             work["gather"] = self._staged * inputs / (lanes / 2 if width.step == 2 else 1)
         if points > 1:
@@ -73,7 +74,7 @@ class Estimate:
 
     def _product(self) -> Work:
         kernels, scheme, rows, depth = self._kernels, self._scheme, self._rows, self._depth
-        if scheme.method == kernels.Method.DEPTHWISE:
+        if scheme.method in (kernels.Method.DEPTHWISE, kernels.Method.STAGED_DEPTHWISE):
             return {"sliding_fma": self._pixels * self._vectors * depth}
         if scheme.slides:
             return {"sliding_fma": self._pixels / self._lanes * self._outputs * depth}
@@ -104,7 +105,7 @@ class Estimate:
         if self._planar == problem.y_channels_last:
             work["transpose_out"] = lines * round_up(width, lanes) * self._vectors
         else:
-            work["copy_out"] = self._pixels * self._outputs / lanes
+            work["copy_out"] = self._pixels * self._outputs / lanes + lines * self._outputs * self._planar
         if problem.y_channels_last:
             work["pixel_out"] = self._pixels * self._blocks
         if scheme.points > 1:

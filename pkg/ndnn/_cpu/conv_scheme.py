@@ -95,7 +95,7 @@ class Scheme(NamedTuple):
 
     @property
     def slides(self) -> bool:
-        """Whether a planar tile is several rows of one channel."""
+        """Whether a tile is several rows of a staged box."""
         return self.axes[2].lanes > 1
 
     @property

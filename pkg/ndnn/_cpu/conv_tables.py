@@ -72,8 +72,15 @@ class _Tables:
         phases = [range(phase, height, stride) for phase in range(min(stride, height))]
         columns = [phase[start : start + most] for phase in phases for start in range(0, len(phase), most)]
         planes = _window([range(0, self.channels * self.plane_stride, self.plane_stride), self.taps[1]])
+        is_planar = self.scheme.method == self.kernels.Method.PLANAR
+        pixel, weight = (1, 1) if is_planar else (self.scheme.box_groups, self.kernels.panel)
         return [
-            (plane + self.taps[2][column[0]] + across, (index * height + column[0]) * width + x, len(column), 0)
+            (
+                (plane + self.taps[2][column[0]] + across) * pixel,
+                ((index * height + column[0]) * width + x) * weight,
+                len(column),
+                -1,
+            )
             for index, plane in enumerate(planes)
             for column in columns
             for x, across in enumerate(self.taps[3])

@@ -52,7 +52,7 @@ class Packer:
     def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
         self._kernels, self._method, self._wide = kernels, scheme.method, WIDE[problem.dtype]
         self._filters = filters = filter_sizes(problem)
-        if scheme.method == kernels.Method.DEPTHWISE:
+        if scheme.method in (kernels.Method.DEPTHWISE, kernels.Method.STAGED_DEPTHWISE):
             filters.update(groups=1, outputs=problem.groups)
         panels = ceil_div(filters["outputs"], kernels.panel)
         self._shape = filters["groups"], panels, scheme.slots, filters["channels"], kernels.panel

@@ -19,8 +19,10 @@ CACHED_ELEMENTS = 8192  # what the first-level cache holds
 TAP_CYCLES = 0.75
 STORE_CYCLES = 1.5
 SCAN_CYCLES = 6.5
-TRANSPOSE_CYCLES = 3
+TRANSPOSE_CYCLES = 4
 MEMORY_CYCLES = 2.5
+RAGGED_SLOWDOWN = 5
+SHORT_FUSED_SLOWDOWN = 1.7
 
 
 class Windows(NamedTuple):
@@ -153,13 +155,16 @@ def _route(geometry: Geometry, transposed: int | None, fused: int | None, lanes:
             columns = axis.size * later * channels, channels * math.prod(each.out for each in axes[at:])
             blocks = ceil_div(rows, lanes) * sum(ceil_div(count, lanes) for count in columns if count > 1)
             spilling = 1 + (later > 1) * columns[0] * lanes / CACHED_ELEMENTS  # whole planes are transposed
-            passes.append(TRANSPOSE_CYCLES * lanes * blocks * spilling)
+            # Rows that windows do not read to the end are transposed one by one.
+            is_ragged = any(each.reach(each.out, each.taps) < each.size for each in axes[at + 1 :])
+            passes.append(TRANSPOSE_CYCLES * lanes * blocks * spilling * (RAGGED_SLOWDOWN if is_ragged else 1))
             rows, channels = 1, channels * rows
         cycles, walk = _best_walk(
             axis, later * channels, axes[at - 1] if at - 1 == fused else Windows(), lanes, reduction
         )
         if axis.pooled and at != fused:
-            passes.append(rows * cycles)
+            is_short = at - 1 == fused and transposed is None and axis.out * later * channels < 2 * lanes
+            passes.append(rows * cycles * (SHORT_FUSED_SLOWDOWN if is_short else 1))
         walks.append(walk)
         rows *= axis.out
     # The first pass works while it waits for memory.
