@@ -4,6 +4,7 @@
 cdef enum:
     DOT_ROWS = 4
     DOT_COLUMNS = 3
+    LONE_ROW_COLUMNS = 4  # so that one row has enough sums to hide the latency of an FMA
 
 cdef struct Dots:
     const real* a
@@ -17,12 +18,11 @@ cdef struct Dots:
 
 cdef inline void dot_step(const Dots* d, vec* sums, Py_ssize_t k, Py_ssize_t count, int rows, int columns,
                           bint half) noexcept nogil:
-    cdef vec[DOT_COLUMNS] weights
+    cdef vec[LONE_ROW_COLUMNS] weights
     cdef vec value
     cdef int i, j
     for j in range(columns):
         weights[j] = v_once(load(d.b, j * d.b_stride + k, count, half))
-        prefetch(element(d.b, (columns + j) * d.b_stride + k, half))
     for i in range(rows):
         value = v_once(load(d.a, i * d.a_stride + k, count, False))
         for j in range(columns):
@@ -60,10 +60,14 @@ cdef inline void dot_columns(Dots d, int columns, bint half) noexcept nogil:
 cdef inline void dot_all(Dots d, bint half) noexcept nogil:
     cdef int columns
     while d.columns:
-        columns = DOT_COLUMNS if d.columns >= DOT_COLUMNS else 1
-        if columns == DOT_COLUMNS:
+        if d.rows == 1 and d.columns >= LONE_ROW_COLUMNS:
+            columns = LONE_ROW_COLUMNS
+            dot_tile(&d, 1, LONE_ROW_COLUMNS, half)
+        elif d.columns >= DOT_COLUMNS:
+            columns = DOT_COLUMNS
             dot_columns(d, DOT_COLUMNS, half)
         else:
+            columns = 1
             dot_columns(d, 1, half)
         d.columns -= columns
         d.b = element(d.b, columns * d.b_stride, half)

@@ -55,12 +55,14 @@ def _largest_block(kernels: Any, problem: FCProblem, reading: Any, copies_x: boo
     weight_bytes, readings = depth * columns * WIDE[dtype].itemsize, kernels.Reading
     are_near, are_far = weight_bytes <= _OWN_CACHE, weight_bytes > _SHARED_CACHE
     if reading == readings.DOTS:
-        return 48, 192, CHUNK * kernels.lanes // 2
+        return 48, 192, CHUNK * kernels.lanes // min(rows, 2)
     if reading == readings.PACKED:
         most_rows = 48 if are_near or (copies_x and rows > 96 and not are_far) else 96
         return most_rows, 256 if are_near or rows <= kernels.tile_rows else 64, _LONG_CHUNK
     if reading == readings.IN_PLACE:  # memory streams best in long pieces of a few rows
         return rows, 4096 // min(rows, 4), max(6 if rows <= 2 else 8, min(CHUNK, 4096 // columns))
+    if reading == readings.PACK_COLUMNS and rows <= 192:  # a lone panel is still in the nearest cache when used
+        return rows, kernels.panel, CHUNK
     if rows > 96:  # each task packs the weights anew
         return 192 if are_near else 384, 256, CHUNK
     if reading == readings.PACK_ROWS and are_far:
