@@ -251,6 +251,29 @@ def test_winograd_trusts_ordinary_data(gpu, always_winograd):
     assert_close(first, reference.conv(x, weight, padding=1))
 
 
+def flat(*shape):
+    """One value for each index of the first axis, so that all the roundings of a sum go one way."""
+    values = np.random.default_rng(shape).uniform(0.25, 0.5, shape[0]).astype(F32)
+    return np.broadcast_to(values.reshape(-1, *[1] * (len(shape) - 1)), shape).copy()
+
+
+@pytest.mark.parametrize("depth", [1024, 4096, 40_000])
+def test_fc_keeps_the_bound_on_flat_data(gpu, depth):
+    rows = 24 if gpu.is_emulated else 2048  # with many tiles, cuBLAS does not split the depth
+    x, weight = flat(rows, depth), flat(rows + 8, depth).T
+    expected = depth * np.outer(x[:, 0].astype(F64), weight[0])
+    assert np.abs(gpu.fc(x, weight) / expected - 1).max() < 1e-5
+
+
+@pytest.mark.parametrize("channels", [64, 256, 1024])
+def test_winograd_keeps_the_bound_on_flat_data(gpu, always_winograd, channels):
+    count = 24 if gpu.is_emulated else 256
+    x, weight = flat(count, 6, 6, channels), flat(count + 8, channels, 3, 3)
+    expected = 9 * channels * np.outer(x[:, 0, 0, 0].astype(F64), weight[:, 0, 0, 0])[:, None, None]
+    with planned_for(SMALL_GPU):
+        assert np.abs(gpu.conv(x, weight, data_format="NHWC") / expected - 1).max() < 1e-5
+
+
 @pytest.mark.parametrize("far", [2**30, 2**31 - 1])
 @pytest.mark.parametrize("channels", [1, 16])
 def test_windows_far_outside_x(gpu, far, channels):

@@ -17,7 +17,7 @@ _READS_WORTH_A_COPY = 6  # of each element of x
 _SLAB_CHUNKS = 4
 _SLAB_ROW_BYTES = 64
 _SHARED_BYTES = 48 * 1024  # what a kernel may have without asking
-_CHAIN_SLABS = 16  # 256 float32 terms, which keep the bound even when every rounding goes the same way
+_CHAIN_SLABS = 8  # 128 float32 terms keep the bound on flat data, even as Winograd magnifies their roundings
 _MOST_SLABS = 1024  # in one split; tensor cores round towards zero, and 32,768 terms keep the float16 bound
 
 

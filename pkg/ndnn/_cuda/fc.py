@@ -10,7 +10,7 @@ from . import conv_gemm
 from .conv_geometry import Geometry
 from .device import LARGEST_INT, Device
 from .epilogue import EPILOGUE, plan_finish
-from .launch import Divisor, Launch, widest_vector
+from .launch import Divisor, Launch, ceil_div, widest_vector
 from .repack import Loop, repacked
 from .teams import Teams
 
@@ -24,8 +24,10 @@ _PLAIN, _TRANSPOSED, _DEFAULT_ALGORITHM = 0, 1, -1
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
 _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
-# cuBLAS may add a sum's terms one after another, so it gets deep products in pieces.
-_DEEPEST = {FLOAT16: 2**15, FLOAT32: 2**12, FLOAT64: 2**16}
+# cuBLAS may add a sum's terms one after another, and on flat data their roundings all go one way. So it gets pieces that
+# keep the bound even then, and only so many of them go into one partial sum.
+_DEEPEST = {FLOAT16: 2**15, FLOAT32: 2**9, FLOAT64: 2**14}
+_PIECES_IN_A_SPLIT = 64
 
 _DOT_PRODUCTS = r"""
 constexpr int TERMS = 8;  // loaded together, and added up before they join the float64 total
@@ -84,7 +86,9 @@ def _plan_dot_products(device: Device, problem: FCProblem) -> FCKernel:
 def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
     dtype, rows, depth, columns, relu, _ = problem
     wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
-    finish = plan_finish(device, dtype, rows, columns, 1, splits=1, relu=relu)
+    split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
+    splits = ceil_div(depth, split_depth)
+    finish = plan_finish(device, dtype, rows, columns, 1, splits, relu)
     zero = _ZERO_AND_ONE[wide].ctypes.data
     one = zero + wide.itemsize
     data_type, sum_type, compute_type = _DATA_TYPES[dtype], _DATA_TYPES[wide], _COMPUTE_TYPES[wide]
@@ -101,15 +105,18 @@ def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
             form, leading = _PLAIN, down // item
         else:
             form, leading = _TRANSPOSED, across // item
-        sums = y if wide == dtype else device.empty((rows, columns), wide)  # float16 is rounded once, after the bias
+        # float16 is rounded once, after the bias.
+        sums = y if wide == dtype and splits == 1 else device.empty((splits, rows, columns), wide)
         with device.selected():
             handle = cupy.cuda.get_cublas_handle()
             for start in range(0, depth, piece):
+                split, earlier = divmod(start, split_depth)
                 cupy.cuda.cublas.gemmEx(
                     *(handle, form, _PLAIN, columns, rows, min(piece, depth - start), one),
                     *(weight.data.ptr + start * down, data_type, leading),
                     *(x.data.ptr + start * item, data_type, depth),
-                    *(one if start else zero, sums.data.ptr, sum_type, columns, compute_type, _DEFAULT_ALGORITHM),
+                    *(one if earlier else zero, sums.data.ptr + split * split_bytes, sum_type, columns),
+                    *(compute_type, _DEFAULT_ALGORITHM),
                 )
         if relu or weights.bias is not None or sums is not y:
             finish(sums, None, weights.bias, None, y)

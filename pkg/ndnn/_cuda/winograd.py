@@ -11,7 +11,7 @@ from .repack import Form
 
 _THREADS, _WARP, _SECTOR_CHANNELS = 128, 32, 8
 _TILE, _POINTS = 4, 36
-_MOST_INPUTS = 1024  # the transforms magnify the rounding errors of longer sums past the bound
+_MOST_INPUTS = 1024  # the transforms magnify the rounding errors of longer sums
 _MOST_SCRATCH_BYTES = 2**30
 
 

@@ -37,5 +37,8 @@ def gemmEx(
     right = _matrix(b, _TYPES[b_type], n, k, ldb).T if transb else _matrix(b, _TYPES[b_type], k, n, ldb)
     result = _matrix(c, wide, m, n, ldc)
     alpha, beta = (_matrix(address, wide, 1, 1, 1)[0, 0] for address in (alpha, beta))
+    total = np.zeros((m, n), wide)
     with np.errstate(all="ignore"):
-        result[...] = alpha * (left.astype(wide) @ right.astype(wide)) + (beta * result if beta else 0)
+        for column, row in zip(left.T.astype(wide), right.astype(wide), strict=True):  # in the worst order it may use
+            total += np.outer(column, row)
+        result[...] = alpha * total + (beta * result if beta else 0)
