@@ -24,8 +24,8 @@ _PLAIN, _TRANSPOSED, _DEFAULT_ALGORITHM = 0, 1, -1
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
 _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
-# cuBLAS may add a sum's terms one after another, and on flat data their roundings all go one way. So it gets pieces that
-# keep the bound even then, and only so many of them go into one partial sum.
+# cuBLAS may add a sum's terms one after another, and on flat data their roundings all go one way. So it gets pieces
+# that keep the bound even then, and only so many of them go into one partial sum.
 _DEEPEST = {FLOAT16: 2**15, FLOAT32: 2**9, FLOAT64: 2**14}
 _PIECES_IN_A_SPLIT = 64
 
