@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+IN_VENV = PATH="$(abspath $(BIN)):$$PATH"
 CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
 SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
@@ -41,12 +42,12 @@ test-slow: $(VENV)/built $(VENV)/extra-test
 	$(BIN)/pytest -m slow
 
 sanitize: $(VENV)/extra-test $(VENV)/extra-package
-	PATH="$(abspath $(BIN)):$$PATH" scripts/sanitize $(ARGS)
+	$(IN_VENV) scripts/sanitize $(ARGS)
 
 lint: $(VENV)/built $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(CYTHON)
+	$(IN_VENV) cython-lint $(CYTHON)
 	$(BIN)/mypy
 
 # ncnn asks for OpenCV, which it does not need here. OpenVINO works without its telemetry.
@@ -69,7 +70,7 @@ bench-toy: $(VENV)/built
 
 # Packaging and portability, such as check-wheel. scripts/check lists them.
 check-%: $(VENV)/extra-package
-	PATH="$(abspath $(BIN)):$$PATH" scripts/check $*
+	$(IN_VENV) scripts/check $*
 
 # Without this, make would delete the stamps that only a pattern rule asks for.
 .PRECIOUS: $(VENV)/extra-%
