@@ -89,7 +89,6 @@ PRIMITIVE ivec i_greater(ivec a, ivec b) { return (ivec)(a > b); }
 PRIMITIVE vec v_select(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 PRIMITIVE vec v_abs(vec v) { return (vec)((ivec)v & ~(ivec)v_all(-0.0)); }
 PRIMITIVE vec v_evens(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 0); }
-PRIMITIVE vec v_odds(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 1); }
 PRIMITIVE vec v_deal_evens(vec a, vec b) { return SHUFFLE(a, b, DEAL, 0); }
 PRIMITIVE vec v_deal_mixed(vec a, vec b) { return SHUFFLE(a, b, DEAL, 1); }
 PRIMITIVE vec v_deal_odds(vec a, vec b) { return SHUFFLE(a, b, DEAL, 3); }

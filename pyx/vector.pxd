@@ -26,7 +26,6 @@ cdef extern from "vector.h" nogil:
     void v_store_part(real* p, vec v, int n)
     ivec v_bits(vec v)
     vec v_from_bits(ivec v)
-    ivec v_greater(vec a, vec b)
     ivec v_at_least(vec a, vec b)
     ivec v_equal(vec a, vec b)
     ivec i_greater(ivec a, ivec b)
@@ -36,7 +35,6 @@ cdef extern from "vector.h" nogil:
     vec v_or_nan(vec v, vec a, vec b)  # v, or NaN where a or b is
     vec v_fma(vec a, vec b, vec c)
     vec v_evens(vec a, vec b)
-    vec v_odds(vec a, vec b)
     vec v_deal_evens(vec a, vec b)  # the even lanes of a and then b, in a cheap order that v_undeal puts right
     vec v_deal_odds(vec a, vec b)
     vec v_deal_mixed(vec a, vec b)  # the evens of a and the odds of b
