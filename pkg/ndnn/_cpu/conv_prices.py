@@ -2,7 +2,7 @@
 
 Data is counted in vectors. The figures are least-squares fits to timings of random shapes under several schemes: the
 first of each pair on an AMD Zen 3 with AVX2, and the second on an Intel Xeon with AVX-512, whose shared cache is
-much slower beside its arithmetic. Those from "memory_weight" on are set by hand.
+much slower beside its arithmetic. Those from "memory_weight" on are estimates, not fitted.
 """
 
 from __future__ import annotations
