@@ -314,6 +314,29 @@ cdef class Standardize(Kernel):
 
 
 cdef enum:
+    FOLDED_TOGETHER = 256
+
+
+def fold(mean, var, scale, bias, double epsilon, gains, shifts, /):
+    """Write the `gains` and `shifts` that stand for a norm."""
+    cdef double[FOLDED_TOGETHER] means, variances, scales, biases
+    cdef real* gain = <real*>address(gains)
+    cdef real* shift = <real*>address(shifts)
+    cdef Py_ssize_t i, count, first = 0, channels = len(mean)
+    while first < channels:
+        count = min(channels - first, FOLDED_TOGETHER)
+        read_parameter(parameter(mean), 0, channels, first, count, means)
+        read_parameter(parameter(var), 1, channels, first, count, variances)
+        read_parameter(parameter(scale), 1, channels, first, count, scales)
+        read_parameter(parameter(bias), 0, channels, first, count, biases)
+        for i in range(count):
+            scales[i] /= sqrt(variances[i] + epsilon)
+            gain[first + i] = scales[i]
+            shift[first + i] = biases[i] - scales[i] * means[i]
+        first += count
+
+
+cdef enum:
     MOST_SEARCHES = 128
 
 cdef struct Search:

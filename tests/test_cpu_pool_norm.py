@@ -10,7 +10,7 @@ import pytest
 
 from accuracy import FLOATS, assert_close
 from cases import Case, check, drawn
-from ndnn import _arrays, _norm, _pool
+from ndnn import _arrays, _norm, _pool_plan
 from ndnn._backend import FLOAT32, FLOAT64, Axis, NormProblem, PoolProblem
 from ndnn._cpu import norm, pool, pool_route
 
@@ -23,7 +23,7 @@ LARGEST = 2**31 - 1
 def replanned(module, **changes):
     """Plan afresh with some of a planner's names changed, and yield the list of the plans that are made."""
     plans, make = [], module.Plan
-    memos = _pool._plan_fixed, _pool._plan_adaptive, _norm._plan_affine, _norm._plan_standardize
+    memos = _pool_plan.plan_fixed, _pool_plan.plan_adaptive, _norm._plan_affine, _norm._plan_standardize
 
     def record(*arguments, **options):
         plans.append(make(*arguments, **options))

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import ndnn
 import reference
 from accuracy import FLOATS, assert_close
 from cases import LAYERS, check, drawn, each_function
@@ -82,6 +83,19 @@ def test_training_block_saves_what_each_step_read_and_wrote(device, draw, dtype)
     np.testing.assert_array_equal([saved.conv1.input, saved.shortcut.input], [x, x])
     assert_close(saved.conv2.input, np.maximum(normalised["conv1"], 0))
     assert_close(y, np.maximum(normalised["conv2"] + normalised["shortcut"], 0))
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("channels", [256, 257, 600])
+def test_blocks_fold_norms_of_many_channels_and_mixed_types(device, draw, channels, prepared):
+    def unit(scale, bias, mean, var):
+        norm = {"scale": scale, "bias": bias, "mean": mean, "var": var}
+        arrays = {name: kind and (draw.array(channels) ** 2 + 0.5).astype(kind) for name, kind in norm.items()}
+        return ndnn.ConvBN(draw.array((channels, 1, 1)), groups=channels, **arrays)
+
+    x, units = draw.array((2, channels, 3)), (unit("f2", "f8", "f4", "f2"), unit(None, None, "f2", "f8"))
+    y = device.call(ndnn.ResNetBasicBlock(*units), x) if prepared else device.resnet_basic_block(x, *units)
+    assert_close(y, reference.resnet_basic_block(x, *units))
 
 
 def test_pad_weights(device):

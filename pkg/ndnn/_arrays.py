@@ -13,6 +13,7 @@ from ._backend import FLOAT64, WIDE, Array, Backend, DType, Shape
 from ._cpu import CpuBackend
 
 CPU: Backend = CpuBackend()
+_gpus_in_use: list[Backend] = []
 
 _DLPACK_HOST = (1, 3)  # plain and pinned
 _DLPACK_CUDA = (2, 13)  # plain and managed
@@ -23,7 +24,8 @@ _NATIVE_FLOATS = {form: dtype for dtype in WIDE for form in (dtype, dtype.newbyt
 def _cuda_backend(index: int) -> Backend:
     from ._cuda import backend_for
 
-    return backend_for(index)
+    _gpus_in_use.append(backend := backend_for(index))
+    return backend
 
 
 def _locate(name: str, value: Any) -> Backend | None:
@@ -56,6 +58,8 @@ def _numbers(name: str, array: Array) -> Array:
 
 def adopt(backend: Backend, name: str, value: Any) -> Array:
     """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has."""
+    if backend.is_ready(value):
+        return value
     if backend.holds(value):
         return _numbers(name, value)
     home = _locate(name, value)
@@ -88,11 +92,21 @@ def adopt_anywhere(name: str, value: Any) -> tuple[Backend, Array]:
     return backend, adopt(backend, name, value)
 
 
+def _ready_on(x: Any) -> Backend | None:
+    """The back end that can use `x` as it is. Asking those in use is quicker than asking `x` through DLPack."""
+    if CPU.is_ready(x):
+        return CPU
+    for gpu in _gpus_in_use:
+        if gpu.is_ready(x):
+            return gpu
+    return None
+
+
 def check_input(x: Any) -> tuple[Backend, Array, DType]:
     """The back end that `x` chooses, `x` as an array of it with any strides, and the type to compute on."""
-    backend = CPU
-    if type(x) is not ndarray:
-        backend, x = adopt_anywhere("x", x)
+    if backend := _ready_on(x):
+        return backend, x, x.dtype
+    backend, x = (CPU, x) if type(x) is ndarray else adopt_anywhere("x", x)
     dtype = _NATIVE_FLOATS.get(x.dtype)
     if dtype is None:
         raise TypeError(f"x has type {x.dtype}; expected float16, float32 or float64: use x.astype('float32')")
@@ -101,6 +115,8 @@ def check_input(x: Any) -> tuple[Backend, Array, DType]:
 
 def take_input(x: Any) -> tuple[Backend, Array]:
     """The back end that `x` chooses, and `x` as a dense array."""
+    if backend := _ready_on(x):
+        return backend, x
     backend, x, dtype = check_input(x)
     return backend, backend.dense(x, dtype)
 
@@ -119,11 +135,14 @@ def take_residual(backend: Backend, residual: Any, shape: Shape, dtype: DType) -
 
 def take_channels(backend: Backend, name: str, value: Any, channels: int, dtype: DType | None = None) -> Array:
     """A dense array of one value for each channel: of `dtype`, or else of a float type that loses nothing."""
-    if not backend.holds(value) or value.dtype not in WIDE:
+    ready = backend.is_ready(value)
+    if not ready:
         value = adopt(backend, name, value)
     if value.shape != (channels,):
         raise ValueError(f"{name} has shape {value.shape}; expected ({channels},), one value for each channel")
-    return backend.dense(value, _NATIVE_FLOATS.get(value.dtype, FLOAT64) if dtype is None else dtype)
+    if dtype is None:
+        return value if ready else backend.dense(value, _NATIVE_FLOATS.get(value.dtype, FLOAT64))
+    return backend.dense(value, dtype)
 
 
 def host_copy(name: str, value: Any) -> ndarray[Any, Any]:
@@ -153,22 +172,36 @@ def result(
     """
     if out is None:
         return backend.empty(shape, dtype)
-    _check_out(backend, out, shape, dtype)
-    if out.size and backend.is_dense(out):
-        start, stop = backend.span(out)
-        spans = [backend.span(array) for array in inputs if array is not None and array.size]
-        spans += {backend.span(array) for array in elementwise if array is not None} - {(start, stop)}
-        if not any(low < stop and start < high for low, high in spans):
-            return out
+    ready = backend.is_ready(out)
+    if not ready:
+        _check_home(backend, out)
+    _check_out(out, shape, dtype)
+    if out.size and (ready or backend.is_dense(out)) and not _overlaps(backend, out, inputs, elementwise):
+        return out
     return backend.empty(shape, dtype)
 
 
-def _check_out(backend: Backend, out: Any, shape: Shape, dtype: DType) -> None:
+def _overlaps(
+    backend: Backend, out: Array, inputs: tuple[Array | None, ...], elementwise: tuple[Array | None, ...]
+) -> bool:
+    start, stop = backend.span(out)
+    for at, array in enumerate(inputs + elementwise):
+        if array is not None and array.size:
+            low, high = backend.span(array)
+            if low < stop and start < high and (at < len(inputs) or (low, high) != (start, stop)):
+                return True
+    return False
+
+
+def _check_home(backend: Backend, out: Any) -> None:
     home = _locate("out", out)
     if home is None or not home.owns(out):
         raise TypeError(f"out is a {type(out).__name__}; expected a NumPy or CuPy array")
     if home is not backend:
         raise TypeError(f"out is on {home.name}; expected it on {backend.name}, where x is")
+
+
+def _check_out(out: Array, shape: Shape, dtype: DType) -> None:
     if out.dtype.type is not dtype.type:
         raise TypeError(f"out has type {out.dtype}; expected {dtype}, the type of x")
     check_shape("out", out, shape)

@@ -189,6 +189,9 @@ class Backend(Hashable, Protocol):
     def holds(self, value: object) -> bool:
         """Whether `value` is of exactly that type, and on this device. A quick test."""
 
+    def is_ready(self, value: object, /) -> bool:
+        """Whether this device holds `value`, and it is dense and of a float type, as kernels need. A quick test."""
+
     def view(self, tensor: Any) -> Array:
         """A DLPack tensor of this device, without a copy."""
 

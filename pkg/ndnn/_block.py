@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from ._arrays import CPU, adopt, deliver, host_copy, result, take_channels, take_input
@@ -46,34 +45,58 @@ class ConvBN:
     groups: int = 1
 
 
-def check_unit(name: str, unit: Any, backend: Backend | None) -> tuple[ConvBN, Filter]:
-    """`unit` with checked arrays on `backend`, or with private host copies if that is None."""
-    if not isinstance(unit, ConvBN):
-        raise TypeError(f"{name} is a {type(unit).__name__}; expected a ConvBN")
+class UnitArrays(NamedTuple):
+    """A `ConvBN`'s arrays, checked and on one device."""
 
-    adopted = partial(adopt, backend) if backend else host_copy
-    weight = adopted(f"{name}.weight", unit.weight)
-    window = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
-    taps = check_filter(f"{name}.weight", weight.shape, **window)
-    norm = {"scale": unit.scale, "bias": unit.bias, "mean": unit.mean, "var": unit.var}
-    for field, value in norm.items():
-        if value is not None or field in ("mean", "var"):
-            label = f"{name}.{field}"
-            norm[field] = take_channels(backend or CPU, label, adopted(label, value), len(weight))
-    return ConvBN(weight, **norm, **window), taps
+    weight: Array
+    mean: Array
+    var: Array
+    scale: Array | None
+    bias: Array | None
+
+
+def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:
+    units = {"conv1": conv1, "conv2": conv2}
+    if shortcut is not None:
+        units["shortcut"] = shortcut
+    for name, unit in units.items():
+        if not isinstance(unit, ConvBN):
+            raise TypeError(f"{name} is a {type(unit).__name__}; expected a ConvBN")
+    return units
+
+
+def _check_unit(backend: Backend, name: str, unit: ConvBN) -> tuple[UnitArrays, Filter]:
+    label = f"{name}.weight"
+    weight = adopt(backend, label, unit.weight)
+    taps = check_filter(label, weight.shape, **freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups))
+    channels = taps.shape[0]
+    arrays = UnitArrays(
+        weight,
+        take_channels(backend, f"{name}.mean", unit.mean, channels),
+        take_channels(backend, f"{name}.var", unit.var, channels),
+        None if unit.scale is None else take_channels(backend, f"{name}.scale", unit.scale, channels),
+        None if unit.bias is None else take_channels(backend, f"{name}.bias", unit.bias, channels),
+    )
+    return arrays, taps
 
 
 def check_units(
-    conv1: Any, conv2: Any, shortcut: Any, backend: Backend | None
-) -> tuple[tuple[ConvBN, ...], tuple[Filter, ...]]:
-    checked = [check_unit("conv1", conv1, backend), check_unit("conv2", conv2, backend)]
-    if shortcut is not None:
-        checked.append(check_unit("shortcut", shortcut, backend))
+    backend: Backend, conv1: Any, conv2: Any, shortcut: Any = None
+) -> tuple[tuple[UnitArrays, ...], tuple[Filter, ...]]:
+    checked = [_check_unit(backend, name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
     units, filters = zip(*checked, strict=True)
     return units, filters
 
 
-def store_unit(unit: ConvBN, epsilon: float) -> StoredWeights:
+def _private_copy(name: str, unit: ConvBN) -> ConvBN:
+    fields = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
+    for field in UnitArrays._fields:
+        value = getattr(unit, field)
+        fields[field] = None if value is None else host_copy(f"{name}.{field}", value)
+    return ConvBN(**fields)
+
+
+def store_unit(unit: UnitArrays, epsilon: float) -> StoredWeights:
     """A unit of private host arrays, with its norm folded."""
     return StoredWeights(unit.weight, *CPU.fold_norm(unit.mean, unit.var, unit.scale, unit.bias, epsilon, FLOAT64))
 
@@ -149,7 +172,7 @@ def resnet_basic_block(
     """
     backend, x = take_input(x)
     epsilon, dtype = check_epsilon(epsilon), x.dtype
-    units, filters = check_units(conv1, conv2, shortcut, backend)
+    units, filters = check_units(backend, conv1, conv2, shortcut)
     plan = _plan(backend, x.shape, dtype, text("data_format", data_format), filters, False)
     weights = [
         Weights(
@@ -158,7 +181,7 @@ def resnet_basic_block(
         )
         for unit in units
     ]
-    y = result(backend, out, plan.conv2.shape, dtype, (x, *(each.weight for each in weights)))
+    y = result(backend, out, plan.conv2.shape, dtype, (x, *[each.weight for each in weights]))
     return deliver(backend, plan.run(backend, x, weights, y), out)
 
 
@@ -189,9 +212,10 @@ class ResNetBasicBlock(Layer):
         data_format: str | None = None,
     ) -> None:
         epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
-        units, self._filters = check_units(conv1, conv2, shortcut, None)
+        copies = [_private_copy(name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
+        units, self._filters = check_units(CPU, *copies)
         self._weights = [store_unit(unit, epsilon) for unit in units]
-        self._arguments = {"units": [vars(unit) for unit in units], "epsilon": epsilon, "data_format": data_format}
+        self._arguments = {"units": [vars(unit) for unit in copies], "epsilon": epsilon, "data_format": data_format}
 
     def _prepare(self, units: list[dict[str, Any]], **options: Any) -> None:
         ResNetBasicBlock.__init__(self, *(ConvBN(**unit) for unit in units), **options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ._arrays import filled, take_input
 from ._backend import FLOAT64, WIDE, Array, Backend, DType, Weights
-from ._block import ConvBN, check_units, plan_block
+from ._block import ConvBN, UnitArrays, check_units, plan_block
 from ._conv import ConvPlan
 from ._geometry import read_layout
 from ._norm import BatchStats, batch_norm, batch_norm_training
@@ -35,7 +35,7 @@ class SavedBlock:
     shortcut: SavedConv | None
 
 
-def _stored_stats(backend: Backend, unit: ConvBN, epsilon: float, dtype: DType) -> BatchStats:
+def _stored_stats(backend: Backend, unit: UnitArrays, epsilon: float, dtype: DType) -> BatchStats:
     with backend.selected(), np.errstate(all="ignore"):
         invstd = (unit.var.astype(FLOAT64) + epsilon) ** -0.5
         return BatchStats(*(array.astype(dtype) for array in (unit.mean, unit.var, invstd, unit.mean, unit.var)))
@@ -88,11 +88,11 @@ def resnet_basic_block_training(
     backend, x = take_input(x)
     momentum, epsilon, dtype = check_momentum(momentum), check_epsilon(epsilon), x.dtype
     use_global_stats, find_max = flag("use_global_stats", use_global_stats), flag("find_max", find_max)
-    units, filters = check_units(conv1, conv2, shortcut, backend)
+    units, filters = check_units(backend, conv1, conv2, shortcut)
     plan = plan_block(backend, read_layout(x.shape, data_format, least_rank=3), dtype, filters, False, fused=False)
 
     def run(
-        step: ConvPlan, unit: ConvBN, source: Array, activation: str | None, residual: Array | None = None
+        step: ConvPlan, unit: UnitArrays, source: Array, activation: str | None, residual: Array | None = None
     ) -> tuple[Array, SavedConv]:
         weight = backend.dense(unit.weight, dtype)
         output = step.run(source, Weights(weight, None, None), None, backend.empty(step.shape, dtype))

@@ -17,6 +17,7 @@ Padding: TypeAlias = SupportsIndex | str | Sequence[Ints]
 Frozen: TypeAlias = Any  # an int, a string, or nested tuples of ints
 
 LARGEST_WINDOW_ARGUMENT = 2**31 - 1  # so that a product of two fits in 64 bits
+_SEQUENCES = tuple, list, range
 _LONGEST_SEQUENCE = 6  # Paddle's flat padding of three axes
 
 # Plans are kept by shape and options, never by array.
@@ -31,7 +32,9 @@ def integer(name: str, value: Any) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
-    if value is False or value is True or isinstance(value, int | np.integer | np.bool_):
+    if value is False or value is True:
+        return value
+    if isinstance(value, int | np.integer | np.bool_):
         return bool(value)
     raise TypeError(f"{name} is {value!r}; expected True or False")
 
@@ -39,10 +42,10 @@ def flag(name: str, value: Any) -> bool:
 def freeze(name: str, value: Any, depth: int = 2) -> Frozen:
     if type(value) is int or isinstance(value, str):
         return value
-    if depth and (isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim)):
+    if depth and (isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim)):
         if len(value) > _LONGEST_SEQUENCE:
             raise ValueError(f"{name} has over {_LONGEST_SEQUENCE} values; expected one, or one for each spatial axis")
-        return tuple([freeze(name, item, depth - 1) for item in value])
+        return tuple([item if type(item) is int else freeze(name, item, depth - 1) for item in value])
     return integer(name, value)
 
 

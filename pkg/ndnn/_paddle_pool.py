@@ -3,50 +3,100 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from ._arrays import check_input, filled
-from ._backend import INT32, Array, Axis, Shape
+from ._arrays import check_input
+from ._backend import Array, Axis, Backend, DType, Shape
 from ._geometry import Layout, read_layout
-from ._options import Frozen, Ints, Padding, flag, freeze, padding_per_axis, per_axis, text
-from ._pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
+from ._pool_plan import (
+    AVERAGE,
+    INCLUSIVE_AVERAGE,
+    MAX,
+    MAX_WITH_INDICES,
+    PoolPlan,
+    Reduction,
+    plan_adaptive,
+    plan_fixed,
+    run_plan,
+)
 
 
-def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+def _choice(name: str, value: str | None, choices: tuple[str, ...]) -> str:
     for choice in choices:
-        if (text(name, value) or "").lower() == choice.lower():
+        if (value or "").lower() == choice.lower():
             return choice
     raise ValueError(f"{name} is {value!r}; expected one of {choices}")
 
 
-def _layout(x: Array, data_format: str | None, rank: int) -> Layout:
-    layout = read_layout(x.shape, data_format)
+@memoised
+def _read_names(
+    pooling_type: str | None, padding_algorithm: str | None, data_format: str | None
+) -> tuple[bool, str, str | None]:
+    """Whether to average, the padding algorithm, and the format as ndnn spells it."""
+    return (
+        _choice("pooling_type", pooling_type, ("max", "avg")) == "avg",
+        _choice("padding_algorithm", padding_algorithm, ("EXPLICIT", "SAME", "VALID")),
+        None if (data_format or "").lower() == "anylayout" else data_format,
+    )
+
+
+def _layout(shape: Shape, data_format: str | None, rank: int) -> Layout:
+    layout = read_layout(shape, data_format)
     if len(layout.spatial) != rank:
-        raise ValueError(f"x has shape {x.shape} and data_format is {data_format!r}; expected {rank} spatial axes")
+        raise ValueError(f"x has shape {shape} and data_format is {data_format!r}; expected {rank} spatial axes")
     return layout
 
 
-def _paddings(paddings: Padding, rank: int) -> Frozen:
-    value = freeze("paddings", paddings)
-    if isinstance(value, tuple) and len(value) == 2 * rank:
-        value = tuple(zip(value[::2], value[1::2], strict=True))
-    padding_per_axis(value, rank, "paddings")
-    return value
-
-
-def _axes(name: str, value: Ints, rank: int) -> Shape:
-    return per_axis(name, freeze(name, value), rank)
-
-
-def _kernel(kernel_size: Ints, global_pooling: bool, adaptive: bool, rank: int) -> tuple[Shape, bool]:
+def _kernel(kernel_size: Ints, global_pooling: bool, adaptive: bool) -> tuple[Frozen, bool]:
     """The kernel's size, and whether it stands for the size of the output."""
     if flag("global_pooling", global_pooling):
-        return (1,) * rank, True
-    return _axes("kernel_size", kernel_size, rank), flag("adaptive", adaptive)
+        return 1, True
+    return freeze("kernel_size", kernel_size), flag("adaptive", adaptive)
 
 
-def _adaptive_shape(x: Layout, output_size: Shape) -> Shape:
-    return x.resized(x.channels, [Axis(out=out) for out in output_size]).shape
+@memoised
+def _plan_adaptive(
+    backend: Backend, shape: Shape, dtype: DType, data_format: str | None, rank: int, size: Frozen, how: Reduction
+) -> PoolPlan:
+    x, output_size = _layout(shape, data_format, rank), per_axis("kernel_size", size, rank)
+    if x.pixels:
+        return plan_adaptive(backend, shape, dtype, data_format, output_size, how)
+    of_nothing = math.nan if how.indices or (how.average and rank == 2) else 0
+
+    def fill(x: Array, y: Array, indices: Array | None, /) -> None:
+        with backend.selected():
+            y.fill(of_nothing)
+            if indices is not None:
+                indices.fill(0)
+
+    return PoolPlan(x.resized(x.channels, [Axis(out=out) for out in output_size]).shape, fill, how.indices)
+
+
+@memoised
+def _plan_fixed(
+    backend: Backend,
+    shape: Shape,
+    dtype: DType,
+    data_format: str | None,
+    rank: int,
+    kernel_size: Frozen,
+    strides: Frozen,
+    paddings: Frozen,
+    dilations: Frozen,
+    ceil_mode: bool,
+    how: Reduction,
+) -> PoolPlan:
+    x, kernel = _layout(shape, data_format, rank), per_axis("kernel_size", kernel_size, rank)
+    if isinstance(paddings, tuple) and len(paddings) == 2 * rank:
+        paddings = tuple(zip(paddings[::2], paddings[1::2], strict=True))
+    pairs = padding_per_axis(paddings, rank, "paddings")
+    if not how.indices:
+        kernel = tuple(
+            taps if pair is None else min(taps, max(size + sum(pair), 1))
+            for taps, size, pair in zip(kernel, x.spatial, pairs, strict=True)
+        )
+    window = kernel, per_axis("strides", strides, rank), paddings, per_axis("dilations", dilations, rank)
+    return plan_fixed(backend, shape, dtype, data_format, *window, ceil_mode, how)
 
 
 def _pool(
@@ -64,28 +114,21 @@ def _pool(
     padding_algorithm: str,
 ) -> Array:
     backend, x, dtype = check_input(x)
-    average = _choice("pooling_type", pooling_type, ("max", "avg")) == "avg"
-    algorithm = _choice("padding_algorithm", padding_algorithm, ("EXPLICIT", "SAME", "VALID"))
-    if (text("data_format", data_format) or "").lower() == "anylayout":
-        data_format = None
-    layout = _layout(x, data_format, rank)
-    exclusive = flag("exclusive", exclusive)
-    kernel, adaptive = _kernel(kernel_size, global_pooling, adaptive, rank)
-    if adaptive:
-        if not layout.pixels:
-            return filled(backend, _adaptive_shape(layout, kernel), dtype, math.nan if average and rank == 2 else 0)
-        if average:
-            return adaptive_avg_pool(x, kernel, data_format=data_format)
-        return adaptive_max_pool(x, kernel, data_format=data_format)
-    padding = _paddings(paddings, rank) if algorithm == "EXPLICIT" else algorithm
-    kernel = tuple(
-        taps if pair is None else min(taps, max(size + sum(pair), 1))
-        for taps, size, pair in zip(kernel, layout.spatial, padding_per_axis(padding, rank), strict=True)
+    average, algorithm, data_format = _read_names(
+        text("pooling_type", pooling_type),
+        text("padding_algorithm", padding_algorithm),
+        text("data_format", data_format),
     )
-    window = kernel, _axes("strides", strides, rank), padding
-    if average:
-        return avg_pool(x, *window, ceil_mode=ceil_mode, exclusive=exclusive, data_format=data_format)
-    return max_pool(x, *window, ceil_mode=ceil_mode, data_format=data_format)
+    exclusive = flag("exclusive", exclusive)
+    size, adaptive = _kernel(kernel_size, global_pooling, adaptive)
+    if adaptive:
+        plan = _plan_adaptive(backend, x.shape, dtype, data_format, rank, size, AVERAGE if average else MAX)
+    else:
+        how = MAX if not average else AVERAGE if exclusive else INCLUSIVE_AVERAGE
+        padding = freeze("paddings", paddings) if algorithm == "EXPLICIT" else algorithm
+        window = size, freeze("strides", strides), padding, 1, flag("ceil_mode", ceil_mode)
+        plan = _plan_fixed(backend, x.shape, dtype, data_format, rank, *window, how)
+    return run_plan(backend, plan, backend.dense(x, dtype), None)
 
 
 def pool2d(
@@ -206,12 +249,10 @@ def max_pool2d_with_index(
     (array([[[[9.]]]]), array([[[[1]]]], dtype=int32))
     """
     backend, x, dtype = check_input(x)
-    layout = _layout(x, None, 2)
-    kernel, adaptive = _kernel(kernel_size, global_pooling, adaptive, 2)
-    if not adaptive:
-        window = kernel, _axes("strides", strides, 2), _paddings(paddings, 2)
-        return max_pool(x, *window, dilation=_axes("dilations", dilations, 2), ceil_mode=ceil_mode, return_indices=True)
-    if layout.pixels:
-        return adaptive_max_pool(x, kernel, return_indices=True)
-    shape = _adaptive_shape(layout, kernel)
-    return filled(backend, shape, dtype, math.nan), filled(backend, shape, INT32, 0)
+    size, adaptive = _kernel(kernel_size, global_pooling, adaptive)
+    if adaptive:
+        plan = _plan_adaptive(backend, x.shape, dtype, None, 2, size, MAX_WITH_INDICES)
+    else:
+        window = size, freeze("strides", strides), freeze("paddings", paddings), freeze("dilations", dilations)
+        plan = _plan_fixed(backend, x.shape, dtype, None, 2, *window, flag("ceil_mode", ceil_mode), MAX_WITH_INDICES)
+    return run_plan(backend, plan, backend.dense(x, dtype), None)

@@ -2,99 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from ._arrays import check_input, deliver, result
-from ._backend import INT32, Array, Axis, Backend, DType, PoolKernel, PoolProblem, Shape
-from ._geometry import Layout, read_layout, three_axes, window_axis, window_rank
-from ._options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
-
-
-class _Reduction(NamedTuple):
-    average: bool
-    exclusive: bool = True
-    indices: bool = False
-
-
-_MAX, _MAX_WITH_INDICES = _Reduction(False), _Reduction(False, indices=True)
-_AVERAGE, _INCLUSIVE_AVERAGE = _Reduction(True), _Reduction(True, exclusive=False)
-
-
-class _Plan(NamedTuple):
-    shape: Shape
-    kernel: PoolKernel | None
-    indices: bool
-
-
-def _every_window_has_data(axis: Axis) -> bool:
-    size, out, kernel, stride, dilation, before, _ = axis
-    if size == 0 or (kernel - 1) * dilation < before or (out - 1) * stride - before >= size:
-        return False
-    if dilation <= size:
-        return True
-    # Taps can step over the data. Where they land repeats, or misses, within size + 1 windows.
-    starts = np.arange(min(out, size + 1), dtype=np.int64) * stride - before
-    return bool((starts % dilation < size).all())
-
-
-def _plan(backend: Backend, x: Layout, dtype: DType, axes: Sequence[Axis], adaptive: bool, how: _Reduction) -> _Plan:
-    shape = x.resized(x.channels, axes).shape
-    if how.indices and x.pixels >= 2**31:
-        raise ValueError(f"a channel of x has {x.pixels} elements; expected under 2**31 with return_indices")
-    outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
-    problem = PoolProblem(dtype, outer, three_axes(axes), inner, how.average, adaptive, how.exclusive, how.indices)
-    return _Plan(shape, backend.pool(problem) if outer * inner else None, how.indices)
-
-
-@memoised
-def _plan_fixed(
-    backend: Backend,
-    shape: Shape,
-    dtype: DType,
-    data_format: str | None,
-    kernel_size: Frozen,
-    stride: Frozen,
-    padding: Frozen,
-    dilation: Frozen,
-    ceil_mode: bool,
-    how: _Reduction,
-) -> _Plan:
-    x = read_layout(shape, data_format, least_rank=4)
-    rank = window_rank(x)
-    kernels, strides = per_axis("kernel_size", kernel_size, rank), per_axis("stride", stride, rank)
-    dilations, paddings = per_axis("dilation", dilation, rank), padding_per_axis(padding, rank)
-    windows = zip(x.spatial, kernels, strides, dilations, paddings, strict=True)
-    axes = [window_axis("kernel_size", *window, ceil_mode) for window in windows]
-    if not all(map(_every_window_has_data, axes)):
-        raise ValueError(
-            f"padding {padding!r} with kernel_size {kernel_size} and dilation {dilation} leaves a window "
-            f"with no element of x, of shape {shape}; expected one in every window"
-        )
-    return _plan(backend, x, dtype, axes, False, how)
-
-
-@memoised
-def _plan_adaptive(
-    backend: Backend, shape: Shape, dtype: DType, data_format: str | None, output_size: Frozen, how: _Reduction
-) -> _Plan:
-    x = read_layout(shape, data_format, least_rank=4)
-    axes = list(map(Axis, x.spatial, per_axis("output_size", output_size, window_rank(x))))
-    if not x.pixels:
-        raise ValueError(f"x has shape {shape}; expected at least one element on each spatial axis")
-    return _plan(backend, x, dtype, axes, True, how)
-
-
-def _run(backend: Backend, plan: _Plan, x: Array, out: Any) -> Array:
-    shape, kernel, with_indices = plan
-    y = result(backend, out, shape, x.dtype, (x,))
-    indices = backend.empty(shape, INT32) if with_indices else None
-    if kernel:
-        kernel(x, y, indices)
-    y = deliver(backend, y, out)
-    return (y, indices) if with_indices else y
+from ._arrays import check_input
+from ._backend import Array
+from ._options import Ints, Padding, flag, freeze, text
+from ._pool_plan import (
+    AVERAGE,
+    INCLUSIVE_AVERAGE,
+    MAX,
+    MAX_WITH_INDICES,
+    Reduction,
+    plan_adaptive,
+    plan_fixed,
+    run_plan,
+)
 
 
 def _pool_fixed(
@@ -105,12 +27,12 @@ def _pool_fixed(
     dilation: Ints,
     ceil_mode: bool,
     data_format: str | None,
-    how: _Reduction,
+    how: Reduction,
     out: Any,
 ) -> Array:
     backend, x, dtype = check_input(x)
     size = freeze("kernel_size", kernel_size)
-    plan = _plan_fixed(
+    plan = plan_fixed(
         backend,
         x.shape,
         dtype,
@@ -122,14 +44,14 @@ def _pool_fixed(
         flag("ceil_mode", ceil_mode),
         how,
     )
-    return _run(backend, plan, backend.dense(x, dtype), out)
+    return run_plan(backend, plan, backend.dense(x, dtype), out)
 
 
-def _pool_adaptive(x: Any, output_size: Ints, data_format: str | None, how: _Reduction, out: Any) -> Array:
+def _pool_adaptive(x: Any, output_size: Ints, data_format: str | None, how: Reduction, out: Any) -> Array:
     backend, x, dtype = check_input(x)
     size = freeze("output_size", output_size)
-    plan = _plan_adaptive(backend, x.shape, dtype, text("data_format", data_format), size, how)
-    return _run(backend, plan, backend.dense(x, dtype), out)
+    plan = plan_adaptive(backend, x.shape, dtype, text("data_format", data_format), size, how)
+    return run_plan(backend, plan, backend.dense(x, dtype), out)
 
 
 def max_pool(
@@ -173,7 +95,7 @@ def max_pool(
     >>> ndnn.max_pool(np.arange(8.0).reshape(2, 4), 2, return_indices=True, data_format="HW")
     (array([[5., 7.]]), array([[5, 7]], dtype=int32))
     """
-    how = _MAX_WITH_INDICES if flag("return_indices", return_indices) else _MAX
+    how = MAX_WITH_INDICES if flag("return_indices", return_indices) else MAX
     return _pool_fixed(x, kernel_size, stride, padding, dilation, ceil_mode, data_format, how, out)
 
 
@@ -209,7 +131,7 @@ def avg_pool(
     >>> ndnn.avg_pool(np.array([2.0, 4.0, 6.0]), 2, padding=1, data_format="L")
     array([2., 5.])
     """
-    how = _AVERAGE if flag("exclusive", exclusive) else _INCLUSIVE_AVERAGE
+    how = AVERAGE if flag("exclusive", exclusive) else INCLUSIVE_AVERAGE
     return _pool_fixed(x, kernel_size, stride, padding, dilation, ceil_mode, data_format, how, out)
 
 
@@ -240,7 +162,7 @@ def adaptive_max_pool(
     >>> ndnn.adaptive_max_pool(np.arange(5.0), 2, data_format="L")
     array([2., 4.])
     """
-    how = _MAX_WITH_INDICES if flag("return_indices", return_indices) else _MAX
+    how = MAX_WITH_INDICES if flag("return_indices", return_indices) else MAX
     return _pool_adaptive(x, output_size, data_format, how, out)
 
 
@@ -264,4 +186,4 @@ def adaptive_avg_pool(
     >>> ndnn.adaptive_avg_pool(np.arange(4.0).reshape(1, 1, 2, 2), 1)
     array([[[[1.5]]]])
     """
-    return _pool_adaptive(x, output_size, data_format, _AVERAGE, out)
+    return _pool_adaptive(x, output_size, data_format, AVERAGE, out)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ._arrays import host_copy, take_input
 from ._backend import Array, Backend, DType, Shape
-from ._block import ConvBN, plan_block, store_unit
+from ._block import UnitArrays, plan_block, store_unit
 from ._conv import ConvPlan, Filter, check_filter, plan_conv
 from ._fc import FC
 from ._geometry import Layout
@@ -52,7 +52,7 @@ class _StateReader:
         weight = self.array(f"{conv}.weight", (out_channels, in_channels, kernel, kernel))
         arrays = {field: self.array(f"{norm}.{key}", (out_channels,)) for field, key in _NORM_KEYS.items()}
         taps = check_filter(f"{conv}.weight", weight.shape, stride, kernel // 2, 1, 1)
-        return _Unit(taps, store_unit(ConvBN(weight, **arrays), _EPSILON))
+        return _Unit(taps, store_unit(UnitArrays(weight, **arrays), _EPSILON))
 
     def block(self, name: str, in_channels: int, width: int) -> list[_Unit]:
         stride = width // in_channels

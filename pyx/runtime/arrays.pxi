@@ -56,6 +56,13 @@ def empty(tuple shape, cnp.dtype dtype):
     return result
 
 
+def is_ready(value):
+    if type(value) is not cnp.ndarray:
+        return False
+    cdef int kind = cnp.PyArray_TYPE(value)
+    return kind in (cnp.NPY_FLOAT16, cnp.NPY_FLOAT32, cnp.NPY_FLOAT64) and cnp.PyArray_ISCARRAY_RO(value)
+
+
 def dense(cnp.ndarray array, cnp.dtype dtype):
     if cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISCARRAY_RO(array):
         return array

@@ -21,6 +21,7 @@ def planned_for(processors):
 
     with (
         mock.patch.object(_arrays, "_cuda_backend", lambda index: backend),
+        mock.patch.object(_arrays, "_gpus_in_use", [backend]),
         mock.patch.object(Launch, "__call__", listed),
     ):
         yield kernels

@@ -43,6 +43,16 @@ def test_arrays_on_two_devices_are_refused(cupy):
         ndnn.affine_channel(cupy.asarray(images()), scale)
 
 
+def test_x_chooses_among_devices_that_are_all_in_use(cupy):
+    copies = []
+    for index in (0, 1):
+        with cupy.cuda.Device(index):
+            copies.append(cupy.asarray(images()))
+    assert [ndnn.max_pool(x, 2).data.device_id for x in copies * 2] == [0, 1, 0, 1]
+    with pytest.raises(TypeError, match="out is on cuda:1; expected it on cuda:0"):
+        ndnn.affine_channel(copies[0], None, out=copies[1])
+
+
 def test_only_a_first_call_synchronises(cupy):
     chain, x = Chain(), cupy.asarray(images())
     with cupy.cuda.Stream() as first:

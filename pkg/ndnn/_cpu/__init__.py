@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,15 @@ def _chosen_isa() -> str:
     return isa
 
 
+@cache
+def _variant(family: str, isa: str, dtype: DType) -> Any:
+    return importlib.import_module(f"{__name__}._{family}_{isa}_f{WIDE[dtype].itemsize * 8}")
+
+
 class CpuBackend:
     name = "cpu"
     cached_bytes = 8 * 1024 * 1024
+    is_ready = staticmethod(_runtime.is_ready)
     empty = staticmethod(_runtime.empty)
     dense = staticmethod(_runtime.dense)
     matrix = staticmethod(_runtime.matrix)
@@ -47,7 +54,7 @@ class CpuBackend:
 
     def kernels(self, family: str, dtype: DType) -> Any:
         """The variant of pyx/_<family>.pyx for this instruction set that computes on `dtype`."""
-        return importlib.import_module(f"{__name__}._{family}_{self.isa}_f{WIDE[dtype].itemsize * 8}")
+        return _variant(family, self.isa, dtype)
 
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -78,10 +85,9 @@ class CpuBackend:
     def fold_norm(
         self, mean: Array, var: Array, scale: Array | None, bias: Array | None, epsilon: float, dtype: DType
     ) -> tuple[Array, Array]:
-        with np.errstate(all="ignore"):
-            gain = (1 if scale is None else scale) / np.sqrt(var.astype(np.float64) + epsilon)
-            shift = (0 if bias is None else bias) - gain * mean
-            return gain.astype(WIDE[dtype]), shift.astype(WIDE[dtype])
+        folded = self.empty(mean.shape, WIDE[dtype]), self.empty(mean.shape, WIDE[dtype])
+        self.kernels("norm", dtype).fold(mean, var, scale, bias, epsilon, *folded)
+        return folded
 
     def fc(self, problem: FCProblem) -> FCKernel:
         return fc.plan(self.kernels("product", problem.dtype), problem)

@@ -16,7 +16,7 @@ import cupy
 import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError, getDevice
 
-from .._backend import Array, DType, Shape
+from .._backend import WIDE, Array, DType, Shape
 
 VECTOR_BYTES = 16  # the widest access; a dense array starts at a multiple of it
 LARGEST_INT = 2**31 - 1
@@ -39,6 +39,13 @@ class Device:
 
     def holds(self, value: Any) -> bool:
         return type(value) is cupy.ndarray and value.data.device_id == self.index
+
+    def is_ready(self, value: Any, /) -> bool:
+        if type(value) is not cupy.ndarray:
+            return False
+        data = value.data
+        placed = data.device_id == self.index and not data.ptr % VECTOR_BYTES
+        return placed and value.dtype in WIDE and value.flags.c_contiguous
 
     def view(self, tensor: Any) -> Array:
         with self._device:
