@@ -1,16 +1,22 @@
 """The benchmarks' verdicts. `make bench-toy` runs their cases."""
 
+import random
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pytest
-from benchmarks import measure, report
+from benchmarks import measure, prices, report
 from benchmarks.cases import FIXED, TARGETS, case
 from benchmarks.data import Data
 from benchmarks.floor import count_work
 from benchmarks.fresh import fresh_cases
 from benchmarks.reference import excess, expected
 from benchmarks.results import Results, Row
+
+from ndnn._backend import FLOAT32
+from ndnn._cpu import CpuBackend, conv_prices
+from ndnn._cpu.conv_cost import Estimate
 
 
 def fc_results(*ratios):
@@ -61,3 +67,20 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
         monkeypatch.setattr(measure, "excess", lambda *_: np.nan)
         row = runner.measure(small)
     assert (row.seconds, list(row.failures)) == ({}, ["numpy"])
+
+
+def test_fitted_prices_choose_as_those_that_made_the_timings_do():
+    backend, chance, trials = CpuBackend(), random.Random(0), []
+    kernels = backend.kernels("product", FLOAT32)
+    current = conv_prices.prices_for(kernels.lanes * FLOAT32.itemsize)
+    true = current | {name: (current[name] + 1) * chance.uniform(0.2, 5) for name in conv_prices.FITTED}
+    for problem in islice(prices.problems(chance), 40):
+        schemes = prices.rival_schemes(kernels, problem, chance)
+        cycles = np.array([Estimate(kernels, problem, scheme, true).cycles() for scheme in schemes])
+        trials.append(prices.Trial(*prices.count_work(kernels, problem, schemes, current), cycles))
+    fitted = prices.fit(trials)
+    assert dict(zip(conv_prices.FITTED, fitted, strict=True))["fma"] == pytest.approx(true["fma"])
+    assert max(prices.regrets(trials, fitted)) == pytest.approx(1)
+    assert max(prices.regrets(trials, np.array([current[name] for name in conv_prices.FITTED]))) > 1.05
+    seconds = prices.time_schemes(backend, problem, schemes[:2])
+    assert seconds.shape == (2,)

@@ -34,7 +34,7 @@ class _Kernel:
             self._run(x, weights.weight, packed, power, weights.scale, weights.bias, residual, y, thread_count())
 
 
-def _with_long_rows(problem: ConvProblem) -> ConvProblem:
+def with_long_rows(problem: ConvProblem) -> ConvProblem:
     """The same problem, without the trailing axes that the filter merely passes along."""
     axes = list(problem.axes)
 
@@ -53,4 +53,4 @@ def _with_long_rows(problem: ConvProblem) -> ConvProblem:
 
 
 def plan(kernels: Any, problem: ConvProblem) -> ConvKernel:
-    return _Kernel(kernels, _with_long_rows(problem), winograd=True)
+    return _Kernel(kernels, with_long_rows(problem), winograd=True)

@@ -17,7 +17,7 @@ _UNIT_BOX = (1, 1, 1, 1)
 _EXACT_UP_TO = 64
 _CYCLES_OF = itemgetter(0)
 _BLOCKS = (32, 16, 64)  # output channels in a task; the first is tried first
-_MOST_SCRATCH = 8 * 1024 * 1024
+MOST_SCRATCH = 8 * 1024 * 1024
 _MOST_TAPS = 512  # for the methods that do not cut a window into chunks
 _MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
 
@@ -98,7 +98,7 @@ def best_box(kernels: Any, problem: ConvProblem, smallest: Scheme) -> tuple[floa
     while True:
         estimate = Estimate(kernels, problem, scheme)
         is_last_resort = scheme is smallest and scheme.method == kernels.Method.DIRECT
-        if estimate.scratch_bytes > _MOST_SCRATCH and not is_last_resort:
+        if estimate.scratch_bytes > MOST_SCRATCH and not is_last_resort:
             return best
         cycles = estimate.cycles()
         if cycles < best[0]:

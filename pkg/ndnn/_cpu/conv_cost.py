@@ -28,10 +28,11 @@ def _miss_rate(size: float, cache: float) -> float:
 
 
 class Estimate:
-    def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
+    def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme, prices: Work | None = None) -> None:
         self._kernels, self._problem, self._scheme = kernels, problem, scheme
         self._lanes, self._itemsize = kernels.lanes, WIDE[problem.dtype].itemsize
-        self._vector_bytes, self._prices = self._lanes * self._itemsize, prices_for(self._lanes * self._itemsize)
+        self._vector_bytes = self._lanes * self._itemsize
+        self._prices = prices or prices_for(self._vector_bytes)
         self._planar = scheme.method == kernels.Method.PLANAR
         self._staged, self._operand, self._rows, self._pixels = scheme.box_sizes()
         self._width = scheme.axes[3].staging(scheme.units[3])

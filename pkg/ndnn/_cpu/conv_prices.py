@@ -2,14 +2,14 @@
 
 Data is counted in vectors. The figures are least-squares fits to timings of random shapes under several schemes: the
 first of each pair on an AMD Zen 3 with AVX2, and the second on an Intel Xeon with AVX-512, whose shared cache is
-much slower beside its arithmetic. Those from "memory_weight" on are estimates, not fitted.
+much slower beside its arithmetic. `python -m benchmarks.prices` makes such a fit.
 """
 
 from __future__ import annotations
 
 from . import _runtime
 
-_PAIRS = {
+FITTED = {
     "box": (390, 840),
     "row_in": (17, 48),
     "transpose_in": (4.7, 4.9),
@@ -36,6 +36,8 @@ _PAIRS = {
     "backward": (1.6, 2.6),
     "shared_weight": (0.4, 3.8),
     "far_weight": (0.4, 0),
+}
+_ESTIMATED = {
     "memory_weight": (7, 12),
     "cycle": (1, 1),
     "pack": (4, 12),
@@ -43,7 +45,7 @@ _PAIRS = {
     "mixed_call": (30_000, 30_000),
     "own_cache": (384 * 1024, 768 * 1024),  # not a price: the bytes that a task can count on in its core's cache
 }
-_USUAL, _XEON = ({name: float(pair[column]) for name, pair in _PAIRS.items()} for column in (0, 1))
+_USUAL, _XEON = ({name: float(pair[column]) for name, pair in (FITTED | _ESTIMATED).items()} for column in (0, 1))
 
 
 def prices_for(vector_bytes: int) -> dict[str, float]:
