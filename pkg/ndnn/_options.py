@@ -40,13 +40,16 @@ def flag(name: str, value: Any) -> bool:
 
 
 def freeze(name: str, value: Any, depth: int = 2) -> Frozen:
-    if type(value) is int or isinstance(value, str):
+    if type(value) is int:
         return value
     if depth and (isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim)):
         if len(value) > _LONGEST_SEQUENCE:
             raise ValueError(f"{name} has over {_LONGEST_SEQUENCE} values; expected one, or one for each spatial axis")
-        return tuple([item if type(item) is int else freeze(name, item, depth - 1) for item in value])
-    return integer(name, value)
+        for item in value:  # a loop, as plain ints are usual and a comprehension is a call
+            if type(item) is not int:
+                return tuple([freeze(name, item, depth - 1) for item in value])
+        return tuple(value)
+    return value if isinstance(value, str) else integer(name, value)
 
 
 def bounded(name: str, value: Frozen, least: int) -> int:
