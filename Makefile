@@ -60,7 +60,7 @@ $(VENV)/peers: $(VENV)/extra-bench
 bench: $(VENV)/built $(VENV)/peers
 	$(BIN)/python -m benchmarks --output build/bench/cpu $(ARGS)
 
-# With the environment's own Python, which must have CuPy, a CUDA build of PyTorch, Cython, pytest and hypothesis.
+# With the environment's own Python, which must have the packages that docs/gpu.md lists.
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
