@@ -74,7 +74,8 @@ def rival_schemes(kernels: Any, problem: ConvProblem, chance: random.Random) -> 
         if cycles < _HOPELESS * cheapest:
             boxes, box = [], conv_choice.larger_box(kernels, problem, scheme)
             while box and (estimate := Estimate(kernels, problem, box)).scratch_bytes <= conv_choice.MOST_SCRATCH:
-                boxes += [box] * (estimate.cycles() < _HOPELESS * cheapest and box != best)
+                if estimate.cycles() < _HOPELESS * cheapest and box != best:
+                    boxes.append(box)
                 box = conv_choice.larger_box(kernels, problem, box)
             schemes += [best, *chance.sample(boxes, min(len(boxes), _OTHER_BOXES))]
     return schemes

@@ -118,11 +118,6 @@ PRIMITIVE vec v_permute(vec v, ivec order) { return (vec){EACH_LANE(PICKED, orde
 #else
 PRIMITIVE vec v_permute(vec v, ivec order) { return __builtin_shuffle(v, order); }
 #endif
-#if X86_BYTES >= 32
-PRIMITIVE vec v_held(vec v) { __asm__("" : "+v"(v)); return v; }
-#else
-PRIMITIVE vec v_held(vec v) { return v; }
-#endif
 #if X86_BYTES == 64 && REAL_BITS == 32
 PRIMITIVE vec v_or_nan(vec v, vec a, vec b) { return _mm512_mask_add_ps(v, _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q), a, b); }
 #elif X86_BYTES == 64

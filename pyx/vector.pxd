@@ -40,7 +40,6 @@ cdef extern from "vector.h" nogil:
     vec v_deal_mixed(vec a, vec b)  # the evens of a and the odds of b
     vec v_undeal(vec v)
     vec v_permute(vec v, ivec order)  # one instruction only if LANES is 8 or more
-    vec v_held(vec v)  # keeps v in a register, where GCC would load it again for each use
     vec v_zip_low(vec a, vec b)  # interleaves within each 128 bits
     vec v_zip_high(vec a, vec b)
     vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,19 +12,19 @@ from ._backend import FLOAT64, WIDE, Array, Backend, DType, Shape
 from ._cpu import CpuBackend
 
 CPU: Backend = CpuBackend()
-_gpus_in_use: list[Backend] = []
+_gpus_in_use: dict[int, Backend] = {}
 
 _DLPACK_HOST = (1, 3)  # plain and pinned
 _DLPACK_CUDA = (2, 13)  # plain and managed
 _NATIVE_FLOATS = {form: dtype for dtype in WIDE for form in (dtype, dtype.newbyteorder())}
 
 
-@cache
 def _cuda_backend(index: int) -> Backend:
-    from ._cuda import backend_for
+    if index not in _gpus_in_use:
+        from ._cuda import backend_for
 
-    _gpus_in_use.append(backend := backend_for(index))
-    return backend
+        _gpus_in_use[index] = backend_for(index)
+    return _gpus_in_use[index]
 
 
 def _locate(name: str, value: Any) -> Backend | None:
@@ -96,7 +95,7 @@ def _ready_on(x: Any) -> Backend | None:
     """The back end that can use `x` as it is. Asking those in use is quicker than asking `x` through DLPack."""
     if CPU.is_ready(x):
         return CPU
-    for gpu in _gpus_in_use:
+    for gpu in tuple(_gpus_in_use.values()):  # another thread may add one
         if gpu.is_ready(x):
             return gpu
     return None

@@ -46,6 +46,10 @@ class Layout(NamedTuple):
         return layout
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 def check_result_size(shape: Shape) -> Shape:
     if math.prod(length or 1 for length in shape) > _LARGEST_RESULT:
         raise ValueError(f"the result would have shape {shape}, which is too large to allocate")

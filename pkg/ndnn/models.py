@@ -10,7 +10,7 @@ from ._backend import Array, Backend, DType, Shape
 from ._block import UnitArrays, plan_block, store_unit
 from ._conv import ConvPlan, Filter, check_filter, plan_conv
 from ._fc import FC
-from ._geometry import Layout
+from ._geometry import Layout, ceil_div
 from ._layer import Layer, StoredWeights
 from ._options import memoised
 from ._pool import adaptive_avg_pool, max_pool
@@ -139,7 +139,7 @@ class ResNet(Layer):
         if len(x) <= images:
             features = self._first_stage(backend, x)
         else:
-            height, width = (-(-size // 4) for size in x.shape[2:])
+            height, width = (ceil_div(size, 4) for size in x.shape[2:])
             features = backend.empty((len(x), height, width, _WIDTHS[0]), x.dtype)
             for start in range(0, len(x), images):
                 self._first_stage(backend, x[start : start + images], features[start : start + images])

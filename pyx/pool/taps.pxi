@@ -72,7 +72,7 @@ cdef inline Partial nothing(Reduction how) noexcept nogil:
 
 
 cdef inline Partial tap(const Fold* fold, vec value, ivec index, Reduction how) noexcept nogil:
-    return partial(value * v_all(fold.weight) if how == MEAN else v_held(value), index)
+    return partial(value * v_all(fold.weight) if how == MEAN else v_once(value), index)
 
 
 cdef inline vec fetch(const void* array, Py_ssize_t at, Py_ssize_t count, bint half) noexcept nogil:
@@ -153,8 +153,8 @@ cdef inline void fold_packed(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_
 
 cdef inline vec deal(const void* array, Py_ssize_t at, int which, bint half) noexcept nogil:
     """Every second element from `at + which`. If `which` is -1, they are from `at`, and no more is read than that."""
-    cdef vec low = v_held(load(array, at, LANES, half))
-    cdef vec high = v_held(load(array, at + LANES + min(which, 0), LANES, half))
+    cdef vec low = v_once(load(array, at, LANES, half))
+    cdef vec high = v_once(load(array, at + LANES + min(which, 0), LANES, half))
     return v_deal_mixed(low, high) if which < 0 else v_deal_odds(low, high) if which else v_deal_evens(low, high)
 
 

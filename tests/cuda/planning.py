@@ -20,8 +20,7 @@ def planned_for(processors):
         call(launch, *arguments)
 
     with (
-        mock.patch.object(_arrays, "_cuda_backend", lambda index: backend),
-        mock.patch.object(_arrays, "_gpus_in_use", [backend]),
+        mock.patch.dict(_arrays._gpus_in_use, {0: backend}),
         mock.patch.object(Launch, "__call__", listed),
     ):
         yield kernels

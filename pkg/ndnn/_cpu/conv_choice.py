@@ -9,9 +9,10 @@ from operator import itemgetter
 from typing import Any
 
 from .._backend import FLOAT32, Axis, ConvProblem
+from .._geometry import ceil_div
 from .conv_cost import Estimate
 from .conv_scheme import AxisScheme, Scheme
-from .scratch import ceil_div, even_part, round_up
+from .scratch import even_part, round_up
 
 _UNIT_BOX = (1, 1, 1, 1)
 _EXACT_UP_TO = 64

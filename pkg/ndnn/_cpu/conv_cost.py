@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from .._backend import FLOAT16, WIDE, Axis, ConvProblem
+from .._geometry import ceil_div
 from .conv_prices import prices_for
 from .conv_scheme import Scheme
-from .scratch import ceil_div, round_up
+from .scratch import round_up
 
 _SHARED_CACHE = 10 * 1024 * 1024
 _TASKS = 32  # enough for 16 cores

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._backend import Axis
+from .._geometry import ceil_div
 from .fc import CHUNK
-from .scratch import ceil_div
 
 
 class Staging(NamedTuple):

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._backend import WIDE, ConvProblem
+from .._geometry import ceil_div
 from .conv_cost import reads_in_place
 from .conv_scheme import Scheme
 from .conv_weights import filter_sizes
-from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
+from .scratch import even_part, lay_out, odd_lines, round_up
 
 _FETCHED_FROM = 3 * 1024 * 1024  # bytes of x and y
 _CLASHING_STRIDE = 16384  # planes a multiple of this apart would evict each other between fetch and use

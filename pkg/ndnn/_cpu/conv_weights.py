@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .._backend import FLOAT16, WIDE, Array, ConvProblem, Weights
+from .._geometry import ceil_div
 from . import _runtime
 from .conv_scheme import AxisScheme, Scheme
-from .scratch import ceil_div
 
 _THREADED_ELEMENTS = 20_000
 _POWER_RANGE = 1e-24, 1e24  # where the guard can weigh channels, and products of sound inputs cannot overflow

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import FLOAT16, WIDE, Array, FCKernel, FCProblem, Weights
+from .._geometry import ceil_div
 from . import _runtime
-from .scratch import ceil_div, even_part, lay_out, odd_lines, round_up
+from .scratch import even_part, lay_out, odd_lines, round_up
 
 # Terms summed in one register. On flat data, whose roundings all lean one way, 256 can lose 4e-6 in float32.
 CHUNK, _LONG_CHUNK = 256, 512

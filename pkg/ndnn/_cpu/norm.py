@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._backend import WIDE, AffineKernel, Array, NormProblem, StandardizeKernel
-from .scratch import ceil_div, even_part
+from .._geometry import ceil_div
+from .scratch import even_part
 
 TASK_BYTES = 64 << 10
 STRETCH_BYTES = 8 << 10  # the least contiguous memory that streams at nearly full speed

@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from .._backend import WIDE, PoolKernel, PoolProblem
+from .._geometry import ceil_div
 from .pool_route import LONGEST_SUM, UNROLL, Windows, routes, simplify
-from .scratch import ceil_div, even_part
+from .scratch import even_part
 
 PASS_BYTES = 64 << 10  # so that a pass's result is still in cache for the next
 SCRATCH_ELEMENTS = 1 << 19  # at most 8 MB, with indices

@@ -8,7 +8,7 @@ from itertools import product
 from typing import NamedTuple
 
 from .._backend import Axis, PoolProblem
-from .scratch import ceil_div
+from .._geometry import ceil_div
 
 UNROLL = 4  # vectors that the kernels reduce side by side
 LARGEST_CLUSTER = 64  # windows that share one scan

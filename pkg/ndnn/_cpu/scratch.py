@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+from .._geometry import ceil_div
+
 CACHE_LINE = 64
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def round_up(a: int, b: int) -> int:

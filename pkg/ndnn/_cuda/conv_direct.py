@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 
 from .._backend import Array, ConvKernel, Weights
+from .._geometry import ceil_div
 from .axes import upright
 from .conv_geometry import Geometry
 from .device import Device
 from .epilogue import EPILOGUE
-from .launch import Divisor, Launch, ceil_div, vector_for
+from .launch import Divisor, Launch, vector_for
 from .repack import Loop, repacked
 
 _THREADS = 128

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, ConvKernel, Weights
+from .._geometry import ceil_div
 from .conv_gemm_source import CONV_GEMM
 from .conv_geometry import Geometry, Strides
 from .device import Device
 from .epilogue import plan_finish
-from .launch import NARROW_REACH, Divisor, Launch, ceil_div, vector_for, widest_vector
+from .launch import NARROW_REACH, Divisor, Launch, vector_for, widest_vector
 from .repack import Form, Loop, repacked
 
 _THREADS = 128

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .._backend import DType
+from .._geometry import ceil_div
 from .device import Device
-from .launch import Divisor, Launch, ceil_div, vector_for
+from .launch import Divisor, Launch, vector_for
 
 _THREADS = 256
 

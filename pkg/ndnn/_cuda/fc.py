@@ -6,11 +6,12 @@ import cupy
 import numpy as np
 
 from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvProblem, FCKernel, FCProblem, Weights
+from .._geometry import ceil_div
 from . import conv_gemm
 from .conv_geometry import Geometry
 from .device import LARGEST_INT, Device
 from .epilogue import EPILOGUE, plan_finish
-from .launch import Divisor, Launch, ceil_div, widest_vector
+from .launch import Divisor, Launch, widest_vector
 from .repack import Loop, repacked
 from .teams import Teams
 

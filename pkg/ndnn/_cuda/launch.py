@@ -38,10 +38,6 @@ class _ByValue(np.ndarray[Any, Any]):
     __array_interface__: Any = None
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 def widest_vector(dtype: DType) -> int:
     return VECTOR_BYTES // dtype.itemsize
 

@@ -8,9 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, AffineKernel, Array, DType, NormProblem, StandardizeKernel
+from .._geometry import ceil_div
 from . import norm_source
 from .device import Device
-from .launch import Divisor, Launch, ceil_div, widest_vector
+from .launch import Divisor, Launch, widest_vector
 from .teams import BATCH, LARGEST_TEAM, Teams, lanes_in_a_line, power_of_two, vectors_over
 
 _MOMENTS_WORDS = 3

@@ -6,10 +6,11 @@ import math
 from functools import lru_cache
 
 from .._backend import FLOAT64, WIDE, Array, Axes, Axis, DType, PoolKernel, PoolProblem
+from .._geometry import ceil_div
 from . import pool_source
 from .axes import farthest, span, upright
 from .device import Device
-from .launch import Divisor, Launch, Sizes, ceil_div, vector_for, widest_vector
+from .launch import Divisor, Launch, Sizes, vector_for, widest_vector
 from .teams import Teams, lanes_in_a_line, vectors_over
 
 _THREADS = 128

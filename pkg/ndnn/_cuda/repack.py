@@ -6,8 +6,9 @@ import math
 from typing import NamedTuple
 
 from .._backend import Array, DType, Shape, Weights
+from .._geometry import ceil_div
 from .device import Device
-from .launch import Divisor, Launch, ceil_div
+from .launch import Divisor, Launch
 
 _THREADS = 256
 

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._backend import DType
+from .._geometry import ceil_div
 from .device import Device
-from .launch import Divisor, Launch, Sizes, ceil_div
+from .launch import Divisor, Launch, Sizes
 
 LARGEST_TEAM = 512
 BATCH = 4  # loads that a thread starts before it uses the first

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from .._backend import FLOAT32, Array, Axis, ConvKernel, Weights
+from .._geometry import ceil_div
 from . import conv_gemm, winograd_source
 from .conv_geometry import Geometry
 from .device import Device
-from .launch import Divisor, Launch, ceil_div, vector_for
+from .launch import Divisor, Launch, vector_for
 from .repack import Form
 
 _THREADS, _WARP, _SECTOR_CHANNELS = 128, 32, 8

@@ -31,7 +31,6 @@ def _take_modules():
 
 def _put_modules(modules):
     sys.modules.update(modules)
-    ndnn._arrays._cuda_backend.cache_clear()
     ndnn._arrays._gpus_in_use.clear()
     package = vars(ndnn)
     package.pop("_cuda", None)
