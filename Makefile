@@ -5,7 +5,7 @@ IN_VENV = PATH="$(abspath $(BIN)):$$PATH"
 CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
 SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
 
-.PHONY: build test test-cuda test-peers test-slow sanitize lint bench bench-toy bench-gpu demo
+.PHONY: build test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -59,6 +59,10 @@ $(VENV)/peers: $(VENV)/extra-bench
 # For example: make bench ARGS="conv pool --seed 1 --check"
 bench: $(VENV)/built $(VENV)/peers
 	$(BIN)/python -m benchmarks --output build/bench/cpu $(ARGS)
+
+# Ways of use that could be far slower than a close neighbour. For example: make bench-cliffs ARGS=long_windows
+bench-cliffs: $(VENV)/built $(VENV)/peers
+	$(BIN)/python -m benchmarks.cliffs $(ARGS)
 
 # With the environment's own Python, which must have the packages that docs/gpu.md lists.
 bench-gpu:

@@ -38,7 +38,10 @@ def translate(source: Path) -> Extension:
         f"ndnn._cpu.{source.stem}",
         [str(source)],
         include_dirs=["pyx", numpy.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+            ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),
+        ],
         extra_compile_args=FLAGS + EXTRA_FLAGS,
         extra_link_args=EXTRA_FLAGS.copy(),
         depends=[str(header) for header in Path("pyx").glob("*.h")],
@@ -60,8 +63,8 @@ def extensions() -> list[Extension]:
     if not ISA_FLAGS.keys() >= set(isas):
         sys.exit(f"NDNN_BUILD_ISAS is {' '.join(isas)!r}; expected some of: {' '.join(ISA_FLAGS)}")
     modules = {source.stem: translate(source) for source in sorted(Path("pyx").glob("*.pyx"))}
-    runtime = modules.pop("_runtime")
-    return [runtime, *(variant(module, isa, bits) for module in modules.values() for isa in isas for bits in (32, 64))]
+    shared = [modules.pop("_runtime"), modules.pop("_conv_search")]
+    return [*shared, *(variant(module, isa, bits) for module in modules.values() for isa in isas for bits in (32, 64))]
 
 
 class BuildVariants(build_ext):
@@ -78,7 +81,7 @@ class BuildVariants(build_ext):
         runtime.extra_compile_args += compile_flags
         runtime.extra_link_args += link_flags
         if self.builds("int probe;\n", GCC_FLAGS, []):
-            for extension in self.extensions[1:]:
+            for extension in self.extensions[2:]:
                 extension.extra_compile_args += GCC_FLAGS
         super().build_extensions()
 

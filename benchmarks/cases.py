@@ -84,6 +84,7 @@ FIXED = [
     case("unprepared", "fc", 4, 768, out=3072, weight="transposed"),
     case("fc", "fc", 32, 768, out=768, dtype="float16"),
     case("fc", "fc", 1, 512, out=1000),
+    case("fc", "fc", 1, 768, out=768),
     case("fc", "fc", 8, 1024, out=1024),
     case("fc", "fc", 64, 768, out=3072),
     case("fc", "fc", 4096, 64, out=64),

@@ -8,7 +8,7 @@ import statistics
 import timeit
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,8 @@ from scipy.optimize import nnls
 
 import ndnn
 from ndnn._backend import FLOAT32, ConvProblem, Weights
-from ndnn._cpu import CpuBackend, conv_choice, conv_prices
+from ndnn._cpu import CpuBackend, _conv_search, conv_choice, conv_prices
 from ndnn._cpu.conv import with_long_rows
-from ndnn._cpu.conv_cost import Estimate
 from ndnn._cpu.conv_scheme import Scheme
 from ndnn._cpu.conv_tables import make_kernel
 from ndnn._cpu.conv_weights import Packer
@@ -31,6 +30,7 @@ from .fresh import fresh_cases
 Prices = dict[str, float]
 
 _METHODS_TRIED, _OTHER_BOXES = 5, 3
+_MOST_GROWTH = 40  # steps from the smallest box
 _HOPELESS = 1.6  # times the cheapest scheme's estimate
 _ROUNDS, _CALLS = 3, 3
 _HELD_OUT = 4  # one shape in so many judges the fit, and has no part in it
@@ -63,22 +63,27 @@ def problems(chance: random.Random) -> Iterator[ConvProblem]:
                 yield with_long_rows(ConvProblem(FLOAT32, *sizes, case.channels_last, y_last, True, True))
 
 
-def rival_schemes(kernels: Any, problem: ConvProblem, chance: random.Random) -> list[Scheme]:
-    """The planner's choice, and the likeliest methods, each with its best box and a few others."""
-    cheapest, chosen = conv_choice.choose(kernels, problem)
-    methods = [
-        (*conv_choice.best_box(kernels, problem, each), each) for each in conv_choice.smallest_schemes(kernels, problem)
-    ]
-    schemes = [chosen]
-    for cycles, best, scheme in sorted(methods, key=itemgetter(0))[:_METHODS_TRIED]:
-        if cycles < _HOPELESS * cheapest:
-            boxes, box = [], conv_choice.larger_box(kernels, problem, scheme)
-            while box and (estimate := Estimate(kernels, problem, box)).scratch_bytes <= conv_choice.MOST_SCRATCH:
-                if estimate.cycles() < _HOPELESS * cheapest and box != best:
-                    boxes.append(box)
-                box = conv_choice.larger_box(kernels, problem, box)
-            schemes += [best, *chance.sample(boxes, min(len(boxes), _OTHER_BOXES))]
-    return schemes
+class Rival(NamedTuple):
+    """A scheme, and how to find it again under other prices."""
+
+    form: int
+    growth: int
+    scheme: Scheme
+
+
+def rival_schemes(kernels: Any, problem: ConvProblem, chance: random.Random) -> list[Rival]:
+    """The likeliest methods, each with its best box and a few others."""
+    search, cycles, by_form = conv_choice.Search(kernels, problem), attrgetter("scheme.cycles"), []
+    for form in range(len(search.forms)):
+        boxes = {search.grown(form, growth): growth for growth in range(_MOST_GROWTH)}
+        fitting = [Rival(form, at, box) for box, at in boxes.items() if box.scratch_bytes <= _conv_search.most_scratch]
+        by_form += [sorted(fitting, key=cycles)] if fitting else []
+    by_form.sort(key=lambda boxes: cycles(boxes[0]))
+    rivals, limit = [], _HOPELESS * cycles(by_form[0][0])
+    for best, *others in by_form[:_METHODS_TRIED]:
+        others = [each for each in others if cycles(each) < limit]
+        rivals += [best, *chance.sample(others, min(len(others), _OTHER_BOXES))] if cycles(best) < limit else []
+    return rivals
 
 
 def time_schemes(backend: CpuBackend, problem: ConvProblem, schemes: Sequence[Scheme]) -> Array:
@@ -101,11 +106,12 @@ def time_schemes(backend: CpuBackend, problem: ConvProblem, schemes: Sequence[Sc
     return np.min([[min(each.repeat(_CALLS, 1)) for each in timers] for _ in range(_ROUNDS)], axis=0)
 
 
-def count_work(kernels: Any, problem: ConvProblem, schemes: Sequence[Scheme], current: Prices) -> tuple[Array, Array]:
+def count_work(kernels: Any, problem: ConvProblem, rivals: Sequence[Rival], current: Prices) -> tuple[Array, Array]:
     """An estimate is linear in the fitted prices, so setting each to 1 in turn gives its count."""
 
     def cycles(prices: Prices) -> Array:
-        return np.array([Estimate(kernels, problem, scheme, prices).cycles() for scheme in schemes])
+        search = conv_choice.Search(kernels, problem, prices)
+        return np.array([search.grown(rival.form, rival.growth).cycles for rival in rivals])
 
     free = current | dict.fromkeys(conv_prices.FITTED, 0.0)
     rest = cycles(free)
@@ -145,9 +151,9 @@ def main() -> None:
     limits = Limits(ndnn.get_num_threads(), avx2=backend.isa == "avx2")
     cycles_per_second = limits.float32_flops / (4 * kernels.lanes)  # two FMAs, of two operations, in each lane
     for problem in islice(problems(chance), shapes):
-        schemes = rival_schemes(kernels, problem, chance)
-        measured = time_schemes(backend, problem, schemes) * cycles_per_second
-        trials.append(Trial(*count_work(kernels, problem, schemes, current), measured))
+        rivals = rival_schemes(kernels, problem, chance)
+        measured = time_schemes(backend, problem, [rival.scheme for rival in rivals]) * cycles_per_second
+        trials.append(Trial(*count_work(kernels, problem, rivals, current), measured))
 
     chance.shuffle(trials)
     held_out, used = trials[: shapes // _HELD_OUT], trials[shapes // _HELD_OUT :]

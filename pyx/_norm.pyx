@@ -3,6 +3,7 @@ from libc.math cimport INFINITY, NAN, fabs, hypot, ilogb, isinf, isnan, ldexp, s
 from libc.stdint cimport uint16_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from integers cimport ceil_div, round_up
 from tasks cimport TaskRunner, Worker, address, import_task_runner
 from vector cimport *
 

@@ -2,6 +2,7 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, uint16_t
 
+from integers cimport ceil_div, round_up
 from tasks cimport TaskRunner, Worker, address, import_task_runner
 from vector cimport *
 
@@ -83,6 +84,7 @@ cdef void run_passes(const Job* job, Tile* tile, const View* target) noexcept no
     cdef View result, view = job.x
     cdef Run* runs = tile.runs
     cdef int axis
+    cdef bint narrows = target.data.half and job.walks[job.last_axis] == SCAN  # which a scan cannot do
     crop(&view, 0, tile.outputs[0])
     crop(&view, DIMS - 1, tile.outputs[DIMS - 1])
     for axis in range(AXES):
@@ -98,7 +100,7 @@ cdef void run_passes(const Job* job, Tile* tile, const View* target) noexcept no
             view = rows_to_lanes(view, axis + 1, &tile.spare, job.how)
         if axis == job.fused_axis:
             continue
-        if axis == job.last_axis and job.transposed_axis == AXES:
+        if axis == job.last_axis and job.transposed_axis == AXES and not narrows:
             result = target[0]
         else:
             result = view
@@ -113,6 +115,8 @@ cdef void run_passes(const Job* job, Tile* tile, const View* target) noexcept no
         view = result
     if job.transposed_axis < AXES:
         lanes_to_rows(view.data, target, job.transposed_axis + 1, &tile.spare, job.how)
+    elif narrows:
+        merge(&view, 1, 0, target, job.how)
 
 
 cdef void pool_tile(const Job* job, Tile* tile, const View* target, char* memory) noexcept nogil:

@@ -1,8 +1,11 @@
 """The matrix product, and fc and convolution on it. ndnn/_cpu plans each call and lays out the scratch."""
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.math cimport INFINITY, sqrt
+from libc.math cimport INFINITY, floor, ilogb, ldexp, rint, sqrt
 from libc.string cimport memcpy
 
+from conv_scheme cimport AXES, BATCH, DEPTH, DEPTHWISE, DIRECT, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD
+from conv_scheme cimport DOTS as DOT_PRODUCTS
+from integers cimport ceil_div, round_up
 from tasks cimport PyArray_STRIDE, PyArrayObject, TaskRunner, Worker, address, import_task_runner
 from vector cimport *
 
@@ -13,6 +16,7 @@ include "product/move.pxi"
 include "product/dot.pxi"
 include "product/fc.pxi"
 include "product/pack.pxi"
+include "product/hand_made.pxi"
 include "product/box.pxi"
 include "product/fetch.pxi"
 include "product/winograd.pxi"

@@ -15,8 +15,7 @@ from benchmarks.reference import excess, expected
 from benchmarks.results import Results, Row
 
 from ndnn._backend import FLOAT32
-from ndnn._cpu import CpuBackend, conv_prices
-from ndnn._cpu.conv_cost import Estimate
+from ndnn._cpu import CpuBackend, conv_choice, conv_prices
 
 
 def fc_results(*ratios):
@@ -75,12 +74,12 @@ def test_fitted_prices_choose_as_those_that_made_the_timings_do():
     current = conv_prices.prices_for(kernels.lanes * FLOAT32.itemsize)
     true = current | {name: (current[name] + 1) * chance.uniform(0.2, 5) for name in conv_prices.FITTED}
     for problem in islice(prices.problems(chance), 40):
-        schemes = prices.rival_schemes(kernels, problem, chance)
-        cycles = np.array([Estimate(kernels, problem, scheme, true).cycles() for scheme in schemes])
-        trials.append(prices.Trial(*prices.count_work(kernels, problem, schemes, current), cycles))
+        rivals, search = prices.rival_schemes(kernels, problem, chance), conv_choice.Search(kernels, problem, true)
+        cycles = np.array([search.grown(rival.form, rival.growth).cycles for rival in rivals])
+        trials.append(prices.Trial(*prices.count_work(kernels, problem, rivals, current), cycles))
     fitted = prices.fit(trials)
     assert dict(zip(conv_prices.FITTED, fitted, strict=True))["fma"] == pytest.approx(true["fma"])
     assert max(prices.regrets(trials, fitted)) == pytest.approx(1)
     assert max(prices.regrets(trials, np.array([current[name] for name in conv_prices.FITTED]))) > 1.05
-    seconds = prices.time_schemes(backend, problem, schemes[:2])
+    seconds = prices.time_schemes(backend, problem, [rival.scheme for rival in rivals[:2]])
     assert seconds.shape == (2,)

@@ -9,7 +9,7 @@ import pytest
 
 import ndnn
 import reference
-from accuracy import BOUNDS, FLOATS
+from accuracy import BOUNDS, FLOATS, assert_close
 from cases import Draw, check
 from ndnn import _arrays, _conv, _fc
 from ndnn._backend import FLOAT32, ConvProblem
@@ -53,11 +53,9 @@ def under_each_scheme(monkeypatch, forget, call):
     chance, schemes, done = random.Random(0), [None], 0
 
     def choose(kernels, problem, winograd=True):
-        schemes[:] = conv_choice.smallest_schemes(kernels, problem, winograd)
-        scheme = schemes[done]
-        for _ in range(chance.randrange(10)):
-            scheme = conv_choice.larger_box(kernels, problem, scheme) or scheme
-        return math.inf, scheme
+        search = conv_choice.Search(kernels, problem)
+        schemes[:] = [search.grown(index, chance.randrange(10)) for index in range(len(search.forms))]
+        return schemes[done]._replace(cycles=math.inf)
 
     monkeypatch.setattr(conv_choice, "choose", choose)
     while done < len(schemes):
@@ -97,13 +95,14 @@ def test_the_planner_chooses_every_method(cpu):
     kernels, chosen = _arrays.CPU.kernels("product", FLOAT32), set()
     shapes = [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
     for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
-        for sizes in [(60, 60), (8, 9), (4000,)]:
+        for sizes in [(60, 60), (8, 9), (4000,), (1, 1)]:
             axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
-            problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, False, True)
-            method, slides, *by_axis = kind(conv_choice.choose(kernels, problem)[1])
+            problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, False, len(set(sizes)) > 1)
+            method, slides, *by_axis = kind(conv_choice.choose(kernels, problem))
             chosen.add((method, slides, sum(points > 1 for points, _ in by_axis), any(cut for _, cut in by_axis)))
     assert chosen >= {
         ("DIRECT", False, 0, False),
+        ("DOTS", False, 0, False),
         ("DEPTHWISE", False, 0, False),
         ("STAGED_DEPTHWISE", True, 0, False),
         ("PLANAR", False, 0, False),
@@ -148,3 +147,13 @@ def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh
             check(cpu, "fc", draw.array((rows, depth)), weight=weight, bias=draw.array(columns))
     in_place = set() if dtype == np.float16 else {"IN_PLACE"}
     assert run == {"PACKED", "PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | in_place
+
+
+def test_tiny_filters_raise_no_floating_point_error(cpu, draw):
+    x, weight = draw.array((2, 32, 24, 24)), draw.array((32, 32, 3, 3), 10)
+    weight[:, 3] *= 1e-22
+    expected = reference.conv(x, weight)
+    with np.errstate(all="raise"):
+        results = ndnn.conv(x, weight), ndnn.Conv(weight)(x)
+    for y in results:
+        assert_close(y, expected)

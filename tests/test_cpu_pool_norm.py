@@ -67,7 +67,7 @@ def norm_features(plan):
         ("transposed", "avg_pool", (2, 37, 5, 4), "NCHW", {"kernel_size": 3, "stride": 1, "padding": 1}),
         ("within", "adaptive_avg_pool", (2, 37, 7, 7), "NCHW", {"output_size": 1}),
         ("scan", "max_pool", (1, 40, 30, 70), "NHWC", {"kernel_size": 21, "stride": 1, "padding": 10}),
-        ("pieces", "avg_pool", (1, 400, 70), "NLC", {"kernel_size": 300, "stride": 9, "padding": 100}),
+        ("pieces", "avg_pool", (1, 400, 70), "NLC", {"kernel_size": 300, "stride": 200, "padding": 100}),
         ("parts", "adaptive_max_pool", (1, 1, 700, 700), "NCHW", {"output_size": 1, "return_indices": True}),
     ],
 )

@@ -130,3 +130,39 @@ def run_out_of_memory():
 
 def test_a_failed_allocation_is_a_memory_error_and_does_no_harm():
     assert in_fresh_process(run_out_of_memory) > 0
+
+
+def test_a_large_result_is_an_ordinary_array():
+    for length in (10, 10**4, 10**5, 10**7):
+        y = ndnn.affine_channel(np.ones((1, 1, length), np.float32), [2])
+        assert y.flags.owndata
+        y.setflags(write=False)
+        y.setflags(write=True)
+        y.resize(2 * length, refcheck=False)
+        assert (y == np.repeat([2, 0], length)).all()
+
+
+def packed_over_weight(kernel, stride, dtype):
+    """What a layer comes to hold, and whether its bits are then those of a new one."""
+    draw = Draw(random.Random(0), dtype=dtype)
+    weight = draw.array((96, 96, *kernel))
+    sizes = [(1, 1), (2, 3), (4, 4), (7, 7), (7, 13), (13, 7), (14, 14), (3, 40), (40, 3), (30, 1), (40, 50)]
+    inputs = [draw.array((batch, 96, *size)) for batch in (1, 4) for size in sizes]
+    fresh = [ndnn.Conv(weight, stride=stride, padding="same")(x) for x in inputs]
+    layer = ndnn.Conv(weight, stride=stride, padding="same")
+    tracemalloc.start()
+    same = all([(layer(x) == y).all() for x, y in zip(inputs[::-1], fresh[::-1], strict=True)])
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return held / weight.nbytes, same
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dtype"),
+    [((3, 3), 1, "f4"), ((3, 3), 2, "f4"), ((3, 3), 1, "f8"), ((5, 5), 1, "f4"), ((3, 1), 1, "f4"), ((7, 3), 2, "f4")],
+    ids=str,
+)
+def test_a_layer_packs_at_most_six_times_its_weight_whatever_shapes_came_before(kernel, stride, dtype):
+    ratio, same_bits = packed_over_weight(kernel, stride, dtype)
+    assert 0 < ratio <= 6.1  # the rest is Python's own objects
+    assert same_bits

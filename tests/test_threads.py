@@ -1,6 +1,7 @@
 """Calls from many threads and after a fork, and how many threads a call uses."""
 
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -118,13 +119,16 @@ def test_a_forked_child_repeats_threaded_calls(draw, set_threads):
 def threads_used(setup="", **variables):
     """What `get_num_threads` says in a fresh process after `setup`, which must be how many threads a call runs on."""
     script = f"""
-        import builtins, io, os, numpy, threadpoolctl
+        import builtins, io, os, time, numpy, threadpoolctl
         {setup}
         import ndnn
         before = set(os.listdir("/proc/self/task"))
         ndnn.instance_norm(numpy.ones((8, 16, 128, 128), "f"))
-        started = set(os.listdir("/proc/self/task")) - before
-        assert all(os.sched_getaffinity(int(thread)) == os.sched_getaffinity(0) for thread in started)
+        time.sleep(0.1)
+        while len(started := set(os.listdir("/proc/self/task")) - before) + 1 < ndnn.get_num_threads():
+            time.sleep(0.01)  # the call does not wait for its helpers to start
+        while any(os.sched_getaffinity(int(thread)) != os.sched_getaffinity(0) for thread in started):
+            time.sleep(0.01)  # a helper may be in the midst of leaving the caller's CPU
         print(ndnn.get_num_threads(), len(started) + 1)
     """
     reported, counted = map(int, python(script, **variables).split())
@@ -154,6 +158,94 @@ ONE_CPU_QUOTA = (
 )
 def test_thread_settings_are_honoured(setup, variables, expected):
     assert threads_used(setup, **variables) == expected
+
+
+HELPED = """
+    import os, time, numpy
+
+    def is_helped():
+        '''Whether other threads take part in ndnn's calls.'''
+        import ndnn
+        x, weight = numpy.ones((8, 16, 128, 128), "f"), numpy.ones((16, 16, 3, 3), "f")
+        others, own = time.process_time() - time.thread_time(), time.thread_time()
+        while time.thread_time() - own < 20:
+            assert (ndnn.conv(x, weight) == 144).all()
+            if time.process_time() - time.thread_time() - others > 0.3:
+                return True
+
+    def in_child(function):
+        if not (child := os.fork()):
+            __import__("signal").alarm(100)
+            os._exit(not function())
+        assert os.waitpid(child, 0)[1] == 0
+"""
+TORCH = """
+    def torch_works():
+        import torch
+        return (torch.ones(10**6).exp() > 2).all()
+"""
+
+
+@with_openmp
+@pytest.mark.parametrize("parent", ["import ndnn", "assert is_helped()"])
+def test_a_forked_child_has_its_threads(parent):
+    python(f"{HELPED}\n    {parent}\n    in_child(is_helped)", OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1")
+
+
+@with_openmp
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    "script",
+    [
+        "import torch; assert is_helped(); in_child(torch_works)",
+        "assert is_helped(); in_child(torch_works)",
+        "assert torch_works(); in_child(is_helped)",
+        "assert is_helped() and torch_works(); in_child(is_helped)",
+    ],
+)
+def test_forks_beside_pytorch(script):
+    python(f"{HELPED}{TORCH}\n    {script}", OMP_NUM_THREADS="2", OPENBLAS_NUM_THREADS="1")
+
+
+@linux_only
+@with_openmp
+def test_bound_threads_take_a_cpu_each():
+    script = f"""{HELPED}
+    import ndnn
+    assert ndnn.get_num_threads() == 1 or is_helped()
+    places = {{min(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")}}
+    print(ndnn.get_num_threads(), len(places))
+    """
+    cpus = min([len(os.sched_getaffinity(0)), *cpu_quotas()])
+    assert python(script, OMP_PROC_BIND="true", OPENBLAS_NUM_THREADS="1") == f"{cpus} {cpus}"
+
+
+@linux_only
+@with_openmp
+def test_idle_threads_go_to_sleep():
+    script = f"""{HELPED}
+    assert is_helped()
+    others = set(os.listdir("/proc/self/task")) - {{str(os.getpid())}}
+    while any(open(f"/proc/self/task/{{thread}}/stat").read().split()[2] != "S" for thread in others):
+        time.sleep(0.01)
+    """
+    python(script, OMP_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="active")
+
+
+@with_openmp
+@pytest.mark.peers
+def test_every_thread_flushes_subnormals_as_the_caller_does(set_threads):
+    import torch
+
+    set_threads(3)
+    x = np.full((64, 16, 64, 64), 1e-40, np.float32)
+    for flush in (False, True, False):
+        assert torch.set_flush_denormal(flush)
+        try:
+            counts = {np.count_nonzero(ndnn.affine_channel(x, [2] * 16).view(np.int32)) for _ in range(10)}
+        finally:
+            torch.set_flush_denormal(False)
+        assert counts == {0 if flush else x.size}
 
 
 @with_openmp

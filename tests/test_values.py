@@ -316,3 +316,18 @@ def test_the_bounds_can_fail():
         for wrong in ([1, 2 + 5 * bound], [np.nan, 2], [1]):
             with pytest.raises(AssertionError):
                 assert_close(np.array(wrong, dtype), [1, 2])
+
+
+@each_type
+@pytest.mark.parametrize("channels", [1, 3, 40])
+def test_long_moving_windows(cpu, draw, dtype, channels):
+    length, window = 60_000 // channels, 20_001 // channels
+    x = np.full((length, channels), 0.1, dtype)
+    x[length // 2 :] = draw.array(x[length // 2 :].shape, mean=3, dtype=dtype)
+    x[-2, 0], x[-1, -1] = np.inf, np.nan
+    starts = [*range(0, length - window, 97), *range(length - window - 3, length - window + 1)]
+    for name, reduce in [("avg_pool", np.mean), ("max_pool", np.max)]:
+        y = getattr(cpu, name)(x, window, 1, data_format="LC")
+        expected = [reduce(x[start : start + window].T.astype(np.float64, order="C"), 1) for start in starts]
+        assert_close(y[starts], expected)
+        assert_close(y[:1], expected[:1])  # flat data, alone

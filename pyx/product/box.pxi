@@ -1,20 +1,6 @@
 # A convolution works on boxes of outputs. `stage` copies what a box reads to scratch, padded and in the compute type
 # and layout; `emit` writes its sums to the result. No algorithm in between knows of borders, types or layouts.
 
-cpdef enum Method:
-    DIRECT  # vectors along output channels
-    WINOGRAD  # the same, between transforms
-    DEPTHWISE  # vectors along groups of one channel
-    STAGED_DEPTHWISE  # the same, where x or y is channels first
-    PLANAR  # vectors along the width
-
-cdef enum:  # the axes of a box
-    BATCH
-    DEPTH
-    HEIGHT
-    WIDTH
-    AXES
-
 cdef struct BoxAxis:
     Py_ssize_t size, out, kernel, stride, dilation, before
     Py_ssize_t box  # outputs in a whole box: a multiple of `unit`, the number that are computed together
@@ -26,6 +12,7 @@ cdef struct BoxAxis:
     Py_ssize_t operand_pitch  # the same in the operand of the product
     Py_ssize_t pieces  # of the filter, each of which reads the transform of the next tile
     Py_ssize_t points, tile, interleave  # Winograd makes `tile` outputs from `points` inputs, `interleave` apart
+    Py_ssize_t inner_start, inner_stop  # the inputs that meet all the taps that any input does
 
 
 cdef struct ConvPlan:
@@ -41,10 +28,10 @@ cdef struct ConvPlan:
     Py_ssize_t tap_groups  # for sliding tiles on a staged box, or else 0
     Py_ssize_t padded_once  # if all boxes have the same padding, the staged elements for a thread to clear at first
     bint in_place  # whether x is already as it would be staged
-    Py_ssize_t panel_depth, point_stride
+    Py_ssize_t panel_depth, point_stride, window_stride
     # Offsets into scratch, in bytes
     Py_ssize_t state, row_at, fetched, staged, sums, epilogue, spectrum, products, between, energy, suspects, panels
-    Py_ssize_t scratch_bytes
+    Py_ssize_t windows, scratch_bytes
 
 cdef struct ConvJob:
     const ConvPlan* plan
@@ -55,11 +42,12 @@ cdef struct ConvJob:
     const void* x
     const void* weight
     const real* packed
-    const real* power
+    const real* amplitudes  # how much each input channel counts in the result
     const real* scale
     const real* bias
     const void* residual
     void* y
+    real gain  # a power of two that brings x near 1, for the guard
 
 cdef struct Box:
     Py_ssize_t[AXES] first, count, units

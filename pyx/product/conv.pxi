@@ -18,6 +18,33 @@ cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, 
     multiply(&p, job.plan.panel_depth, job.plan.chunk)
 
 
+cdef void gather_windows(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
+    """Copy each output's window to a row, in the order of a filter that is not packed: channels, then taps."""
+    cdef const ConvPlan* plan = job.plan
+    cdef const Py_ssize_t* row_at = <const Py_ssize_t*>(scratch + plan.row_at)
+    cdef Py_ssize_t row, tap, channel, taps = tap_count(&plan.filters), channels = plan.filters.channels
+    cdef const real* source
+    cdef real* target
+    for row in range(box.rows):
+        for tap in range(taps):
+            source = box.staged + row_at[row] + job.taps[tap]
+            target = <real*>(scratch + plan.windows) + row * plan.window_stride + tap
+            for channel in range(channels):
+                target[channel * taps] = source[channel]
+
+
+cdef void convolve_by_dots(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                           char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Py_ssize_t start, depth = plan.panel_depth
+    cdef Dots d = Dots(a=NULL, a_stride=plan.window_stride, rows=box.rows, b=NULL, b_stride=depth, columns=channels,
+                       depth=0, c=<real*>(scratch + plan.sums), c_stride=round_up(channels, LANES), add=False)
+    for start from 0 <= start < depth by plan.chunk:
+        d.a, d.depth = <const real*>(scratch + plan.windows) + start, min(plan.chunk, depth - start)
+        d.b, d.add = element(job.weight, first * depth + start, plan.filters.half), start > 0
+        dots(d, plan.filters.half)
+
+
 cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
                             Fetch* fetch, char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
@@ -42,6 +69,8 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
         return
     box.staged = staged
     stage(job, box, staged)
+    if plan.method == DOT_PRODUCTS:
+        gather_windows(job, box, scratch)
     if plan.method == WINOGRAD:
         find_suspects(job, box, scratch)
         forward_box(plan, box, staged, <real*>(scratch + plan.spectrum), <real*>(scratch + plan.between))
@@ -78,6 +107,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
     elif plan.method == DIRECT:
         convolve_direct(job, box, first, channels, &fetch, worker.scratch)
+    elif plan.method == DOT_PRODUCTS:
+        convolve_by_dots(job, box, first, channels, worker.scratch)
     elif plan.method == STAGED_DEPTHWISE:
         convolve_staged_depthwise(job, box, worker.scratch)
     elif plan.tap_groups:
@@ -98,7 +129,7 @@ cdef class Conv:
         for a in range(AXES):
             self.boxes *= ceil_div(plan.axes[a].out, plan.axes[a].box)
 
-    def __call__(self, x, weight, packed, power, scale, bias, residual, y, int threads, /):
+    def __call__(self, x, weight, packed, amplitudes, scale, bias, residual, y, int threads, /):
         cdef ConvPlan plan = self.plan
         # Narrower blocks give every thread a task, and change no sum.
         while plan.method <= WINOGRAD and plan.block > 2 * LANES and self.boxes * blocks_in_box(&plan) < threads:
@@ -107,5 +138,7 @@ cdef class Conv:
         cdef ConvJob job = ConvJob(
             &plan, <Py_ssize_t*>address(taps), <Py_ssize_t*>address(axis_taps), <Run*>address(point_runs),
             <Py_ssize_t*>address(point_depths), address(x), address(weight), <real*>address(packed),
-            <real*>address(power), <real*>address(scale), <real*>address(bias), address(residual), address(y))
+            <real*>address(amplitudes), <real*>address(scale), <real*>address(bias), address(residual), address(y), 1)
+        if plan.method == WINOGRAD:
+            job.gain = gain_for(job.x, x.size, plan.filters.half)
         run_tasks(conv_task, &job, self.boxes * blocks_in_box(&plan), plan.scratch_bytes, plan.threaded)

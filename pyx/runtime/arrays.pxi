@@ -1,42 +1,116 @@
 # Plain arrays: new ones, and users' ones in the form that kernels need.
+#
+# A large array comes from a NumPy memory handler of ndnn's own, so it owns its data like any other. The handler aligns
+# it, and keeps its block when it is freed: the C library would hand the block back to the system, and the page faults
+# of the next one cost more than most kernels. NumPy holds the GIL when it calls the handler of an existing array.
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.string cimport memcpy, memmove
+
+from numpy import errstate
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyDataMemAllocator:
+        void* ctx
+        void* (*malloc)(void* context, size_t size) noexcept
+        void* (*calloc)(void* context, size_t count, size_t size) noexcept
+        void* (*realloc)(void* context, void* data, size_t size) noexcept
+        void (*free)(void* context, void* data, size_t size) noexcept
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        unsigned char version
+        PyDataMemAllocator allocator
+    object PyDataMem_SetHandler(object handler)
+    void* PyDataMem_DefaultHandler
 
 cdef enum:
-    ALIGNED_FROM = 16384  # bytes; a smaller array gains less from alignment than the view costs
+    ALIGNED_FROM = 16384  # bytes; a smaller array gains less from alignment than changing the handler costs
     RECYCLED_FROM = 262144
     IDLE_BLOCKS = 8
     IDLE_BYTES = 268435456
 
-# The C library hands large freed blocks back to the system, and their page faults cost more than most kernels.
-cdef list idle_blocks = []  # oldest first
+cdef struct Block:  # stands just before an array's data
+    void* start
+    size_t size  # that the data may have
+
+cdef Block[IDLE_BLOCKS] idle  # oldest first
+cdef int idle_count = 0
+cdef size_t idle_bytes = 0
+# NumPy's own, which asks for huge pages.
+cdef PyDataMemAllocator system = (<PyDataMem_Handler*>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler,
+                                                                           "mem_handler")).allocator
 
 
-@cython.no_gc
-cdef class Loan:
-    """Owns the memory of a large array, and keeps it for another when that array is gone."""
-    cdef cnp.ndarray block
-
-    def __dealloc__(self):
-        if self.block is None or idle_blocks is None or len(self.block) > IDLE_BYTES:
-            return
-        idle_blocks.append(self.block)
-        cdef Py_ssize_t held = 0
-        for block in idle_blocks:
-            held += len(block)
-        while len(idle_blocks) > IDLE_BLOCKS or held > IDLE_BYTES:
-            held -= len(idle_blocks.pop(0))
+cdef inline char* aligned(void* start, size_t boundary) noexcept:
+    return <char*>((<size_t>start + boundary - 1) & ~(boundary - 1))
 
 
-cdef Loan borrow(Py_ssize_t size):
-    cdef Loan loan = Loan()
-    cdef Py_ssize_t index, freed = 0
-    for index in reversed(range(len(idle_blocks))):
-        if size <= len(idle_blocks[index]) <= size + size // 8:
-            loan.block = idle_blocks.pop(index)
-            return loan
-    while idle_blocks and freed < size:  # so that idle blocks never raise the peak
-        freed += len(idle_blocks.pop(0))
-    loan.block = allocate(size)
-    return loan
+cdef Block take_idle(int index) noexcept:
+    global idle_count, idle_bytes
+    cdef Block block = idle[index]
+    idle_count, idle_bytes = idle_count - 1, idle_bytes - block.size
+    memmove(idle + index, idle + index + 1, (idle_count - index) * sizeof(Block))
+    return block
+
+
+cdef size_t release(Block block) noexcept:
+    system.free(system.ctx, block.start, block.size + 2 * LINE)
+    return block.size
+
+
+cdef Block obtain(size_t size) noexcept:
+    cdef size_t freed = 0
+    cdef int index
+    if size >= RECYCLED_FROM:
+        for index in reversed(range(idle_count)):
+            if size <= idle[index].size <= size + size // 8:
+                return take_idle(index)
+        while idle_count and freed < size:  # so that idle blocks never raise the peak
+            freed += release(take_idle(0))
+    return Block(start=system.malloc(system.ctx, size + 2 * LINE), size=size)
+
+
+cdef void* allocate_data(void* context, size_t size) noexcept:
+    cdef Block block = obtain(size)
+    if not block.start:
+        return NULL
+    cdef Block* data = <Block*>aligned(<Block*>block.start + 1, LINE)
+    data[-1] = block
+    return data
+
+
+cdef void* allocate_zeros(void* context, size_t count, size_t size) noexcept:
+    cdef void* data = allocate_data(context, count * size)
+    return memset(data, 0, count * size) if data else NULL
+
+
+cdef void free_data(void* context, void* data, size_t size) noexcept:
+    global idle_count, idle_bytes
+    if not data:
+        return
+    cdef Block block = (<Block*>data)[-1]
+    if not RECYCLED_FROM <= block.size <= IDLE_BYTES:
+        release(block)
+        return
+    while idle_count == IDLE_BLOCKS or idle_bytes + block.size > IDLE_BYTES:
+        release(take_idle(0))
+    idle[idle_count] = block
+    idle_count, idle_bytes = idle_count + 1, idle_bytes + block.size
+
+
+cdef void* resize_data(void* context, void* data, size_t size) noexcept:
+    cdef void* moved = allocate_data(context, size)
+    if moved and data:
+        memcpy(moved, data, min(size, (<Block*>data)[-1].size))
+        free_data(context, data, 0)
+    return moved
+
+
+cdef PyDataMem_Handler recycling
+memcpy(recycling.name, b"ndnn", 5)
+recycling.version = 1
+recycling.allocator = PyDataMemAllocator(ctx=NULL, malloc=allocate_data, calloc=allocate_zeros, realloc=resize_data,
+                                         free=free_data)
+cdef object handler = PyCapsule_New(&recycling, "mem_handler", NULL)
 
 
 def empty(tuple shape, cnp.dtype dtype):
@@ -47,13 +121,20 @@ def empty(tuple shape, cnp.dtype dtype):
     for axis in range(rank):
         lengths[axis] = shape[axis]
         size *= lengths[axis]
-    if not ALIGNED_FROM <= size < 2.0**52:  # NumPy refuses the huge ones
+    if size < ALIGNED_FROM:
         return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
-    cdef Loan loan = borrow(<Py_ssize_t>size + LINE) if size >= RECYCLED_FROM else None
-    cdef cnp.ndarray block = allocate(<Py_ssize_t>size + LINE) if loan is None else loan.block
-    result = cnp.PyArray_SimpleNewFromData(rank, lengths, dtype.type_num, aligned(block, LINE))
-    cnp.set_array_base(result, block if loan is None else loan)
-    return result
+    usual = PyDataMem_SetHandler(handler)
+    try:
+        return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
+    finally:
+        PyDataMem_SetHandler(usual)
+
+
+cdef converted(cnp.ndarray array, cnp.dtype dtype, str order):
+    if cnp.PyArray_TYPE(array) == dtype.type_num:
+        return array.astype(dtype, order=order)
+    with errstate(all="ignore"):  # rounding to the type of x is ndnn's arithmetic, not the user's
+        return array.astype(dtype, order=order)
 
 
 def is_ready(value):
@@ -66,7 +147,7 @@ def is_ready(value):
 def dense(cnp.ndarray array, cnp.dtype dtype):
     if cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISCARRAY_RO(array):
         return array
-    return array.astype(dtype, order="C")
+    return converted(array, dtype, "C")
 
 
 def matrix(cnp.ndarray array, cnp.dtype dtype):
@@ -74,7 +155,7 @@ def matrix(cnp.ndarray array, cnp.dtype dtype):
     usable = cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISBEHAVED_RO(array)
     if usable and min(down, across) == dtype.itemsize and max(down, across) % dtype.itemsize == 0:
         return array
-    return array.astype(dtype, order="F" if abs(down) < abs(across) else "C")
+    return converted(array, dtype, "F" if abs(down) < abs(across) else "C")
 
 
 def span(cnp.ndarray array):

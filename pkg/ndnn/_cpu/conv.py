@@ -17,8 +17,8 @@ _THREADED_CYCLES = 20_000
 class _Kernel:
     def __init__(self, kernels: Any, problem: ConvProblem, winograd: bool) -> None:
         self._kernels, self._problem = kernels, problem
-        cycles, scheme = conv_choice.choose(kernels, problem, winograd)
-        self._run = make_kernel(kernels, problem, scheme, threaded=cycles > _THREADED_CYCLES)
+        scheme = conv_choice.choose(kernels, problem, winograd)
+        self._run = make_kernel(kernels, problem, scheme, threaded=scheme.cycles > _THREADED_CYCLES)
         self._pack = Packer(kernels, problem, scheme)
 
     @cached_property
@@ -27,11 +27,11 @@ class _Kernel:
 
     def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         pack = self._pack
-        packed, power = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
+        packed, amplitudes = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
         if packed is None:
             self._without_winograd(x, weights, residual, y)
         else:
-            self._run(x, weights.weight, packed, power, weights.scale, weights.bias, residual, y, thread_count())
+            self._run(x, weights.weight, packed, amplitudes, weights.scale, weights.bias, residual, y, thread_count())
 
 
 def with_long_rows(problem: ConvProblem) -> ConvProblem:
@@ -42,7 +42,8 @@ def with_long_rows(problem: ConvProblem) -> ConvProblem:
         return axis.kernel == 1 and axis.before == 0 and axis.size == axis.out and (axis.stride == 1 or axis.size == 1)
 
     for _ in range(2):
-        if is_plain(axes[2]) and axes[2].size == 1:
+        # A second long axis would come under Winograd, and so give a layer more forms to pack.
+        if is_plain(axes[2]) and axes[2].size == 1 and 1 in (axes[0].kernel, axes[1].kernel):
             axes = [Axis(), *axes[:2]]
         elif is_plain(axes[2]) and is_plain(axes[1]):
             axes = [Axis(), axes[0], Axis(axes[1].size * axes[2].size, axes[1].size * axes[2].size)]

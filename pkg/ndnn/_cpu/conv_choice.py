@@ -1,149 +1,108 @@
-"""Chooses a convolution's scheme from shapes alone, and never from the thread count."""
+"""Chooses a convolution's scheme, and limits the packed forms of its weights that a layer may come to hold.
+
+A layer keeps each form that it has used. So it has a short menu of them, which follows from its filter alone: then its
+memory is bounded, nothing is ever packed twice, and a call's bits do not depend on which shapes came before.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from functools import lru_cache
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._backend import FLOAT32, Axis, ConvProblem
-from .._geometry import ceil_div
-from .conv_cost import Estimate
-from .conv_scheme import AxisScheme, Scheme
-from .scratch import even_part, round_up
+from .._backend import FLOAT16, FLOAT32, WIDE, Axis, ConvProblem
+from . import _conv_search
+from .conv_prices import prices_for
+from .conv_scheme import Method, Scheme
+from .fc import CHUNK
 
-_UNIT_BOX = (1, 1, 1, 1)
-_EXACT_UP_TO = 64
-_CYCLES_OF = itemgetter(0)
-_BLOCKS = (32, 16, 64)  # output channels in a task; the first is tried first
-MOST_SCRATCH = 8 * 1024 * 1024
-_MOST_TAPS = 512  # for the methods that do not cut a window into chunks
-_MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
+_MOST_PACKED = 6  # times the weight, in all of a layer's forms
+_MOST_FORMS = 3
+_SAMPLE_PIXELS = 2**14, 2**12, 2**10, 2**8, 2**6, 2**4, 2**2  # of the results by which a menu is judged
 
 
-def _winograd_choices(axis: Axis) -> list[AxisScheme]:
-    choices = [AxisScheme(axis)]
-    if axis.kernel > axis.stride and 1 in (axis.stride, axis.dilation):
-        taps = ceil_div(axis.kernel, axis.stride)
-        # Pieces must fill their tiles, or the transform would read inputs that the guard does not look at.
-        choices += [AxisScheme(axis, points) for points in (4, 6, 8) if taps < points or taps % (points // 2) == 1]
-    return choices
+class Form(NamedTuple):
+    """A method, and how it packs the weights."""
+
+    method: int
+    points: tuple[int, ...]  # for each axis that Winograd could transform
+    size: float  # over that of the weight
 
 
-def smallest_schemes(kernels: Any, problem: ConvProblem, winograd: bool = True) -> Iterator[Scheme]:
-    """Every method that applies, each with its smallest box."""
-    method, panel, groups = kernels.Method, kernels.panel, problem.groups
-    channels, outputs = problem.in_channels // groups, problem.out_channels // groups
-    batch, depth, height, width = map(AxisScheme, (Axis(problem.batch, problem.batch), *problem.axes))
-    block = even_part(outputs, _BLOCKS[0], panel)
+class Search:
+    """The schemes for one problem."""
 
-    yield Scheme(method.DIRECT, (batch, depth, height, width), _UNIT_BOX, 1, block)
-    taps = math.prod(axis.kernel for axis in problem.axes)
-    sliding = AxisScheme(height.axis, lanes=kernels.widest)
-    if channels == outputs == 1 < groups and taps <= _MOST_TAPS:
-        if problem.x_channels_last and problem.y_channels_last:
-            together = even_part(groups, 256, panel)
-            axes = batch, depth, height, AxisScheme(width.axis, lanes=kernels.widest)
-            yield Scheme(method.DEPTHWISE, axes, _UNIT_BOX, min(together, groups), together)
-        else:
-            yield Scheme(method.STAGED_DEPTHWISE, (batch, depth, sliding, width), _UNIT_BOX, min(panel, groups), panel)
-    transposes = problem.x_channels_last or problem.y_channels_last
-    together = even_part(groups, 2 * kernels.lanes // min(channels, outputs) if transposes else 1)
-    planar = AxisScheme(width.axis, lanes=kernels.lanes)
-    yield Scheme(method.PLANAR, (batch, depth, height, planar), _UNIT_BOX, together, _planar_block(together, outputs))
-    if outputs <= 4 and height.axis.kernel > 1 and taps * channels <= _MOST_TAPS:
-        yield Scheme(method.PLANAR, (batch, depth, sliding, planar), _UNIT_BOX, together, together * outputs)
-    if winograd and taps <= _MOST_TAPS:
-        for down in _winograd_choices(height.axis):
-            for across in _winograd_choices(width.axis):
-                points = down.points * across.points
-                if points > 1 and (points <= _MOST_FLOAT32_POINTS or problem.dtype != FLOAT32):
-                    yield Scheme(method.WINOGRAD, (batch, depth, down, across), _UNIT_BOX, 1, block)
+    def __init__(self, kernels: Any, problem: ConvProblem, prices: Mapping[str, float] | None = None) -> None:
+        itemsize = WIDE[problem.dtype].itemsize
+        sizes = {
+            "windows": [axis._asdict() for axis in (Axis(problem.batch, problem.batch), *problem.axes)],
+            "channels": problem.in_channels // problem.groups,
+            "outputs": problem.out_channels // problem.groups,
+            "is_float32": problem.dtype == FLOAT32,
+            "widens": problem.dtype == FLOAT16,
+        }
+        target = {name: getattr(kernels, name) for name in ("lanes", "panel", "tile_rows", "widest")}
+        target |= {"itemsize": itemsize, "chunk": CHUNK}
+        prices = prices or prices_for(kernels.lanes * itemsize)
+        self._search = _conv_search.Search(problem._asdict() | sizes, target, prices)
+        is_long = [axis.kernel > 1 for axis in problem.axes[1:]]
+        self.forms = [
+            Form(method, (down,) * is_long[0] + (across,) * is_long[1], size if method <= Method.WINOGRAD else 0)
+            for method, down, across, size in self._search.forms()
+        ]
 
+    def best(self, allowed: list[Form]) -> Scheme:
+        return Scheme.from_search(self._search.best([at for at, form in enumerate(self.forms) if form in allowed]))
 
-def _planar_block(groups: int, outputs: int) -> int:
-    return groups * outputs if groups > 1 else min(outputs, even_part(outputs, 48, 6))
+    def cycles(self, form: Form) -> float:
+        return self._search.cycles(self.forms.index(form))
+
+    def grown(self, index: int, steps: int) -> Scheme:
+        """The scheme of `forms[index]`, with a box that is so many steps larger than its smallest."""
+        return Scheme.from_search(self._search.grown(index, steps))
 
 
-def larger_box(kernels: Any, problem: ConvProblem, scheme: Scheme) -> Scheme | None:
-    """Grow the box along the axis where that saves most of what neighbouring boxes both read."""
-
-    def grown(count: int, total: int) -> int:
-        return ceil_div(total, max(total // (count + ceil_div(count, 3)), 1))
-
-    best, best_saving = None, 0.0
-    for index in (3, 2, 1):
-        axis, units = scheme.axes[index], scheme.units[index]
-        if units < axis.units:
-            more = max(grown(units, axis.units), units + 1)
-            overhead = 24 if index == 3 else 0  # short rows are slow to stage and emit
-            saving = (axis.staging(units).extent + overhead) / units / ((axis.staging(more).extent + overhead) / more)
-            saving **= 1 / math.log(more / units)
-            if saving > best_saving:
-                best, best_saving = (index, more), saving
-    if best is None:
-        if scheme.method == kernels.Method.PLANAR and scheme.box_groups < problem.groups:
-            groups = max(grown(scheme.box_groups, problem.groups), scheme.box_groups + 1)
-            return scheme._replace(box_groups=groups, block=groups * (problem.out_channels // problem.groups))
-        if scheme.units[0] == problem.batch:
-            return None
-        best = 0, max(grown(scheme.units[0], problem.batch), scheme.units[0] + 1)
-    index, more = best
-    return scheme._replace(units=(*scheme.units[:index], more, *scheme.units[index + 1 :]))
+def _sample_problem(filters: ConvProblem, pixels: int) -> ConvProblem:
+    """One image with about so many outputs, spread over the axes that the filter is long on."""
+    rank = sum(axis.kernel > 1 for axis in filters.axes)
+    axes = []
+    for axis in filters.axes:
+        out = max(round(pixels ** (1 / rank)), axis.kernel * axis.dilation) if axis.kernel > 1 else 1
+        axes.append(axis._replace(size=out * axis.stride, out=out, before=(axis.kernel - 1) * axis.dilation // 2))
+    return filters._replace(axes=tuple(axes))
 
 
-def best_box(kernels: Any, problem: ConvProblem, smallest: Scheme) -> tuple[float, Scheme]:
-    best, scheme = (math.inf, smallest), smallest
-    while True:
-        estimate = Estimate(kernels, problem, scheme)
-        is_last_resort = scheme is smallest and scheme.method == kernels.Method.DIRECT
-        if estimate.scratch_bytes > MOST_SCRATCH and not is_last_resort:
-            return best
-        cycles = estimate.cycles()
-        if cycles < best[0]:
-            best = cycles, scheme
-        larger = larger_box(kernels, problem, scheme) if estimate.has_room_to_grow else None
-        if larger is None or cycles > 1.15 * best[0]:
-            return best
-        scheme = larger
+@lru_cache(maxsize=256)
+def _menu(kernels: Any, filters: ConvProblem) -> tuple[Form, ...]:
+    """The forms that fit together, and that serve inputs of all sizes best in geometric mean."""
+    searches = [Search(kernels, _sample_problem(filters, pixels)) for pixels in _SAMPLE_PIXELS]
+    forms = [form for form in searches[0].forms if 0 < form.size <= _MOST_PACKED]
+    unpacked = [min(search.cycles(form) for form in search.forms if not form.size) for search in searches]
+    cycles = {form: [search.cycles(form) for search in searches] for form in forms}
+    menus = (menu for count in range(1, _MOST_FORMS + 1) for menu in itertools.combinations(forms, count))
+    return min(
+        (menu for menu in menus if sum([form.size for form in menu]) <= _MOST_PACKED),
+        key=lambda menu: math.prod(map(min, unpacked, *[cycles[form] for form in menu])),
+    )
 
 
-def _least_cycles(kernels: Any, problem: ConvProblem, scheme: Scheme) -> float:
-    """What the multiplications alone take."""
-    tiles = math.prod([axis.units * axis.unit_rows * axis.lanes for axis in scheme.axes])
-    outputs = problem.out_channels // problem.groups
-    if scheme.method in (kernels.Method.DIRECT, kernels.Method.WINOGRAD):
-        outputs = round_up(outputs, kernels.lanes)
-    return tiles * scheme.slots * problem.in_channels * outputs / kernels.lanes / 2
+def _filters_only(problem: ConvProblem) -> ConvProblem:
+    """The problem, less all that differs between the calls of one layer."""
+    depth, height, width = (
+        Axis(kernel=axis.kernel, stride=axis.stride, dilation=axis.dilation) if axis.kernel > 1 else Axis()
+        for axis in problem.axes
+    )
+    return problem._replace(batch=1, axes=(depth, width, height) if width.kernel == 1 else (depth, height, width))
 
 
-@lru_cache(maxsize=1024)
-def _search(kernels: Any, problem: ConvProblem, winograd: bool) -> tuple[float, Scheme]:
-    bounds = [(_least_cycles(kernels, problem, each), each) for each in smallest_schemes(kernels, problem, winograd)]
-    choices = [(math.inf, bounds[0][1])]
-    for least, scheme in sorted(bounds, key=_CYCLES_OF):
-        if 1.1 * least < min(map(_CYCLES_OF, choices)):
-            choices.append(best_box(kernels, problem, scheme))
-    _, scheme = min(choices, key=_CYCLES_OF)
-    if scheme.method in (kernels.Method.DIRECT, kernels.Method.WINOGRAD):
-        blocks = {even_part(problem.out_channels // problem.groups, most, kernels.panel) for most in _BLOCKS}
-        for block in sorted(blocks - {scheme.block}):
-            choices.append(best_box(kernels, problem, scheme._replace(block=block, units=_UNIT_BOX)))
-    return min(choices, key=_CYCLES_OF)
-
-
-def _rounded(axis: Axis) -> Axis:
-    """A long axis, lengthened to one of four sizes in its octave."""
-    out = axis.out if axis.out <= _EXACT_UP_TO else round_up(axis.out, 1 << axis.out.bit_length() - 3)
-    return axis._replace(size=axis.size + (out - axis.out) * axis.stride, out=out)
-
-
-def choose(kernels: Any, problem: ConvProblem, winograd: bool = True) -> tuple[float, Scheme]:
-    """The cheapest scheme, and its cycles. A search takes milliseconds, so inputs of like size share one."""
-    cycles, found = _search(kernels, problem._replace(axes=tuple(map(_rounded, problem.axes))), winograd)
-    real = Axis(problem.batch, problem.batch), *problem.axes
-    axes = tuple(AxisScheme(axis, like.points, like.lanes) for axis, like in zip(real, found.axes, strict=True))
-    units = tuple(even_part(axis.units, most) for axis, most in zip(axes, found.units, strict=True))
-    return cycles, found._replace(axes=axes, units=units)
+def choose(kernels: Any, problem: ConvProblem, winograd: bool = True) -> Scheme:
+    search = Search(kernels, problem)
+    allowed = [form for form in search.forms if winograd or form.method != Method.WINOGRAD]
+    if problem.prepared and winograd and any(axis.kernel > axis.stride for axis in problem.axes[1:]):
+        menu = _menu(kernels, _filters_only(problem))
+        allowed = [form for form in allowed if not form.size or form in menu]
+    scheme = search.best(allowed)
+    assert scheme.cycles < math.inf  # the planar method takes any problem, and packs nothing
+    return scheme

@@ -1,97 +1,81 @@
-"""A way to compute a convolution, and the geometry that follows from it. pyx/product/box.pxi defines the terms."""
+"""A way to compute a convolution, as the search gives it. pyx/conv_scheme.pxd defines the fields."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from .._backend import Axis
-from .._geometry import ceil_div
-from .fc import CHUNK
 
 
-class Staging(NamedTuple):
-    """What a box reads along one axis."""
+class Method(IntEnum):
+    DIRECT = 0
+    WINOGRAD = 1
+    DOTS = 2
+    DEPTHWISE = 3
+    STAGED_DEPTHWISE = 4
+    PLANAR = 5
 
+
+class AxisScheme(NamedTuple):
+    window: Axis
+    lanes: int
+    unit: int
+    units: int
+    box_units: int
+    unit_rows: int
+    points: int
+    tile: int
+    interleave: int
+    pieces: int
+    slots: int
     segments: int
     segment_step: int
     length: int
     step: int
+    extent: int
     advance: int
-
-    @property
-    def extent(self) -> int:
-        return self.segments * self.length
-
-
-class AxisScheme:
-    """One axis, computed directly, by Winograd with `points` points, or `lanes` outputs at a time.
-
-    A filter too long for the points is cut into `pieces` a tile long, each of which reads the next tile's transform.
-    """
-
-    def __init__(self, axis: Axis, points: int = 1, lanes: int = 1) -> None:
-        self.axis, self.points, self.lanes = axis, points, lanes
-        self.tile = self.interleave = self.unit_rows = self.pieces = 1
-        self.unit, self.slots = lanes, axis.kernel
-        if points > 1:
-            taps = ceil_div(axis.kernel, axis.stride)
-            self.tile = points + 1 - taps if taps < points else points // 2
-            self.pieces = 1 if taps < points else taps // self.tile
-            self.interleave = axis.stride * axis.dilation
-            self.unit, self.unit_rows = self.tile * axis.dilation, axis.dilation
-            self.slots = sum(map(len, self.slots_by_point()))
-        self.units = ceil_div(axis.out, self.unit)
+    operand_extent: int
+    inner_start: int
+    inner_stop: int
 
     def slots_by_point(self) -> list[Sequence[int]]:
         """What is summed at each point: the taps of a direct axis, or else each piece's phases of the stride."""
         if self.points == 1:
-            return [range(self.axis.kernel)]
-        stride = self.axis.stride
+            return [range(self.window.kernel)]
+        stride = self.window.stride
         slots = [piece * self.interleave + phase for piece in range(self.pieces) for phase in range(stride)]
-        # Infinity picks the last tap that the points have room for, which only the longest phases have.
-        return [*[slots] * (self.points - 1), slots[-stride:][: (self.axis.kernel - 1) % stride + 1]]
+        return [*[slots] * (self.points - 1), slots[-stride:][: (self.window.kernel - 1) % stride + 1]]
 
-    def staging(self, units: int) -> Staging:
-        _, _, kernel, stride, dilation, _, _ = self.axis
-        if self.points > 1:
-            return Staging(1, 0, ((units + self.pieces - 2) * self.tile + self.points) * self.interleave, 1, stride)
-        outputs, reach = units * self.unit, (kernel - 1) * dilation
-        if self.lanes > 1:  # a segment for each phase makes every tap contiguous
-            shared = Staging(min(stride, reach + 1), 1, outputs + reach // stride, stride, 1)
-        else:
-            shared = Staging(1, 0, (outputs - 1) * stride + reach + 1, 1, stride)
-        return shared if shared.extent <= kernel * outputs else Staging(kernel, dilation, outputs, stride, 1)
-
-    def tap_positions(self, units: int) -> list[int]:
+    def tap_positions(self) -> list[int]:
         """Where each tap of the first output is staged."""
-        staging = self.staging(units)
-        offsets = range(0, self.axis.kernel * self.axis.dilation, self.axis.dilation)
-        if staging.segment_step == self.axis.dilation and staging.segments == self.axis.kernel:
-            return [tap * staging.length for tap in range(self.axis.kernel)]
-        return [offset % staging.step * staging.length + offset // staging.step for offset in offsets]
-
-    def operand_extent(self, units: int) -> int:
-        """The length of this axis in the product's operand: as staged, or at one point after the transform."""
-        return (units + self.pieces - 1) * self.interleave if self.points > 1 else self.staging(units).extent
+        kernel, dilation = self.window.kernel, self.window.dilation
+        if self.segment_step == dilation and self.segments == kernel:
+            return [tap * self.length for tap in range(kernel)]
+        offsets = range(0, kernel * dilation, dilation)
+        return [offset % self.step * self.length + offset // self.step for offset in offsets]
 
 
 class Scheme(NamedTuple):
-    method: int
+    method: Method
     axes: tuple[AxisScheme, ...]  # batch, depth, height, width
-    units: tuple[int, ...]  # in a box, along each axis
     box_groups: int
-    block: int
+    task_outputs: int
+    chunk: int  # the most terms that are summed in one go
+    in_place: bool  # whether x is already as it would be staged
+    cycles: float
+    scratch_bytes: float
+
+    @classmethod
+    def from_search(cls, fields: dict[str, Any]) -> Scheme:
+        axes = tuple([AxisScheme(**axis | {"window": Axis(**axis["window"])}) for axis in fields["axes"]])
+        return cls(**fields | {"method": Method(fields["method"]), "axes": axes})
 
     @property
     def points(self) -> int:
         return self.axes[2].points * self.axes[3].points
-
-    @property
-    def chunk(self) -> int:
-        """The most terms summed in one register. Winograd's transforms magnify what that rounds off."""
-        return CHUNK if self.points == 1 else CHUNK // 2 if self.points <= 16 else CHUNK * 3 // 8
 
     @property
     def slides(self) -> bool:
@@ -101,14 +85,3 @@ class Scheme(NamedTuple):
     @property
     def slots(self) -> int:
         return math.prod([axis.slots for axis in self.axes])
-
-    def box_sizes(self) -> tuple[int, int, int, int]:
-        """A box's staged pixels, operand pixels, product rows and outputs."""
-        staged = operand = rows = outputs = 1
-        for axis, units in zip(self.axes, self.units, strict=True):
-            extent = axis.staging(units).extent
-            staged *= extent
-            operand *= axis.operand_extent(units) if axis.points > 1 else extent
-            rows *= units * axis.unit_rows
-            outputs *= units * axis.unit
-        return staged, operand, rows, outputs

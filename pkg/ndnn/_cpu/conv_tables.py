@@ -11,8 +11,7 @@ import numpy as np
 
 from .._backend import WIDE, ConvProblem
 from .._geometry import ceil_div
-from .conv_cost import reads_in_place
-from .conv_scheme import Scheme
+from .conv_scheme import Method, Scheme
 from .conv_weights import filter_sizes
 from .scratch import even_part, lay_out, odd_lines, round_up
 
@@ -37,19 +36,24 @@ class _Tables:
     def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
         self.kernels, self.problem, self.scheme = kernels, problem, scheme
         self.itemsize, self.channels = WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
-        boxed = list(zip(scheme.axes, scheme.units, strict=True))
-        self.stagings = [axis.staging(units) for axis, units in boxed]
-        self.pitches = _pitches([staging.extent for staging in self.stagings])
-        self.operand_pitches = _pitches([axis.operand_extent(units) for axis, units in boxed])
-        self.taps = _scaled([axis.tap_positions(units) for axis, units in boxed], self.pitches)
+        axes = scheme.axes
+        self.pitches = _pitches([axis.extent for axis in axes])
+        self.operand_pitches = _pitches([axis.operand_extent for axis in axes])
+        self.taps = _scaled([axis.tap_positions() for axis in axes], self.pitches)
         # For each point, the operand's pixels that a row of the product sums over.
-        slots = [axis.slots_by_point() if axis.points > 1 else [axis.tap_positions(units)] for axis, units in boxed]
-        self.by_point = [_window(_scaled(point, self.operand_pitches)) for point in itertools.product(*slots)]
-        self.staged, operand, self.rows, self.pixels = scheme.box_sizes()
+        slots = [axis.slots_by_point() if axis.points > 1 else [axis.tap_positions()] for axis in axes]
+        slots = [
+            _scaled(points, [pitch] * len(points)) for points, pitch in zip(slots, self.operand_pitches, strict=True)
+        ]
+        self.by_point = [_window(point) for point in itertools.product(*slots)]
+        self.staged, operand = axes[0].extent * self.pitches[0], axes[0].operand_extent * self.operand_pitches[0]
+        self.rows = math.prod([axis.box_units * axis.unit_rows for axis in axes])
+        self.pixels = math.prod([axis.box_units * axis.unit for axis in axes])
         self.plane_stride = odd_lines(self.staged, self.itemsize)
         self.point_stride = odd_lines(operand * self.channels, self.itemsize)
         depth = len(self.by_point[0]) * self.channels
-        self.chunk = even_part(depth, max(scheme.chunk, math.isqrt(depth)))
+        unit = kernels.lanes if scheme.method == Method.DOTS else 1
+        self.chunk = even_part(depth, max(scheme.chunk, math.isqrt(depth)), unit)
 
     def runs(self, pixels: Iterable[int]) -> list[int]:
         """The channels of `pixels` as flat Runs: joined where they touch, and cut at each chunk's end."""
@@ -68,12 +72,12 @@ class _Tables:
 
     def tap_groups(self) -> list[tuple[int, int, int, int]]:
         """A window as TapGroups: taps of one column that are staged in neighbouring rows."""
-        _, _, height, stride, dilation, _, _ = self.scheme.axes[2].axis
+        _, _, height, stride, dilation, _, _ = self.scheme.axes[2].window
         most, width = self.kernels.sharing_taps if dilation == 1 else 1, len(self.taps[3])
         phases = [range(phase, height, stride) for phase in range(min(stride, height))]
         columns = [phase[start : start + most] for phase in phases for start in range(0, len(phase), most)]
         planes = _window([range(0, self.channels * self.plane_stride, self.plane_stride), self.taps[1]])
-        is_planar = self.scheme.method == self.kernels.Method.PLANAR
+        is_planar = self.scheme.method == Method.PLANAR
         pixel, weight = (1, 1) if is_planar else (self.scheme.box_groups, self.kernels.panel)
         return [
             (
@@ -90,8 +94,10 @@ class _Tables:
     def tables(self) -> list[Any]:
         if self.scheme.slides:
             return [self.tap_groups()]
-        if self.scheme.method == self.kernels.Method.PLANAR:
+        if self.scheme.method == Method.PLANAR:
             return [np.add.outer(np.arange(self.channels) * self.plane_stride, _window(self.taps))]
+        if self.scheme.method == Method.DOTS:
+            return [[pixel * self.channels for pixel in _window(self.taps)]]
         if self.scheme.points == 1:
             return [self.runs(_window(self.taps))]
         return [
@@ -102,44 +108,40 @@ class _Tables:
         ]
 
     def axes(self) -> list[dict[str, int]]:
-        names = "unit", "unit_rows", "points", "tile", "interleave", "pieces"
         return [
-            axis.axis._asdict()
-            | staging._asdict()
-            | {name: getattr(axis, name) for name in names}
-            | {"box": units * axis.unit, "pitch": pitch, "row_step": staging.advance * axis.lanes * operand_pitch}
-            | {"operand_pitch": operand_pitch}
-            for axis, units, staging, pitch, operand_pitch in zip(
-                self.scheme.axes, self.scheme.units, self.stagings, self.pitches, self.operand_pitches, strict=True
-            )
+            axis.window._asdict()
+            | axis._asdict()
+            | {"box": axis.box_units * axis.unit, "pitch": pitch, "operand_pitch": operand_pitch}
+            | {"row_step": axis.advance * axis.lanes * operand_pitch}
+            for axis, pitch, operand_pitch in zip(self.scheme.axes, self.pitches, self.operand_pitches, strict=True)
         ]
 
     def staged_size(self) -> int:
-        is_planar = self.scheme.method == self.kernels.Method.PLANAR
+        is_planar = self.scheme.method == Method.PLANAR
         pixels = self.plane_stride if is_planar else self.staged + self.kernels.lanes
         return self.scheme.box_groups * self.channels * pixels
 
     def has_fixed_padding(self) -> bool:
-        spatial = list(zip(self.scheme.axes, self.scheme.units, strict=True))[1:]
         is_padded = any(axis.before or axis.after for axis in self.problem.axes)
-        return is_padded and all(units == axis.units for axis, units in spatial)
+        return is_padded and all(axis.box_units == axis.units for axis in self.scheme.axes[1:])
 
     def scratch(self) -> dict[str, int]:
         kernels, scheme, lanes, channels = self.kernels, self.scheme, self.kernels.lanes, self.channels
-        block, height, width = round_up(scheme.block, lanes), *scheme.axes[2:]
+        block, height, width = round_up(scheme.task_outputs, lanes), *scheme.axes[2:]
         taps = math.prod(map(len, self.taps))
-        planar, stages = scheme.method == kernels.Method.PLANAR, scheme.method != kernels.Method.DEPTHWISE
+        planar, stages = scheme.method == Method.PLANAR, scheme.method != Method.DEPTHWISE
         item = max(width.interleave * channels, width.unit_rows * block)
         reals = {
             "staged": stages * self.staged_size(),
             "sums": stages * block * (self.pixels + kernels.widest * (lanes if planar else 1)),
             "epilogue": 2 * block,
+            "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
         }
         for_winograd = {
             "spectrum": scheme.points * self.point_stride,
             "products": scheme.points * (self.rows * block + 3 * kernels.panel),
             "between": kernels.between_size + 2 * height.points * (width.points * item + lanes),
-            "energy": 3 * (self.staged + 4 * lanes),
+            "energy": 4 * (self.staged + 4 * lanes),
             "panels": taps * channels * kernels.panel,
         }
         reals |= {name: count * (scheme.points > 1) for name, count in for_winograd.items()}
@@ -165,7 +167,7 @@ class _Tables:
         if self.scheme.points == 1 or size < _FETCHED_FROM or clashes:
             return 0
         chunks = sum(ceil_div(len(pixels) * self.channels, self.chunk) for pixels in self.by_point)
-        return ceil_div(self.rows, kernels.tile_rows) * ceil_div(self.scheme.block, kernels.panel) * chunks
+        return ceil_div(self.rows, kernels.tile_rows) * ceil_div(self.scheme.task_outputs, kernels.panel) * chunks
 
 
 def make_kernel(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Any:
@@ -181,7 +183,8 @@ def make_kernel(kernels: Any, problem: ConvProblem, scheme: Scheme, threaded: bo
         "point_stride": made.point_stride,
         "tap_groups": len(tables[0]) * scheme.slides,
         "padded_once": made.staged_size() * made.has_fixed_padding(),
-        "in_place": reads_in_place(kernels, problem, scheme),
+        "block": scheme.task_outputs,
+        "window_stride": odd_lines(scheme.slots * made.channels, made.itemsize),
         "panel_depth": scheme.slots * made.channels,
     }
     return kernels.Conv(problem._asdict() | scheme._asdict() | made.scratch() | plan, *tables)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from .._backend import FLOAT16, WIDE, Array, ConvProblem, Weights
 from .._geometry import ceil_div
 from . import _runtime
-from .conv_scheme import AxisScheme, Scheme
+from .conv_scheme import AxisScheme, Method, Scheme
 
 _THREADED_ELEMENTS = 20_000
 _POWER_RANGE = 1e-24, 1e24  # where the guard can weigh channels, and products of sound inputs cannot overflow
@@ -26,7 +27,7 @@ def filter_sizes(problem: ConvProblem) -> dict[str, int]:
 
 def _mix_matrix(kernels: Any, scheme: AxisScheme) -> Array:
     """(slots, taps): each slot is one phase of the filter, evaluated at a point and scaled for interpolation."""
-    kernel, stride = scheme.axis.kernel, scheme.axis.stride
+    kernel, stride = scheme.window.kernel, scheme.window.stride
     if scheme.points == 1:
         return np.eye(kernel)
     finite = [0.0] + [sign * point for point in kernels.winograd_points[scheme.points] for sign in (1, -1)]
@@ -47,36 +48,44 @@ def _slot_order(scheme: Scheme) -> Array:
 
 
 class Packer:
-    """Makes a scheme's packed weights, and for Winograd the relative power of each input channel's filters."""
+    """Makes a scheme's packed weights, and for Winograd how much each input channel counts in the result."""
 
     def __init__(self, kernels: Any, problem: ConvProblem, scheme: Scheme) -> None:
         self._kernels, self._method, self._wide = kernels, scheme.method, WIDE[problem.dtype]
         self._filters = filters = filter_sizes(problem)
-        if scheme.method in (kernels.Method.DEPTHWISE, kernels.Method.STAGED_DEPTHWISE):
+        if scheme.method in (Method.DEPTHWISE, Method.STAGED_DEPTHWISE):
             filters.update(groups=1, outputs=problem.groups)
         panels = ceil_div(filters["outputs"], kernels.panel)
         self._shape = filters["groups"], panels, scheme.slots, filters["channels"], kernels.panel
         self._threaded = math.prod(self._shape) > _THREADED_ELEMENTS
-        if scheme.method == kernels.Method.WINOGRAD:
-            self._mixes = [_mix_matrix(kernels, axis).astype(self._wide) for axis in scheme.axes[2:]]
-            self._order = _slot_order(scheme)
-        self.key = int(scheme.method), scheme.axes[2].points, scheme.axes[3].points
+        self._scheme = scheme
+        self.key = scheme.method, *(axis.points for axis in scheme.axes[2:] if axis.window.kernel > 1)
+
+    @cached_property
+    def _mixes(self) -> tuple[Array, ...]:
+        """Winograd's matrices for the height and the width, and the order of the slots."""
+        matrices = (_mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
+        return *matrices, _slot_order(self._scheme)
 
     def __call__(self, weights: Weights) -> tuple[Array | None, Array | None]:
         """The packed weights are None if they are unfit for Winograd."""
         kernels = self._kernels
-        if self._method == kernels.Method.PLANAR:
+        if self._method == Method.PLANAR:
             return _runtime.dense(weights.weight, self._wide), None
+        if self._method == Method.DOTS:
+            return weights.weight, None
+        if self._method == Method.WINOGRAD and kernels.is_hand_made(self._filters, weights.weight):
+            return None, None
         packed = _runtime.empty(self._shape, self._wide)
         arguments = self._filters, weights.weight, packed, self._threaded
-        if self._method != kernels.Method.WINOGRAD:
+        if self._method != Method.WINOGRAD:
             kernels.pack_conv(*arguments)
             return packed, None
         groups, panels, _, channels, _ = self._shape
         by_panel = np.empty((groups, panels, channels), self._wide)
-        kernels.pack_conv(*arguments, weights.scale, *self._mixes, self._order, by_panel)
+        kernels.pack_conv(*arguments, weights.scale, *self._mixes, by_panel)
         power = by_panel.max(axis=1)
         peaks = power.max(axis=1, keepdims=True)
         if not _POWER_RANGE[0] < peaks.min() <= peaks.max() < _POWER_RANGE[1]:
             return None, None
-        return packed, power / peaks
+        return packed, np.sqrt(np.maximum(power, np.finfo(self._wide).tiny)) / np.sqrt(peaks)

@@ -15,6 +15,7 @@ SCRATCH_ELEMENTS = 1 << 19  # at most 8 MB, with indices
 MOST_TASK_BYTES = 512 << 10  # of input
 LEAST_TASK_CYCLES = 10_000
 ENOUGH_TASKS = 32
+MOST_OVERLAPPING = 1 << 16  # windows of a tile along one axis; each may need an entry in a list of runs
 STREAMED_CHANNELS = 256  # fewer, cut from a longer row, come slowly from memory
 
 
@@ -28,7 +29,9 @@ class Plan:
         self.shape = self.planes, *(axis.out for axis in self.axes), self.channels
         self.tile = list(self.shape)
         self.pieces = [
-            min(axis.taps, LONGEST_SUM * (UNROLL * lanes if walk == "within" else 1)) if problem.average else axis.taps
+            min(axis.taps, LONGEST_SUM * (UNROLL * lanes if walk == "within" else 1))
+            if problem.average and walk != "scan"
+            else axis.taps
             for axis, walk in zip(self.axes, self.route.walks, strict=True)
         ]
         tasks = min(int(self.route.cycles // LEAST_TASK_CYCLES), ENOUGH_TASKS)
@@ -77,7 +80,7 @@ class Plan:
         for at, axis in enumerate(self.axes):
             if at not in first_pass or walks[at] == "scan":
                 overlap = (axis.reach(1, axis.taps) - axis.stride) / max(axis.stride, 1)  # in windows
-                least[at + 1] = max(least[at + 1], min(math.ceil(4 * overlap), 1024))
+                least[at + 1] = max(least[at + 1], min(math.ceil(4 * overlap), MOST_OVERLAPPING))
         if transposed is not None:
             rows = 2 * lanes
             for dim in reversed(range(transposed + 1)):

@@ -11,7 +11,6 @@ from .._backend import Axis, PoolProblem
 from .._geometry import ceil_div
 
 UNROLL = 4  # vectors that the kernels reduce side by side
-LARGEST_CLUSTER = 64  # windows that share one scan
 LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
 CACHED_ELEMENTS = 8192  # what the first-level cache holds
 
@@ -136,11 +135,10 @@ def _best_walk(axis: Windows, width: int, above: Windows, lanes: int, reduction:
     if axis.dilation == 1 and not above.pooled:
         if width == 1 and axis.taps >= lanes:
             walks.append((axis.out * (axis.taps / lanes + (4 if axis.out == 1 else 10)), "within"))
-        cluster = min(axis.taps // max(axis.stride, 1), axis.out, LARGEST_CLUSTER)
+        cluster = min(axis.taps // max(axis.stride, 1), axis.out)
         if cluster > 1 and reduction != "argmax":
             waiting = 2 if width < UNROLL * lanes else 1
-            pieces = ceil_div(axis.taps, LONGEST_SUM) if reduction == "mean" else 1
-            vector = waiting * (axis.taps / cluster + pieces * (axis.stride + SCAN_CYCLES))
+            vector = waiting * (axis.taps / cluster + axis.stride + SCAN_CYCLES)
             walks.append((axis.out * ceil_div(width, lanes) * vector, "scan"))
     return min(walks)
 

@@ -10,8 +10,6 @@ from contextlib import suppress
 from .._options import integer
 from . import _runtime
 
-MOST_THREADS = 1024  # OpenMP ends the process when it cannot start a thread
-
 
 def _read(*path: str) -> str:
     with open(os.path.join(*path)) as file:
@@ -40,16 +38,14 @@ def _requested_threads() -> int:
     return int(first) if first.isdecimal() else 0
 
 
-_CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CPUS = _runtime.cpu_count()
 _OPENMP_DEFAULT = min(_requested_threads() or _CPUS, 2**31 - 1)
-_forked = False
 
 
 def set_num_threads(n: int) -> None:
     """Set how many threads CPU kernels use, for the whole process. Results do not depend on it.
 
-    The default is ``OMP_NUM_THREADS``, or else the CPUs that affinity and container quotas allow. A forked child
-    always uses one, as OpenMP's threads do not survive a fork.
+    The default is ``OMP_NUM_THREADS``, or else the CPUs that affinity and container quotas allow.
 
     Parameters
     ----------
@@ -65,13 +61,13 @@ def set_num_threads(n: int) -> None:
     >>> ndnn.set_num_threads(before)
     """
     n = integer("n", n)
-    if not 1 <= n <= MOST_THREADS:
-        raise ValueError(f"n is {n}; expected 1 to {MOST_THREADS} threads")
-    _runtime.configure_threads(1 if _forked else n, _OPENMP_DEFAULT)
+    if not 1 <= n <= _runtime.most_threads:
+        raise ValueError(f"n is {n}; expected 1 to {_runtime.most_threads} threads")
+    _runtime.configure_threads(n, _OPENMP_DEFAULT)
 
 
 def get_num_threads() -> int:
-    """Tell how many threads a CPU kernel would use if this thread called it now.
+    """Tell the most threads that a CPU kernel would use if this thread called it now. A small call uses fewer.
 
     Returns
     -------
@@ -86,11 +82,4 @@ def get_num_threads() -> int:
     return _runtime.thread_count()
 
 
-def _after_fork() -> None:
-    global _forked
-    _forked = True
-    set_num_threads(1)
-
-
-set_num_threads(min(_requested_threads() or min([_CPUS, *cpu_quotas()]), MOST_THREADS))
-os.register_at_fork(after_in_child=_after_fork)
+set_num_threads(min(_requested_threads() or min([_CPUS, *cpu_quotas()]), _runtime.most_threads))
