@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import re
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 import ndnn
 import reference
 from accuracy import assert_close
+from backends import map_arrays
 from cases import LAYERS, NAMES, Case, each_function
 from processes import python
 
@@ -103,7 +106,6 @@ def test_a_read_only_out_is_refused():
     ("x", "advice"),
     [
         (X.astype(np.uint8), "astype"),
-        (X.astype(np.complex64), "astype"),
         ([[1, 2]], "astype"),
         (tensor(requires_grad=True), r"\.detach\(\)"),
         (tensor(stop_gradient=False), r"\.detach\(\)"),
@@ -127,6 +129,107 @@ def test_branches_of_different_shapes_are_refused(name, argument):
     for other in (unit(stride=(1, 2)), unit(padding=0), unit(stride=6)):  # the last would broadcast
         with pytest.raises(ValueError, match=r"shortcut.*shape.*conv2"):
             getattr(ndnn, name)(**valid(name, **{argument: other}).arguments)
+
+
+@each_function
+def test_complex_data_is_sent_to_the_recipe(name):
+    for argument, array in valid(name).arguments.items():
+        if isinstance(array, np.ndarray):
+            for value in (array.astype(np.complex64), (array * 1j).tolist()):
+                case = valid(name, **{argument: value})
+                for prepared in (False, True):
+                    with pytest.raises(TypeError, match=rf"^{argument} is complex.*docs/porting\.md") as error:
+                        case.function(prepared)(**case.arguments)
+                    assert "astype" not in str(error.value)
+
+
+WITH_CHANNELS = [name for name in NAMES if "data_format" in parameters(name) and "pool" not in name]
+
+
+@pytest.mark.parametrize("name", WITH_CHANNELS)
+@pytest.mark.parametrize(
+    ("shape", "given", "read", "fits"),
+    [
+        ((2, 6, 6, 4), None, "NCHW", "NHWC"),
+        ((6, 6, 4), None, "NCL", "HWC"),
+        ((4, 6, 6), None, "NCL", "CHW"),
+        ((2, 4, 6, 6), "nhwc", "NHWC", "NCHW"),
+    ],
+)
+def test_a_wrong_format_says_how_x_was_read_and_what_would_fit(name, shape, given, read, fits):
+    if name == "instance_norm" and len(shape) == 3:
+        given = read
+    case = valid(name, x=np.ones(shape, np.float32), data_format=given, **{"scale": ONES} if "norm" in name else {})
+    for prepared in (False, True):
+        with pytest.raises(ValueError, match=f"read as '{read}'. data_format='{fits}'.* would fit"):
+            case.function(prepared)(**case.arguments)
+    case.arguments["data_format"] = fits
+    case.function()(**case.arguments)
+
+
+def test_no_format_is_suggested_if_none_fits():
+    with pytest.raises(ValueError, match=r"read as 'NCHW'$"):
+        ndnn.conv(X[:, :3], WEIGHT)
+
+
+@pytest.mark.parametrize("pool", [ndnn.max_pool, ndnn.avg_pool])
+def test_a_window_wider_than_the_channels_suggests_channels_last(pool):
+    with pytest.raises(ValueError, match=r"read as 'NCHW'. data_format='NHWC'"):
+        pool(np.ones((1, 8, 8, 3)), 4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"),
+    [((5, 6), "weight.T"), ((144, 5), "in_num_col_dims=1"), ((5, 144), "weight.T with in_num_col_dims=1")],
+)
+def test_fc_says_what_would_fit(shape, advice):
+    weight = np.ones(shape)
+    for call in (lambda: ndnn.fc(X, weight, np.ones(5)), lambda: ndnn.FC(weight)(X)):
+        with pytest.raises(ValueError, match=re.escape(f". {advice} would fit")):
+            call()
+
+
+def test_a_layer_tells_a_transposed_weight_by_its_bias():
+    with pytest.raises(ValueError, match=r"weight\.T would fit"):
+        ndnn.FC(np.ones((5, 6)), np.ones(5))
+
+
+def test_a_conv_bn_is_no_weight():
+    for call in (lambda: ndnn.conv(X, UNIT), lambda: ndnn.Conv(UNIT)):
+        with pytest.raises(TypeError, match=r"weight is a ConvBN.*Conv\.from_conv_bn"):
+            call()
+
+
+@each_function
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(
+    "factor", [1e-21, 1e-60, 1e60, np.finfo(np.longdouble).tiny, np.finfo(np.longdouble).max], ids=str
+)
+def test_numpy_s_error_settings_do_not_reach_our_arithmetic(cpu, name, dtype, factor):
+    optional = {"bias": ONES, "scale": ONES, "residual": X, "padding": 1, "use_global_stats": True, "find_max": True}
+    case = valid(name, **{key: value for key, value in optional.items() if key in parameters(name)})
+    arguments = map_arrays(lambda array: np.full(array.shape, factor), case.arguments)
+    batches = [len(X)] + [0] * ("residual" not in arguments or name == "batch_norm_training")
+    for prepared in (False, True):
+        for batch in batches:
+            changes = {"x": case.arguments["x"][:batch].astype(dtype)} | ({} if batch else {"residual": None})
+            changes = {key: value for key, value in changes.items() if key in arguments}
+            with np.errstate(all="ignore"):
+                quiet = case.function(prepared)(**arguments | changes)
+            with np.errstate(all="raise"), warnings.catch_warnings():
+                warnings.simplefilter("error")
+                strict = case.function(prepared)(**arguments | changes)
+            np.testing.assert_array_equal(*(each[0] if isinstance(each, tuple) else each for each in (strict, quiet)))
+
+
+def test_numpy_s_error_settings_do_not_reach_the_packing_of_a_faint_filter(cpu, draw):
+    x, weight = draw.array((1, 64, 28, 28)), draw.weight(64, 64, (3, 3))
+    weight[3] *= 1e-21
+    weight[:, 5] *= 1e-10
+    with np.errstate(all="raise"):
+        results = ndnn.conv(x, weight), ndnn.Conv(weight)(x)
+    for y in results:
+        assert_close(y, reference.conv(x, weight))
 
 
 def test_conv_needs_a_channel_axis_for_several_outputs():

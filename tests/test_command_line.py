@@ -3,10 +3,12 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import threading
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -16,10 +18,11 @@ from safetensors.numpy import load_file, save_file
 import ndnn
 from emulator import emulated
 from ndnn._cli import DEFAULT_MODEL, checkpoint, classify, main
-from ndnn._cli.photos import Preprocessing
+from ndnn._cli.config import read_config, read_preprocessing
+from ndnn._cli.errors import UserError
 
 SAMPLE = classify.sample_photo()
-PREPROCESSING = Preprocessing.from_config({"crop_pct": 0.95})
+PREPROCESSING = read_preprocessing({"crop_pct": 0.95})
 LEVEL = 1 / 255 / 0.224  # one grey level, once normalised
 
 
@@ -150,6 +153,122 @@ def test_exif_orientation_is_applied(photo, tmp_path, orientation, stored, suffi
     assert np.abs(PREPROCESSING.read(path) - PREPROCESSING.read(SAMPLE)).mean() <= levels * LEVEL
 
 
+STORED_AS = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90", "TRANSVERSE", "ROTATE_270"], 2
+    )
+)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("make", [grey, sixteen_bits, palette, lambda photo: photo.convert("RGBA")])
+def test_a_turned_tiff_of_any_kind_is_upright(photo, tmp_path, make, compression):
+    image, path = make(photo.resize((60, 40))), tmp_path / "photo.tif"
+    image.save(tmp_path / "upright.png")
+    expected = PREPROCESSING.read(tmp_path / "upright.png")
+    for orientation, stored in STORED_AS.items():
+        tags = {ExifTags.Base.Orientation: orientation}
+        image.transpose(Image.Transpose[stored]).save(path, tiffinfo=tags, compression=compression)
+        np.testing.assert_array_equal(PREPROCESSING.read(path), expected)
+
+
+BYTE, ASCII, SHORT, LONG, FLOAT = 1, 2, 3, 4, 11
+
+
+def tiff_directory(tags):
+    """A TIFF's or EXIF block's header, with a type and up to four bytes for each tag."""
+    entries = [
+        struct.pack("<HHI4s", tag, kind, len(data) // {SHORT: 2, LONG: 4, FLOAT: 4}.get(kind, 1), data)
+        for tag, (kind, data) in sorted(tags.items())
+    ]
+    return b"II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"XResolution": (ASCII, b"72\0")},
+        {"Make": (FLOAT, struct.pack("<f", 1.5))},
+        {"ImageWidth": (ASCII, b"abc\0")},
+        {"ExifOffset": (ASCII, b"abc\0")},
+        {"GPSInfo": (LONG, b"\xff" * 4)},
+        {"Orientation": (BYTE, b"\6")},
+        {"Orientation": (ASCII, b"6\0")},
+    ],
+    ids=str,
+)
+def test_exif_tags_of_odd_types_leave_a_photo_upright(photo, tmp_path, odd, suffix):
+    image, read = photo.resize((60, 40)).transpose(Image.Transpose.ROTATE_90), []
+    for tags in ({}, odd):
+        tags = {ExifTags.Base[name]: value for name, value in ({"Orientation": (SHORT, b"\6\0")} | tags).items()}
+        image.save(tmp_path / f"photo.{suffix}", exif=b"Exif\0\0" + tiff_directory(tags))
+        read.append(PREPROCESSING.read(tmp_path / f"photo.{suffix}"))
+    np.testing.assert_array_equal(*read)
+
+
+@pytest.mark.parametrize("exif", [b"not a directory", b"II*\0"])
+def test_unreadable_exif_is_ignored(photo, tmp_path, exif):
+    photo.save(tmp_path / "photo.png", exif=b"Exif\0\0" + exif, compress_level=0)
+    np.testing.assert_array_equal(PREPROCESSING.read(tmp_path / "photo.png"), PREPROCESSING.read(SAMPLE))
+
+
+def write_tiff(path, size, data, **tags):
+    """An uncompressed TIFF, of kinds that Pillow does not write."""
+    start = 256
+    tags = {"ImageWidth": size[0], "ImageLength": size[1], "PhotometricInterpretation": 1} | tags
+    tags |= {"StripOffsets": start, "StripByteCounts": len(data)}
+    header = tiff_directory({ExifTags.Base[name]: (LONG, struct.pack("<I", value)) for name, value in tags.items()})
+    path.write_bytes(header.ljust(start, b"\0") + data)
+
+
+def test_grey_tiffs_of_12_bits_or_with_white_as_zero_read_as_8_bits(photo, tmp_path):
+    grey(photo).save(tmp_path / "clean.bmp")
+    levels = np.asarray(grey(photo))
+    bits = np.unpackbits(levels[..., None], axis=-1)
+    write_tiff(
+        tmp_path / "12.tif", photo.size, np.packbits(np.dstack([bits, bits[..., :4]])).tobytes(), BitsPerSample=12
+    )
+    inverted = ((255 - levels).astype("<u2") * 257).astype("<u2").tobytes()
+    write_tiff(tmp_path / "white.tif", photo.size, inverted, BitsPerSample=16, PhotometricInterpretation=0)
+    for name in ("12.tif", "white.tif"):
+        np.testing.assert_array_equal(PREPROCESSING.read(tmp_path / name), PREPROCESSING.read(tmp_path / "clean.bmp"))
+
+
+@pytest.mark.parametrize(
+    ("tags", "words"),
+    [
+        ({"BitsPerSample": 12, "SamplesPerPixel": 3, "PhotometricInterpretation": 2}, "12-bit"),
+        ({"BitsPerSample": 8, "SampleFormat": 2}, "signed"),
+        ({"BitsPerSample": 16, "SampleFormat": 2}, "signed"),
+    ],
+)
+def test_other_tiffs_are_refused_by_name(tmp_path, tags, words):
+    write_tiff(tmp_path / "photo.tif", (2, 2), bytes(18), **tags)
+    with pytest.raises(UserError, match=rf"photo\.tif: .*{words}"):
+        PREPROCESSING.read(tmp_path / "photo.tif")
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "scaled", "corner"),
+    [
+        ("center", (64, 32), (120, 80), (-44, -8)),
+        ("center", (32, 96), (120, 80), (-12, -24)),
+        ("squash", (64, 64), (80, 80), (-8, -8)),
+        ("squash", (64, 32), (40, 80), (-4, -8)),
+        ("border", (64, 64), (80, 53), (-8, 5)),
+        ("border", (32, 96), (60, 40), (18, -4)),
+    ],
+)
+def test_crop_modes_and_sizes_that_are_not_square(photo, mode, size, scaled, corner):
+    config = {"input_size": [3, *size], "crop_pct": 0.8, "crop_mode": mode, "test_input_size": [3, 288, 288]}
+    canvas = Image.new("RGB", size[::-1], (124, 116, 104))
+    canvas.paste(photo.resize(scaled, Image.Resampling.BICUBIC), corner)
+    expected = (np.asarray(canvas) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    actual = read_preprocessing(config).read(SAMPLE)
+    np.testing.assert_allclose(actual, expected.transpose(2, 0, 1), rtol=0, atol=2.01 * LEVEL)
+
+
 def test_a_long_thin_image_is_not_scaled_whole(tmp_path):
     Image.new("L", (1_000_000, 1), 255).save(tmp_path / "line.png")  # 165 GB at a height of 235
     white = np.broadcast_to((1 - PREPROCESSING.mean) / PREPROCESSING.std, (224, 224, 3))
@@ -230,6 +349,70 @@ def test_the_configuration_sets_the_preprocessing(folder):
 def test_a_bad_configuration_is_one_line(command, folder, text):
     (folder / "config.json").write_text(text)
     assert_one_line(command("--model", folder), "config.json")
+
+
+BAD_VALUES = {
+    "input_size": [224, [], [1, 224, 224], [3, 0, 224], [3, 224, 1.5], [3, 224, "224"]],
+    "crop_pct": [0, 1.5, "0.9", True, float("nan")],
+    "crop_mode": ["rrc", 1],
+    "interpolation": ["cubic", 3],
+    "mean": [0.5, [0.5], [124, 116, 104], [0.5, 0.5, None], [float("nan")] * 3],
+    "std": [[0, 1, 1], [-1, 1, 1], [1e-50] * 3, [float("inf")] * 3, "1"],
+    "architecture": [18, "resnetaa50", "resnetblur18", "resnet50_gn", "resnet18d", "seresnet18", "resnetv2_50"],
+    "global_pool": ["max", "avgmax"],
+    "model_args": [[], {"act_layer": "silu"}, {"output_stride": 8}, {"aa_layer": "avg"}],
+    "pretrained_cfg": [[]],
+}
+
+
+@pytest.mark.parametrize("key", BAD_VALUES)
+def test_a_bad_value_is_named_with_what_it_may_be(command, folder, key):
+    for value in [None, *BAD_VALUES[key]]:
+        at_top = key in ("architecture", "global_pool", "model_args", "pretrained_cfg")
+        config = {"pretrained_cfg": {}, key: value} if at_top else {"pretrained_cfg": {key: value}}
+        (folder / "config.json").write_text(json.dumps(config))
+        assert_one_line(command("--model", folder), f"configuration: {key} ", "; expected")
+
+
+@pytest.mark.parametrize("labels", ["abc", 3, [None] * 3, {"1": "a", "2": "b", "3": "c"}])
+def test_bad_labels_are_named(command, folder, labels):
+    (folder / "config.json").write_text(json.dumps({"label_names": labels}))
+    assert_one_line(command("--model", folder), "label_names is")
+
+
+def test_plain_architectures_pass():
+    names = {
+        "resnet18": 18,
+        "tv_resnet152": 152,
+        "wide_resnet50_2": 50,
+        "resnext101_32x8d": 101,
+        "resnet34.a1_in1k": 34,
+    }
+    for name, depth in names.items():
+        assert read_config({"architecture": name, "model_args": {"drop_rate": 0.1}}).depth == depth
+
+
+def test_an_architecture_must_be_that_of_the_weights(command, folder):
+    (folder / "config.json").write_text(json.dumps({"architecture": "resnet34"}))
+    assert_one_line(command("--model", folder), "architecture has 34 layers")
+
+
+def test_an_older_configuration_has_its_preprocessing_at_the_top():
+    assert read_config({"architecture": "resnet18", "input_size": [3, 32, 48]}).preprocessing.size == (48, 32)
+
+
+@pytest.mark.parametrize("name", ["weights.pth", "pytorch_model.bin", "model.safetensors"])
+def test_a_pytorch_checkpoint_is_named(command, tmp_path, name):
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        archive.writestr("archive/data.pkl", b"")
+    for model in (tmp_path / name, tmp_path):
+        assert_one_line(command("--model", model), "is a PyTorch checkpoint", "save_file")
+
+
+def test_a_checkpoint_of_transformers_is_named(command, tmp_path):
+    save_file({"resnet.embedder.embedder.convolution.weight": np.ones(1)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["ResNetForImageClassification"]}))
+    assert_one_line(command("--model", tmp_path), "Transformers' key names", "timm")
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """Prepared layers hold their own parameters, and functions hold none."""
 
+import copy
 import io
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,8 @@ import ndnn
 import reference
 from accuracy import FLOATS, assert_close
 from backends import map_arrays
-from cases import LAYERS, Case, each_function
+from cases import LAYERS, Case, drawn, each_function
+from ndnn._backend import Memo
 from processes import python
 
 each_layer = pytest.mark.parametrize("name", LAYERS)
@@ -119,3 +123,114 @@ def test_a_pickle_of_a_later_format_is_refused():
     layer = ndnn.FC(np.eye(2))
     with pytest.raises(ValueError, match="upgrade ndnn"):
         layer.__setstate__(layer.__getstate__() | {"format": 1000})
+
+
+class Tagged:
+    __slots__ = ("__secret", "tag", "unset")
+
+    def __init__(self, arguments, tag):
+        super().__init__(**arguments)
+        self.tag, self.__secret, self.notes, self.itself = tag, 7, [tag], self
+
+    def secret(self):
+        return self.__secret
+
+
+class TaggedFC(Tagged, ndnn.FC):
+    pass
+
+
+class TaggedConv(Tagged, ndnn.Conv):
+    pass
+
+
+class TaggedBlock(Tagged, ndnn.ResNetBasicBlock):
+    pass
+
+
+def repickle(layer):
+    return pickle.loads(pickle.dumps(layer))
+
+
+@each_layer
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, repickle])
+def test_a_subclass_keeps_its_own_attributes(draw, name, duplicate):
+    subclass = {"fc": TaggedFC, "conv": TaggedConv, "resnet_basic_block": TaggedBlock}[name]
+    layer, x = subclass(layer_arguments(draw, name), "first"), draw.array((1, 16, 4, 16))
+    y, twin = layer(x), duplicate(layer)
+    assert (type(twin), twin.tag, twin.secret(), twin.notes) == (subclass, "first", 7, ["first"])
+    assert not hasattr(twin, "unset")
+    assert (twin.notes is layer.notes) == (duplicate is copy.copy)
+    assert twin.itself is (layer if duplicate is copy.copy else twin)
+    np.testing.assert_array_equal(twin(x), y)
+
+
+@each_layer
+def test_a_plain_layer_pickles_in_the_first_format(draw, name):
+    state = LAYERS[name](**layer_arguments(draw, name)).__getstate__()
+    assert (state["format"], set(state)) == (1, {"format", "arguments"})
+
+
+@drawn(6)
+def test_from_conv_bn(device, draw):
+    window = {"stride": draw.pick(1, 2), "padding": draw.pick(0, "same"), "dilation": (1, 2), "groups": draw.pick(1, 2)}
+    unit, data_format = draw.unit(6, 8, (3, 3), **window), draw.pick("NCHW", "NHWC")
+    x, options = draw.array((2, 8, 8, 8)), {"epsilon": 0.25, "activation": draw.pick(None, "relu")}
+    layer = ndnn.Conv.from_conv_bn(map_arrays(device.put, unit), data_format=data_format, **options)
+    weight = unit.weight.astype(x.dtype)
+    y = reference.conv(x.astype(np.float64), weight, data_format=data_format, **window)
+    residual = draw.array(y.shape)
+    norm = unit.mean, unit.var, unit.scale, unit.bias
+    expected = reference.batch_norm(y, *norm, residual=residual, data_format=data_format, **options)
+    for each in (layer, repickle(repickle(layer))):
+        assert_close(device.call(each, x, residual=residual), expected)
+
+
+def test_from_conv_bn_takes_a_scale_that_float16_lacks():
+    unit = ndnn.ConvBN([[[1000.0]]], scale=[1], bias=None, mean=[0], var=[2.0**-20])
+    assert ndnn.Conv.from_conv_bn(unit, epsilon=0)(np.full((1, 1, 1), 2.0**-10, np.float16)) == 1000
+
+
+def test_from_conv_bn_names_a_bad_argument(draw):
+    with pytest.raises(TypeError, match="unit is a ndarray; expected a ConvBN"):
+        ndnn.Conv.from_conv_bn(np.ones((1, 1, 1)))
+    with pytest.raises(ValueError, match=r"unit\.var has shape"):
+        ndnn.Conv.from_conv_bn(ndnn.ConvBN([[[1]]], scale=[1], bias=[0], mean=[0], var=[1, 1]))
+    with pytest.raises(ValueError, match="epsilon"):
+        ndnn.Conv.from_conv_bn(draw.unit(1, 1, [1]), epsilon=-1)
+
+
+def test_only_those_who_want_the_same_value_wait_for_it():
+    memo, started, finish, builds = Memo(), threading.Event(), threading.Event(), []
+
+    def slow():
+        builds.append(1)
+        started.set()
+        finish.wait()
+        return "slow"
+
+    with ThreadPoolExecutor(3) as threads:
+        waiting = [threads.submit(memo.get, "key", slow) for _ in range(2)]
+        try:
+            started.wait()
+            assert threads.submit(memo.get, "other", int).result(timeout=30) == 0
+            assert threads.submit(ndnn.FC([[2]]), np.ones(1)).result(timeout=30) == 2
+        finally:
+            finish.set()
+    assert ([each.result() for each in waiting], builds) == (["slow", "slow"], [1])
+
+
+def test_a_forked_child_builds_what_another_thread_was_building():
+    script = """
+        import os, signal, threading
+        from ndnn._backend import Memo
+        memo, started = Memo(), threading.Event()
+        build = lambda: (started.set(), threading.Event().wait())
+        threading.Thread(target=memo.get, args=("key", build), daemon=True).start()
+        started.wait()
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(memo.get("key", lambda: 7))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(script) == "7"

@@ -129,3 +129,23 @@ def test_what_is_no_state_dict_is_refused():
         ndnn.models.ResNet({})
     with pytest.raises(TypeError, match="state_dict"):
         ndnn.models.ResNet("model.safetensors")
+
+
+def test_arrays_under_other_names_are_pointed_out():
+    for state, advice in [
+        ({"resnet.embedder.embedder.convolution.weight": 0}, "Transformers"),
+        ({f"module.{key}": array for key, array in resnet18().items()}, "prefix 'module.'"),
+        ({"epoch": 3, "model": resnet18()}, r"Pass state_dict\['model'\]"),
+    ]:
+        with pytest.raises(ValueError, match=advice):
+            ndnn.models.ResNet(state)
+    with pytest.raises(TypeError, match=r"torch\.load"):
+        ndnn.models.ResNet("resnet18.pth")
+
+
+def test_images_on_other_axes_are_pointed_out():
+    model, x = ndnn.models.ResNet(resnet18()), np.ones((1, 8, 8, 3), np.float32)
+    for wrong, advice in [(x, r"transpose\(0, 3, 1, 2\)"), (x[0], r"transpose\(2, 0, 1\)"), (x[0].T, r"x\[None\]")]:
+        with pytest.raises(ValueError, match=advice):
+            model(wrong)
+    assert set(model.__getstate__()) == {"format", "arguments"}

@@ -231,6 +231,25 @@ def test_tensors_of_pytorch_and_paddle(draw, torch, paddle):
             ndnn.fc(wrong, weight.T)
 
 
+@pytest.mark.parametrize("name", NAMES)
+@drawn(3)
+def test_a_lazy_minus_sign_is_kept(device, draw, name, torch):
+    def lazy(array):
+        tensor = torch.tensor(-1j * array.astype(np.float64))
+        tensor = tensor.to(torch.complex64 if array.dtype == np.float32 else torch.complex128).conj().imag
+        assert tensor.is_neg()
+        return array if array.dtype == np.float16 else tensor
+
+    case = draw.case(name)
+    case.verify(case.function(draw.flag())(**map_arrays(lazy, case.arguments)))
+
+
+def test_complex_tensors_are_sent_to_the_recipe(torch):
+    for x in (torch.tensor([1j]), torch.tensor([1j]).conj()):
+        with pytest.raises(TypeError, match=r"x is complex.*porting\.md"):
+            ndnn.fc(x, [[1]])
+
+
 @pytest.mark.parametrize("ndnn_first", [True, False])
 @pytest.mark.parametrize(
     ("other", "work"),

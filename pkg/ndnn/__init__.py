@@ -1,9 +1,10 @@
 """Fast neural-network kernels on NumPy and CuPy arrays."""
 
 from . import models
-from ._block import ConvBN, ResNetBasicBlock, resnet_basic_block
+from ._block import ResNetBasicBlock, resnet_basic_block
 from ._block_training import resnet_basic_block_training
 from ._conv import Conv, conv
+from ._conv_bn import ConvBN
 from ._cpu.threads import get_num_threads, set_num_threads
 from ._fc import FC, fc, pad_weights
 from ._norm import affine_channel, batch_norm, batch_norm_training, instance_norm

@@ -9,7 +9,9 @@ import numpy as np
 from numpy import ndarray
 
 from ._backend import FLOAT64, WIDE, Array, Backend, DType, Shape
+from ._conv_bn import ConvBN
 from ._cpu import CpuBackend
+from ._geometry import Layout, format_advice
 
 CPU: Backend = CpuBackend()
 _gpus_in_use: dict[int, Backend] = {}
@@ -49,10 +51,49 @@ def _locate(name: str, value: Any) -> Backend | None:
     raise TypeError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or a CUDA GPU")
 
 
+def _refuse_complex(name: str, dtype: object) -> None:
+    """The usual advice, to convert the type, would drop the imaginary part."""
+    if "complex" in str(dtype):
+        raise TypeError(
+            f"{name} is complex, of type {dtype}; expected real numbers: compute on its real and imaginary parts, "
+            "by the recipe under 'Complex data' in docs/porting.md"
+        ) from None
+
+
 def _numbers(name: str, array: Array) -> Array:
     if array.dtype.kind not in "fiub":
+        _refuse_complex(name, array.dtype)
         raise TypeError(f"{name} has type {array.dtype}; expected real numbers: convert it with .astype('float32')")
     return array
+
+
+def _from_list(name: str, value: Any) -> ndarray[Any, Any]:
+    """A dense host array of a list, or of whatever else NumPy converts."""
+    if value is None:
+        raise TypeError(f"{name} is None; expected an array")
+    if isinstance(value, ConvBN):
+        raise TypeError(f"{name} is a ConvBN; expected an array. Conv.from_conv_bn makes a layer of a ConvBN")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged; expected a regular array ({error})") from None
+    if not array.ndim and array.dtype.kind in "OSU":
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an array")
+    return CPU.dense(_numbers(name, array), array.dtype.newbyteorder("="))
+
+
+def _from_tensor(backend: Backend, name: str, tensor: Any) -> Array:
+    if hasattr(tensor, "resolve_neg"):  # PyTorch may hold a minus sign apart from the data, and DLPack drops it
+        tensor = tensor.resolve_neg()
+    try:
+        return backend.view(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind = getattr(tensor, "dtype", "unknown")
+        _refuse_complex(name, kind)
+        raise TypeError(
+            f"{name}, of type {kind}, cannot be read through DLPack ({error}); "
+            "convert it to a plain float16, float32 or float64 tensor"
+        ) from None
 
 
 def adopt(backend: Backend, name: str, value: Any) -> Array:
@@ -63,26 +104,13 @@ def adopt(backend: Backend, name: str, value: Any) -> Array:
         return _numbers(name, value)
     home = _locate(name, value)
     if home is None:
-        if value is None:
-            raise TypeError(f"{name} is None; expected an array")
-        try:
-            array = _numbers(name, np.asarray(value))
-        except ValueError as error:
-            raise ValueError(f"{name} is ragged; expected a regular array ({error})") from None
-        return backend.upload(CPU.dense(array, array.dtype.newbyteorder("=")))
+        return backend.upload(_from_list(name, value))
     if home is not backend:
         raise TypeError(f"{name} is on {home.name}; expected it on {backend.name}, where x is")
     if isinstance(value, ndarray):
         value = np.asarray(value)
     elif not backend.owns(value):
-        try:
-            value = backend.view(value)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            kind = getattr(value, "dtype", "unknown")
-            raise TypeError(
-                f"{name}, of type {kind}, cannot be read through DLPack ({error}); "
-                "convert it to a plain float16, float32 or float64 tensor"
-            ) from None
+        value = _from_tensor(backend, name, value)
     return _numbers(name, value)
 
 
@@ -108,6 +136,7 @@ def check_input(x: Any) -> tuple[Backend, Array, DType]:
     backend, x = (CPU, x) if type(x) is ndarray else adopt_anywhere("x", x)
     dtype = _NATIVE_FLOATS.get(x.dtype)
     if dtype is None:
+        _refuse_complex("x", x.dtype)
         raise TypeError(f"x has type {x.dtype}; expected float16, float32 or float64: use x.astype('float32')")
     return backend, x, dtype
 
@@ -132,13 +161,19 @@ def take_residual(backend: Backend, residual: Any, shape: Shape, dtype: DType) -
     return backend.dense(check_shape("residual", adopt(backend, "residual", residual), shape), dtype)
 
 
-def take_channels(backend: Backend, name: str, value: Any, channels: int, dtype: DType | None = None) -> Array:
-    """A dense array of one value for each channel: of `dtype`, or else of a float type that loses nothing."""
+def take_channels(
+    backend: Backend, name: str, value: Any, channels: int, dtype: DType | None = None, x: Layout | None = None
+) -> Array:
+    """A dense array of one value for each channel: of `dtype`, or else of a float type that loses nothing.
+
+    If the channels are those of `x`, an error says how that was read.
+    """
     ready = backend.is_ready(value)
     if not ready:
         value = adopt(backend, name, value)
     if value.shape != (channels,):
-        raise ValueError(f"{name} has shape {value.shape}; expected ({channels},), one value for each channel")
+        advice = format_advice(x, lambda other: value.shape == (other.channels,)) if x else ""
+        raise ValueError(f"{name} has shape {value.shape}; expected ({channels},), one value for each channel{advice}")
     if dtype is None:
         return value if ready else backend.dense(value, _NATIVE_FLOATS.get(value.dtype, FLOAT64))
     return backend.dense(value, dtype)
@@ -147,7 +182,8 @@ def take_channels(backend: Backend, name: str, value: Any, channels: int, dtype:
 def host_copy(name: str, value: Any) -> ndarray[Any, Any]:
     """A private NumPy copy of a parameter from any device."""
     backend, array = adopt_anywhere(name, value)
-    return np.array(backend.download(array), dtype=_NATIVE_FLOATS.get(array.dtype, FLOAT64), order="C")
+    with np.errstate(all="ignore"):
+        return np.array(backend.download(array), dtype=_NATIVE_FLOATS.get(array.dtype, FLOAT64), order="C")
 
 
 def filled(backend: Backend, shape: Shape, dtype: DType, value: float) -> Array:

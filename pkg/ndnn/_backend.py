@@ -90,23 +90,25 @@ class PoolProblem(NamedTuple):
 
 
 class Memo:
-    """Values that are built once each, whichever thread asks first."""
+    """Values that are built once each, whichever thread asks first. Only those who ask for the same one wait."""
 
-    _building = threading.RLock()
+    _process = object()  # another in a forked child, where the threads that held locks do not exist
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.RLock] = {}
 
     def get(self, key: Hashable, build: Callable[..., T], *arguments: Any) -> T:
         if key not in self._values:
-            with Memo._building:
+            lock_key = Memo._process, key
+            with self._locks.setdefault(lock_key, threading.RLock()):
                 if key not in self._values:
                     self._values[key] = build(*arguments)
+                self._locks.pop(lock_key, None)
         return self._values[key]
 
 
-# The thread that held the lock does not exist in a forked child.
-os.register_at_fork(after_in_child=lambda: setattr(Memo, "_building", threading.RLock()))
+os.register_at_fork(after_in_child=lambda: setattr(Memo, "_process", object()))
 
 
 class Weights:

@@ -3,56 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from ._arrays import CPU, adopt, deliver, host_copy, result, take_channels, take_input
-from ._backend import FLOAT64, Array, Backend, DType, Shape, Weights
-from ._conv import ConvPlan, Filter, check_filter, freeze_window, plan_conv
-from ._geometry import Layout, check_format, read_layout
-from ._layer import Layer, StoredWeights
-from ._options import Ints, Padding, check_epsilon, memoised, text
-
-
-@dataclass(frozen=True, eq=False)
-class ConvBN:
-    """A convolution without bias, and the batch norm that follows it. The arrays are not copied.
-
-    Parameters
-    ----------
-    weight : array of shape (out_channels, in_channels / groups, *kernel)
-    scale, bias, mean, var : array of shape (out_channels,)
-        As in `batch_norm`.
-    stride, padding, dilation, groups
-        As in `conv`.
-
-    Examples
-    --------
-    >>> ones, zeros = np.ones(8), np.zeros(8)
-    >>> ndnn.ConvBN(np.ones((8, 8, 3, 3)), scale=ones, bias=zeros, mean=zeros, var=ones, padding=1).stride
-    1
-    """
-
-    weight: Array
-    _: KW_ONLY
-    scale: Array
-    bias: Array
-    mean: Array
-    var: Array
-    stride: Ints = 1
-    padding: Padding = 0
-    dilation: Ints = 1
-    groups: int = 1
-
-
-class UnitArrays(NamedTuple):
-    """A `ConvBN`'s arrays, checked and on one device."""
-
-    weight: Array
-    mean: Array
-    var: Array
-    scale: Array | None
-    bias: Array | None
+from ._arrays import CPU, deliver, result, take_input
+from ._backend import Array, Backend, DType, Shape, Weights
+from ._conv import ConvPlan, Filter, check_unit, plan_conv, private_unit, read_input, store_unit
+from ._conv_bn import ConvBN, UnitArrays
+from ._geometry import Layout, check_format
+from ._layer import Layer
+from ._options import check_epsilon, memoised, text
 
 
 def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:
@@ -65,40 +24,12 @@ def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:
     return units
 
 
-def _check_unit(backend: Backend, name: str, unit: ConvBN) -> tuple[UnitArrays, Filter]:
-    label = f"{name}.weight"
-    weight = adopt(backend, label, unit.weight)
-    taps = check_filter(label, weight.shape, **freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups))
-    channels = taps.shape[0]
-    arrays = UnitArrays(
-        weight,
-        take_channels(backend, f"{name}.mean", unit.mean, channels),
-        take_channels(backend, f"{name}.var", unit.var, channels),
-        None if unit.scale is None else take_channels(backend, f"{name}.scale", unit.scale, channels),
-        None if unit.bias is None else take_channels(backend, f"{name}.bias", unit.bias, channels),
-    )
-    return arrays, taps
-
-
 def check_units(
     backend: Backend, conv1: Any, conv2: Any, shortcut: Any = None
 ) -> tuple[tuple[UnitArrays, ...], tuple[Filter, ...]]:
-    checked = [_check_unit(backend, name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
+    checked = [check_unit(backend, name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
     units, filters = zip(*checked, strict=True)
     return units, filters
-
-
-def _private_copy(name: str, unit: ConvBN) -> ConvBN:
-    fields = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
-    for field in UnitArrays._fields:
-        value = getattr(unit, field)
-        fields[field] = None if value is None else host_copy(f"{name}.{field}", value)
-    return ConvBN(**fields)
-
-
-def store_unit(unit: UnitArrays, epsilon: float) -> StoredWeights:
-    """A unit of private host arrays, with its norm folded."""
-    return StoredWeights(unit.weight, *CPU.fold_norm(unit.mean, unit.var, unit.scale, unit.bias, epsilon, FLOAT64))
 
 
 class BlockPlan(NamedTuple):
@@ -134,7 +65,7 @@ def plan_block(
 def _plan(
     backend: Backend, shape: Shape, dtype: DType, data_format: str | None, filters: tuple[Filter, ...], prepared: bool
 ) -> BlockPlan:
-    return plan_block(backend, read_layout(shape, data_format, least_rank=3), dtype, filters, prepared)
+    return plan_block(backend, read_input(shape, data_format, filters[0]), dtype, filters, prepared)
 
 
 def resnet_basic_block(
@@ -202,6 +133,8 @@ class ResNetBasicBlock(Layer):
     array([[[5., 0.]]])
     """
 
+    _derived = "_format", "_filters", "_weights"
+
     def __init__(
         self,
         conv1: ConvBN,
@@ -212,7 +145,7 @@ class ResNetBasicBlock(Layer):
         data_format: str | None = None,
     ) -> None:
         epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
-        copies = [_private_copy(name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
+        copies = [private_unit(name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
         units, self._filters = check_units(CPU, *copies)
         self._weights = [store_unit(unit, epsilon) for unit in units]
         self._arguments = {"units": [vars(unit) for unit in copies], "epsilon": epsilon, "data_format": data_format}

@@ -8,9 +8,9 @@ import numpy as np
 
 from ._arrays import filled, take_input
 from ._backend import FLOAT64, WIDE, Array, Backend, DType, Weights
-from ._block import ConvBN, UnitArrays, check_units, plan_block
-from ._conv import ConvPlan
-from ._geometry import read_layout
+from ._block import check_units, plan_block
+from ._conv import ConvPlan, read_input
+from ._conv_bn import ConvBN, UnitArrays
 from ._norm import BatchStats, batch_norm, batch_norm_training
 from ._options import check_epsilon, check_momentum, flag
 
@@ -89,7 +89,7 @@ def resnet_basic_block_training(
     momentum, epsilon, dtype = check_momentum(momentum), check_epsilon(epsilon), x.dtype
     use_global_stats, find_max = flag("use_global_stats", use_global_stats), flag("find_max", find_max)
     units, filters = check_units(backend, conv1, conv2, shortcut)
-    plan = plan_block(backend, read_layout(x.shape, data_format, least_rank=3), dtype, filters, False, fused=False)
+    plan = plan_block(backend, read_input(x.shape, data_format, filters[0]), dtype, filters, False, fused=False)
 
     def run(
         step: ConvPlan, unit: UnitArrays, source: Array, activation: str | None, residual: Array | None = None

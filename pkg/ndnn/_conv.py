@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ._arrays import adopt, check_shape, deliver, host_copy, result, take_channels, take_input, take_residual
-from ._backend import WIDE, Array, Backend, ConvKernel, ConvProblem, DType, Shape, Weights
-from ._geometry import Layout, check_format, read_layout, three_axes, window_axis, window_rank
+from ._arrays import CPU, adopt, check_shape, deliver, host_copy, result, take_channels, take_input, take_residual
+from ._backend import FLOAT64, WIDE, Array, Backend, ConvKernel, ConvProblem, DType, Shape, Weights
+from ._conv_bn import ConvBN, UnitArrays
+from ._geometry import Layout, check_format, format_advice, read_layout, three_axes, window_axis, window_rank
 from ._layer import Layer, StoredWeights
 from ._options import (
     Frozen,
     Ints,
     Padding,
     bounded,
+    check_epsilon,
     freeze,
     integer,
     is_relu,
@@ -69,20 +71,65 @@ def check_filter(name: str, shape: Shape, stride: Frozen, padding: Frozen, dilat
     return Filter(name, shape, strides, padding_per_axis(padding, rank, f"{owner}padding"), dilations, groups)
 
 
-def plan_conv(
-    backend: Backend, x: Layout, dtype: DType, taps: Filter, *, channels_last: bool, relu: bool, prepared: bool
-) -> ConvPlan:
-    """Plan a convolution whose result is `channels_last` or not, whichever `x` is."""
+def check_unit(backend: Backend, name: str, unit: ConvBN) -> tuple[UnitArrays, Filter]:
+    label = f"{name}.weight"
+    weight = adopt(backend, label, unit.weight)
+    taps = check_filter(label, weight.shape, **freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups))
+    channels = taps.shape[0]
+    arrays = UnitArrays(
+        weight,
+        take_channels(backend, f"{name}.mean", unit.mean, channels),
+        take_channels(backend, f"{name}.var", unit.var, channels),
+        None if unit.scale is None else take_channels(backend, f"{name}.scale", unit.scale, channels),
+        None if unit.bias is None else take_channels(backend, f"{name}.bias", unit.bias, channels),
+    )
+    return arrays, taps
+
+
+def private_unit(name: str, unit: ConvBN) -> ConvBN:
+    fields = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
+    for field in UnitArrays._fields:
+        value = getattr(unit, field)
+        fields[field] = None if value is None else host_copy(f"{name}.{field}", value)
+    return ConvBN(**fields)
+
+
+def store_unit(unit: UnitArrays, epsilon: float) -> StoredWeights:
+    """A unit of private host arrays, with its norm folded."""
+    return StoredWeights(unit.weight, *CPU.fold_norm(unit.mean, unit.var, unit.scale, unit.bias, epsilon, FLOAT64))
+
+
+def _misfit(x: Layout, taps: Filter) -> str | None:
+    """Why `taps` is not for the axes and channels of `x`, if it is not."""
     out_channels, group_channels, *kernel = taps.shape
-    if len(kernel) != window_rank(x):
-        raise ValueError(f"{taps.name} has shape {taps.shape}; expected {len(x.spatial)} kernel axes, as x has")
+    if len(kernel) != len(x.spatial):
+        return f"{taps.name} has shape {taps.shape}; expected {len(x.spatial)} kernel axes, as x has"
     if group_channels * taps.groups != x.channels:
-        raise ValueError(
+        return (
             f"{taps.name} has shape {taps.shape} and groups is {taps.groups}, for {group_channels * taps.groups} "
             f"input channels; expected the {x.channels} that its input has"
         )
     if out_channels > 1 and not x.has_channels:
-        raise ValueError(f"data_format has no C; expected one, as {taps.name} has {out_channels} output channels")
+        return f"data_format has no C; expected one, as {taps.name} has {out_channels} output channels"
+    return None
+
+
+def read_input(shape: Shape, data_format: str | None, taps: Filter) -> Layout:
+    """Name the axes of a user's `x`, which `taps` is to read."""
+    x = read_layout(shape, data_format, least_rank=3)
+    if why := _misfit(x, taps):
+        window_rank(x)  # with no spatial axis, the weight is not to blame
+        raise ValueError(why + format_advice(x, lambda other: not _misfit(other, taps)))
+    return x
+
+
+def plan_conv(
+    backend: Backend, x: Layout, dtype: DType, taps: Filter, *, channels_last: bool, relu: bool, prepared: bool
+) -> ConvPlan:
+    """Plan a convolution whose result is `channels_last` or not, whichever `x` is."""
+    if why := _misfit(x, taps):
+        raise ValueError(why)
+    out_channels, _, *kernel = taps.shape
     windows = zip(x.spatial, kernel, taps.stride, taps.dilation, taps.padding, strict=True)
     axes = [window_axis(taps.name, *window) for window in windows]
     y = x.resized(out_channels, axes)._replace(channels_last=channels_last)
@@ -105,7 +152,7 @@ def plan_conv(
 def _plan(
     backend: Backend, shape: Shape, dtype: DType, data_format: str | None, taps: Filter, relu: bool, prepared: bool
 ) -> ConvPlan:
-    x = read_layout(shape, data_format, least_rank=3)
+    x = read_input(shape, data_format, taps)
     return plan_conv(backend, x, dtype, taps, channels_last=x.channels_last, relu=relu, prepared=prepared)
 
 
@@ -185,6 +232,8 @@ class Conv(Layer):
     (16, 24, 8)
     """
 
+    _derived = "_taps", "_relu", "_format", "_weights"
+
     def __init__(
         self,
         weight: Array,
@@ -199,21 +248,65 @@ class Conv(Layer):
     ) -> None:
         self._prepare(weight, bias, activation, data_format, **freeze_window(stride, padding, dilation, groups))
 
+    @classmethod
+    def from_conv_bn(
+        cls, unit: ConvBN, *, epsilon: float = 1e-5, activation: str | None = None, data_format: str | None = None
+    ) -> Conv:
+        """Make one layer of a convolution and its batch norm, which is folded in float64.
+
+        Parameters
+        ----------
+        unit : ConvBN
+            Its arrays are copied.
+        epsilon : float
+            As in `batch_norm`.
+        activation, data_format
+            As in `conv`.
+
+        Returns
+        -------
+        Conv
+            It computes ``activation(batch_norm(conv(x)) + residual)``.
+
+        Examples
+        --------
+        >>> unit = ndnn.ConvBN([[[2]]], scale=[3], bias=[1], mean=[2], var=[4])
+        >>> ndnn.Conv.from_conv_bn(unit, epsilon=0, activation="relu")(np.array([[[3.0, -3.0]]]))
+        array([[[7., 0.]]])
+        """
+        if not isinstance(unit, ConvBN):
+            raise TypeError(f"unit is a {type(unit).__name__}; expected a ConvBN")
+        arrays, _ = check_unit(CPU, "unit", private_unit("unit", unit))
+        folded = store_unit(arrays, check_epsilon(epsilon))
+        window = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
+        layer = cls(folded.weight, folded.bias, activation=activation, data_format=data_format, **window)
+        # The scale stays apart from the weight, as their product may be out of float16's range.
+        layer._weights.scale = layer._arguments["scale"] = folded.scale
+        return layer
+
     def _prepare(
-        self, weight: Array, bias: Array | None, activation: str | None, data_format: str | None, **window: Frozen
+        self,
+        weight: Array,
+        bias: Array | None,
+        activation: str | None,
+        data_format: str | None,
+        scale: Array | None = None,
+        **window: Frozen,
     ) -> None:
         weight = host_copy("weight", weight)
         self._taps, self._relu = check_filter("weight", weight.shape, **window), is_relu(activation)
         self._format = check_format(data_format)
         if bias is not None:
             bias = check_shape("bias", host_copy("bias", bias), weight.shape[:1])
-        self._weights = StoredWeights(weight, None, bias)
+        self._weights = StoredWeights(weight, scale, bias)
         self._arguments = {
             "weight": weight,
             "bias": bias,
             "activation": activation,
             "data_format": data_format,
         } | window
+        if scale is not None:
+            self._arguments["scale"] = scale
 
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
         backend, x = take_input(x)

@@ -12,6 +12,7 @@ from ._layer import Layer, StoredWeights
 from ._options import flag, integer, is_relu, memoised
 
 _WEIGHT_PADDING = 4
+_WHY_TRANSPOSE = ": weight is (in, out) here, and (out, in) in PyTorch"
 
 
 def _unpadded(weight: Array, padding_weights: bool) -> Array:
@@ -24,10 +25,23 @@ def _unpadded(weight: Array, padding_weights: bool) -> Array:
     return weight[:-_WEIGHT_PADDING, :-_WEIGHT_PADDING]
 
 
-def _check_bias(bias: Array, columns: int) -> Array:
+def _check_bias(bias: Array, columns: int, depth: int | None = None) -> Array:
+    """Give the weight's `depth` if no `x` has confirmed it yet."""
     if bias.shape != (columns,) and bias.shape != (1, columns):
-        raise ValueError(f"bias has shape {bias.shape}; expected ({columns},) or (1, {columns})")
+        advice = f". weight.T would fit{_WHY_TRANSPOSE}" if bias.shape in ((depth,), (1, depth)) else ""
+        raise ValueError(f"bias has shape {bias.shape}; expected ({columns},) or (1, {columns}){advice}")
     return bias
+
+
+def _weight_advice(shape: Shape, kept: int, depth: int, columns: int) -> str:
+    """A sentence to end an error with: the smallest change under which the weight fits `x`."""
+    if math.prod(shape[kept:]) == columns:
+        return f". weight.T would fit{_WHY_TRANSPOSE}"
+    depths = [math.prod(shape[axis:]) for axis in range(len(shape))]
+    for length, change, why in ((depth, "", ""), (columns, "weight.T with ", _WHY_TRANSPOSE)):
+        if axes := [axis for axis, each in enumerate(depths) if each == length]:
+            return f". {change}in_num_col_dims={axes[-1]} would fit{why}"
+    return ""
 
 
 def _kept_axes(in_num_col_dims: Any) -> int | None:
@@ -53,7 +67,7 @@ def _plan(
     if math.prod(shape[kept:]) != depth:
         raise ValueError(
             f"weight is for K = {depth}, N = {columns}; expected K = {math.prod(shape[kept:])}, "
-            f"as x has shape {shape} and in_num_col_dims is {kept}"
+            f"as x has shape {shape} and in_num_col_dims is {kept}{_weight_advice(shape, kept, depth, columns)}"
         )
     y_shape = check_result_size((*shape[:kept], columns))
     if rows * columns == 0:
@@ -161,6 +175,8 @@ class FC(Layer):
     array([[2., 0.]], dtype=float32)
     """
 
+    _derived = "_kept", "_relu", "_weights", "_weight_shape"
+
     def __init__(
         self,
         weight: Array,
@@ -178,7 +194,7 @@ class FC(Layer):
         self._kept, self._relu = _kept_axes(in_num_col_dims), is_relu(activation)
         weight = host_copy("weight", weight)
         if bias is not None:
-            bias = _check_bias(host_copy("bias", bias), weight.shape[1])
+            bias = _check_bias(host_copy("bias", bias), weight.shape[1], weight.shape[0])
         self._weights, self._weight_shape = StoredWeights(weight, None, bias), weight.shape
         self._arguments = {"weight": weight, "bias": bias, "activation": activation, "in_num_col_dims": self._kept}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ._backend import Axes, Axis, Shape
@@ -34,6 +34,12 @@ class Layout(NamedTuple):
     def shape(self) -> Shape:
         batch, channels = (self.batch,) * self.has_batch, (self.channels,) * self.has_channels
         return batch + (self.spatial + channels if self.channels_last else channels + self.spatial)
+
+    @property
+    def data_format(self) -> str:
+        """The letters of the axes, of which at most three are spatial."""
+        batch, channels, spatial = "N" * self.has_batch, "C" * self.has_channels, _SPATIAL_NAMES[len(self.spatial)]
+        return batch + (spatial + channels if self.channels_last else channels + spatial)
 
     @property
     def pixels(self) -> int:
@@ -81,6 +87,18 @@ def read_layout(shape: Shape, data_format: str | None, least_rank: int = 2) -> L
     lengths = dict(zip(names, shape, strict=True))
     batch, channels = lengths.pop("N", 1), lengths.pop("C", 1)
     return Layout(batch, channels, tuple(lengths.values()), names.endswith("C"), "N" in names, "C" in names)
+
+
+def format_advice(x: Layout, fits: Callable[[Layout], bool]) -> str:
+    """Sentences to end an error with: how `x` was read, and the likeliest formats under which it `fits`."""
+    if len(x.spatial) >= len(_SPATIAL_NAMES):
+        return f". x has shape {x.shape} and was read as batch, channels, then the rest"
+    advice = f". x has shape {x.shape} and was read as {x.data_format!r}"
+    layouts = [read_layout(x.shape, names) for names in sorted(_FORMATS) if len(names) == len(x.shape)]
+    layouts.sort(key=lambda each: (not each.has_channels, len(each.spatial) != 2, not each.has_batch))  # images first
+    if options := [f"data_format={each.data_format!r}" for each in layouts if fits(each)]:
+        advice += f". {' or '.join(options[:2])} would fit, if those are its axes"
+    return advice
 
 
 def window_rank(layout: Layout) -> int:

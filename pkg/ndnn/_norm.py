@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ._arrays import deliver, filled, result, take_channels, take_input, take_residual
 from ._backend import WIDE, AffineKernel, Array, Backend, DType, NormProblem, Shape, StandardizeKernel
 from ._geometry import Layout, read_layout
@@ -40,9 +42,9 @@ def _problem(x: Layout, dtype: DType, relu: bool, per_sample: bool) -> NormProbl
 @memoised
 def _plan_affine(
     backend: Backend, shape: Shape, dtype: DType, data_format: str | None, relu: bool
-) -> tuple[int, AffineKernel | None]:
+) -> tuple[Layout, AffineKernel | None]:
     x = read_layout(shape, data_format)
-    return x.channels, None if 0 in shape else backend.affine(_problem(x, dtype, relu, per_sample=False))
+    return x, None if 0 in shape else backend.affine(_problem(x, dtype, relu, per_sample=False))
 
 
 @memoised
@@ -53,10 +55,17 @@ def _plan_standardize(
     return x, None if 0 in shape else backend.standardize(_problem(x, dtype, relu, per_sample))
 
 
-def _scale_and_bias(backend: Backend, scale: Any, bias: Any, channels: int) -> tuple[Array | None, Array | None]:
+def _mean_and_var(backend: Backend, mean: Any, var: Any, x: Layout) -> tuple[Array, Array]:
     return (
-        None if scale is None else take_channels(backend, "scale", scale, channels),
-        None if bias is None else take_channels(backend, "bias", bias, channels),
+        take_channels(backend, "mean", mean, x.channels, None, x),
+        take_channels(backend, "var", var, x.channels, None, x),
+    )
+
+
+def _scale_and_bias(backend: Backend, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None]:
+    return (
+        None if scale is None else take_channels(backend, "scale", scale, x.channels, None, x),
+        None if bias is None else take_channels(backend, "bias", bias, x.channels, None, x),
     )
 
 
@@ -93,8 +102,8 @@ def affine_channel(
     """
     backend, x = take_input(x)
     shape, dtype = x.shape, x.dtype
-    channels, kernel = _plan_affine(backend, shape, dtype, text("data_format", data_format), False)
-    scale, bias = _scale_and_bias(backend, scale, bias, channels)
+    layout, kernel = _plan_affine(backend, shape, dtype, text("data_format", data_format), False)
+    scale, bias = _scale_and_bias(backend, scale, bias, layout)
     y = result(backend, out, shape, dtype, (scale, bias), (x,))
     if kernel:
         kernel(x, None, None, scale, bias, 0.0, None, y)
@@ -140,9 +149,9 @@ def batch_norm(
     """
     backend, x = take_input(x)
     epsilon = check_epsilon(epsilon)
-    channels, kernel = _plan_affine(backend, x.shape, x.dtype, text("data_format", data_format), is_relu(activation))
-    mean, var = take_channels(backend, "mean", mean, channels), take_channels(backend, "var", var, channels)
-    scale, bias = _scale_and_bias(backend, scale, bias, channels)
+    layout, kernel = _plan_affine(backend, x.shape, x.dtype, text("data_format", data_format), is_relu(activation))
+    mean, var = _mean_and_var(backend, mean, var, layout)
+    scale, bias = _scale_and_bias(backend, scale, bias, layout)
     residual = take_residual(backend, residual, x.shape, x.dtype)
     y = result(backend, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
     if kernel:
@@ -190,7 +199,7 @@ def instance_norm(
     backend, x = take_input(x)
     shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
     layout, kernel = _plan_standardize(backend, shape, dtype, text("data_format", data_format), False, True)
-    scale, bias = _scale_and_bias(backend, scale, bias, layout.channels)
+    scale, bias = _scale_and_bias(backend, scale, bias, layout)
     y = result(backend, out, shape, dtype, (scale, bias), (x,))
     stats = None
     if flag("return_stats", return_stats):
@@ -246,15 +255,14 @@ def batch_norm_training(
     backend, x = take_input(x)
     momentum, epsilon, relu = check_momentum(momentum), check_epsilon(epsilon), is_relu(activation)
     layout, kernel = _plan_standardize(backend, x.shape, x.dtype, text("data_format", data_format), relu, False)
-    channels = layout.channels
-    mean, var = take_channels(backend, "mean", mean, channels), take_channels(backend, "var", var, channels)
-    scale, bias = _scale_and_bias(backend, scale, bias, channels)
+    mean, var = _mean_and_var(backend, mean, var, layout)
+    scale, bias = _scale_and_bias(backend, scale, bias, layout)
     residual = take_residual(backend, residual, x.shape, x.dtype)
     y = result(backend, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
-    stats = backend.empty((5, channels), WIDE[x.dtype])
+    stats = backend.empty((5, layout.channels), WIDE[x.dtype])
     if kernel:
         kernel(x, scale, bias, epsilon, residual, y, stats, (mean, var, momentum))
     else:
-        with backend.selected():
+        with backend.selected(), np.errstate(all="ignore"):
             stats[:3], stats[3], stats[4] = 0, mean, var
     return deliver(backend, y, out), BatchStats(*stats)

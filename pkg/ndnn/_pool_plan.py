@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ._arrays import deliver, result
 from ._backend import INT32, Array, Axis, Backend, DType, PoolKernel, PoolProblem, Shape
-from ._geometry import Layout, read_layout, three_axes, window_axis, window_rank
+from ._geometry import Layout, format_advice, read_layout, three_axes, window_axis, window_rank
 from ._options import Frozen, memoised, padding_per_axis, per_axis
 
 
@@ -67,7 +68,17 @@ def plan_fixed(
     kernels, strides = per_axis("kernel_size", kernel_size, rank), per_axis("stride", stride, rank)
     dilations, paddings = per_axis("dilation", dilation, rank), padding_per_axis(padding, rank)
     windows = zip(x.spatial, kernels, strides, dilations, paddings, strict=True)
-    axes = [window_axis("kernel_size", *window, ceil_mode) for window in windows]
+    try:
+        axes = [window_axis("kernel_size", *window, ceil_mode) for window in windows]
+    except ValueError as error:
+        if data_format is not None:
+            raise
+
+        def fits(other: Layout) -> bool:
+            spans = (dilation * (kernel - 1) + 1 for kernel, dilation in zip(kernels, dilations, strict=True))
+            return len(other.spatial) == rank and all(map(operator.le, spans, other.spatial))
+
+        raise ValueError(f"{error}{format_advice(x, fits)}") from None
     if not all(map(_every_window_has_data, axes)):
         raise ValueError(
             f"padding {padding!r} with kernel_size {kernel_size} and dilation {dilation} leaves a window "

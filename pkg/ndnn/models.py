@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ._arrays import host_copy, take_input
 from ._backend import Array, Backend, DType, Shape
-from ._block import UnitArrays, plan_block, store_unit
-from ._conv import ConvPlan, Filter, check_filter, plan_conv
+from ._block import plan_block
+from ._conv import ConvPlan, Filter, check_filter, plan_conv, store_unit
+from ._conv_bn import UnitArrays
 from ._fc import FC
 from ._geometry import Layout, ceil_div
 from ._layer import Layer, StoredWeights
@@ -21,6 +23,7 @@ _EPSILON = 1e-5
 _WIDTHS = (64, 128, 256, 512)
 _RESNET18_DEPTHS, _RESNET34_DEPTHS = (2, 2, 2, 2), (3, 4, 6, 3)
 _NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
+_FIRST_KEY = "conv1.weight"
 _PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
 
 
@@ -29,10 +32,43 @@ class _Unit(NamedTuple):
     weights: StoredWeights
 
 
+def _naming_advice(state_dict: Mapping[str, Any]) -> str:
+    """A sentence to end an error with, if the arrays seem to be there under other names."""
+    if _FIRST_KEY in state_dict:
+        return ""
+    for key in state_dict:
+        name = str(key)
+        if "embedder.embedder." in name:
+            return (
+                f". It has Transformers' key names, such as {name!r}, and ndnn needs torchvision's or timm's, "
+                f"such as {_FIRST_KEY!r}: use a checkpoint from one of those"
+            )
+        if name.endswith(f".{_FIRST_KEY}") and "layer" not in name:
+            return f". Remove the prefix {name.removesuffix(_FIRST_KEY)!r} from its keys"
+    for key, value in state_dict.items():
+        if isinstance(value, Mapping) and any(str(name).endswith(_FIRST_KEY) for name in value):
+            return f". Pass state_dict[{key!r}], which holds them"
+    return ""
+
+
+def _axes_advice(shape: Shape) -> str:
+    """A sentence to end an error with, if `x` seems to hold images on other axes."""
+    if len(shape) == 4 and shape[3] == 3 != shape[1]:
+        return ". x was read as 'NCHW'. If it is 'NHWC', pass x.transpose(0, 3, 1, 2)"
+    if len(shape) == 3 and shape[2] == 3:
+        return ". For one 'HWC' image, pass x.transpose(2, 0, 1)[None]"
+    return ". For one 'CHW' image, pass x[None]" if len(shape) == 3 and shape[0] == 3 else ""
+
+
 class _StateReader:
     """Copies the arrays of a state dict as they are asked for, and refuses what is missing or left over."""
 
     def __init__(self, state_dict: Mapping[str, Any]) -> None:
+        if isinstance(state_dict, str | os.PathLike):
+            raise TypeError(
+                "state_dict is a path; expected a mapping from names to arrays: read a .safetensors file with "
+                "safetensors.numpy.load_file, or a PyTorch .pth file with torch.load"
+            )
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict is a {type(state_dict).__name__}; expected a mapping from names to arrays")
         self._source = state_dict
@@ -40,7 +76,8 @@ class _StateReader:
 
     def array(self, key: str, shape: tuple[int | None, ...]) -> Array:
         if key not in self._source:
-            raise ValueError(f"state_dict has no {key!r}; expected the keys of a ResNet-18 or ResNet-34")
+            advice = _naming_advice(self._source)
+            raise ValueError(f"state_dict has no {key!r}; expected the keys of a ResNet-18 or ResNet-34{advice}")
         array = self.copies[key] = host_copy(f"state_dict[{key!r}]", self._source[key])
         if array.ndim != len(shape) or any(
             want not in (got, None) for got, want in zip(array.shape, shape, strict=True)
@@ -73,7 +110,7 @@ class _StateReader:
 def _images_at_a_time(backend: Backend, shape: Shape, dtype: DType) -> int:
     """The first stage has the largest activations and the smallest weights, so it gains from staying in cache."""
     if len(shape) != 4 or shape[1] != 3 or 0 in shape[2:]:
-        raise ValueError(f"x has shape {shape}; expected (N, 3, H, W)")
+        raise ValueError(f"x has shape {shape}; expected (N, 3, H, W){_axes_advice(shape)}")
     return max(backend.cached_bytes // (shape[2] * shape[3] * _WIDTHS[0] // 4 * dtype.itemsize), 1)
 
 
@@ -113,6 +150,8 @@ class ResNet(Layer):
     >>> model(np.zeros((1, 3, 224, 224), np.float32)).shape
     (1, 1000)
     """
+
+    _derived = "_stem", "_stages", "_head"
 
     def __init__(self, state_dict: Mapping[str, Any]) -> None:
         self._prepare(state_dict)

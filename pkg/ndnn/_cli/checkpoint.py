@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +16,18 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from ..models import ResNet
+from .config import Config, read_config
 from .errors import UserError, reason
 from .photos import Preprocessing
 
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 IMAGENET_CLASSES, IMAGENET_LABELS_FROM = 1000, "microsoft/resnet-18"
+_PYTORCH_SUFFIXES = ".pth", ".pt", ".bin", ".ckpt", ".pth.tar"
+_PYTORCH_MARKS = b"/data.pkl", b"\x80\x02\x8a\x0a"  # near the start of its zip files, and of its older pickles
+_CONVERT = (
+    "ndnn reads only safetensors. Convert it with "
+    f"safetensors.torch.save_file(torch.load(PATH, weights_only=True), '{WEIGHTS}')"
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -50,38 +59,55 @@ def _locate(name: str) -> tuple[Path, Path | None]:
         config = weights.with_name(CONFIG)
         if weights.exists():
             return weights, config if config.exists() else None
-    elif name.endswith(".safetensors") or not _HUB_NAME.fullmatch(name):
+        for other in sorted(weights.parent.glob("*")):
+            if other.name.endswith(".safetensors"):
+                raise UserError(f"{name} has no {WEIGHTS}; to use {other.name}, give its path")
+        for other in sorted(weights.parent.glob("*")):
+            if other.name.endswith(_PYTORCH_SUFFIXES):
+                raise UserError(f"{name} has no {WEIGHTS}. {other.name} is a PyTorch checkpoint, and {_CONVERT}")
+    elif name.endswith((".safetensors", *_PYTORCH_SUFFIXES)) or not _HUB_NAME.fullmatch(name):
         raise UserError(f"--model {name} is no file or folder, and no Hub name of the form owner/model")
     elif downloaded := _download(name, WEIGHTS):
         return downloaded, _download(name, CONFIG)
-    raise UserError(f"{name} has no {WEIGHTS}")
+    raise UserError(f"{name} has no {WEIGHTS}, and ndnn reads only safetensors")
 
 
-def _read_config(path: Path | None, classes: int) -> tuple[Preprocessing, list[str] | None]:
+@contextmanager
+def _blaming(config: Path | None) -> Iterator[None]:
     try:
-        config: dict[str, Any] = json.loads(path.read_bytes()) if path else {}
-        names = config.get("label_names") or config.get("id2label")
-        if isinstance(names, dict):
-            names = [names[key] for key in sorted(names, key=int)]
-        if names and len(names) != classes:
-            raise ValueError(f"it has {len(names)} labels, and the model has {classes} classes")
-        return Preprocessing.from_config(config.get("pretrained_cfg", {})), names
-    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
-        raise UserError(f"cannot use {path} as a timm configuration: {reason(error)}") from None
+        yield
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"cannot use {config} as a timm configuration: {reason(error)}") from None
+
+
+def _load_config(path: Path | None) -> Config:
+    with _blaming(path):
+        return read_config(json.loads(path.read_bytes()) if path else {})
+
+
+def _load_weights(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(512)
+        if start[8:9] != b"{" and any(mark in start for mark in _PYTORCH_MARKS):  # safetensors has JSON there
+            raise UserError(f"{path} is a PyTorch checkpoint, and {_CONVERT}")
+        return load_file(path)
+    except (SafetensorError, OSError, TypeError, AttributeError) as error:  # the last two, for types NumPy lacks
+        if path.name.endswith(_PYTORCH_SUFFIXES):
+            raise UserError(f"{path} is named as a PyTorch checkpoint, and {_CONVERT}") from None
+        raise UserError(f"cannot read {path} as float16, 32 or 64 safetensors: {reason(error)}") from None
 
 
 def load_checkpoint(name: str) -> Checkpoint:
-    weights, config = _locate(name)
-    try:
-        state_dict = load_file(weights)
-    except (SafetensorError, OSError, TypeError, AttributeError) as error:  # the last two, for types NumPy lacks
-        raise UserError(f"cannot read {weights} as float16, 32 or 64 safetensors: {reason(error)}") from None
+    weights, config_path = _locate(name)
+    state_dict, config = _load_weights(weights), _load_config(config_path)
     try:
         model = ResNet(state_dict)
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot use {name}: {error}") from None
-    classes = len(state_dict["fc.bias"])
-    preprocessing, labels = _read_config(config, classes)
+    classes, labels = len(state_dict["fc.bias"]), config.labels
+    with _blaming(config_path):
+        config.check_weights(state_dict, classes)
     if not labels and classes == IMAGENET_CLASSES:
-        labels = _read_config(_download(IMAGENET_LABELS_FROM, CONFIG), classes)[1]
-    return Checkpoint(model, preprocessing, labels or [f"class {index}" for index in range(classes)])
+        labels = _load_config(_download(IMAGENET_LABELS_FROM, CONFIG)).labels
+    return Checkpoint(model, config.preprocessing, labels or [f"class {index}" for index in range(classes)])

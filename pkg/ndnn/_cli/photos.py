@@ -3,74 +3,118 @@
 from __future__ import annotations
 
 import math
+import struct
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from .._backend import Array
 from .errors import UserError, reason
 
-LARGEST_SIZE = 2048
+CROP_MODES = "center", "squash", "border"
 DRAFT_MARGIN = 4  # a large JPEG is decoded at a smaller scale, down to this many times the size needed
+_TIFF_SIGNED, _TIFF_WHITE_IS_ZERO = 2, 0
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """timm's evaluation transform: scale the short side to `size / crop_fraction`, crop the centre, normalise."""
+    """timm's evaluation transform: scale to a frame of `size / crop_fraction`, crop the centre, normalise.
 
-    size: int
+    By `crop_mode`, the photo covers the frame ("center"), is stretched to it ("squash") or fits inside it ("border").
+    """
+
+    size: tuple[int, int]  # width and height
     crop_fraction: float
+    crop_mode: str
     resampling: Image.Resampling
     mean: Array
     std: Array
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Preprocessing:
-        """From a timm model's `pretrained_cfg`, with timm's defaults for what it leaves out."""
-        size, crop_fraction = int(config.get("input_size", [224])[-1]), float(config.get("crop_pct", 0.875))
-        if not (1 <= size <= LARGEST_SIZE and 0.1 <= crop_fraction <= 1):
-            raise ValueError(f"expected an input_size of 1 to {LARGEST_SIZE} and a crop_pct of 0.1 to 1")
-        return cls(
-            size,
-            crop_fraction,
-            Image.Resampling[config.get("interpolation", "bicubic").upper()],
-            np.array(config.get("mean", (0.485, 0.456, 0.406)), np.float32).reshape(3),
-            np.array(config.get("std", (0.229, 0.224, 0.225)), np.float32).reshape(3),
-        )
+    @property
+    def _frame(self) -> list[int]:
+        return [math.floor(length / self.crop_fraction) for length in self.size]
 
     def read(self, path: str) -> Array:
-        """The photo as (3, size, size) float32."""
-        short_side = math.floor(self.size / self.crop_fraction)
+        """The photo as (3, height, width) float32."""
         try:
-            with Image.open(path) as image:
-                image.draft(None, (DRAFT_MARGIN * short_side,) * 2)
-                ImageOps.exif_transpose(image, in_place=True)
-                pixels = np.asarray(self._centre(_as_rgb(image), short_side), np.float32)
+            # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is also turned.
+            with open(path, "rb") as file:
+                is_tiff = file.peek().startswith(tuple(TiffImagePlugin.PREFIXES))
+                with Image.open(file) as image:
+                    image.draft(None, (DRAFT_MARGIN * max(self._frame),) * 2)
+                    pixels = np.asarray(self._crop(_upright_rgb(image)), np.float32)
         except UnidentifiedImageError:
-            raise UserError(f"cannot read {path}: not an image in a format that Pillow knows") from None
+            why = "not an image in a format that Pillow knows"
+            if is_tiff:
+                why = "a damaged TIFF, or a kind that Pillow lacks, such as 12-bit colour; save it with 8 or 16 bits"
+            raise UserError(f"cannot read {path}: {why}") from None
         except Exception as error:  # decoders raise many types for a damaged file
             raise UserError(f"cannot read {path}: {reason(error)}") from None
         return ((pixels / 255 - self.mean) / self.std).transpose(2, 0, 1)
 
-    def _centre(self, image: Image.Image, short_side: int) -> Image.Image:
+    def _scaled(self, size: tuple[int, int]) -> list[int]:
+        """The size that a whole photo is scaled to."""
+        frame = self._frame
+        if self.crop_mode == "squash":
+            return frame
+        if self.crop_mode == "center" and frame[0] == frame[1]:  # timm rounds down only here
+            return [frame[0] * length // min(size) for length in size]
+        ratios = size[0] / frame[0], size[1] / frame[1]
+        ratio = max(ratios) if self.crop_mode == "border" else min(ratios)
+        return [max(round(length / ratio), 1) for length in size]
+
+    def _crop(self, image: Image.Image) -> Image.Image:
         """Scales only the part that is kept, so that a long thin image takes no more memory than another."""
+        scaled = self._scaled(image.size)
+        width, height = map(min, scaled, self.size)
 
-        def bounds(length: int) -> tuple[float, float]:
-            scaled = short_side * length // min(image.size)
-            start = round((scaled - self.size) / 2)
-            return start * length / scaled, (start + self.size) * length / scaled
+        def bounds(length: int, scaled: int, kept: int) -> tuple[float, float]:
+            start = round((scaled - kept) / 2)
+            return start * length / scaled, (start + kept) * length / scaled
 
-        (left, right), (top, bottom) = map(bounds, image.size)
-        return image.resize((self.size, self.size), self.resampling, (left, top, right, bottom))
+        (left, right), (top, bottom) = map(bounds, image.size, scaled, (width, height))
+        crop = Image.new("RGB", self.size, tuple(round(255 * float(level)) for level in self.mean))
+        corner = (crop.width - width) // 2, (crop.height - height) // 2
+        crop.paste(image.resize((width, height), self.resampling, (left, top, right, bottom)), corner)
+        return crop
+
+
+def _orientation(image: Image.Image) -> int:
+    """1 where the EXIF data is unreadable, as a viewer would have it."""
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return ord(value) if isinstance(value, bytes) else int(value)
+    except (SyntaxError, ValueError, TypeError, ArithmeticError, struct.error):
+        return 1
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """Pillow's exif_transpose also writes the other tags again, and fails on one of an odd type."""
+    image.load()  # which turns a TIFF, and drops its tag
+    turn = _TO_UPRIGHT.get(_orientation(image))
+    image = _as_rgb(image)
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
+    tiff_tags = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):  # convert() would clip at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no standard range; save it with 8 or 16 bits")
+        bits = tiff_tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+        levels = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+        is_inverted = tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _TIFF_WHITE_IS_ZERO
+        image = Image.fromarray(255 - levels if is_inverted else levels)  # Pillow inverts only up to 8 bits
+    elif image.mode in ("I", "F") or _TIFF_SIGNED in tiff_tags.get(ExifTags.Base.SampleFormat, ()):
+        raise ValueError("signed and 32-bit pixels have no standard range; save it with 8 or 16 bits, unsigned")
     if image.has_transparency_data:  # as a viewer shows it: hidden pixels may hold anything
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", image.size, "white")
