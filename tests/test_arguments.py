@@ -225,7 +225,7 @@ def test_numpy_s_error_settings_do_not_reach_our_arithmetic(cpu, name, dtype, fa
 def test_numpy_s_error_settings_do_not_reach_the_packing_of_a_faint_filter(cpu, draw):
     x, weight = draw.array((1, 64, 28, 28)), draw.weight(64, 64, (3, 3))
     weight[3] *= 1e-21
-    weight[:, 5] *= 1e-10
+    weight[:, 5] *= 1e-21
     with np.errstate(all="raise"):
         results = ndnn.conv(x, weight), ndnn.Conv(weight)(x)
     for y in results:

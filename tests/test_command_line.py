@@ -189,6 +189,7 @@ def tiff_directory(tags):
     "odd",
     [
         {"XResolution": (ASCII, b"72\0")},
+        {"XResolution": (BYTE, b"H"), "ResolutionUnit": (SHORT, b"\2\0")},
         {"Make": (FLOAT, struct.pack("<f", 1.5))},
         {"ImageWidth": (ASCII, b"abc\0")},
         {"ExifOffset": (ASCII, b"abc\0")},

@@ -1,6 +1,7 @@
 """Prepared layers hold their own parameters, and functions hold none."""
 
 import copy
+import doctest
 import io
 import pickle
 import threading
@@ -189,6 +190,11 @@ def test_from_conv_bn(device, draw):
 def test_from_conv_bn_takes_a_scale_that_float16_lacks():
     unit = ndnn.ConvBN([[[1000.0]]], scale=[1], bias=None, mean=[0], var=[2.0**-20])
     assert ndnn.Conv.from_conv_bn(unit, epsilon=0)(np.full((1, 1, 1), 2.0**-10, np.float16)) == 1000
+
+
+def test_the_example_of_from_conv_bn():
+    (example,) = doctest.DocTestFinder().find(ndnn.Conv.from_conv_bn, "from_conv_bn", globs={"np": np, "ndnn": ndnn})
+    assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)
 
 
 def test_from_conv_bn_names_a_bad_argument(draw):

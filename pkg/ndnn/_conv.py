@@ -281,7 +281,8 @@ class Conv(Layer):
         window = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
         layer = cls(folded.weight, folded.bias, activation=activation, data_format=data_format, **window)
         # The scale stays apart from the weight, as their product may be out of float16's range.
-        layer._weights.scale = layer._arguments["scale"] = folded.scale
+        layer._arguments["scale"] = folded.scale
+        layer._weights = StoredWeights(layer._weights.weight, folded.scale, layer._weights.bias)
         return layer
 
     def _prepare(
