@@ -55,13 +55,6 @@ def _plan_standardize(
     return x, None if 0 in shape else backend.standardize(_problem(x, dtype, relu, per_sample))
 
 
-def _mean_and_var(backend: Backend, mean: Any, var: Any, x: Layout) -> tuple[Array, Array]:
-    return (
-        take_channels(backend, "mean", mean, x.channels, None, x),
-        take_channels(backend, "var", var, x.channels, None, x),
-    )
-
-
 def _scale_and_bias(backend: Backend, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None]:
     return (
         None if scale is None else take_channels(backend, "scale", scale, x.channels, None, x),
@@ -150,7 +143,8 @@ def batch_norm(
     backend, x = take_input(x)
     epsilon = check_epsilon(epsilon)
     layout, kernel = _plan_affine(backend, x.shape, x.dtype, text("data_format", data_format), is_relu(activation))
-    mean, var = _mean_and_var(backend, mean, var, layout)
+    mean = take_channels(backend, "mean", mean, layout.channels, None, layout)
+    var = take_channels(backend, "var", var, layout.channels, None, layout)
     scale, bias = _scale_and_bias(backend, scale, bias, layout)
     residual = take_residual(backend, residual, x.shape, x.dtype)
     y = result(backend, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
@@ -255,7 +249,8 @@ def batch_norm_training(
     backend, x = take_input(x)
     momentum, epsilon, relu = check_momentum(momentum), check_epsilon(epsilon), is_relu(activation)
     layout, kernel = _plan_standardize(backend, x.shape, x.dtype, text("data_format", data_format), relu, False)
-    mean, var = _mean_and_var(backend, mean, var, layout)
+    mean = take_channels(backend, "mean", mean, layout.channels, None, layout)
+    var = take_channels(backend, "var", var, layout.channels, None, layout)
     scale, bias = _scale_and_bias(backend, scale, bias, layout)
     residual = take_residual(backend, residual, x.shape, x.dtype)
     y = result(backend, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
