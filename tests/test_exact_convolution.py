@@ -1,6 +1,5 @@
 """Filters and data on which an algorithm that mixes a tile's pixels would lose exactness, or the bound."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -15,8 +14,10 @@ from planning import planned_for
 @pytest.fixture(autouse=True)
 def winograd_where_allowed(device):
     """A GPU would not otherwise choose it for such small inputs."""
-    with nullcontext() if device.is_cpu else mock.patch("ndnn._cuda.winograd.pays", three_by_three):
-        with nullcontext() if device.is_cpu else planned_for(1):
+    if device.is_cpu:
+        yield
+    else:
+        with mock.patch("ndnn._cuda.winograd.pays", three_by_three), planned_for(1):
             yield
 
 

@@ -151,7 +151,7 @@ def packed_over_weight(kernel, stride, dtype):
     fresh = [ndnn.Conv(weight, stride=stride, padding="same")(x) for x in inputs]
     layer = ndnn.Conv(weight, stride=stride, padding="same")
     tracemalloc.start()
-    same = all([(layer(x) == y).all() for x, y in zip(inputs[::-1], fresh[::-1], strict=True)])
+    same = all((layer(x) == y).all() for x, y in zip(inputs[::-1], fresh[::-1], strict=True))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     return held / weight.nbytes, same
