@@ -14,7 +14,7 @@ from .device import Device
 from .launch import Divisor, Launch, widest_vector
 from .teams import BATCH, LARGEST_TEAM, Teams, lanes_in_a_line, power_of_two, vectors_over
 
-_MOMENTS_WORDS = 3
+_MOMENTS_WORDS = 4
 _STATS_ROWS = 5
 _WARP, _THREADS = 32, 128
 # The most threads in a team, and batches of vectors in each, where several channels or masks crowd the registers.

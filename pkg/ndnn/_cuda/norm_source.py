@@ -139,19 +139,52 @@ struct Sums {
   }
 };
 
-struct Moments {
-  double count, offset, deviations;  // the mean less the pivot, and the sum of squares about the mean
+// Squares of float64 can leave the range, so it is measured in a unit: a power of two near its largest magnitude.
+constexpr bool SCALED = sizeof(T) == 8;
+constexpr double LEAST_UNIT = 0x1p-1000, LARGEST_UNIT = 0x1p1000;
+
+template <int N>
+struct Peaks {
+  double at[N];
+
+  static DEVICE Peaks none() { return {}; }
+  DEVICE void add(int c, double value) { at[c] = fabs(value) > at[c] ? fabs(value) : at[c]; }
+  DEVICE void merge(const Peaks& other) { EACH(c, N) add(c, other.at[c]); }
+
+  DEVICE double unit(int c) const {
+    constexpr unsigned long long EXPONENT = 0x7ffull << 52;
+    const double peak = at[c] < LEAST_UNIT ? LEAST_UNIT : at[c] > LARGEST_UNIT ? LARGEST_UNIT : at[c];
+    return as<double>(as<unsigned long long>(peak) & EXPONENT);
+  }
 };
+
+// Of a power of two, which takes no division.
+DEVICE double inverse(double unit) { return as<double>((2046ull << 52) - as<unsigned long long>(unit)); }
+
+struct Moments {
+  double count, offset, deviations;  // in the unit: the mean less the pivot, and the sum of squares about the mean
+  double unit;
+};
+
+// 1 / sqrt(var * unit * unit + epsilon), even where that product is out of range.
+DEVICE double inverse_deviation(double var, double unit, double epsilon) {
+  if (!SCALED) return rsqrt(var + epsilon);
+  const double scaled_epsilon = epsilon * inverse(unit) * inverse(unit);
+  const bool negligible = var == 0 || scaled_epsilon > var * 0x1p100;
+  return rsqrt(negligible ? epsilon : var + scaled_epsilon) * (negligible ? 1 : inverse(unit));
+}
 
 // From the moments of N channels to their maps, and to `stats` if given. The parameters' mean and var are running ones.
 template <int N>
 DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, const Index (&channel)[N],
                      const double (&pivots)[N], const Moments (&moments)[N], Wide* stats, double momentum,
                      Map (&maps)[N]) {
-  double batch[2][N], invstd[N];
+  double batch[2][N], offsets[N], vars[N], invstd[N];
   EACH(c, N) {
-    batch[MEAN][c] = pivots[c] + moments[c].offset, batch[VAR][c] = moments[c].deviations * (1 / moments[0].count);
-    invstd[c] = rsqrt(batch[VAR][c] + given.epsilon);
+    const double unit = SCALED ? moments[c].unit : 1;
+    offsets[c] = moments[c].offset * unit, vars[c] = moments[c].deviations * (1 / moments[0].count);
+    batch[MEAN][c] = pivots[c] + offsets[c], batch[VAR][c] = vars[c] * unit * unit;
+    invstd[c] = inverse_deviation(vars[c], unit, given.epsilon);
   }
   if (stats) {
     stats += sample * p.channels.value + channel[0];
@@ -162,9 +195,9 @@ DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, cons
     }
   }
   Vector<double, N> gains = given.read(SCALE, channel);
-  EACH(c, N) gains.at[c] *= batch[VAR][c] == 0 ? 0 : invstd[c];
+  EACH(c, N) gains.at[c] *= vars[c] == 0 ? 0 : invstd[c];
   const Vector<double, N> biases = given.read(BIAS, channel);
-  EACH(c, N) maps[c] = Map::about(pivots[c], moments[c].offset, gains.at[c], biases.at[c]);
+  EACH(c, N) maps[c] = Map::about(pivots[c], offsets[c], gains.at[c], biases.at[c]);
 }
 """
 
@@ -189,37 +222,48 @@ KERNEL(LARGEST_TEAM) affine(const Sizes p, const T* x, const T* residual, T* y, 
 )
 
 _MEASURE = r"""
-// float64 data has no wider type to absorb a pivot that is an outlier, so it is summed again about its mean.
-constexpr int PASSES = sizeof(T) == 8 ? 2 : 1;
+// float64 data has no wider type to absorb a pivot that is an outlier, so it is summed again about its mean. The first
+// pass also finds the unit for the second. Its own keeps the plain sum of a team's share from overflowing.
+constexpr int PASSES = SCALED ? 2 : 1;
+constexpr double FIRST_UNIT = SCALED ? 0x1p24 : 1;
 
 // The moments of a team's share. Each pass is some calls of `add`, and then one of `end_pass`.
 struct Measure {
-  double pivots[OWN], centres[OWN] = {};
+  double pivots[OWN], units[OWN], centres[OWN] = {};
+  Peaks<OWN> peaks = {};
   Sums<OWN> sums = {};
   Index count = 0;
   Moments moments[OWN];
 
   DEVICE Measure(const Sizes& p, const Walk& walk, const T* x) {
-    EACH(c, OWN) pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]);
+    EACH(c, OWN) {
+      pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]), units[c] = FIRST_UNIT;
+      peaks.add(c, pivots[c]);
+    }
   }
 
-  DEVICE void add(const Sizes& p, const Batch& where, const Vector<T, VECTOR> (&values)[BATCH]) {
+  DEVICE double in_unit(int c, double value) const { return SCALED ? value * inverse(units[c]) : value; }
+
+  DEVICE void add(const Sizes& p, int pass, const Batch& where, const Vector<T, VECTOR> (&values)[BATCH]) {
     EACH(b, BATCH) if (where.mine[b]) EACH(i, VECTOR) if (where.has(p, b, i)) {
       const int c = i % OWN;
-      const double value = Wide(values[b].at[i]) - pivots[c] - centres[c];
+      if (pass < PASSES - 1) peaks.add(c, Wide(values[b].at[i]));
+      const double value = in_unit(c, Wide(values[b].at[i])) - in_unit(c, pivots[c]) - centres[c];
       count += c == 0, sums.values[c] += value, sums.squares[c] += value * value;
     }
   }
 
-  DEVICE void end_pass(const Sizes& p) {
+  DEVICE void end_pass(const Sizes& p, int pass) {
     sums.count = count;
     sums = merged_in_team(p, sums);
     const double share = 1 / (sums.count ? sums.count : 1);  // a last split may be empty
     EACH(c, OWN) {
       const double offset = sums.values[c] * share, deviations = sums.squares[c] - sums.values[c] * offset;
-      moments[c] = {sums.count, centres[c] + offset, deviations < 0 ? 0 : deviations};
-      centres[c] = finite_or_zero(offset);
+      moments[c] = {sums.count, centres[c] + offset, deviations < 0 ? 0 : deviations, units[c]};
     }
+    if (!SCALED || pass == PASSES - 1) return;
+    peaks = merged_in_team(p, peaks);
+    EACH(c, OWN) units[c] = peaks.unit(c), centres[c] = in_unit(c, finite_or_zero(moments[c].offset)) * FIRST_UNIT;
     sums = {}, count = 0;
   }
 };
@@ -238,8 +282,8 @@ KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T
   const Held held(p, walk, x);
   Measure measure(p, walk, x);
   EACH(pass, PASSES) {
-    EACH(h, HELD) measure.add(p, Held::batch(p, walk, h), held.values[h]);
-    measure.end_pass(p);
+    EACH(h, HELD) measure.add(p, pass, Held::batch(p, walk, h), held.values[h]);
+    measure.end_pass(p, pass);
   }
   Map maps[OWN];
   if (!walk.leader) stats = nullptr;
@@ -265,9 +309,9 @@ KERNEL(LARGEST_TEAM) partial_moments(const Sizes p, const T* __restrict__ x, voi
       const Batch where(p, walk, step);
       Vector<T, VECTOR> values[BATCH];
       load_all<RAGGED>(values, x, p.size, where.at, where.mine);
-      measure.add(p, where, values);
+      measure.add(p, pass, where, values);
     }
-    measure.end_pass(p);
+    measure.end_pass(p, pass);
   }
   const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
   const Index column = ALONG_CHANNELS ? walk.column * OWN : walk.channel[0];
@@ -288,16 +332,24 @@ KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partia
   Index sample = share.job;
   const Index channel = p.channels.peel(sample);
   const Moments* parts = static_cast<const Moments*>(partial) + sample * p.steps * p.channels.value + channel;
-  Moments moments = {};
+  Moments moments = {0, 0, 0, 1};
+  if (SCALED) {
+    Peaks<1> units = {};
+    for (Index step = share.first; step < share.stop; step += p.members)
+      units.add(0, parts[step * p.channels.value].unit);
+    moments.unit = merged_in_team(p, units).unit(0);
+  }
   EACH(pass, 2) {
     Sums<1> sums = {};
     for (Index step = share.first; step < share.stop; step += p.members) {
-      const Moments part = parts[step * p.channels.value];
+      Moments part = parts[step * p.channels.value];
+      const double ratio = SCALED ? part.unit * inverse(moments.unit) : 1;
+      part.offset *= ratio, part.deviations *= ratio * ratio;
       const double distance = part.offset - moments.offset;
       sums.merge({part.count, {part.count * part.offset}, {part.deviations + part.count * distance * distance}});
     }
     sums = merged_in_team(p, sums);
-    moments = {sums.count, sums.values[0] / sums.count, sums.squares[0]};
+    moments = {sums.count, sums.values[0] / sums.count, sums.squares[0], moments.unit};
   }
   if (!share.leader) return;
   Map map[1];
