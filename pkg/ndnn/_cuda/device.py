@@ -6,6 +6,7 @@ allocates and uses on the current stream. Layers' weights and other libraries' t
 
 from __future__ import annotations
 
+import gc
 import math
 import weakref
 from collections import deque
@@ -81,13 +82,18 @@ class Device:
     def lasting(self, shape: Shape, dtype: DType) -> Array:
         """An array for many streams to read. It lies outside the pool: freeing it waits for all of them."""
         with self._device:
-            try:
-                memory = cupy.cuda.Memory(math.prod(shape) * dtype.itemsize)
-            except CUDARuntimeError as error:
-                if error.status == _OUT_OF_MEMORY:
-                    raise MemoryError(f"{self.name} has no room for {dtype} weights of shape {shape}") from error
-                raise
-            return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+            # The steps that CuPy's own pool takes when the device is full.
+            for make_room in (None, _free_pools, _free_garbage):
+                if make_room:
+                    make_room()
+                try:
+                    memory = cupy.cuda.Memory(math.prod(shape) * dtype.itemsize)
+                except CUDARuntimeError as error:
+                    if error.status != _OUT_OF_MEMORY:
+                        raise
+                else:
+                    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+        raise MemoryError(f"{self.name} has no room for {dtype} weights of shape {shape}")
 
     def wait(self) -> None:
         """Let the current stream finish, so that other streams see what it wrote."""
@@ -132,6 +138,18 @@ class Device:
         reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
         below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return start + below, start + above + array.itemsize
+
+
+def _free_pools() -> None:
+    """Hand the current device the unused blocks of CuPy's default pool, and of the pool whose `malloc` is in use."""
+    for pool in (cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None)):
+        if hasattr(pool, "free_all_blocks"):
+            pool.free_all_blocks()
+
+
+def _free_garbage() -> None:
+    gc.collect()
+    _free_pools()
 
 
 def _has_plain_elements(array: Array) -> bool:

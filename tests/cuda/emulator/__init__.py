@@ -43,7 +43,7 @@ def _stand_ins():
     """The back end joins these once it is imported, so that it is imported once."""
     runtime = _module(
         "cupy.cuda.runtime",
-        CUDARuntimeError=RuntimeError,
+        CUDARuntimeError=machine.CUDARuntimeError,
         getDevice=lambda: machine.current.device,
         getDeviceCount=lambda: machine.DEVICES,
     )
@@ -58,6 +58,9 @@ def _stand_ins():
         get_current_stream=lambda: machine.current.stream,
         Memory=arrays.Memory,
         MemoryPointer=arrays.MemoryPointer,
+        MemoryPool=arrays.MemoryPool,
+        get_allocator=lambda: arrays.allocators[-1],
+        using_allocator=arrays.using_allocator,
     )
     cupy = _module(
         "cupy",
@@ -67,6 +70,7 @@ def _stand_ins():
         asarray=arrays.asarray,
         asnumpy=arrays.ndarray.get,
         from_dlpack=arrays.from_dlpack,
+        get_default_memory_pool=lambda: arrays.default_pool,
         RawKernel=kernels.RawKernel,
     )
     return {module.__name__: module for module in (cupy, cuda, runtime)}

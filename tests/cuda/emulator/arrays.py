@@ -5,6 +5,8 @@ import math
 import mmap
 import operator
 import os
+import weakref
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from . import machine
 
 _CAPACITY = 2**36
 _ALIGNMENT = 16
+_OUT_OF_MEMORY = 2
+_pools = weakref.WeakSet()
 _libc = ctypes.CDLL(None)
 
 
@@ -25,7 +29,7 @@ def _allocate(size):
     return pages[start : start + size]
 
 
-class Memory:
+class _Block:
     def __init__(self, size):
         if size > _CAPACITY:
             raise MemoryError(f"out of memory allocating {size} bytes")
@@ -33,6 +37,48 @@ class Memory:
         self.ptr = self.bytes.ctypes.data if size else 0
         if machine.settings.run:
             self.bytes.fill(0xFF)
+
+
+class Memory(_Block):
+    """Straight from the device, which has none while a pool holds it all."""
+
+    def __init__(self, size):
+        if size > _CAPACITY or any(machine.current.device in pool.hoards for pool in _pools):
+            raise machine.CUDARuntimeError(_OUT_OF_MEMORY)
+        super().__init__(size)
+
+
+class MemoryPool:
+    """Blocks are always fresh. A pool keeps memory from others only after `hoard`."""
+
+    def __init__(self):
+        self.hoards = {}
+        _pools.add(self)
+
+    def malloc(self, size):
+        return MemoryPointer(_Block(size), 0)
+
+    def hoard(self, user):
+        """Not in CuPy. Take all of the current device's free memory, which is in use for as long as `user` lives."""
+        self.hoards[machine.current.device] = weakref.ref(user)
+
+    def free_all_blocks(self):
+        user = self.hoards.get(machine.current.device)
+        if user and user() is None:
+            del self.hoards[machine.current.device]
+
+
+default_pool = MemoryPool()
+allocators = [default_pool.malloc]  # the last is in use
+
+
+@contextmanager
+def using_allocator(allocator):
+    allocators.append(allocator)
+    try:
+        yield
+    finally:
+        allocators.pop()
 
 
 class MemoryPointer:
@@ -64,7 +110,7 @@ class ndarray:
     __array_ufunc__ = None
 
     def __init__(self, shape, dtype, memptr=None, strides=None):
-        self.data = memptr or MemoryPointer(Memory(math.prod(shape) * np.dtype(dtype).itemsize), 0)
+        self.data = memptr or allocators[-1](math.prod(shape) * np.dtype(dtype).itemsize)
         self.host = np.ndarray(shape, dtype, self.data.mem.bytes, self.data.ptr - self.data.mem.ptr, strides)
         self.base = None
 

@@ -8,6 +8,8 @@
 #define __launch_bounds__(threads, blocks) bounded_kernel(); constexpr unsigned MOST_THREADS = threads; void
 #define memcpy __builtin_memcpy
 #define fabs __builtin_fabs
+#define floor __builtin_floor
+#define sqrtf __builtin_sqrtf
 
 template <class To, class From>
 To reinterpreted(const From& from) {

@@ -11,6 +11,11 @@ class EmulatorError(Exception):
     """Something that a GPU would refuse, or get wrong."""
 
 
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        self.status = status
+
+
 class Settings(NamedTuple):
     reverse: bool
     run: bool
