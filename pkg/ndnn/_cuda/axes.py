@@ -3,10 +3,30 @@
 from __future__ import annotations
 
 from .._backend import Axes, Axis
+from .._geometry import ceil_div
+from .launch import Divisor, Sizes
 
 
 def span(axis: Axis) -> int:
     return (axis.kernel - 1) * axis.dilation + 1
+
+
+def most_taps(axis: Axis) -> int:
+    """The most elements of x in a window."""
+    return min(axis.kernel, ceil_div(axis.size, axis.dilation))
+
+
+def window_sizes(axis: Axis, exclusive: bool) -> Sizes:
+    """What a pooling kernel's `Window` reads."""
+    return {
+        "size": axis.size,
+        "out": Divisor(axis.out),
+        "kernel": axis.kernel,
+        "stride": axis.stride,
+        "dilation": Divisor(axis.dilation),
+        "before": axis.before,
+        "counted_end": 0 if exclusive else axis.before + axis.size + axis.after,
+    }
 
 
 def farthest(axes: Axes) -> int:

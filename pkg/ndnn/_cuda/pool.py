@@ -1,4 +1,4 @@
-"""Plans pooling: tiles of outputs for small windows, and teams of threads for the rest."""
+"""Plans pooling: tiles of outputs for small windows, pyramids for long overlapping ones, and teams for the rest."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from .._backend import FLOAT64, WIDE, Array, Axes, Axis, DType, PoolKernel, PoolProblem
 from .._geometry import ceil_div
-from . import pool_source
-from .axes import farthest, span, upright
+from . import pool_pyramid, pool_source
+from .axes import farthest, most_taps, span, upright, window_sizes
 from .device import Device
 from .launch import Divisor, Launch, Sizes, vector_for, widest_vector
 from .teams import Teams, lanes_in_a_line, vectors_over
@@ -41,20 +41,9 @@ def _outputs(problem: PoolProblem) -> int:
 
 
 def _sizes(problem: PoolProblem) -> Sizes:
-    def along(axis: Axis) -> Sizes:
-        return {
-            "size": axis.size,
-            "out": Divisor(axis.out),
-            "kernel": axis.kernel,
-            "stride": axis.stride,
-            "dilation": Divisor(axis.dilation),
-            "before": axis.before,
-            "counted_end": 0 if problem.exclusive else axis.before + axis.size + axis.after,
-        }
-
     pixels = math.prod(axis.size for axis in problem.axes)
     return {
-        **dict(zip("dhw", map(along, problem.axes), strict=True)),
+        **{name: window_sizes(axis, problem.exclusive) for name, axis in zip("dhw", problem.axes, strict=True)},
         "outer": problem.outer,
         "pixels": pixels,
         "inner": problem.inner,
@@ -128,7 +117,7 @@ def _most_taps(axes: Axes, adaptive: bool) -> list[int]:
     """For each axis, the most elements of x in a window."""
     if adaptive:
         return [ceil_div(size + out - math.gcd(size, out), out) for size, out, *_ in axes]
-    return [min(axis.kernel, ceil_div(axis.size, axis.dilation)) for axis in axes]
+    return [most_taps(axis) for axis in axes]
 
 
 def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) -> PoolKernel:
@@ -176,7 +165,11 @@ def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) ->
 
 def plan(device: Device, problem: PoolProblem) -> PoolKernel:
     problem = _simplified(problem)
-    return _plan_tiles(device, problem) if _suits_tiles(device, problem) else _plan_teams(device, problem)
+    if _suits_tiles(device, problem):
+        return _plan_tiles(device, problem)
+    if pool_pyramid.pays(device, problem):
+        return pool_pyramid.plan(device, problem)
+    return _plan_teams(device, problem)
 
 
 @lru_cache(maxsize=64)

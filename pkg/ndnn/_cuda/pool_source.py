@@ -250,3 +250,57 @@ KERNEL(LARGEST_TEAM) merge_pooled(const Sizes p, const void* partial, Result* y,
 }
 """
 )
+
+_LINES = r"""
+// One axis of a pooling, on an array seen as (outer, length, inner). Between axes, and in a pyramid, it holds Totals.
+DEVICE Total element(const void* source, Index at) {
+  return FROM_X ? Total::of(Wide(static_cast<const T*>(source)[at]), 0) : static_cast<const Total*>(source)[at];
+}
+"""
+
+PYRAMID_LEVEL = (
+    _ITEMS
+    + _LINES
+    + r"""
+// Each entry of a level is the total of FAN neighbours in the one below. Those left over at the end have none.
+KERNEL(THREADS) pyramid_level(const Sizes p, const void* source, void* pyramid) {
+  Index outer = thread_number();
+  if (outer >= p.entries) return;
+  const Index channel = p.inner.peel(outer), entry = p.length.peel(outer);
+  const Index first = p.source_start + (outer * p.source_length + entry * FAN) * p.inner.value + channel;
+  Total total = Total::none();
+  EACH(i, FAN) total.follow(element(source, first + i * p.inner.value));
+  static_cast<Total*>(pyramid)[p.start + thread_number()] = total;
+}
+"""
+)
+
+POOL_AXIS = (
+    _ITEMS
+    + _WINDOWS
+    + _LINES
+    + r"""
+// A thread has one output. It takes its window's ragged ends from each level, and leaves the rest to the level above.
+KERNEL(THREADS) pool_axis(const Sizes p, const void* source, const void* pyramid, void* target) {
+  Index outer = thread_number();
+  if (outer >= p.outputs) return;
+  const Index channel = p.inner.peel(outer), step = p.axis.dilation.value;  // with a pyramid, the step is 1
+  const Window window(p.axis, p.axis.out.peel(outer), false);
+  Index first = window.start, stop = first + window.taps * step, length = p.axis.size, level_start = 0;
+  Total total[1] = {Total::none()};
+  for (Index level = 0; first < stop; ++level) {
+    const auto take = [&](Index entry) {
+      const Index at = level_start + (outer * length + entry) * p.inner.value + channel;
+      total->follow(level ? static_cast<const Total*>(pyramid)[at] : element(source, at));
+    };
+    for (; first < stop && (first % FAN || level == p.levels); first += step) take(first);
+    while (first < stop && stop % FAN) take(--stop);
+    if (level) level_start += p.lines * length;
+    first /= FAN, stop /= FAN, length /= FAN;
+  }
+  if (AVERAGE) total->value /= window.divisor;
+  if (TO_Y) write(total, thread_number(), static_cast<Result*>(target), nullptr);
+  else static_cast<Total*>(target)[thread_number()] = *total;
+}
+"""
+)
