@@ -1,6 +1,8 @@
 """Devices, streams and the lives of arrays, as far as the emulator models them."""
 
+import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import ndnn
 from accuracy import assert_close
 from emulator import emulated
+from planning import planned_for
 from workload import Chain, images
 
 
@@ -61,6 +64,52 @@ def test_only_a_first_call_synchronises(cupy):
         chain(x)
     assert first.synchronisations > 0
     assert second.synchronisations == 0
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_a_function_judges_its_weight_without_waiting(cupy, rounded):
+    weight = np.random.default_rng(0).standard_normal((16, 8, 3, 3), np.float32)
+    x, weight = cupy.asarray(images()), cupy.asarray(weight.round() if rounded else weight)
+    always_winograd = mock.patch("ndnn._cuda.winograd.pays", return_value=True)
+    with always_winograd, planned_for(1) as launched, cupy.cuda.Stream() as stream:
+        ndnn.conv(x, weight)
+    assert launched[0].name == "judge_weight"
+    assert stream.synchronisations == 0
+
+
+class User:
+    """Of a pool's memory."""
+
+
+@pytest.fixture
+def no_collections(cupy):
+    gc.disable()
+    yield
+    gc.enable()
+    cupy.get_default_memory_pool().hoards.clear()
+
+
+@pytest.mark.parametrize("holder", ["the default pool", "the user's pool", "garbage"])
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_pool_gives_way_to_a_layer(cupy, no_collections, holder, index):
+    chain, user, own = Chain(), User(), cupy.cuda.MemoryPool()
+    if holder == "garbage":
+        user.itself = user
+    with cupy.cuda.Device(index):
+        x = cupy.asarray(images())
+        (own if holder == "the user's pool" else cupy.get_default_memory_pool()).hoard(user)
+    del user
+    with cupy.cuda.using_allocator(own.malloc):
+        assert_close(chain(x).get(), chain(images()), bound=1e-4)
+
+
+def test_a_layer_that_found_no_room_works_later(cupy, no_collections):
+    chain, user, x = Chain(), User(), cupy.asarray(images())
+    cupy.get_default_memory_pool().hoard(user)
+    with pytest.raises(MemoryError, match="cuda:0 has no room for float32 weights"):
+        chain(x)
+    del user
+    assert_close(chain(x).get(), chain(images()), bound=1e-4)
 
 
 def test_a_tensor_lives_until_its_stream_has_read_it(cupy):

@@ -107,6 +107,44 @@ def test_pooling(gpu, kernels, data_format, shape, window, dtype):
         check(gpu, kernels, "max_pool", x * F32(1e-44), **options)
 
 
+def pyramids(*levels):
+    return " ".join("pyramid_level " * count + "pool_axis" for count in levels)
+
+
+LONG_WINDOWS = [
+    (pyramids(3), "NCL", (1, 2, 2503), {"kernel_size": 1100, "stride": 1, "padding": 300}),
+    (pyramids(2), "NLC", (2, 1501, 3), {"kernel_size": 700, "stride": 3, "padding": 9, "ceil_mode": True}),
+    (pyramids(1, 1), "NCHW", (2, 1, 45, 70), {"kernel_size": (17, 40), "stride": 1, "padding": (8, 3)}),
+    (
+        pyramids(0, 0, 1),
+        "NDHWC",
+        (1, 6, 50, 13, 2),
+        {"kernel_size": (3, 33, 4), "stride": 1, "padding": (1, 20, 2), "dilation": (1, 1, 2)},
+    ),
+]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("kernels", "data_format", "shape", "window"), LONG_WINDOWS)
+def test_long_overlapping_windows(gpu, kernels, data_format, shape, window, dtype):
+    x, options = normal(dtype, *shape) + 1, window | {"data_format": data_format}
+    check(gpu, kernels, "avg_pool", x, exclusive=dtype is F32, **options)
+    x.flat[x.size // 9] = np.nan
+    check(gpu, kernels, "max_pool", x - 9, **options)
+
+
+@pytest.mark.parametrize("outlier", [np.nan, np.inf, 1e30])
+def test_a_moving_average_keeps_an_outlier_in_its_windows(gpu, outlier):
+    x, window, place = normal(F32, 1, 1, 4000) + 1, 1025, 2001
+    expected = np.convolve(x[0, 0].astype(F64), np.ones(window) / window, "valid")
+    x[0, 0, place], touched = outlier, np.s_[place - window + 1 : place + 1]
+    with planned_for(SMALL_GPU) as launched:
+        y = gpu.avg_pool(x, window, 1, data_format="NCL")[0, 0]
+    assert launched[-1].name == "pool_axis"
+    assert_close(y[touched], np.full(window, outlier / window))
+    assert_close(np.delete(y, touched), np.delete(expected, touched))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
@@ -218,7 +256,8 @@ def always_winograd(gpu):
     ],
 )
 def test_winograd(gpu, always_winograd, case):
-    check_conv(gpu, WINOGRAD, F32, *case)
+    skipped = "conv_gemm finish" if 1024 in case[1] else "conv_gemm"
+    check_conv(gpu, f"judge_weight {WINOGRAD} {skipped}", F32, *case)
 
 
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
@@ -230,8 +269,11 @@ def test_winograd_keeps_an_outlier_in_its_windows(gpu, always_winograd, data_for
     x, marks = clean.copy(), np.zeros_like(clean)
     for sample, (i, j) in enumerate(np.ndindex(6, 6)):
         x[sample, 3, 3 + i, 3 + j], marks[sample, 3, 3 + i, 3 + j] = outlier, 1
-    order = ["NCHW".index(axis) for axis in data_format]
-    x, marks, options = x.transpose(order), marks.transpose(order), {"padding": 1, "data_format": data_format}
+    x, marks, options = (
+        in_format(x, data_format),
+        in_format(marks, data_format),
+        {"padding": 1, "data_format": data_format},
+    )
     with planned_for(SMALL_GPU), np.errstate(invalid="ignore"):
         y, expected = gpu.conv(x, weight, **options), reference.conv(x, weight, **options)
     untouched = reference.conv(marks, np.ones_like(weight), **options) == 0
@@ -239,16 +281,128 @@ def test_winograd_keeps_an_outlier_in_its_windows(gpu, always_winograd, data_for
     assert_close(y[untouched], expected[untouched])
 
 
-def test_winograd_trusts_ordinary_data(gpu, always_winograd):
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_winograd_trusts_ordinary_data(gpu, always_winograd, sparse, data_format):
     """With the plain weight lost, any tile that is summed again would show it."""
     x, weight = np.maximum(normal(F32, 2, 16, 30, 30), 0), normal(F32, 16, 16, 3, 3)
+    if sparse:  # and with filters of uneven strength, so that some tiles' results are small by chance
+        x, weight = np.maximum(normal(F32, 24, 32, 14, 14) - 1, 0), normal(F32, 128, 32, 3, 3)
+        weight *= np.exp(normal(F32, 128, 1, 1, 1) / 2)
     x[1] = 0
+    x, options = in_format(x, data_format), {"padding": 1, "data_format": data_format}
     with planned_for(SMALL_GPU):
-        layer = ndnn.Conv(weight, padding=1)
+        layer = ndnn.Conv(weight, **options)
         first = gpu.call(layer, x)
         layer._weights.on(ndnn._arrays.take_input(gpu.put(x))[0], x.dtype).weight.fill(np.nan)
         assert_close(gpu.call(layer, x), first, bound=0)
-    assert_close(first, reference.conv(x, weight, padding=1))
+    assert_close(first, reference.conv(x, weight, **options))
+
+
+def in_format(x, data_format):
+    return x.transpose(["NCHW".index(axis) for axis in data_format])
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("size", "padding"), [(4, 0), (5, 0), (7, 0), (7, 1)])
+@pytest.mark.parametrize("border", ["corners", "last row"])
+def test_winograd_keeps_the_bound_where_large_values_meet_faint_taps(
+    gpu, always_winograd, border, size, padding, data_format
+):
+    """The weights count as learned. The hard values are too small to stand out as outliers."""
+    x, weight = normal(F32, 1, 32, size, size), normal(F32, 32, 32, 3, 3)
+    if border == "corners":
+        weight[..., ::2, ::2] *= F32(1e-6)
+        places = np.s_[..., :: size - 1, :: size - 1]
+    else:
+        weight[:, :4, 2 - padding :] = 0
+        places = np.s_[:, :4, -1]
+    options = {"padding": padding, "data_format": data_format}
+    with planned_for(SMALL_GPU):
+        for value in [*np.geomspace(10, 3000, 14), 1e6]:
+            x[places] = value
+            arranged = in_format(x, data_format)
+            assert_close(gpu.conv(arranged, weight, **options), reference.conv(arranged, weight, **options))
+
+
+@pytest.mark.parametrize("channels", [64, 256])
+def test_winograd_keeps_the_bound_on_equal_channels(gpu, always_winograd, channels):
+    x, weight = np.repeat(abs(normal(F32, 2, 1, 10, 10)), channels, 1), normal(F32, 18, channels, 3, 3)
+    one_strong_tap = np.where(np.arange(18).reshape(18, 1, 1, 1) % 9 == np.arange(9).reshape(3, 3), 1, 1e-4)
+    with planned_for(SMALL_GPU):
+        for each in weight, abs(weight), (abs(weight) * one_strong_tap).astype(F32):
+            assert_close(gpu.conv(x, each), reference.conv(x, each))
+
+
+def hand_made_case(kind):
+    """x, a weight, and the bound."""
+    rng = np.random.default_rng(0)
+    x, weight = normal(F32, 2, 32, 11, 11), normal(F32, 32, 32, 3, 3)
+    if kind == "zero corners":
+        x[..., ::10, ::10], weight[..., ::2, ::2] = 100, 0
+        return x, weight, None
+    if kind == "masks":
+        classes = rng.integers(32, size=(2, 1, 11, 11))
+        return (
+            (classes == np.arange(32)[:, None, None]).astype(F32),
+            np.eye(32, dtype=F32)[..., None, None] + 0 * weight,
+            0,
+        )
+    if kind == "whole numbers":
+        return rng.integers(256, size=x.shape).astype(F32), rng.integers(-100, 101, weight.shape).astype(F32), 0
+    one_tap = np.arange(32).reshape(32, 1, 1, 1) % 9 == np.arange(9).reshape(3, 3)
+    return np.repeat(abs(x[:, :1]), 256, 1), np.repeat(abs(weight[:, :1]) * one_tap, 256, 1), None
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("processors", [SMALL_GPU, LARGE_GPU])
+@pytest.mark.parametrize("kind", ["zero corners", "masks", "whole numbers", "equal channels"])
+def test_hand_made_weights_are_summed_directly(gpu, always_winograd, kind, processors, data_format):
+    x, weight, bound = hand_made_case(kind)
+    x, options = in_format(x, data_format), {"data_format": data_format}
+    with planned_for(processors), mock.patch("ndnn._cuda.winograd.pays", return_value=False):
+        direct = gpu.conv(x, weight, **options)
+    assert_close(direct, reference.conv(x, weight, **options), bound)
+    with planned_for(processors):
+        assert_close(gpu.conv(x, weight, **options), direct, bound=0)
+        assert_close(gpu.call(ndnn.Conv(weight, **options), x), direct, bound=0)
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_only_one_algorithm_adds_to_a_residual_in_place(gpu, always_winograd, rounded):
+    x, weight = normal(F32, 1, 200, 4, 4), normal(F32, 24, 200, 3, 3)
+    weight, residual = weight.round() if rounded else weight, normal(F32, 1, 24, 2, 2)
+    with planned_for(LARGE_GPU):
+        y = gpu.put(residual)
+        ndnn.conv(gpu.put(x), gpu.put(weight), residual=y, out=y)
+    assert_close(gpu.get(y), reference.conv(x, weight, residual=residual))
+
+
+def is_hand_made(weight):
+    """The rule, in NumPy."""
+    kernels = weight.reshape(-1, 9)
+    count = len(kernels)
+    sample = np.arange(count) if count <= 128 else (np.arange(128) * 0.6180339887 % 1 * count).astype(int)
+    taps, previous = kernels[sample], np.where(sample[:, None] % weight.shape[1], kernels[sample - 1], 0)
+    return not (taps * 2**12 % 1).any() or ((taps == 0) | (taps == previous)).mean() > 0.6 or not taps.any(0).all()
+
+
+@pytest.mark.parametrize("channels", [(16, 8), (9, 11), (24, 20)])
+def test_a_layer_judges_its_weight_once(gpu, always_winograd, channels):
+    learned, chance = normal(F32, *channels, 3, 3), np.random.default_rng(0).random((*channels, 3, 3))
+    weights = [learned, learned * (np.arange(9).reshape(3, 3) != 5)]
+    weights += [np.round(learned * 2**bits) / 2**bits for bits in (12, 13)]
+    weights += [learned * (chance > share) for share in np.linspace(0.56, 0.64, 9)]
+    weights += [np.where(chance < share, learned[:, :1], learned) for share in np.linspace(0.7, 0.9, 9)]
+    assert [is_hand_made(weight) for weight in weights[:4]] == [False, True, True, False]
+    for weight in weights:
+        layer = ndnn.Conv(weight)
+        with planned_for(SMALL_GPU) as launched:
+            for size in (4, 5):
+                gpu.call(layer, normal(F32, 1, channels[1], size, size))
+        names = [kernel.name for kernel in launched]
+        assert names.count("judge_weight") == 1
+        assert names.count("winograd_output") == (0 if is_hand_made(weight) else 2)
 
 
 def flat(*shape):
@@ -269,7 +423,8 @@ def test_fc_keeps_the_bound_on_flat_data(gpu, depth):
 def test_winograd_keeps_the_bound_on_flat_data(gpu, always_winograd, channels):
     count = 24 if gpu.is_emulated else 256
     x, weight = flat(count, 6, 6, channels), flat(count + 8, channels, 3, 3)
-    expected = 9 * channels * np.outer(x[:, 0, 0, 0].astype(F64), weight[:, 0, 0, 0])[:, None, None]
+    weight[:, ::2] *= F32(1.25)  # or it would count as hand-made
+    expected = np.outer(x[:, 0, 0, 0], weight.sum((1, 2, 3), F64))[:, None, None]
     with planned_for(SMALL_GPU):
         assert np.abs(gpu.conv(x, weight, data_format="NHWC") / expected - 1).max() < 1e-5
 

@@ -42,6 +42,8 @@ def pooling(new):
         ndnn.adaptive_avg_pool(x, 1, **options)
     ndnn.adaptive_max_pool(new(1, 1024, 1024, 8), 1, return_indices=True, **LAST)
     ndnn.adaptive_avg_pool(new(1, 2, 1024, 1024), 1)
+    ndnn.avg_pool(new(1, 1, 2**20), 10_001, 1, data_format="NCL")
+    ndnn.max_pool(new(1, 1, 1024, 1024), 201, 1)
 
 
 def fc(new):
@@ -84,11 +86,11 @@ def huge(new):
 
 FAMILIES = {
     norms: {"affine", "standardize", "partial_moments", "merge_moments", "fold_norm"},
-    pooling: {"pool_tiles", "pool_teams", "merge_pooled"},
+    pooling: {"pool_tiles", "pool_teams", "merge_pooled", "pyramid_level", "pool_axis"},
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},
-    winograd: {"winograd_weight", "winograd_input", "conv_gemm", "winograd_output"},
+    winograd: {"judge_weight", "winograd_weight", "winograd_input", "conv_gemm", "winograd_output"},
     huge: {"pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
 }
 

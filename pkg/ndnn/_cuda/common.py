@@ -8,6 +8,9 @@ COMMON = r"""
 
 constexpr int WARP = 32;
 
+// A launch that may prove needless takes a flag that an earlier one has written, or a null pointer.
+DEVICE bool is_set(const int* flag) { return flag && *flag; }
+
 struct Half {
   unsigned short bits;
   Half() = default;

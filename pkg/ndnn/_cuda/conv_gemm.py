@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, ConvKernel, Weights
+from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Weights
 from .._geometry import ceil_div
 from .conv_gemm_source import CONV_GEMM
 from .conv_geometry import Geometry, Strides
@@ -51,6 +51,13 @@ class Choice(NamedTuple):
     cycles: float
     tile: Tile
     split_slabs: int
+
+
+class SkippableKernel(Protocol):
+    def __call__(
+        self, x: Array, weights: Weights, residual: Array | None, y: Array, skip: Array | None = None, /
+    ) -> None:
+        """A ConvKernel whose launches return at once if `skip`, an int32 on the device, is not 0."""
 
 
 def memory_cycles(device: Device, moved_bytes: int) -> float:
@@ -103,7 +110,7 @@ def _chunked_x(device: Device, geometry: Geometry) -> tuple[Form, Strides]:
     return repacked("x", device, problem.dtype, chunk, *loops), Strides(*(loop.target * chunk for loop in loops))
 
 
-def plan(device: Device, geometry: Geometry) -> ConvKernel:
+def plan(device: Device, geometry: Geometry) -> SkippableKernel:
     problem, inputs, outputs, taps = geometry.problem, geometry.inputs, geometry.outputs, geometry.taps
     dtype, groups, chunk = problem.dtype, problem.groups, widest_vector(problem.dtype)
     rows, tap_chunks = problem.batch * geometry.y_pixels, ceil_div(inputs, chunk)
@@ -164,15 +171,15 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
     outer, inner = (rows, 1) if geometry.y_last else (problem.batch, geometry.y_pixels)
     finish = plan_finish(device, dtype, outer, problem.out_channels, inner, splits, problem.relu)
 
-    def conv(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
-        weight = repack_weight.of_weight(weights) if repack_weight else weights.weight
+    def conv(x: Array, weights: Weights, residual: Array | None, y: Array, skip: Array | None = None, /) -> None:
+        weight = repack_weight.of_weight(weights, skip) if repack_weight else weights.weight
         if repack_x:
-            x = repack_x.of(x)
+            x = repack_x.of(x, skip)
         if splits == 1:
-            product(x, weight, None, weights.scale, weights.bias, residual, y)
+            product(x, weight, None, weights.scale, weights.bias, residual, y, skip)
         else:
             partial = device.empty((splits, geometry.y_size), WIDE[dtype])
-            product(x, weight, partial, None, None, None, None)
-            finish(partial, weights.scale, weights.bias, residual, y)
+            product(x, weight, partial, None, None, None, None, skip)
+            finish(partial, weights.scale, weights.bias, residual, y, skip)
 
     return conv

@@ -168,8 +168,9 @@ DEVICE void write_patch(const Sizes& p, const Patch& patch, Index first_row, Ind
 
 // `weight` is (out_channels, taps, chunks). With `partial`, each split of the depth leaves a y of bare sums there.
 RESIDENT_KERNEL(THREADS, TENSOR_CORES && OWN_ROWS * OWN_COLUMNS <= 64 ? 3 : 2)
-conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LIST) {
+conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LIST, const int* skip) {
   __shared__ Shared shared;
+  if (is_set(skip)) return;
   Index split = blockIdx.x;
   const Index first_column = p.tiles_across.peel(split) * TILE_COLUMNS, group = p.groups.peel(split);
   const Index first_row = p.tiles_down.peel(split) * TILE_ROWS, first_slab = split * p.split_slabs;

@@ -47,9 +47,9 @@ struct Epilogue {
 
 _FINISH = r"""
 // `partial` has p.splits sums for each element of y. It may be y.
-KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST) {
+KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST, const int* skip) {
   const Index at = thread_number() * VECTOR;
-  if (at >= p.size) return;
+  if (at >= p.size || is_set(skip)) return;
   Vector<Wide, VECTOR> sums = load<VECTOR>(partial + at);
   _Pragma("unroll 4") for (Index split = 1; split < p.splits; ++split) {
     const Vector<Wide, VECTOR> more = load<VECTOR>(partial + (split * p.size + at));
@@ -62,7 +62,7 @@ KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST) {
 
 
 def plan_finish(device: Device, dtype: DType, outer: int, channels: int, inner: int, splits: int, relu: bool) -> Launch:
-    """The epilogue alone, for y of shape (outer, channels, inner). It takes (partial, scale, bias, residual, y)."""
+    """The epilogue alone, for y as (outer, channels, inner). It takes (partial, scale, bias, residual, y, skip)."""
     size, vector = outer * channels * inner, vector_for(dtype, channels if inner == 1 else inner)
     return Launch(
         device,

@@ -120,7 +120,7 @@ def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
                     *(compute_type, _DEFAULT_ALGORITHM),
                 )
         if relu or weights.bias is not None or sums is not y:
-            finish(sums, None, weights.bias, None, y)
+            finish(sums, None, weights.bias, None, y, None)
 
     return fc
 

@@ -24,7 +24,8 @@ struct Place {
   }
 };
 
-KERNEL(THREADS) repack(const Sizes p, const T* __restrict__ source, T* __restrict__ target) {
+KERNEL(THREADS) repack(const Sizes p, const T* __restrict__ source, T* __restrict__ target, const int* skip) {
+  if (is_set(skip)) return;
   Place place = {thread_number(), 0, 0};
   place.enter(p.inner);
   const Index channel = place.enter(p.vectors) * VECTOR;
@@ -44,7 +45,7 @@ class Loop(NamedTuple):
 
 
 class Form(NamedTuple):
-    """A launch that takes (source, target), and the target that it needs."""
+    """A launch that takes (source, target, skip), and the target that it needs."""
 
     name: str
     device: Device
@@ -52,20 +53,20 @@ class Form(NamedTuple):
     shape: Shape
     dtype: DType
 
-    def of(self, source: Array) -> Array:
+    def of(self, source: Array, skip: Array | None = None) -> Array:
         target = self.device.empty(self.shape, self.dtype)
-        self.launch(source, target)
+        self.launch(source, target, skip)
         return target
 
-    def of_weight(self, weights: Weights) -> Array:
+    def of_weight(self, weights: Weights, skip: Array | None = None) -> Array:
         """A prepared layer keeps the result, for every stream."""
         if weights.packed is None:
-            return self.of(weights.weight)
+            return self.of(weights.weight, skip)
         return weights.packed.get((self.name, self.shape), self._lasting, weights.weight)
 
     def _lasting(self, source: Array) -> Array:
         target = self.device.lasting(self.shape, self.dtype)
-        self.launch(source, target)
+        self.launch(source, target, None)
         self.device.wait()
         return target
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._backend import FLOAT32, Array, Axis, ConvKernel, Weights
+from .._backend import FLOAT32, Array, Axis, Weights
 from .._geometry import ceil_div
 from . import conv_gemm, winograd_source
 from .conv_geometry import Geometry
@@ -14,6 +14,7 @@ _THREADS, _WARP, _SECTOR_CHANNELS = 128, 32, 8
 _TILE, _POINTS = 4, 36
 _MOST_INPUTS = 1024  # the transforms magnify the rounding errors of longer sums
 _MOST_SCRATCH_BYTES = 2**30
+_LAUNCHES_TO_CHOOSE = 3  # in a function: one judges the weight, and those of the other algorithm return at once
 
 
 def _tiles(geometry: Geometry) -> tuple[int, int, int]:
@@ -47,10 +48,12 @@ def pays(device: Device, geometry: Geometry) -> bool:
     transforms = 2 * conv_gemm.memory_cycles(device, scratch * (_POINTS + _TILE**2) // (2 * _POINTS))
     weight = conv_gemm.memory_cycles(device, _POINTS * inputs * outputs * FLOAT32.itemsize)
     cycles = conv_gemm.choose(device, _products(geometry)).cycles + transforms + weight * (1 if problem.prepared else 2)
+    if not problem.prepared:
+        cycles += _LAUNCHES_TO_CHOOSE * conv_gemm.memory_cycles(device, 0)
     return cycles < conv_gemm.choose(device, geometry).cycles
 
 
-def plan(device: Device, geometry: Geometry) -> ConvKernel:
+def plan(device: Device, geometry: Geometry) -> conv_gemm.SkippableKernel:
     problem, inputs, outputs = geometry.problem, geometry.inputs, geometry.outputs
     down, across, tiles = _tiles(geometry)
 
@@ -94,9 +97,10 @@ def plan(device: Device, geometry: Geometry) -> ConvKernel:
         Y_VECTOR=1 if geometry.y_last else vector_for(FLOAT32, problem.axes[2].out),
     )
 
-    def conv(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+    def conv(x: Array, weights: Weights, residual: Array | None, y: Array, skip: Array | None = None, /) -> None:
         products = device.empty((tiles, _POINTS * outputs), FLOAT32)
-        multiply(input_form.of(x), Weights(weight_form.of_weight(weights), None, None, weights.packed), None, products)
-        finish(products, x, weights.weight, weights.scale, weights.bias, residual, y)
+        points, weight = input_form.of(x, skip), weight_form.of_weight(weights, skip)
+        multiply(points, Weights(weight, None, None, weights.packed), None, products, skip)
+        finish(products, x, weights.weight, weights.scale, weights.bias, residual, y, skip)
 
     return conv

@@ -31,8 +31,7 @@ struct Tile {
   Index number, channel, sample, top, left;
   bool real;  // threads past an edge repeat the last channel or tile
 
-  DEVICE Tile(const Sizes& p, Index channels) {
-    Index warp = thread_number() / WARP;
+  DEVICE Tile(const Sizes& p, Index channels, Index warp = thread_number() / WARP) {
     channel = p.strips.peel(warp) * LANES + threadIdx.x % LANES;
     number = warp * (WARP / LANES) + threadIdx.x % WARP / LANES;
     real = (channel < channels) & (number < p.tiles);
@@ -62,9 +61,10 @@ struct Line {
   }
 };
 
-KERNEL(THREADS) winograd_weight(const Sizes p, const T* __restrict__ weight, T* __restrict__ transformed) {
+KERNEL(THREADS) winograd_weight(const Sizes p, const T* __restrict__ weight, T* __restrict__ transformed,
+                                const int* skip) {
   const Index filter = thread_number();
-  if (filter >= p.filters) return;
+  if (filter >= p.filters || is_set(skip)) return;
   double taps[TAPS][TAPS], points[PATCH][PATCH];
   EACH(i, TAPS) EACH(j, TAPS) taps[i][j] = weight[(filter * TAPS + i) * TAPS + j];
   transform<Line>(taps, points);
@@ -87,7 +87,8 @@ struct Line {
   }
 };
 
-KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __restrict__ transformed) {
+KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __restrict__ transformed, const int* skip) {
+  if (is_set(skip)) return;
   const Tile tile(p, p.inputs);
   if (!tile.real) return;
   T patch[PATCH][PATCH], points[PATCH][PATCH];
@@ -105,6 +106,8 @@ TRANSFORM_OUTPUT = (
     + _TILES
     + r"""
 constexpr float MOST_CANCELLATION = 128;  // random data has about 5
+constexpr float MOST_NOISE = 8;           // random data has about 4; errors reach 1e-6 of the noise
+constexpr unsigned WARPS_COMPARED = 16;
 
 struct Line {
   static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
@@ -116,21 +119,65 @@ struct Line {
   }
 };
 
-// A NaN or a huge value spreads over all of a tile's products, and must cancel again in the outputs whose windows do
-// not hold it. So the sums stand only if each pixel, in some channel of these LANES, is near the largest product.
-DEVICE bool trustworthy(const Sizes& p, const Tile& tile, const T (&products)[PATCH][PATCH],
-                        const T (&sums)[TILE][TILE], T scale, T bias) {
-  T peak = 0;
-  EACH(i, PATCH) EACH(j, PATCH) peak = larger(peak, T(fabs(products[i][j] * scale)));
-  for (unsigned distance = 1; distance < LANES; distance *= 2)
-    peak = larger(peak, as<T>(__shfl_xor_sync(0xffffffffu, as<unsigned>(peak), distance)));
-  unsigned sound = 0;
-  EACH(i, TILE) EACH(j, TILE) {
-    const bool absent = (tile.top + i >= p.h.out.value) | (tile.left + j >= p.w.out.value);
-    sound |= (absent | ((T(fabs(sums[i][j] * scale)) + T(fabs(bias))) * MOST_CANCELLATION > peak)) << (i * TILE + j);
+// Line with its coefficients squared.
+struct SquaredLine {
+  static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
+    const T near = m[1] + m[2], far = m[3] + m[4];
+    y[0] = m[0] + near + far, y[1] = near / 2 + 2 * far, y[2] = near / 4 + 4 * far, y[3] = near / 8 + 8 * far + m[5];
   }
-  for (unsigned distance = 1; distance < LANES; distance *= 2) sound |= __shfl_xor_sync(0xffffffffu, sound, distance);
-  return peak == 0 || sound == (1u << TILE * TILE) - 1;
+};
+
+// Over `lanes` neighbouring threads.
+DEVICE T largest_of(T value, unsigned lanes) {
+  for (unsigned distance = 1; distance < lanes; distance *= 2)
+    value = larger(value, as<T>(__shfl_xor_sync(0xffffffffu, as<unsigned>(value), distance)));
+  return value;
+}
+
+// A tile's sums, and what tells whether they can stand. The whole warp must make one.
+struct Sums {
+  T at[TILE][TILE];
+  bool even;  // whether each pixel, in some channel of these LANES, is near the largest product
+  T noise;    // the Euclidean norm of a sum's terms, at the pixel where that is largest
+  T largest;  // of the results in the warp's even tiles
+
+  DEVICE Sums(const Sizes& p, const Tile& tile, const T* transformed, const T* scales, const T* biases) {
+    T products[PATCH][PATCH], squares[PATCH][PATCH], noises[TILE][TILE], peak = 0;
+    EACH(i, PATCH) EACH(j, PATCH)
+      products[i][j] = transformed[((tile.number * PATCH + i) * PATCH + j) * p.outputs.value + tile.channel];
+    const T scale = scales ? scales[tile.channel] : 1, bias = biases ? biases[tile.channel] : 0;
+    transform<Line>(products, at);
+    EACH(i, PATCH) EACH(j, PATCH) peak = larger(peak, T(fabs(products[i][j] * scale)));
+    peak = largest_of(peak, LANES);
+    const T to_peaks = peak == 0 ? 0 : scale / peak;  // so that squares stay in range
+    EACH(i, PATCH) EACH(j, PATCH) squares[i][j] = (products[i][j] * to_peaks) * (products[i][j] * to_peaks);
+    transform<SquaredLine>(squares, noises);
+
+    unsigned sound = 0;
+    noise = largest = 0;
+    EACH(i, TILE) EACH(j, TILE) {
+      const bool absent = (tile.top + i >= p.h.out.value) | (tile.left + j >= p.w.out.value);
+      const T size = T(fabs(at[i][j] * scale)) + T(fabs(bias));
+      sound |= (absent | (size * MOST_CANCELLATION > peak)) << (i * TILE + j);
+      if (!absent) largest = larger(largest, size), noise = larger(noise, noises[i][j]);
+    }
+    for (unsigned distance = 1; distance < LANES; distance *= 2) sound |= __shfl_xor_sync(0xffffffffu, sound, distance);
+    even = peak == 0 || sound == (1u << TILE * TILE) - 1;
+    noise = even ? sqrtf(noise) * peak : 0, largest = largest_of(even ? largest : 0, WARP);
+  }
+};
+
+// A NaN or a large value spreads over all of a tile's products, and must cancel again in the outputs that it does not
+// reach. Mostly that makes the tile uneven. But where it meets only tiny taps, as it may at a border, it just adds
+// noise, and no result is large enough to excuse that. Results that are small by chance borrow from other warps'.
+DEVICE bool trustworthy(const Sizes& p, const Sums& sums, const T* transformed, const T* scale, const T* bias) {
+  const T most_noise = largest_of(sums.noise, WARP);
+  T largest = sums.largest;
+  _Pragma("unroll 1") for (unsigned other = 1; other < WARPS_COMPARED && most_noise > largest * MOST_NOISE; ++other) {
+    const Tile tile(p, p.outputs.value, thread_number() / WARP ^ other);
+    largest = larger(largest, Sums(p, tile, transformed, scale, bias).largest);
+  }
+  return sums.even && sums.noise <= largest * MOST_NOISE;
 }
 
 DEVICE void sum_directly(const Sizes& p, const Tile& tile, const T* x, const T* weight, T (&sums)[TILE][TILE]) {
@@ -148,14 +195,11 @@ DEVICE void sum_directly(const Sizes& p, const Tile& tile, const T* x, const T* 
 }
 
 KERNEL(THREADS) winograd_output(const Sizes p, const T* __restrict__ transformed, const T* __restrict__ x,
-                                const T* __restrict__ weight, EPILOGUE_LIST) {
+                                const T* __restrict__ weight, EPILOGUE_LIST, const int* skip) {
+  if (is_set(skip)) return;
   const Tile tile(p, p.outputs.value);
-  T products[PATCH][PATCH], sums[TILE][TILE];
-  EACH(i, PATCH) EACH(j, PATCH)
-    products[i][j] = transformed[((tile.number * PATCH + i) * PATCH + j) * p.outputs.value + tile.channel];
-  const T own_scale = scale ? scale[tile.channel] : 1, own_bias = bias ? bias[tile.channel] : 0;
-  transform<Line>(products, sums);
-  if (!trustworthy(p, tile, products, sums, own_scale, own_bias)) sum_directly(p, tile, x, weight, sums);
+  Sums sums(p, tile, transformed, scale, bias);
+  if (!trustworthy(p, sums, transformed, scale, bias)) sum_directly(p, tile, x, weight, sums.at);
 
   constexpr int COUNT = TILE * TILE / Y_VECTOR;
   Vector<T, Y_VECTOR> vectors[COUNT];
@@ -164,7 +208,7 @@ KERNEL(THREADS) winograd_output(const Sizes p, const T* __restrict__ transformed
   EACH(v, COUNT) {
     const int i = v * Y_VECTOR / TILE, j = v * Y_VECTOR % TILE;
     const Index h = tile.top + i, w = tile.left + j;
-    EACH(k, Y_VECTOR) vectors[v].at[k] = sums[i][j + k];
+    EACH(k, Y_VECTOR) vectors[v].at[k] = sums.at[i][j + k];
     channels[v] = tile.channel, inside[v] = tile.real & (h < p.h.out.value) & (w < p.w.out.value);
     at[v] = tile.sample * p.y.sample + (h * p.w.out.value + w) * p.y.pixel + tile.channel * p.y.channel;
   }
