@@ -325,6 +325,17 @@ def test_winograd_keeps_the_bound_where_large_values_meet_faint_taps(
             assert_close(gpu.conv(arranged, weight, **options), reference.conv(arranged, weight, **options))
 
 
+def test_winograd_keeps_the_bound_where_half_of_the_channels_hide_a_large_row(gpu, always_winograd):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1, 7, 7, 256), F32)
+    options = {"padding": 1, "data_format": "NHWC"}
+    with planned_for(SMALL_GPU):
+        for value in np.geomspace(50, 400, 40):
+            weight = rng.standard_normal((16, 256, 3, 3), F32)
+            x[:, -1, :, :128], weight[:, :128, 1:] = value, 0
+            assert_close(gpu.conv(x, weight, **options), reference.conv(x, weight, **options))
+
+
 @pytest.mark.parametrize("channels", [64, 256])
 def test_winograd_keeps_the_bound_on_equal_channels(gpu, always_winograd, channels):
     x, weight = np.repeat(abs(normal(F32, 2, 1, 10, 10)), channels, 1), normal(F32, 18, channels, 3, 3)
@@ -427,6 +438,16 @@ def test_winograd_keeps_the_bound_on_flat_data(gpu, always_winograd, channels):
     expected = np.outer(x[:, 0, 0, 0], weight.sum((1, 2, 3), F64))[:, None, None]
     with planned_for(SMALL_GPU):
         assert np.abs(gpu.conv(x, weight, data_format="NHWC") / expected - 1).max() < 1e-5
+
+
+def test_a_tile_that_is_summed_again_keeps_the_bound_on_flat_data(gpu, always_winograd):
+    x, weight = flat(24, 6, 6, 1024), flat(32, 1024, 3, 3)
+    weight[:, ::2, :2, 0] *= 2  # with the next line, not hand-made, though each channel adds the same
+    weight[:, 1::2, :2, 1:] *= F32(1.5)
+    expected = np.outer(x[:, 0, 0, 0], weight.sum((1, 2, 3), F64))[:, None, None]
+    x[:, 0, 0] = np.nan
+    with planned_for(SMALL_GPU):
+        assert np.abs(gpu.conv(x, weight, data_format="NHWC")[:, 1:] / expected - 1).max() < 1e-5
 
 
 @pytest.mark.parametrize("far", [2**30, 2**31 - 1])

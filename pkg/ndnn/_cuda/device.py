@@ -143,8 +143,8 @@ class Device:
 def _free_pools() -> None:
     """Hand the current device the unused blocks of CuPy's default pool, and of the pool whose `malloc` is in use."""
     for pool in (cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None)):
-        if hasattr(pool, "free_all_blocks"):
-            pool.free_all_blocks()
+        if free_all_blocks := getattr(pool, "free_all_blocks", None):
+            free_all_blocks()
 
 
 def _free_garbage() -> None:

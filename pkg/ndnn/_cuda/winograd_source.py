@@ -106,8 +106,9 @@ TRANSFORM_OUTPUT = (
     + _TILES
     + r"""
 constexpr float MOST_CANCELLATION = 128;  // random data has about 5
-constexpr float MOST_NOISE = 8;           // random data has about 4; errors reach 1e-6 of the noise
+constexpr float MOST_NOISE = 13;          // random data has about 4; errors reach 5e-7 of the noise
 constexpr unsigned WARPS_COMPARED = 16;
+constexpr Index CHAIN_INPUTS = 32;  // direct sums restart this often, so that roundings do not pile up
 
 struct Line {
   static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
@@ -177,20 +178,24 @@ DEVICE bool trustworthy(const Sizes& p, const Sums& sums, const T* transformed, 
     const Tile tile(p, p.outputs.value, thread_number() / WARP ^ other);
     largest = larger(largest, Sums(p, tile, transformed, scale, bias).largest);
   }
-  return sums.even && sums.noise <= largest * MOST_NOISE;
+  return sums.even && most_noise <= largest * MOST_NOISE;  // one channel's products can be small by chance
 }
 
 DEVICE void sum_directly(const Sizes& p, const Tile& tile, const T* x, const T* weight, T (&sums)[TILE][TILE]) {
   EACH(i, TILE) EACH(j, TILE) sums[i][j] = 0;
-  _Pragma("unroll 1") for (Index input = 0; input < p.inputs; ++input) {
-    const T* taps = weight + (tile.channel * p.inputs + input) * (TAPS * TAPS);
-    T patch[PATCH][PATCH];
-    tile.read_patch(p, x, input, patch);
-    EACH(i, TILE) EACH(j, TILE) {
-      T sum = 0;
-      EACH(tap, TAPS * TAPS) sum += patch[i + tap / TAPS][j + tap % TAPS] * taps[tap];
-      sums[i][j] += sum;
+  _Pragma("unroll 1") for (Index first = 0; first < p.inputs; first += CHAIN_INPUTS) {
+    T chain[TILE][TILE] = {};
+    _Pragma("unroll 1") for (Index input = first; input < lesser(first + CHAIN_INPUTS, p.inputs); ++input) {
+      const T* taps = weight + (tile.channel * p.inputs + input) * (TAPS * TAPS);
+      T patch[PATCH][PATCH];
+      tile.read_patch(p, x, input, patch);
+      EACH(i, TILE) EACH(j, TILE) {
+        T sum = 0;
+        EACH(tap, TAPS * TAPS) sum += patch[i + tap / TAPS][j + tap % TAPS] * taps[tap];
+        chain[i][j] += sum;
+      }
     }
+    EACH(i, TILE) EACH(j, TILE) sums[i][j] += chain[i][j];
   }
 }
 
