@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 IN_VENV = PATH="$(abspath $(BIN)):$$PATH"
-CYTHON := $(wildcard pyx/*.pyx pyx/*.px[di] pyx/*/*.px[di])
-SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*.h)
+CYTHON := $(wildcard pyx/*/*.pyx pyx/*/*.pxd)
+SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*/*.h)
 
 .PHONY: build test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo
 

@@ -18,11 +18,13 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 TARGET = os.environ.get("_PYTHON_HOST_PLATFORM") or platform.machine()  # the first is set when cross-compiling
 ISA_FLAGS = {"baseline": []} | ({"avx2": AVX2, "avx512": AVX512} if TARGET.endswith("x86_64") else {})
 FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast"]
+FLAGS += ["-Wno-unused-function"]  # Cython writes conversions of nested structs in both directions
 EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
 # Kernels are specialised by calling inline functions with constants, so inlining is not optional.
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 # Arrays of vectors stay in registers only if their loops are unrolled, and not made calls to memset.
 GCC_FLAGS = ["-fno-tree-loop-distribute-patterns", "--param=max-completely-peeled-insns=2000"]
+BUILT_ONCE = "threads", "arrays", "cpu", "conv_search"  # they have no vectors; the first alone needs OpenMP
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,
@@ -35,7 +37,7 @@ DIRECTIVES = {
 
 def translate(source: Path) -> Extension:
     extension = Extension(
-        f"ndnn._cpu.{source.stem}",
+        f"ndnn._cpu.compiled.{source.stem}",
         [str(source)],
         include_dirs=["pyx", numpy.get_include()],
         define_macros=[
@@ -44,7 +46,7 @@ def translate(source: Path) -> Extension:
         ],
         extra_compile_args=FLAGS + EXTRA_FLAGS,
         extra_link_args=EXTRA_FLAGS.copy(),
-        depends=[str(header) for header in Path("pyx").glob("*.h")],
+        depends=[str(header) for header in Path("pyx").rglob("*.h")],
     )
     return cythonize(extension, build_dir="build/cython", include_path=["pyx"], compiler_directives=DIRECTIVES)[0]
 
@@ -62,8 +64,8 @@ def extensions() -> list[Extension]:
     isas = os.environ.get("NDNN_BUILD_ISAS", "").split() or ISA_FLAGS
     if not ISA_FLAGS.keys() >= set(isas):
         sys.exit(f"NDNN_BUILD_ISAS is {' '.join(isas)!r}; expected some of: {' '.join(ISA_FLAGS)}")
-    modules = {source.stem: translate(source) for source in sorted(Path("pyx").glob("*.pyx"))}
-    shared = [modules.pop("_runtime"), modules.pop("_conv_search")]
+    modules = {source.stem: translate(source) for source in sorted(Path("pyx").rglob("*.pyx"))}
+    shared = [modules.pop(name) for name in BUILT_ONCE]
     return [*shared, *(variant(module, isa, bits) for module in modules.values() for isa in isas for bits in (32, 64))]
 
 
@@ -76,12 +78,12 @@ class BuildVariants(build_ext):
                 extension.extra_link_args.append("-Wl,-x" if sys.platform == "darwin" else "-s")
 
     def build_extensions(self) -> None:
-        runtime = self.extensions[0]  # the only module that starts threads
+        runtime = self.extensions[0]
         compile_flags, link_flags = self.openmp_flags()
         runtime.extra_compile_args += compile_flags
         runtime.extra_link_args += link_flags
         if self.builds("int probe;\n", GCC_FLAGS, []):
-            for extension in self.extensions[2:]:
+            for extension in self.extensions[len(BUILT_ONCE) :]:
                 extension.extra_compile_args += GCC_FLAGS
         super().build_extensions()
 

@@ -9,19 +9,26 @@ import timeit
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import nnls
 
 import ndnn
-from ndnn._backend import FLOAT32, ConvProblem, Weights
-from ndnn._cpu import CpuBackend, _conv_search, conv_choice, conv_prices
+from ndnn._core.epilogue import RELU
+from ndnn._core.geometry import three_axes, window_axis
+from ndnn._core.problems import ConvProblem
+from ndnn._core.types import FLOAT32
+from ndnn._core.weights import Weights
+from ndnn._cpu.compiled import conv_search
+from ndnn._cpu.compiled.conv import Kernels, load
+from ndnn._cpu.conv import choice as conv_choice
+from ndnn._cpu.conv import prices as conv_prices
 from ndnn._cpu.conv import with_long_rows
-from ndnn._cpu.conv_scheme import Scheme
-from ndnn._cpu.conv_tables import make_kernel
-from ndnn._cpu.conv_weights import Packer
-from ndnn._geometry import three_axes, window_axis
+from ndnn._cpu.conv.scheme import Scheme
+from ndnn._cpu.conv.tables import compile_scheme
+from ndnn._cpu.conv.weights import Packer
+from ndnn._cpu.device import CpuDevice
 
 from .data import Array
 from .floor import Limits
@@ -59,8 +66,19 @@ def problems(chance: random.Random) -> Iterator[ConvProblem]:
                 kernel, stride = case.args.get("k", 3), case.args.get("stride", 1)
                 windows = [window_axis("", size, kernel, stride, case.args.get("dilation", 1), None) for size in plane]
                 y_last = chance.random() < 0.5 if case.op == "block" else case.channels_last
-                sizes = batch, channels, case.args["out"], case.args.get("groups", 1), three_axes(windows)
-                yield with_long_rows(ConvProblem(FLOAT32, *sizes, case.channels_last, y_last, True, True))
+                problem = ConvProblem(
+                    dtype=FLOAT32,
+                    batch=batch,
+                    in_channels=channels,
+                    out_channels=case.args["out"],
+                    groups=case.args.get("groups", 1),
+                    axes=three_axes(windows),
+                    x_channels_last=case.channels_last,
+                    y_channels_last=y_last,
+                    epilogue=RELU,
+                    prepared=True,
+                )
+                yield with_long_rows(problem)
 
 
 class Rival(NamedTuple):
@@ -71,12 +89,12 @@ class Rival(NamedTuple):
     scheme: Scheme
 
 
-def rival_schemes(kernels: Any, problem: ConvProblem, chance: random.Random) -> list[Rival]:
+def rival_schemes(kernels: Kernels, problem: ConvProblem, chance: random.Random) -> list[Rival]:
     """The likeliest methods, each with its best box and a few others."""
     search, cycles, by_form = conv_choice.Search(kernels, problem), attrgetter("scheme.cycles"), []
     for form in range(len(search.forms)):
         boxes = {search.grown(form, growth): growth for growth in range(_MOST_GROWTH)}
-        fitting = [Rival(form, at, box) for box, at in boxes.items() if box.scratch_bytes <= _conv_search.most_scratch]
+        fitting = [Rival(form, at, box) for box, at in boxes.items() if box.scratch_bytes <= conv_search.most_scratch]
         by_form += [sorted(fitting, key=cycles)] if fitting else []
     by_form.sort(key=lambda boxes: cycles(boxes[0]))
     rivals, limit = [], _HOPELESS * cycles(by_form[0][0])
@@ -86,27 +104,27 @@ def rival_schemes(kernels: Any, problem: ConvProblem, chance: random.Random) -> 
     return rivals
 
 
-def time_schemes(backend: CpuBackend, problem: ConvProblem, schemes: Sequence[Scheme]) -> Array:
+def time_schemes(backend: CpuDevice, problem: ConvProblem, schemes: Sequence[Scheme]) -> Array:
     """Seconds, as the best of interleaved rounds."""
 
     def normal(*lengths: int) -> Array:
         return np.random.default_rng(0).standard_normal(dtype=FLOAT32, out=backend.empty(lengths, FLOAT32))
 
-    kernels, axes, threads = backend.kernels("product", FLOAT32), problem.axes, ndnn.get_num_threads()
+    kernels, axes, threads = load(backend, FLOAT32), problem.axes, ndnn.get_num_threads()
     x = normal(problem.batch, problem.in_channels, *(axis.size for axis in axes))
     y = normal(problem.batch, problem.out_channels, *(axis.out for axis in axes))
     weight = normal(problem.out_channels, problem.in_channels // problem.groups, *(axis.kernel for axis in axes))
     weights = Weights(weight, None, normal(problem.out_channels))
 
     def timer(scheme: Scheme) -> timeit.Timer:
-        run, packed = make_kernel(kernels, problem, scheme, threaded=True), Packer(kernels, problem, scheme)(weights)
+        run, packed = compile_scheme(kernels, problem, scheme, threaded=True), Packer(kernels, problem, scheme)(weights)
         return timeit.Timer(lambda: run(x, weight, *packed, None, weights.bias, None, y, threads))
 
     timers = [timer(scheme) for scheme in schemes]
     return np.min([[min(each.repeat(_CALLS, 1)) for each in timers] for _ in range(_ROUNDS)], axis=0)
 
 
-def count_work(kernels: Any, problem: ConvProblem, rivals: Sequence[Rival], current: Prices) -> tuple[Array, Array]:
+def count_work(kernels: Kernels, problem: ConvProblem, rivals: Sequence[Rival], current: Prices) -> tuple[Array, Array]:
     """An estimate is linear in the fitted prices, so setting each to 1 in turn gives its count."""
 
     def cycles(prices: Prices) -> Array:
@@ -145,8 +163,8 @@ def main() -> None:
     if shapes < _HELD_OUT:
         parser.error(f"--shapes must be at least {_HELD_OUT}")
 
-    backend, chance, trials = CpuBackend(), random.Random(0), []
-    kernels = backend.kernels("product", FLOAT32)
+    backend, chance, trials = CpuDevice(), random.Random(0), []
+    kernels = load(backend, FLOAT32)
     current = conv_prices.prices_for(kernels.lanes * FLOAT32.itemsize)
     limits = Limits(ndnn.get_num_threads(), avx2=backend.isa == "avx2")
     cycles_per_second = limits.float32_flops / (4 * kernels.lanes)  # two FMAs, of two operations, in each lane

@@ -36,11 +36,11 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A run on GPU back ends alone leaves out the tests in this folder that never leave the CPU."""
+    """A run on GPU back ends alone leaves out the tests that never leave the CPU."""
     if set(config.getoption("backend") or backends.ISAS).isdisjoint(backends.ISAS):
-        here = Path(__file__).parent
+        cuda = Path(__file__).with_name("cuda")
         items[:] = [
-            item for item in items if item.path.parent != here or {"device", "cpu"} & {*item.fixturenames} == {"device"}
+            item for item in items if item.path.parent == cuda or {"device", "cpu"} & {*item.fixturenames} == {"device"}
         ]
 
 

@@ -1,15 +1,17 @@
 """Fast neural-network kernels on NumPy and CuPy arrays."""
 
 from . import models
-from ._block import ResNetBasicBlock, resnet_basic_block
-from ._block_training import resnet_basic_block_training
-from ._conv import Conv, conv
-from ._conv_bn import ConvBN
+from ._core.conv_bn import ConvBN
+from ._core.layers import keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
-from ._fc import FC, fc, pad_weights
-from ._norm import affine_channel, batch_norm, batch_norm_training, instance_norm
-from ._paddle_pool import max_pool2d_with_index, pool2d, pool3d
-from ._pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._ops.activation import activate
+from ._ops.block import ResNetBasicBlock, resnet_basic_block
+from ._ops.block_training import resnet_basic_block_training
+from ._ops.conv import Conv, conv
+from ._ops.fc import FC, fc, pad_weights
+from ._ops.norm import affine_channel, batch_norm, batch_norm_training, instance_norm
+from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
+from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 
 __version__ = "0.1.0"
 
@@ -18,6 +20,7 @@ __all__ = [
     "Conv",
     "ConvBN",
     "ResNetBasicBlock",
+    "activate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "affine_channel",
@@ -38,3 +41,5 @@ __all__ = [
     "resnet_basic_block_training",
     "set_num_threads",
 ]
+
+keep_pickles_loading(FC, Conv, ResNetBasicBlock)

@@ -6,16 +6,18 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ._arrays import host_copy, take_input
-from ._backend import Array, Backend, DType, Shape
-from ._block import plan_block
-from ._conv import ConvPlan, Filter, check_filter, plan_conv, store_unit
-from ._conv_bn import UnitArrays
-from ._fc import FC
-from ._geometry import Layout, ceil_div
-from ._layer import Layer, StoredWeights
-from ._options import memoised
-from ._pool import adaptive_avg_pool, max_pool
+from ._core.arrays import host_copy, take_input
+from ._core.conv_bn import UnitArrays
+from ._core.device import Device
+from ._core.epilogue import RELU
+from ._core.geometry import Layout, ceil_div
+from ._core.layers import Layer, StoredWeights
+from ._core.options import memoised
+from ._core.types import Array, DType, Shape
+from ._ops.block import plan_block
+from ._ops.conv import ConvPlan, Filters, check_filters, plan_conv, store_unit
+from ._ops.fc import FC
+from ._ops.pool import adaptive_avg_pool, max_pool
 
 __all__ = ["ResNet"]
 
@@ -28,7 +30,7 @@ _PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
 
 
 class _Unit(NamedTuple):
-    taps: Filter
+    filters: Filters
     weights: StoredWeights
 
 
@@ -88,8 +90,8 @@ class _StateReader:
     def unit(self, conv: str, norm: str, in_channels: int, out_channels: int, kernel: int, stride: int) -> _Unit:
         weight = self.array(f"{conv}.weight", (out_channels, in_channels, kernel, kernel))
         arrays = {field: self.array(f"{norm}.{key}", (out_channels,)) for field, key in _NORM_KEYS.items()}
-        taps = check_filter(f"{conv}.weight", weight.shape, stride, kernel // 2, 1, 1)
-        return _Unit(taps, store_unit(UnitArrays(weight, **arrays), _EPSILON))
+        filters = check_filters(f"{conv}.weight", weight.shape, stride, kernel // 2, 1, 1)
+        return _Unit(filters, store_unit(UnitArrays(weight, **arrays), _EPSILON))
 
     def block(self, name: str, in_channels: int, width: int) -> list[_Unit]:
         stride = width // in_channels
@@ -107,26 +109,26 @@ class _StateReader:
                 raise ValueError(f"state_dict has {key!r}; expected only the parameters of a ResNet-18 or ResNet-34")
 
 
-def _images_at_a_time(backend: Backend, shape: Shape, dtype: DType) -> int:
+def _images_at_a_time(device: Device, shape: Shape, dtype: DType) -> int:
     """The first stage has the largest activations and the smallest weights, so it gains from staying in cache."""
     if len(shape) != 4 or shape[1] != 3 or 0 in shape[2:]:
         raise ValueError(f"x has shape {shape}; expected (N, 3, H, W){_axes_advice(shape)}")
-    return max(backend.cached_bytes // (shape[2] * shape[3] * _WIDTHS[0] // 4 * dtype.itemsize), 1)
+    return max(device.cached_bytes // (shape[2] * shape[3] * _WIDTHS[0] // 4 * dtype.itemsize), 1)
 
 
 @memoised
-def _plan_stem(backend: Backend, shape: Shape, dtype: DType, taps: Filter) -> ConvPlan:
+def _plan_stem(device: Device, shape: Shape, dtype: DType, filters: Filters) -> ConvPlan:
     x = Layout(shape[0], 3, shape[2:])
-    return plan_conv(backend, x, dtype, taps, channels_last=True, relu=True, prepared=True)
+    return plan_conv(device, x, dtype, filters, channels_last=True, epilogue=RELU, prepared=True)
 
 
-def _run_blocks(backend: Backend, blocks: list[list[_Unit]], x: Array, y: Array | None = None) -> Array:
+def _run_blocks(device: Device, blocks: list[list[_Unit]], x: Array, y: Array | None = None) -> Array:
     """Run channels-last blocks. The last one writes to `y`, if that is given."""
     for units in blocks:
         layout = Layout(x.shape[0], x.shape[3], x.shape[1:3], channels_last=True)
-        plan = plan_block(backend, layout, x.dtype, tuple([unit.taps for unit in units]), True)
-        target = y if y is not None and units is blocks[-1] else backend.empty(plan.conv2.shape, x.dtype)
-        x = plan.run(backend, x, [unit.weights.on(backend, x.dtype) for unit in units], target)
+        plan = plan_block(device, layout, x.dtype, tuple([unit.filters for unit in units]), True)
+        target = y if y is not None and units is blocks[-1] else device.empty(plan.conv2.shape, x.dtype)
+        x = plan.run(device, x, [unit.weights.on(device, x.dtype) for unit in units], target)
     return x
 
 
@@ -173,21 +175,21 @@ class ResNet(Layer):
         self._arguments = {"state_dict": reader.copies}
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        backend, x = take_input(x)
-        images = _images_at_a_time(backend, x.shape, x.dtype)
+        device, x = take_input(x)
+        images = _images_at_a_time(device, x.shape, x.dtype)
         if len(x) <= images:
-            features = self._first_stage(backend, x)
+            features = self._first_stage(device, x)
         else:
             height, width = (ceil_div(size, 4) for size in x.shape[2:])
-            features = backend.empty((len(x), height, width, _WIDTHS[0]), x.dtype)
+            features = device.empty((len(x), height, width, _WIDTHS[0]), x.dtype)
             for start in range(0, len(x), images):
-                self._first_stage(backend, x[start : start + images], features[start : start + images])
+                self._first_stage(device, x[start : start + images], features[start : start + images])
         for blocks in self._stages[1:]:
-            features = _run_blocks(backend, blocks, features)
+            features = _run_blocks(device, blocks, features)
         return self._head(adaptive_avg_pool(features, 1, data_format="NHWC"), out=out)
 
-    def _first_stage(self, backend: Backend, x: Array, y: Array | None = None) -> Array:
-        stem = _plan_stem(backend, x.shape, x.dtype, self._stem.taps)
-        x = stem.run(x, self._stem.weights.on(backend, x.dtype), None, backend.empty(stem.shape, x.dtype))
+    def _first_stage(self, device: Device, x: Array, y: Array | None = None) -> Array:
+        stem = _plan_stem(device, x.shape, x.dtype, self._stem.filters)
+        x = stem.run(x, self._stem.weights.on(device, x.dtype), None, device.empty(stem.shape, x.dtype))
         x = max_pool(x, 3, 2, 1, data_format="NHWC")
-        return _run_blocks(backend, self._stages[0], x, y)
+        return _run_blocks(device, self._stages[0], x, y)

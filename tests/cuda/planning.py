@@ -3,14 +3,14 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from ndnn import _arrays
+from ndnn._core import arrays as _arrays
 
 
 @contextmanager
 def planned_for(processors):
     """Plan afresh, as for a GPU with that many multiprocessors. Yields a list that gathers each launch's RawKernel."""
     from ndnn._cuda import CudaBackend
-    from ndnn._cuda.launch import Launch
+    from ndnn._cuda.runtime.launch import Launch
 
     backend, kernels, call = CudaBackend(0), [], Launch.__call__
     backend.processors = processors

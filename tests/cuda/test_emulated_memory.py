@@ -70,7 +70,7 @@ def test_only_a_first_call_synchronises(cupy):
 def test_a_function_judges_its_weight_without_waiting(cupy, rounded):
     weight = np.random.default_rng(0).standard_normal((16, 8, 3, 3), np.float32)
     x, weight = cupy.asarray(images()), cupy.asarray(weight.round() if rounded else weight)
-    always_winograd = mock.patch("ndnn._cuda.winograd.pays", return_value=True)
+    always_winograd = mock.patch("ndnn._cuda.conv.winograd.pays", return_value=True)
     with always_winograd, planned_for(1) as launched, cupy.cuda.Stream() as stream:
         ndnn.conv(x, weight)
     assert launched[0].name == "judge_weight"

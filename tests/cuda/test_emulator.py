@@ -27,9 +27,9 @@ def convolution_error(reverse, right="", wrong=""):
     rng = np.random.default_rng(0)
     x, weight = rng.standard_normal((1, 8, 8, 16)), rng.standard_normal((64, 16, 3, 3))
     with emulated(reverse) as cupy, planned_for(1):
-        source = sys.modules["ndnn._cuda.conv_gemm"].CONV_GEMM
+        source = sys.modules["ndnn._cuda.conv.gemm"].CONV_GEMM
         assert right in source
-        with mock.patch("ndnn._cuda.conv_gemm.CONV_GEMM", source.replace(right, wrong, 1)):
+        with mock.patch("ndnn._cuda.conv.gemm.CONV_GEMM", source.replace(right, wrong, 1)):
             y = ndnn.conv(cupy.asarray(x), cupy.asarray(weight), data_format="NHWC").get()
     return np.abs(y - reference.conv(x, weight, data_format="NHWC")).max()
 

@@ -215,7 +215,7 @@ def test_direct_convolution(gpu, case, dtype):
     ],
 )
 def test_every_tile(gpu, case, dtype, tile):
-    from ndnn._cuda import conv_gemm
+    from ndnn._cuda.conv import gemm as conv_gemm
 
     with mock.patch.dict(conv_gemm.TILES, {np.dtype(dtype): [conv_gemm.TILES[np.dtype(dtype)][tile]]}):
         check_conv(gpu, "conv_gemm", dtype, *case)
@@ -234,7 +234,7 @@ def test_a_deep_product_on_a_small_grid_is_split(gpu, case, dtype):
 
 def test_rounding_does_not_pile_up_along_a_deep_product(gpu):
     x, weight = np.full((1, 128, 8192), 0.1, F32), np.full((16, 8192, 1), 0.1, F32)
-    with mock.patch("ndnn._cuda.conv_gemm._SPLITS", [1]):
+    with mock.patch("ndnn._cuda.conv.gemm._SPLITS", [1]):
         check(gpu, "conv_gemm", "conv", x, weight, data_format="NLC")
 
 
@@ -243,7 +243,7 @@ WINOGRAD = "winograd_input winograd_weight conv_gemm winograd_output"
 
 @pytest.fixture
 def always_winograd(gpu):
-    with mock.patch("ndnn._cuda.winograd.pays", return_value=True):
+    with mock.patch("ndnn._cuda.conv.winograd.pays", return_value=True):
         yield
 
 
@@ -294,7 +294,7 @@ def test_winograd_trusts_ordinary_data(gpu, always_winograd, sparse, data_format
     with planned_for(SMALL_GPU):
         layer = ndnn.Conv(weight, **options)
         first = gpu.call(layer, x)
-        layer._weights.on(ndnn._arrays.take_input(gpu.put(x))[0], x.dtype).weight.fill(np.nan)
+        layer._weights.on(ndnn._core.arrays.take_input(gpu.put(x))[0], x.dtype).weight.fill(np.nan)
         assert_close(gpu.call(layer, x), first, bound=0)
     assert_close(first, reference.conv(x, weight, **options))
 
@@ -371,7 +371,7 @@ def hand_made_case(kind):
 def test_hand_made_weights_are_summed_directly(gpu, always_winograd, kind, processors, data_format):
     x, weight, bound = hand_made_case(kind)
     x, options = in_format(x, data_format), {"data_format": data_format}
-    with planned_for(processors), mock.patch("ndnn._cuda.winograd.pays", return_value=False):
+    with planned_for(processors), mock.patch("ndnn._cuda.conv.winograd.pays", return_value=False):
         direct = gpu.conv(x, weight, **options)
     assert_close(direct, reference.conv(x, weight, **options), bound)
     with planned_for(processors):
@@ -464,7 +464,7 @@ def test_windows_far_outside_x(gpu, far, channels):
 
 def test_wide_indices(gpu):
     x, first = normal(F16, 2, 16, 13, 15), {"data_format": "NCHW"}
-    with mock.patch("ndnn._cuda.launch.NARROW_REACH", 0):
+    with mock.patch("ndnn._cuda.runtime.launch.NARROW_REACH", 0):
         check(gpu, FUSED, "instance_norm", x, **first)
         check(gpu, TILES, "max_pool", x, 3, 2, 1, return_indices=True, **first)
         check(gpu, TEAMS, "adaptive_avg_pool", x, (5, 1), **first)

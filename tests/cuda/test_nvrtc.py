@@ -58,7 +58,7 @@ def direct(new):
 
 
 def gemm(new):
-    from ndnn._cuda import conv_gemm
+    from ndnn._cuda.conv import gemm as conv_gemm
 
     ndnn.conv(new(1, 7, 7, 512), new(512, 512, 3, 3), stride=2, **LAST)
     dtype = new(1).dtype

@@ -95,7 +95,7 @@ def test_a_block_replays_from_a_graph(cupy):
 def test_a_torch_tensor_is_read_in_place_and_kept_alive(cupy, torch):
     host = images(64)
     x = torch.from_numpy(host).cuda()
-    assert ndnn._arrays.take_input(x)[1].data.ptr == x.data_ptr()
+    assert ndnn._core.arrays.take_input(x)[1].data.ptr == x.data_ptr()
     ndnn.max_pool(x, 2).get()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stall(cupy)

@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from .. import get_num_threads
-from .._backend import Array
+from .._core.types import Array
 from ..models import ResNet
 from .checkpoint import load_checkpoint
 from .errors import UserError

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import cast
 
 from .. import __version__, get_num_threads
-from .._arrays import CPU
-from .._cpu import CpuBackend, _runtime
+from .._core.arrays import CPU
+from .._cpu.compiled import threads
+from .._cpu.device import CpuDevice
 from .errors import UserError, reason
 
 
@@ -34,7 +35,7 @@ def _gpus() -> str:
 def info() -> str:
     return (
         f"ndnn {__version__}\n"
-        f"instruction set: {cast(CpuBackend, CPU).isa}\n"
-        f"threads: {get_num_threads()}{'' if _runtime.has_openmp else ' (built without OpenMP)'}\n"
+        f"instruction set: {cast(CpuDevice, CPU).isa}\n"
+        f"threads: {get_num_threads()}{'' if threads.has_openmp else ' (built without OpenMP)'}\n"
         f"GPU: {_gpus()}"
     )

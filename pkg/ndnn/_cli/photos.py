@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from .._backend import Array
+from .._core.types import Array
 from .errors import UserError, reason
 
 CROP_MODES = "center", "squash", "border"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import numpy as np
-
-from .._backend import WIDE, AffineKernel, Array, NormProblem, StandardizeKernel
-from .._geometry import ceil_div
+from .._core.device import Kernel
+from .._core.geometry import ceil_div
+from .._core.problems import AbsMaxProblem, AffineProblem, FoldNormProblem, StandardizeProblem
+from .compiled import Cpu, variant
 from .scratch import even_part
 
 TASK_BYTES = 64 << 10
@@ -36,8 +35,8 @@ def _repeat(width: int, rows: int, lanes: int) -> int:
 class Plan:
     """A group is a range of one sample's channels. A part is `part_rows` of its rows, each cut to `part_length`."""
 
-    def __init__(self, problem: NormProblem, lanes: int, own_moments: bool) -> None:
-        _, samples, outer, channels, inner, _ = problem
+    def __init__(self, problem: AffineProblem | StandardizeProblem, lanes: int, own_moments: bool) -> None:
+        samples, outer, channels, inner = problem.shape
         if outer == 1:
             samples, channels = 1, samples * channels
         self.shape = samples, outer, channels, inner
@@ -65,13 +64,20 @@ class Plan:
         self.round_groups = _even_size(groups, ROUND_BYTES // group_bytes)
 
 
-def plan_affine(module: Any, problem: NormProblem) -> AffineKernel:
+def plan_affine(cpu: Cpu, problem: AffineProblem) -> Kernel:
+    module = variant("norm", cpu.isa, problem.dtype)
     return module.Affine(problem, Plan(problem, module.lanes, own_moments=False))
 
 
-def plan_standardize(module: Any, problem: NormProblem) -> StandardizeKernel:
+def plan_standardize(cpu: Cpu, problem: StandardizeProblem) -> Kernel:
+    module = variant("norm", cpu.isa, problem.dtype)
     return module.Standardize(problem, Plan(problem, module.lanes, own_moments=True))
 
 
-def abs_max(module: Any, array: Array) -> Array:
-    return np.array(module.abs_max(array, TASK_BYTES // array.itemsize), WIDE[array.dtype])
+def plan_fold(cpu: Cpu, problem: FoldNormProblem) -> Kernel:
+    return variant("norm", cpu.isa, problem.dtype).fold
+
+
+def plan_abs_max(cpu: Cpu, problem: AbsMaxProblem) -> Kernel:
+    module = variant("norm", cpu.isa, problem.dtype)
+    return lambda x, largest: largest.fill(module.abs_max(x, TASK_BYTES // x.itemsize))

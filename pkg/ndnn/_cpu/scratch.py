@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from .._geometry import ceil_div
+from .._core.geometry import ceil_div
+from .machine import CACHE_LINE
 
-CACHE_LINE = 64
+INDEX_BYTES = 8
 
 
 def round_up(a: int, b: int) -> int:
@@ -23,9 +24,9 @@ def odd_lines(elements: int, itemsize: int) -> int:
 
 
 def lay_out(**sizes: int) -> dict[str, int]:
-    """Each region's offset in bytes, with room after it for a vector to spill, and `scratch_bytes` for them all."""
+    """Each region's offset in bytes, with room after it for a vector to spill, and the `end` of them all."""
     offsets, end = {}, 0
     for name, size in sizes.items():
         offsets[name] = end
         end += round_up(size, CACHE_LINE) + CACHE_LINE
-    return offsets | {"scratch_bytes": end}
+    return offsets | {"end": end}

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from .._options import integer
-from . import _runtime
+from .._core.options import integer
+from .compiled import threads
 
 
 def _read(*path: str) -> str:
@@ -38,7 +38,7 @@ def _requested_threads() -> int:
     return int(first) if first.isdecimal() else 0
 
 
-_CPUS = _runtime.cpu_count()
+_CPUS = threads.cpu_count()
 _OPENMP_DEFAULT = min(_requested_threads() or _CPUS, 2**31 - 1)
 
 
@@ -61,9 +61,9 @@ def set_num_threads(n: int) -> None:
     >>> ndnn.set_num_threads(before)
     """
     n = integer("n", n)
-    if not 1 <= n <= _runtime.most_threads:
-        raise ValueError(f"n is {n}; expected 1 to {_runtime.most_threads} threads")
-    _runtime.configure_threads(n, _OPENMP_DEFAULT)
+    if not 1 <= n <= threads.most_threads:
+        raise ValueError(f"n is {n}; expected 1 to {threads.most_threads} threads")
+    threads.configure(n, _OPENMP_DEFAULT)
 
 
 def get_num_threads() -> int:
@@ -79,7 +79,7 @@ def get_num_threads() -> int:
     >>> ndnn.get_num_threads() >= 1
     True
     """
-    return _runtime.thread_count()
+    return threads.thread_count()
 
 
-set_num_threads(min(_requested_threads() or min([_CPUS, *cpu_quotas()]), _runtime.most_threads))
+set_num_threads(min(_requested_threads() or min([_CPUS, *cpu_quotas()]), threads.most_threads))

@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-from .._backend import (
-    AffineKernel,
-    Array,
-    Backend,
-    ConvKernel,
-    ConvProblem,
-    DType,
-    FCKernel,
-    FCProblem,
-    Memo,
-    NormProblem,
-    PoolKernel,
-    PoolProblem,
-    StandardizeKernel,
-)
+from .._core.device import Device, Kernel
+from .._core.problems import ConvProblem, FCProblem, NormProblem, PoolProblem
+from .._core.types import Array, DType
+from .._core.weights import Memo
 from . import conv, fc, norm, pool
-from .device import Device
+from .runtime.device import Device
 
 
 class CudaBackend(Device):
@@ -32,19 +21,19 @@ class CudaBackend(Device):
     ) -> tuple[Array, Array]:
         return norm.fold(self, mean, var, scale, bias, epsilon, dtype)
 
-    def fc(self, problem: FCProblem) -> FCKernel:
+    def fc(self, problem: FCProblem) -> Kernel:
         return fc.plan(self, problem)
 
-    def conv(self, problem: ConvProblem) -> ConvKernel:
+    def conv(self, problem: ConvProblem) -> Kernel:
         return conv.plan(self, problem)
 
-    def affine(self, problem: NormProblem) -> AffineKernel:
+    def affine(self, problem: NormProblem) -> Kernel:
         return norm.plan_affine(self, problem)
 
-    def standardize(self, problem: NormProblem) -> StandardizeKernel:
+    def standardize(self, problem: NormProblem) -> Kernel:
         return norm.plan_standardize(self, problem)
 
-    def pool(self, problem: PoolProblem) -> PoolKernel:
+    def pool(self, problem: PoolProblem) -> Kernel:
         return pool.plan(self, problem)
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .._backend import Axes, Axis
-from .._geometry import ceil_div
-from .launch import Divisor, Sizes
+from .._core.geometry import ceil_div
+from .._core.problems import Axes, Axis
+from .runtime.launch import Divisor, Sizes
 
 
 def span(axis: Axis) -> int:

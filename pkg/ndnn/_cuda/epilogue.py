@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .._backend import DType
-from .._geometry import ceil_div
-from .device import Device
-from .launch import Divisor, Launch, vector_for
+from .._core.geometry import ceil_div
+from .._core.types import DType
+from .runtime.device import Device
+from .runtime.launch import Divisor, Launch, vector_for
 
 _THREADS = 256
 

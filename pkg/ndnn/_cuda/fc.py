@@ -5,15 +5,18 @@ from __future__ import annotations
 import cupy
 import numpy as np
 
-from .._backend import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, Axis, ConvProblem, FCKernel, FCProblem, Weights
-from .._geometry import ceil_div
-from . import conv_gemm
-from .conv_geometry import Geometry
-from .device import LARGEST_INT, Device
+from .._core.device import Kernel
+from .._core.geometry import ceil_div
+from .._core.problems import Axis, ConvProblem, FCProblem
+from .._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
+from .._core.weights import Weights
+from .conv import gemm as conv_gemm
+from .conv.geometry import Geometry
 from .epilogue import EPILOGUE, plan_finish
-from .launch import Divisor, Launch, widest_vector
 from .repack import Loop, repacked
-from .teams import Teams
+from .runtime.device import LARGEST_INT, Device
+from .runtime.launch import Divisor, Launch, widest_vector
+from .runtime.teams import Teams
 
 _SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor
 _LONG_SUM, _FEW_LINES = 2**15, 16  # such a product is bound by memory, so float64 totals are affordable
@@ -64,7 +67,7 @@ KERNEL(LARGEST_TEAM) dot_products(const Sizes p, const T* __restrict__ x, const 
 """
 
 
-def _plan_dot_products(device: Device, problem: FCProblem) -> FCKernel:
+def _plan_dot_products(device: Device, problem: FCProblem) -> Kernel:
     dtype, rows, depth, columns, relu, _ = problem
     item = dtype.itemsize
 
@@ -84,7 +87,7 @@ def _plan_dot_products(device: Device, problem: FCProblem) -> FCKernel:
     return fc
 
 
-def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
+def _plan_cublas(device: Device, problem: FCProblem) -> Kernel:
     dtype, rows, depth, columns, relu, _ = problem
     wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
     split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
@@ -125,7 +128,7 @@ def _plan_cublas(device: Device, problem: FCProblem) -> FCKernel:
     return fc
 
 
-def _plan_as_convolution(device: Device, problem: FCProblem) -> FCKernel:
+def _plan_as_convolution(device: Device, problem: FCProblem) -> Kernel:
     """For a prepared layer, whose weight is dense. Each row is an image of one pixel."""
     dtype, rows, depth, columns, relu, prepared = problem
     pointwise = ConvProblem(dtype, rows, depth, columns, 1, (Axis(),) * 3, True, True, relu, prepared)
@@ -139,7 +142,7 @@ def _plan_as_convolution(device: Device, problem: FCProblem) -> FCKernel:
     return fc
 
 
-def plan(device: Device, problem: FCProblem) -> FCKernel:
+def plan(device: Device, problem: FCProblem) -> Kernel:
     dtype, rows, depth, columns, _, prepared = problem
     small = rows * depth * columns <= device.processors * _SMALL_PRODUCT
     long_sums = depth > _LONG_SUM and min(rows, columns) <= _FEW_LINES

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from .._backend import Array, DType, Shape, Weights
-from .._geometry import ceil_div
-from .device import Device
-from .launch import Divisor, Launch
+from .._core.geometry import ceil_div
+from .._core.types import Array, DType, Shape
+from .._core.weights import Weights
+from .runtime.device import Device
+from .runtime.launch import Divisor, Launch
 
 _THREADS = 256
 

@@ -31,7 +31,7 @@ def _take_modules():
 
 def _put_modules(modules):
     sys.modules.update(modules)
-    ndnn._arrays._gpus_in_use.clear()
+    ndnn._core.arrays._gpus_in_use.clear()
     package = vars(ndnn)
     package.pop("_cuda", None)
     if "ndnn._cuda" in modules:

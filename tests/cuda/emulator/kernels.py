@@ -73,7 +73,7 @@ class RawKernel:
     @functools.cached_property
     def _compiled(self):
         _scheduler()
-        ptx = getattr(sys.modules.get("ndnn._cuda.ptx"), "PTX", None)
+        ptx = getattr(sys.modules.get("ndnn._cuda.runtime.ptx"), "PTX", None)
         code = self.code.replace(ptx, _text("ptx_twins.h")) if ptx else self.code
         library = _library(f"{_text('scheduler.h')}{_text('cuda.h')}{code}\nEXPORT({self.name})", _KERNEL_FLAGS)
         words = (ctypes.c_int * 256)()

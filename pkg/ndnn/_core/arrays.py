@@ -1,0 +1,258 @@
+"""Users' arrays on the way in and out: which device they are on, and what form kernels get them in."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from .._cpu.device import CpuDevice
+from .conv_bn import ConvBN
+from .device import Device
+from .geometry import Layout, format_advice
+from .types import FLOAT64, WIDE, Array, DType, Shape
+
+CPU: Device = CpuDevice()
+_gpus_in_use: dict[int, Device] = {}
+
+_DLPACK_HOST = (1, 3)  # plain and pinned
+_DLPACK_CUDA = (2, 13)  # plain and managed
+_NATIVE_FLOATS = {form: dtype for dtype in WIDE for form in (dtype, dtype.newbyteorder())}
+
+
+def _cuda_device(index: int) -> Device:
+    if index not in _gpus_in_use:
+        from .._cuda import device_at
+
+        _gpus_in_use[index] = device_at(index)
+    return _gpus_in_use[index]
+
+
+def _locate(name: str, value: Any) -> Device | None:
+    """The device of a tensor, or None for a list and the like."""
+    if isinstance(value, ndarray):
+        # Nobody has a masked array before numpy.ma is imported, which is slow.
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array; expected a plain one, such as {name}.filled(0)")
+        return CPU
+    if not hasattr(value, "__dlpack_device__"):
+        return None
+    if getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True):
+        raise TypeError(f"{name} needs gradients, which ndnn does not compute; pass {name}.detach()")
+    try:
+        kind, index = value.__dlpack_device__()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} is on no DLPack device ({error}); expected the CPU or a CUDA GPU") from None
+    if kind in _DLPACK_HOST:
+        return CPU
+    if kind in _DLPACK_CUDA:
+        return _cuda_device(index)
+    raise TypeError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or a CUDA GPU")
+
+
+def _refuse_complex(name: str, dtype: object) -> None:
+    """The usual advice, to convert the type, would drop the imaginary part."""
+    if "complex" in str(dtype):
+        raise TypeError(
+            f"{name} is complex, of type {dtype}; expected real numbers: compute on its real and imaginary parts, "
+            "by the recipe under 'Complex data' in docs/porting.md"
+        ) from None
+
+
+def _numbers(name: str, array: Array) -> Array:
+    if array.dtype.kind not in "fiub":
+        _refuse_complex(name, array.dtype)
+        raise TypeError(f"{name} has type {array.dtype}; expected real numbers: convert it with .astype('float32')")
+    return array
+
+
+def _from_list(name: str, value: Any) -> ndarray[Any, Any]:
+    """A dense host array of a list, or of whatever else NumPy converts."""
+    if value is None:
+        raise TypeError(f"{name} is None; expected an array")
+    if isinstance(value, ConvBN):
+        raise TypeError(f"{name} is a ConvBN; expected an array. Conv.from_conv_bn makes a layer of a ConvBN")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged; expected a regular array ({error})") from None
+    if not array.ndim and array.dtype.kind in "OSU":
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an array")
+    return CPU.dense(_numbers(name, array), array.dtype.newbyteorder("="))
+
+
+def _from_tensor(device: Device, name: str, tensor: Any) -> Array:
+    if hasattr(tensor, "resolve_neg"):  # PyTorch may hold a minus sign apart from the data, and DLPack drops it
+        tensor = tensor.resolve_neg()
+    try:
+        return device.view(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        kind = getattr(tensor, "dtype", "unknown")
+        _refuse_complex(name, kind)
+        raise TypeError(
+            f"{name}, of type {kind}, cannot be read through DLPack ({error}); "
+            "convert it to a plain float16, float32 or float64 tensor"
+        ) from None
+
+
+def adopt(device: Device, name: str, value: Any) -> Array:
+    """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has."""
+    if device.is_ready(value):
+        return value
+    if device.holds(value):
+        return _numbers(name, value)
+    home = _locate(name, value)
+    if home is None:
+        return device.upload(_from_list(name, value))
+    if home is not device:
+        raise TypeError(f"{name} is on {home.name}; expected it on {device.name}, where x is")
+    if isinstance(value, ndarray):
+        value = np.asarray(value)
+    elif not device.owns(value):
+        value = _from_tensor(device, name, value)
+    return _numbers(name, value)
+
+
+def adopt_anywhere(name: str, value: Any) -> tuple[Device, Array]:
+    device = _locate(name, value) or CPU
+    return device, adopt(device, name, value)
+
+
+def _ready_on(x: Any) -> Device | None:
+    """The device that can use `x` as it is. Asking those in use is quicker than asking `x` through DLPack."""
+    if CPU.is_ready(x):
+        return CPU
+    for gpu in tuple(_gpus_in_use.values()):  # another thread may add one
+        if gpu.is_ready(x):
+            return gpu
+    return None
+
+
+def check_input(x: Any) -> tuple[Device, Array, DType]:
+    """The device that `x` chooses, `x` as an array of it with any strides, and the type to compute on."""
+    if device := _ready_on(x):
+        return device, x, x.dtype
+    device, x = (CPU, x) if type(x) is ndarray else adopt_anywhere("x", x)
+    dtype = _NATIVE_FLOATS.get(x.dtype)
+    if dtype is None:
+        _refuse_complex("x", x.dtype)
+        raise TypeError(f"x has type {x.dtype}; expected float16, float32 or float64: use x.astype('float32')")
+    return device, x, dtype
+
+
+def take_input(x: Any) -> tuple[Device, Array]:
+    """The device that `x` chooses, and `x` as a dense array."""
+    if device := _ready_on(x):
+        return device, x
+    device, x, dtype = check_input(x)
+    return device, device.dense(x, dtype)
+
+
+def check_shape(name: str, array: Array, shape: Shape) -> Array:
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
+    return array
+
+
+def take_residual(device: Device, residual: Any, shape: Shape, dtype: DType) -> Array | None:
+    if residual is None:
+        return None
+    return device.dense(check_shape("residual", adopt(device, "residual", residual), shape), dtype)
+
+
+def lossless(device: Device, array: Array) -> Array:
+    """A dense array of a float type that loses nothing."""
+    return device.dense(array, _NATIVE_FLOATS.get(array.dtype, FLOAT64))
+
+
+def take_channels(
+    device: Device, name: str, value: Any, channels: int, dtype: DType | None = None, x: Layout | None = None
+) -> Array:
+    """A dense array of one value for each channel: of `dtype`, or else of a float type that loses nothing.
+
+    If the channels are those of `x`, an error says how that was read.
+    """
+    ready = device.is_ready(value)
+    if not ready:
+        value = adopt(device, name, value)
+    if value.shape != (channels,):
+        advice = format_advice(x, lambda other: value.shape == (other.channels,)) if x else ""
+        raise ValueError(f"{name} has shape {value.shape}; expected ({channels},), one value for each channel{advice}")
+    if dtype is None:
+        return value if ready else lossless(device, value)
+    return device.dense(value, dtype)
+
+
+def host_copy(name: str, value: Any) -> ndarray[Any, Any]:
+    """A private NumPy copy of a parameter from any device."""
+    device, array = adopt_anywhere(name, value)
+    with np.errstate(all="ignore"):
+        return np.array(device.download(array), dtype=_NATIVE_FLOATS.get(array.dtype, FLOAT64), order="C")
+
+
+def filled(device: Device, shape: Shape, dtype: DType, value: float) -> Array:
+    array = device.empty(shape, dtype)
+    with device.selected():
+        array.fill(value)
+    return array
+
+
+def result(
+    device: Device,
+    out: Any,
+    shape: Shape,
+    dtype: DType,
+    inputs: tuple[Array | None, ...] = (),
+    elementwise: tuple[Array | None, ...] = (),
+) -> Array:
+    """The array for a kernel to write: `out` where that is safe, or else a new one. Pass it to `deliver` afterwards.
+
+    `out` may be the very memory of an `elementwise` input, but must not overlap any in another way.
+    """
+    if out is None:
+        return device.empty(shape, dtype)
+    ready = device.is_ready(out)
+    if not ready:
+        _check_home(device, out)
+    _check_out(out, shape, dtype)
+    if out.size and (ready or device.is_dense(out)) and not _overlaps(device, out, inputs, elementwise):
+        return out
+    return device.empty(shape, dtype)
+
+
+def _overlaps(
+    device: Device, out: Array, inputs: tuple[Array | None, ...], elementwise: tuple[Array | None, ...]
+) -> bool:
+    start, stop = device.span(out)
+    for at, array in enumerate(inputs + elementwise):
+        if array is not None and array.size:
+            low, high = device.span(array)
+            if low < stop and start < high and (at < len(inputs) or (low, high) != (start, stop)):
+                return True
+    return False
+
+
+def _check_home(device: Device, out: Any) -> None:
+    home = _locate("out", out)
+    if home is None or not home.owns(out):
+        raise TypeError(f"out is a {type(out).__name__}; expected a NumPy or CuPy array")
+    if home is not device:
+        raise TypeError(f"out is on {home.name}; expected it on {device.name}, where x is")
+
+
+def _check_out(out: Array, shape: Shape, dtype: DType) -> None:
+    if out.dtype.type is not dtype.type:
+        raise TypeError(f"out has type {out.dtype}; expected {dtype}, the type of x")
+    check_shape("out", out, shape)
+    if isinstance(out, ndarray) and not out.flags.writeable:
+        raise ValueError("out is read-only; expected a writable array")
+
+
+def deliver(device: Device, y: Array, out: Any) -> Array:
+    if out is None or out is y:
+        return y
+    with device.selected():
+        out[...] = y
+    return out

@@ -1,0 +1,70 @@
+"""The contract between the front end and a device: its memory, and a planner that makes its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, Protocol, TypeAlias
+
+import numpy as np
+
+from .types import Array, DType, Shape
+
+Arguments = ParamSpec("Arguments")
+Kernel: TypeAlias = Callable[..., None]
+Planners: TypeAlias = Mapping[type, Callable[[Any, Any], Kernel]]  # by a problem's type; each takes (device, problem)
+
+
+class Problem(Protocol[Arguments]):
+    """Any record of problems.py."""
+
+    def kernel(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> None: ...
+
+
+class Device(Hashable, Protocol):
+    """The memory of one device. There is one object for each, so it serves as a key."""
+
+    name: str  # "cpu", "cuda:0"
+    cached_bytes: int  # a model takes a batch in parts whose activations are about this large
+    planners: Planners
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Make the device current, for arithmetic on its arrays. The other methods and the kernels need no help."""
+
+    def owns(self, value: object) -> bool:
+        """Whether `value` is of this device's own array type."""
+
+    def holds(self, value: object) -> bool:
+        """Whether `value` is of exactly that type, and on this device. A quick test."""
+
+    def is_ready(self, value: object, /) -> bool:
+        """Whether this device holds `value`, and it is dense and of a float type, as kernels need. A quick test."""
+
+    def view(self, tensor: Any) -> Array:
+        """A DLPack tensor of this device, without a copy."""
+
+    def upload(self, array: np.ndarray[Any, Any]) -> Array:
+        """A dense host array on this device, for one call."""
+
+    def store(self, array: np.ndarray[Any, Any]) -> Array:
+        """A dense host array on this device, for a layer to keep: ready on any stream."""
+
+    def download(self, array: Array) -> np.ndarray[Any, Any]: ...
+
+    def empty(self, shape: Shape, dtype: DType, /) -> Array: ...
+
+    def dense(self, array: Array, dtype: DType, /) -> Array:
+        """`array` itself if it is dense and of that type, or else a copy that is."""
+
+    def matrix(self, array: Array, dtype: DType, /) -> Array:
+        """As `dense`, for two axes, but any positive strides will do if one of them is a single element."""
+
+    def is_dense(self, array: Array) -> bool: ...
+
+    def span(self, array: Array) -> tuple[int, int]:
+        """The address of the lowest byte of a non-empty array, and the one past its highest."""
+
+
+def make_kernel(device: Device, problem: Problem[Arguments]) -> Callable[Arguments, None]:
+    """A kernel that solves the problem on that device. It takes the arguments of `problem.kernel`."""
+    return device.planners[type(problem)](device, problem)

@@ -1,0 +1,63 @@
+"""What a kernel does last, before it stores a value: `activation(value + residual)`."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+from .options import real
+
+ActivationName: TypeAlias = "str | tuple[str, float] | None"  # as users give it
+
+_DEFAULT_SLOPE = 0.01
+_LEAST_SLOPE, _LARGEST_SLOPE = 1.2e-38, 3.4e38  # float32's range
+
+
+class Activation(IntEnum):
+    """Users' names for these are in lower case. Each device has their formulas in a file named `activation`."""
+
+    IDENTITY = 0
+    RELU = 1
+    RELU6 = 2
+    LEAKY_RELU = 3
+    SIGMOID = 4
+    TANH = 5
+    SILU = 6
+    GELU = 7
+    GELU_TANH = 8
+    HARDSIGMOID = 9
+    HARDSWISH = 10
+
+
+class Epilogue(NamedTuple):
+    activation: Activation = Activation.IDENTITY
+    slope: float = 0.0  # of LEAKY_RELU, and never 0 there
+
+
+PLAIN, RELU = Epilogue(), Epilogue(Activation.RELU)
+_NAMED = {each.name.lower(): Epilogue(each) for each in Activation if each is not Activation.IDENTITY}
+_NAMED["leaky_relu"] = Epilogue(Activation.LEAKY_RELU, _DEFAULT_SLOPE)
+
+
+def check_activation(activation: Any) -> Epilogue:
+    if activation is None:
+        return PLAIN
+    if isinstance(activation, str) and activation in _NAMED:
+        return _NAMED[activation]
+    is_pair = isinstance(activation, tuple | list) and len(activation) == 2 and isinstance(activation[0], str)
+    if is_pair and activation[0] == "leaky_relu":
+        slope = real("activation's slope", activation[1])
+        if not abs(slope) <= _LARGEST_SLOPE:
+            raise ValueError(f"activation's slope is {activation[1]!r}; expected a finite number")
+        # Times a slope of 0, minus infinity would be NaN.
+        return Epilogue(Activation.LEAKY_RELU, slope) if abs(slope) >= _LEAST_SLOPE else RELU
+    error = ValueError if is_pair or isinstance(activation, str) else TypeError
+    names = ", ".join(map(repr, _NAMED))
+    raise error(f"activation is {activation!r}; expected None, {names} or ('leaky_relu', slope)")
+
+
+def activation_name(epilogue: Epilogue) -> ActivationName:
+    """What a layer pickles."""
+    if epilogue.activation is Activation.LEAKY_RELU:
+        return "leaky_relu", epilogue.slope
+    return None if epilogue == PLAIN else epilogue.activation.name.lower()

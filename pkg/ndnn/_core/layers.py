@@ -1,0 +1,77 @@
+"""What prepared layers share: parameters that follow `x` to its device, and pickling."""
+
+from __future__ import annotations
+
+import sys
+from types import MemberDescriptorType, ModuleType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .device import Device
+from .types import WIDE, Array, DType
+from .weights import Memo, Weights
+
+PICKLE_FORMAT = 1
+# Where the pickles of version 0.1.0 look for each layer. Later ones name the public module.
+_FORMER_MODULES = {"FC": "ndnn._fc", "Conv": "ndnn._conv", "ResNetBasicBlock": "ndnn._block"}
+
+
+class StoredWeights:
+    """Host parameters that nobody else holds, converted and uploaded once for each device and type."""
+
+    def __init__(self, weight: Array, scale: Array | None, bias: Array | None) -> None:
+        self.weight, self.scale, self.bias = weight, scale, bias
+        self._copies = Memo()
+
+    def on(self, device: Device, dtype: DType) -> Weights:
+        return self._copies.get((device, dtype), self._upload, device, dtype)
+
+    def _upload(self, device: Device, dtype: DType) -> Weights:
+        def upload(array: Array | None, dtype: DType) -> Array | None:
+            with np.errstate(all="ignore"):
+                return None if array is None else device.store(np.ascontiguousarray(array, dtype))
+
+        wide = WIDE[dtype]
+        return Weights(upload(self.weight, dtype), upload(self.scale, wide), upload(self.bias, wide), Memo())
+
+
+def _slot_names(cls: type) -> list[str]:
+    return [name for base in cls.__mro__ for name, item in vars(base).items() if isinstance(item, MemberDescriptorType)]
+
+
+class Layer:
+    """Pickles as the arguments that make it, and any attributes that a user or a subclass added."""
+
+    _arguments: dict[str, Any]
+    _derived: ClassVar[tuple[str, ...]]  # the other attributes that `_prepare` sets
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"format": PICKLE_FORMAT, "arguments": self._arguments}
+        ours = "_arguments", *self._derived
+        if attributes := {name: value for name, value in vars(self).items() if name not in ours}:
+            state["attributes"] = attributes
+        if slots := {name: getattr(self, name) for name in _slot_names(type(self)) if hasattr(self, name)}:
+            state["slots"] = slots
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != PICKLE_FORMAT:
+            raise ValueError(f"this layer was pickled in format {state['format']}; upgrade ndnn to load it")
+        vars(self).update(state.get("attributes", {}))
+        for name, value in state.get("slots", {}).items():
+            object.__setattr__(self, name, value)
+        self._prepare(**state["arguments"])
+
+    def _prepare(self, *arguments: Any, **options: Any) -> None:
+        """Check and copy the constructor's arguments, and set `_arguments`."""
+        raise NotImplementedError
+
+
+def keep_pickles_loading(*layers: type[Layer]) -> None:
+    """Make new pickles name these layers as `ndnn.Name`, and let old ones find them where they used to be."""
+    for layer in layers:
+        layer.__module__ = "ndnn"
+        if former := _FORMER_MODULES.get(layer.__name__):
+            sys.modules[former] = ModuleType(former)
+            setattr(sys.modules[former], layer.__name__, layer)

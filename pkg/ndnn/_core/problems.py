@@ -1,0 +1,191 @@
+"""The problems that a device solves. Each is a record of shapes and options, never of arrays.
+
+A device's planner turns a problem into a kernel, which the front end memoises and calls from any thread. Each record's
+`kernel` method only declares that call. Making a kernel takes time and memory that do not grow with the result, which
+may yet be refused. Build records by keyword and read them by name, so that a new field breaks nothing.
+
+Kernels trust their arguments. Unless stated, arrays are on the device, dense (C-contiguous, aligned, in native byte
+order) and of the problem's storage type, `dtype`; only their size matters, not their shape. A result is never empty,
+and overlaps no input. A residual has the result's layout, and the result may be its very memory.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from .epilogue import Epilogue
+from .types import Array, DType
+from .weights import Weights
+
+
+class Axis(NamedTuple):
+    """Windows along one spatial axis: tap `j` of output `i` reads `i * stride + j * dilation - before`."""
+
+    size: int = 1
+    out: int = 1
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        """The elements from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+
+Axes: TypeAlias = tuple[Axis, ...]  # always three; lower ranks are led by Axis()
+
+
+class FCProblem(NamedTuple):
+    dtype: DType
+    rows: int
+    depth: int  # at least 1
+    columns: int
+    epilogue: Epilogue
+    prepared: bool  # whether the weights serve many calls, so that work on them is free
+
+    def kernel(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        """`epilogue(x @ weight + bias)`."""
+
+
+class ConvProblem(NamedTuple):
+    dtype: DType
+    batch: int
+    in_channels: int  # at least 1, though a padded axis may have size 0
+    out_channels: int
+    groups: int
+    axes: Axes
+    x_channels_last: bool
+    y_channels_last: bool
+    epilogue: Epilogue
+    prepared: bool
+
+    def kernel(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        """`epilogue(correlate(x, weight) * scale + bias)`."""
+
+
+class ActivationProblem(NamedTuple):
+    dtype: DType
+    size: int
+    epilogue: Epilogue
+
+    def kernel(self, x: Array, residual: Array | None, y: Array, /) -> None:
+        """`epilogue(x)`. `y` may be the very memory of `x`."""
+
+
+class NormShape(NamedTuple):
+    """`x` seen as four axes. Moments are taken over `outer` and `inner`."""
+
+    samples: int
+    outer: int
+    channels: int
+    inner: int
+
+
+class AffineProblem(NamedTuple):
+    dtype: DType
+    shape: NormShape  # of one sample, unless `scale` or `bias` differs between them
+    epilogue: Epilogue
+
+    def kernel(
+        self,
+        x: Array,
+        mean: Array | None,
+        var: Array | None,
+        scale: Array | None,
+        bias: Array | None,
+        epsilon: float,
+        residual: Array | None,
+        y: Array,
+        /,
+    ) -> None:
+        """`epilogue((x - mean) / sqrt(var + epsilon) * scale + bias)`. `mean` and `var` are None together.
+
+        Each parameter has any of the three float types, and is (channels,). `scale` and `bias` may each be
+        (samples, channels) instead. `y` may be the very memory of `x`.
+        """
+
+
+class StatsArrays(NamedTuple):
+    """Where a norm writes its statistics: arrays of (samples, channels) in the compute type."""
+
+    mean: Array
+    var: Array
+    invstd: Array
+
+
+class Running(NamedTuple):
+    """Running statistics of one sample. The old ones have any float type, and the new ones the compute type."""
+
+    momentum: float
+    old_mean: Array
+    old_var: Array
+    new_mean: Array
+    new_var: Array
+
+
+class StandardizeProblem(NamedTuple):
+    dtype: DType
+    shape: NormShape
+    epilogue: Epilogue
+
+    def kernel(
+        self,
+        x: Array,
+        scale: Array | None,
+        bias: Array | None,
+        epsilon: float,
+        residual: Array | None,
+        y: Array,
+        stats: StatsArrays | None,
+        running: Running | None,
+        /,
+    ) -> None:
+        """As AffineProblem, by the moments of `x` itself. A constant channel gives its bias, even with epsilon 0.
+
+        `scale` and `bias` are (channels,). `running` comes only with `stats`.
+        """
+
+
+class FoldNormProblem(NamedTuple):
+    dtype: DType  # of the results: float32 or float64
+    channels: int
+
+    def kernel(
+        self,
+        mean: Array,
+        var: Array,
+        scale: Array | None,
+        bias: Array | None,
+        epsilon: float,
+        folded_scale: Array,
+        folded_bias: Array,
+        /,
+    ) -> None:
+        """The scale and bias that stand for a norm, worked out in float64. Its arrays have any float type."""
+
+
+class AbsMaxProblem(NamedTuple):
+    dtype: DType
+    size: int
+
+    def kernel(self, x: Array, largest: Array, /) -> None:
+        """The largest magnitude in `x`, or NaN if it holds one, as one element of the compute type."""
+
+
+class PoolProblem(NamedTuple):
+    """`x` seen as (outer, depth, height, width, inner). Every window holds an element of `x`."""
+
+    dtype: DType
+    outer: int
+    axes: Axes
+    inner: int
+    average: bool  # or else the maximum
+    adaptive: bool  # if so, only each axis's `size` and `out` count
+    exclusive: bool
+    indices: bool
+
+    def kernel(self, x: Array, y: Array, indices: Array | None, /) -> None:
+        """`indices` is int32."""

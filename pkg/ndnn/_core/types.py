@@ -1,0 +1,15 @@
+"""The types of arrays and of their elements."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array
+DType: TypeAlias = "np.dtype[Any]"
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT16, FLOAT32, FLOAT64, INT32 = map(np.dtype, ("float16", "float32", "float64", "int32"))
+# For each storage type, the compute type: that of sums, statistics and a product's bias.
+WIDE: dict[DType, DType] = {FLOAT16: FLOAT32, FLOAT32: FLOAT32, FLOAT64: FLOAT64}

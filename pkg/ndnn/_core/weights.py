@@ -1,0 +1,47 @@
+"""A product's parameters, and the store of their packed forms."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from .types import Array
+
+T = TypeVar("T")
+
+
+class Memo:
+    """Values that are built once each, whichever thread asks first. Only those who ask for the same one wait."""
+
+    _process = object()  # another in a forked child, where the threads that held locks do not exist
+
+    def __init__(self) -> None:
+        self._values: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.RLock] = {}
+
+    def get(self, key: Hashable, build: Callable[..., T], *arguments: Any) -> T:
+        if key not in self._values:
+            lock_key = Memo._process, key
+            with self._locks.setdefault(lock_key, threading.RLock()):
+                if key not in self._values:
+                    self._values[key] = build(*arguments)
+                self._locks.pop(lock_key, None)
+        return self._values[key]
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Memo, "_process", object()))
+
+
+class Weights:
+    """The parameters of `product(x, weight) * scale + bias`. The last two are per output channel, in the wide type.
+
+    For `fc`, `weight` is a `Device.matrix` and there is no scale. For `conv`, it is (out, in / groups, *kernel).
+    """
+
+    __slots__ = ("bias", "packed", "scale", "weight")
+
+    def __init__(self, weight: Array, scale: Array | None, bias: Array | None, packed: Memo | None = None) -> None:
+        self.weight, self.scale, self.bias = weight, scale, bias
+        self.packed = packed  # in a prepared problem, where a planner keeps its own forms of the weights

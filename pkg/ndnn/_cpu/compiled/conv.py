@@ -1,0 +1,80 @@
+"""The types of pyx/conv/conv.pyx."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, TypedDict
+
+from ..._core.types import Array, DType
+from . import Activation, Cpu, variant
+
+
+class Filters(TypedDict):
+    groups: int
+    outputs: int
+    channels: int
+    depth: int
+    height: int
+    width: int
+    storage: int
+
+
+class ConvPlan(TypedDict):
+    axes: list[dict[str, Any]]
+    filters: Filters
+    activation: Activation
+    method: int
+    x_channels_last: bool
+    y_channels_last: bool
+    threaded: bool
+    in_place: bool
+    box_groups: int
+    task_outputs: int
+    chunk: int
+    fetching_tiles: int
+    tap_groups: int
+    padded_once: int
+    panel_depth: int
+    plane_stride: int
+    point_stride: int
+    window_stride: int
+    scratch: dict[str, int]
+
+
+class Conv(Protocol):
+    def __call__(
+        self,
+        x: Array,
+        weight: Array,
+        packed: Array,
+        amplitudes: Array | None,
+        scale: Array | None,
+        bias: Array | None,
+        residual: Array | None,
+        y: Array,
+        threads: int,
+        /,
+    ) -> None: ...
+
+
+class Kernels(Protocol):
+    lanes: int
+    panel: int
+    tile_rows: int
+    widest: int
+    sharing_taps: int
+    between_size: int
+    box_bytes: int
+    most_fetched: int
+    winograd_points: dict[int, list[float]]
+
+    def __hash__(self) -> int: ...
+
+    def Conv(self, plan: ConvPlan, /, *tables: Array) -> Conv: ...
+
+    def pack(self, filters: Filters, weight: Array, packed: Array, threaded: bool, /, *winograd: Array) -> None: ...
+
+    def is_hand_made(self, filters: Filters, weight: Array, /) -> bool: ...
+
+
+def load(cpu: Cpu, dtype: DType) -> Kernels:
+    return variant("conv", cpu.isa, dtype)

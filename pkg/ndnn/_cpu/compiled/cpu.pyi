@@ -1,0 +1,2 @@
+is_intel: bool
+supported_isas: list[str]

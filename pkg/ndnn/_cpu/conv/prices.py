@@ -1,0 +1,61 @@
+"""What each kind of work in a convolution costs, in cycles of a core that does two vector FMAs in each.
+
+The figures are least-squares fits to timings of random shapes under several schemes: the first of each pair on an AMD
+Zen 3 with AVX2, and the second on an Intel Xeon with AVX-512, whose shared cache is much slower beside its arithmetic.
+`python -m benchmarks.prices` makes such a fit. Data is counted in vectors unless stated.
+"""
+
+from __future__ import annotations
+
+from ..compiled import cpu
+from ..machine import OWN_CACHE, SHARED_CACHE
+
+FITTED = {
+    # Staging
+    "box": (390, 840),
+    "row_in": (17, 48),
+    "transpose_in": (4.7, 4.9),
+    "copy_in": (3, 3.2),
+    "gather": (3, 4.1),  # a load from every second element of x, or of one element at a longer step
+    "input_transform": (2.6, 3.8),  # along one axis
+    "guard_vector": (1.6, 8.9),
+    "guard_pixel": (5, 0),
+    # The product
+    "sliding_fma": (0.65, 0.79),
+    "planar_fma": (0.45, 0.36),
+    "planar_load": (0.53, 0.89),
+    "fma": (0.51, 0.44),
+    "latency": (0.14, 0.29),  # an FMA that a small tile leaves idle
+    "tile": (9.4, 30),
+    "run": (4.4, 2.9),
+    "point": (54, 26),
+    "far_operand": (0.82, 9.4),  # read from outside the core's cache
+    # Emitting
+    "depthwise_out": (5.4, 7),
+    "task": (32, 0),
+    "row_out": (66, 0),
+    "transpose_out": (6.3, 9.2),
+    "copy_out": (4.8, 9.5),
+    "pixel_out": (0.66, 0),
+    "output_transform": (1.6, 2.6),
+    # Weights that are read from the shared cache, and from beyond it
+    "shared_weight": (0.4, 3.8),
+    "far_weight": (0.4, 0),
+}
+_ESTIMATED = {
+    "dot_gather": (1.5, 1.5),  # one element of a window
+    "dot_fma": (0.68, 0.68),
+    "dot_sum": (6, 8),  # across the lanes
+    "memory_weight": (7, 12),
+    "pack": (4, 12),
+    "mix": (5, 12),  # into Winograd's form
+    "mixed_call": (30_000, 30_000),
+    # Not prices, but the bytes that a task can count on
+    "own_cache": (OWN_CACHE * 3 // 4, OWN_CACHE * 3 // 2),
+    "shared_cache": (SHARED_CACHE * 5 // 16,) * 2,
+}
+_USUAL, _XEON = ({name: float(pair[column]) for name, pair in (FITTED | _ESTIMATED).items()} for column in (0, 1))
+
+
+def prices_for(vector_bytes: int) -> dict[str, float]:
+    return _XEON if vector_bytes == 64 and cpu.is_intel else _USUAL

@@ -1,0 +1,92 @@
+"""A way to compute a convolution, as the search gives it. pyx/conv/scheme.pxd defines the fields."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from ..._core.problems import Axis
+
+
+class Method(IntEnum):
+    DIRECT = 0
+    WINOGRAD = 1
+    DOTS = 2
+    DEPTHWISE = 3
+    STAGED_DEPTHWISE = 4
+    PLANAR = 5
+
+
+class AxisScheme(NamedTuple):
+    window: Axis
+    lanes: int
+    unit: int
+    units: int
+    box_units: int
+    unit_rows: int
+    points: int
+    tile: int
+    interleave: int
+    pieces: int
+    slots: int
+    segments: int
+    segment_step: int
+    length: int
+    step: int
+    extent: int
+    advance: int
+    operand_extent: int
+    pitch: int
+    operand_pitch: int
+    inner_start: int
+    inner_stop: int
+
+    def as_struct(self) -> dict[str, Any]:
+        return self._asdict() | {"window": self.window._asdict()}
+
+    def slots_by_point(self) -> list[Sequence[int]]:
+        """What is summed at each point: the taps of a direct axis, or else each piece's phases of the stride."""
+        if self.points == 1:
+            return [range(self.window.kernel)]
+        stride = self.window.stride
+        slots = [piece * self.interleave + phase for piece in range(self.pieces) for phase in range(stride)]
+        return [*[slots] * (self.points - 1), slots[-stride:][: (self.window.kernel - 1) % stride + 1]]
+
+    def tap_positions(self) -> list[int]:
+        """Where each tap of the first output is staged."""
+        kernel, dilation = self.window.kernel, self.window.dilation
+        if self.segment_step == dilation and self.segments == kernel:
+            return [tap * self.length for tap in range(kernel)]
+        offsets = range(0, kernel * dilation, dilation)
+        return [offset % self.step * self.length + offset // self.step for offset in offsets]
+
+
+class Scheme(NamedTuple):
+    method: Method
+    axes: tuple[AxisScheme, ...]  # batch, depth, height, width
+    box_groups: int
+    task_outputs: int
+    chunk: int  # the most terms that are summed in one go
+    in_place: bool  # whether x is already as it would be staged
+    cycles: float
+    scratch_bytes: float
+
+    @classmethod
+    def from_search(cls, fields: dict[str, Any]) -> Scheme:
+        axes = tuple([AxisScheme(**axis | {"window": Axis(**axis["window"])}) for axis in fields["axes"]])
+        return cls(**fields | {"method": Method(fields["method"]), "axes": axes})
+
+    @property
+    def points(self) -> int:
+        return self.axes[2].points * self.axes[3].points
+
+    @property
+    def slides(self) -> bool:
+        """Whether a tile is several rows of a staged box."""
+        return self.axes[2].lanes > 1
+
+    @property
+    def slots(self) -> int:
+        return math.prod([axis.slots for axis in self.axes])

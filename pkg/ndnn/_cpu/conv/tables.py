@@ -1,0 +1,192 @@
+"""Turns a convolution's scheme into the plan, tables and scratch layout that its kernel runs on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core.epilogue import Activation
+from ..._core.geometry import ceil_div
+from ..._core.problems import ConvProblem
+from ..._core.types import WIDE
+from ..compiled import activation_of
+from ..compiled.conv import Conv, ConvPlan, Kernels
+from ..machine import OWN_CACHE
+from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
+from .scheme import Method, Scheme
+from .weights import filter_sizes
+
+_FETCHED_FROM = 6 * OWN_CACHE  # bytes of x and y; less is soon in the cores' own caches anyway
+_CLASHING_STRIDE = 16384  # planes a multiple of this apart would evict each other between fetch and use
+
+
+def _scaled(positions: Iterable[Iterable[int]], pitches: Sequence[int]) -> list[list[int]]:
+    return [[position * pitch for position in axis] for axis, pitch in zip(positions, pitches, strict=True)]
+
+
+def _window(offsets: Iterable[Iterable[int]]) -> list[int]:
+    return [sum(parts) for parts in itertools.product(*offsets)]
+
+
+class _Tables:
+    def __init__(self, kernels: Kernels, problem: ConvProblem, scheme: Scheme) -> None:
+        self.kernels, self.problem, self.scheme = kernels, problem, scheme
+        self.itemsize, self.channels = WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
+        axes = scheme.axes
+        self.pitches = [axis.pitch for axis in axes]
+        self.operand_pitches = [axis.operand_pitch for axis in axes]
+        self.taps = _scaled([axis.tap_positions() for axis in axes], self.pitches)
+        # For each point, the operand's pixels that a row of the product sums over.
+        slots = [axis.slots_by_point() if axis.points > 1 else [axis.tap_positions()] for axis in axes]
+        slots = [
+            _scaled(points, [pitch] * len(points)) for points, pitch in zip(slots, self.operand_pitches, strict=True)
+        ]
+        self.by_point = [_window(point) for point in itertools.product(*slots)]
+        self.staged, operand = axes[0].extent * self.pitches[0], axes[0].operand_extent * self.operand_pitches[0]
+        self.rows = math.prod([axis.box_units * axis.unit_rows for axis in axes])
+        self.pixels = math.prod([axis.box_units * axis.unit for axis in axes])
+        self.plane_stride = odd_lines(self.staged, self.itemsize)
+        self.point_stride = odd_lines(operand * self.channels, self.itemsize)
+        depth = len(self.by_point[0]) * self.channels
+        unit = kernels.lanes if scheme.method == Method.DOTS else 1
+        self.chunk = even_part(depth, max(scheme.chunk, math.isqrt(depth)), unit)
+
+    def runs(self, pixels: Iterable[int]) -> list[int]:
+        """The channels of `pixels` as flat Runs: joined where they touch, and cut at each chunk's end."""
+        runs: list[int] = []
+        done = 0
+        for pixel in pixels:
+            start, stop = pixel * self.channels, (pixel + 1) * self.channels
+            while start < stop:
+                length = min(stop - start, self.chunk - done % self.chunk)
+                if done % self.chunk and runs[-2] + runs[-1] == start:
+                    runs[-1] += length
+                else:
+                    runs += start, length
+                start, done = start + length, done + length
+        return runs
+
+    def tap_groups(self) -> list[tuple[int, int, int, int]]:
+        """A window as TapGroups: taps of one column that are staged in neighbouring rows."""
+        window = self.scheme.axes[2].window
+        height, stride, dilation = window.kernel, window.stride, window.dilation
+        most, width = self.kernels.sharing_taps if dilation == 1 else 1, len(self.taps[3])
+        phases = [range(phase, height, stride) for phase in range(min(stride, height))]
+        columns = [phase[start : start + most] for phase in phases for start in range(0, len(phase), most)]
+        planes = _window([range(0, self.channels * self.plane_stride, self.plane_stride), self.taps[1]])
+        is_planar = self.scheme.method == Method.PLANAR
+        pixel, weight = (1, 1) if is_planar else (self.scheme.box_groups, self.kernels.panel)
+        return [
+            (
+                (plane + self.taps[2][column[0]] + across) * pixel,
+                ((index * height + column[0]) * width + x) * weight,
+                len(column),
+                -1,
+            )
+            for index, plane in enumerate(planes)
+            for column in columns
+            for x, across in enumerate(self.taps[3])
+        ]
+
+    def tables(self) -> list[Any]:
+        if self.scheme.slides:
+            return [self.tap_groups()]
+        if self.scheme.method == Method.PLANAR:
+            return [np.add.outer(np.arange(self.channels) * self.plane_stride, _window(self.taps))]
+        if self.scheme.method == Method.DOTS:
+            return [[pixel * self.channels for pixel in _window(self.taps)]]
+        if self.scheme.points == 1:
+            return [self.runs(_window(self.taps))]
+        return [
+            self.runs(_window(self.taps)),
+            [*itertools.chain(*self.taps[1:])],
+            [*itertools.chain(*map(self.runs, self.by_point))],
+            [len(pixels) * self.channels for pixels in self.by_point],
+        ]
+
+    def staged_size(self) -> int:
+        is_planar = self.scheme.method == Method.PLANAR
+        pixels = self.plane_stride if is_planar else self.staged + self.kernels.lanes
+        return self.scheme.box_groups * self.channels * pixels
+
+    def has_fixed_padding(self) -> bool:
+        is_padded = any(axis.before or axis.after for axis in self.problem.axes)
+        return is_padded and all(axis.box_units == axis.units for axis in self.scheme.axes[1:])
+
+    def scratch(self) -> dict[str, int]:
+        kernels, scheme, lanes, channels = self.kernels, self.scheme, self.kernels.lanes, self.channels
+        outputs, height, width = round_up(scheme.task_outputs, lanes), *scheme.axes[2:]
+        taps = math.prod(map(len, self.taps))
+        planar, stages = scheme.method == Method.PLANAR, scheme.method != Method.DEPTHWISE
+        item = max(width.interleave * channels, width.unit_rows * outputs)
+        spare_pixels = (self.pixels if stages else kernels.widest) * (
+            self.problem.epilogue.activation > Activation.RELU
+        )
+        reals = {
+            "staged": stages * self.staged_size(),
+            "sums": stages * outputs * (self.pixels + kernels.widest * (lanes if planar else 1)),
+            "epilogue": outputs * (2 + spare_pixels),  # scales, biases, and values that await their activation
+            "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
+        }
+        for_winograd = {
+            "spectrum": scheme.points * self.point_stride,  # the transformed box
+            "products": scheme.points * (self.rows * outputs + 3 * kernels.panel),  # at each point
+            "between": kernels.between_size + 2 * height.points * (width.points * item + lanes),  # the two transforms
+            "energy": 4 * (self.staged + 4 * lanes),  # for the guard
+            "panels": taps * channels * kernels.panel,  # of plain weights, for what the guard computes again
+        }
+        reals |= {name: count * (scheme.points > 1) for name, count in for_winograd.items()}
+        indices = {
+            "row_at": self.rows + kernels.widest if stages else 8 * taps,  # or else two windows of TapGroups
+            "fetched": kernels.most_fetched,
+            "suspects": 2 * self.pixels * (scheme.points > 1),
+        }
+        return lay_out(
+            box=kernels.box_bytes,
+            **{name: count * INDEX_BYTES for name, count in indices.items()},
+            **{name: count * self.itemsize for name, count in reals.items()},
+        )
+
+    def fetching_tiles(self) -> int:
+        """The tiles in a task if fetching x and y ahead pays, which is where they are large and reused little."""
+        problem, kernels = self.problem, self.kernels
+        x_plane = problem.dtype.itemsize * math.prod(axis.size for axis in problem.axes)
+        y_plane = problem.dtype.itemsize * math.prod(axis.out for axis in problem.axes)
+        size = problem.batch * (problem.in_channels * x_plane + problem.out_channels * y_plane)
+        planes = (x_plane, problem.x_channels_last), (y_plane, problem.y_channels_last)
+        clashes = any(plane % _CLASHING_STRIDE == 0 and not last for plane, last in planes)
+        if self.scheme.points == 1 or size < _FETCHED_FROM or clashes:
+            return 0
+        chunks = sum(ceil_div(len(pixels) * self.channels, self.chunk) for pixels in self.by_point)
+        return ceil_div(self.rows, kernels.tile_rows) * ceil_div(self.scheme.task_outputs, kernels.panel) * chunks
+
+
+def compile_scheme(kernels: Kernels, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Conv:
+    made = _Tables(kernels, problem, scheme)
+    tables = [np.array(table, np.intp) for table in made.tables()]
+    plan = ConvPlan(
+        axes=[axis.as_struct() for axis in scheme.axes],
+        filters=filter_sizes(problem),
+        activation=activation_of(problem.epilogue),
+        method=scheme.method,
+        x_channels_last=problem.x_channels_last,
+        y_channels_last=problem.y_channels_last,
+        threaded=threaded,
+        in_place=scheme.in_place,
+        box_groups=scheme.box_groups,
+        task_outputs=scheme.task_outputs,
+        chunk=made.chunk,
+        fetching_tiles=made.fetching_tiles(),
+        tap_groups=len(tables[0]) * scheme.slides,
+        padded_once=made.staged_size() * made.has_fixed_padding(),
+        panel_depth=scheme.slots * made.channels,
+        plane_stride=made.plane_stride,
+        point_stride=made.point_stride,
+        window_stride=odd_lines(scheme.slots * made.channels, made.itemsize),
+        scratch=made.scratch(),
+    )
+    return kernels.Conv(plan, *tables)

@@ -1,0 +1,99 @@
+"""A convolution's weights in the form that its scheme reads."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from functools import cached_property
+
+import numpy as np
+
+from ..._core.geometry import ceil_div
+from ..._core.problems import ConvProblem
+from ..._core.types import WIDE, Array
+from ..._core.weights import Weights
+from ..compiled import arrays
+from ..compiled.conv import Filters, Kernels
+from .scheme import AxisScheme, Method, Scheme
+
+_THREADED_ELEMENTS = 20_000  # packing fewer takes a few microseconds
+_POWER_RANGE = 1e-24, 1e24  # where the guard can weigh channels, and products of sound inputs cannot overflow
+
+
+def filter_sizes(problem: ConvProblem) -> Filters:
+    depth, height, width = (axis.kernel for axis in problem.axes)
+    return Filters(
+        groups=problem.groups,
+        outputs=problem.out_channels // problem.groups,
+        channels=problem.in_channels // problem.groups,
+        depth=depth,
+        height=height,
+        width=width,
+        storage=problem.dtype.num,
+    )
+
+
+def _mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
+    """(slots, taps): each slot is one phase of the filter, evaluated at a point and scaled for interpolation."""
+    kernel, stride = scheme.window.kernel, scheme.window.stride
+    if scheme.points == 1:
+        return np.eye(kernel)
+    finite = [0.0] + [sign * point for point in kernels.winograd_points[scheme.points] for sign in (1, -1)]
+    steps, phases = np.divmod(np.arange(kernel), stride)
+    pieces = np.minimum(steps // scheme.tile, scheme.pieces - 1)
+    powers, tap_slots = steps - pieces * scheme.tile, pieces * scheme.interleave + phases
+    rows = [point**powers / math.prod(point - other for other in finite if other != point) for point in finite]
+    rows.append(powers == powers[-1])
+    by_point = zip(rows, scheme.slots_by_point(), strict=True)
+    return np.array([row * (tap_slots == slot) for row, slots in by_point for slot in slots])
+
+
+def _slot_order(scheme: Scheme) -> Array:
+    """Where each (depth, height, width) slot goes, for those of one point to be together."""
+    points = [[point for point, slots in enumerate(axis.slots_by_point()) for _ in slots] for axis in scheme.axes[1:]]
+    keys = [height * scheme.axes[3].points + width for _, height, width in itertools.product(*points)]
+    return np.argsort(np.argsort(keys, kind="stable")).astype(np.intp)
+
+
+class Packer:
+    """Makes a scheme's packed weights, and for Winograd how much each input channel counts in the result."""
+
+    def __init__(self, kernels: Kernels, problem: ConvProblem, scheme: Scheme) -> None:
+        self._kernels, self._method, self._wide = kernels, scheme.method, WIDE[problem.dtype]
+        self._filters = filters = filter_sizes(problem)
+        if scheme.method in (Method.DEPTHWISE, Method.STAGED_DEPTHWISE):
+            filters["groups"], filters["outputs"] = 1, problem.groups
+        panels = ceil_div(filters["outputs"], kernels.panel)
+        self._shape = filters["groups"], panels, scheme.slots, filters["channels"], kernels.panel
+        self._threaded = math.prod(self._shape) > _THREADED_ELEMENTS
+        self._scheme = scheme
+        self.key = scheme.method, *(axis.points for axis in scheme.axes[2:] if axis.window.kernel > 1)
+
+    @cached_property
+    def _mixes(self) -> tuple[Array, ...]:
+        """Winograd's matrices for the height and the width, and the order of the slots."""
+        matrices = (_mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
+        return *matrices, _slot_order(self._scheme)
+
+    def __call__(self, weights: Weights) -> tuple[Array | None, Array | None]:
+        """The packed weights are None if they are unfit for Winograd."""
+        kernels = self._kernels
+        if self._method == Method.PLANAR:
+            return arrays.dense(weights.weight, self._wide), None
+        if self._method == Method.DOTS:
+            return weights.weight, None
+        if self._method == Method.WINOGRAD and kernels.is_hand_made(self._filters, weights.weight):
+            return None, None
+        packed = arrays.empty(self._shape, self._wide)
+        arguments = self._filters, weights.weight, packed, self._threaded
+        if self._method != Method.WINOGRAD:
+            kernels.pack(*arguments)
+            return packed, None
+        groups, panels, _, channels, _ = self._shape
+        by_panel = np.empty((groups, panels, channels), self._wide)
+        kernels.pack(*arguments, weights.scale, *self._mixes, by_panel)
+        power = by_panel.max(axis=1)
+        peaks = power.max(axis=1, keepdims=True)
+        if not _POWER_RANGE[0] < peaks.min() <= peaks.max() < _POWER_RANGE[1]:
+            return None, None
+        return packed, np.sqrt(np.maximum(power, np.finfo(self._wide).tiny)) / np.sqrt(peaks)

@@ -1,0 +1,59 @@
+"""The CPU's memory, and the instruction set that its kernels use."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from .._core.types import Array
+from .compiled import arrays, cpu
+from .machine import SHARED_CACHE
+from .planners import PLANNERS
+
+
+def _chosen_isa() -> str:
+    supported = cpu.supported_isas
+    isa = os.environ.get("NDNN_ISA", "").strip().lower() or supported[-1]
+    if isa not in supported:
+        # Naming the package makes `python -m ndnn` print one line, not a traceback.
+        raise ImportError(f"NDNN_ISA is {isa!r}; expected one that this CPU has: {', '.join(supported)}", name="ndnn")
+    return isa
+
+
+class CpuDevice:
+    name = "cpu"
+    cached_bytes = SHARED_CACHE // 4  # a layer has two such activations and its weights there
+    planners = PLANNERS
+    is_ready = staticmethod(arrays.is_ready)
+    empty = staticmethod(arrays.empty)
+    dense = staticmethod(arrays.dense)
+    matrix = staticmethod(arrays.matrix)
+
+    def __init__(self, isa: str | None = None) -> None:
+        self.isa = isa or _chosen_isa()
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def holds(self, value: object) -> bool:
+        return type(value) is np.ndarray
+
+    def view(self, tensor: Any) -> Array:
+        return np.from_dlpack(tensor)
+
+    def upload(self, array: Array) -> Array:
+        return array
+
+    store = download = upload
+
+    def is_dense(self, array: Array) -> bool:
+        return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+    def span(self, array: Array) -> tuple[int, int]:
+        return arrays.span(array)

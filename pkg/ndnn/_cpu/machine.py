@@ -1,0 +1,11 @@
+"""What the planners assume of the CPU.
+
+The sizes are those of an AMD Zen 3 core, and few current cores have less. They are not read from the machine, so that
+an instruction set gives the same bits wherever it runs.
+"""
+
+CACHE_LINE = 64
+NEAREST_CACHE = 32 << 10
+OWN_CACHE = 512 << 10  # the largest that a core has to itself
+SHARED_CACHE = 32 << 20
+ENOUGH_TASKS = 16  # to keep a desktop's cores busy; twice as many also evens out tasks of unequal cost

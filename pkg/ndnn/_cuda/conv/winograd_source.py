@@ -1,0 +1,223 @@
+"""CUDA source of the transforms of Winograd's F(4x4, 3x3), on the points 0, ±1/√2, ±√2 and infinity.
+
+A tile is 4x4 outputs, which read a 6x6 patch of x. Transformed, x is (tiles, 36, in_channels), the weight is
+(36, out_channels, in_channels), and their product is (tiles, 36, out_channels).
+"""
+
+from ..epilogue import EPILOGUE
+
+_POINTS = r"""
+constexpr int TAPS = 3, TILE = 4, PATCH = 6;
+constexpr double NEAR = 0.70710678118654752, FAR = 1.4142135623730950;
+
+// Applies `Line` along both axes.
+template <class Line, class Number, int FROM, int TO>
+DEVICE void transform(const Number (&source)[FROM][FROM], Number (&target)[TO][TO]) {
+  Number across[FROM][TO];
+  EACH(i, FROM) Line::apply(source[i], across[i]);
+  EACH(j, TO) {
+    Number column[FROM], result[TO];
+    EACH(i, FROM) column[i] = across[i][j];
+    Line::apply(column, result);
+    EACH(i, TO) target[i][j] = result[i];
+  }
+}
+"""
+
+_TILES = r"""
+// A thread has one channel of one tile. LANES neighbouring threads have neighbouring channels: a whole warp where
+// channels are last, and otherwise one sector's worth, so that a warp also spans tiles that are neighbours in a row.
+struct Tile {
+  Index number, channel, sample, top, left;
+  bool real;  // threads past an edge repeat the last channel or tile
+
+  DEVICE Tile(const Sizes& p, Index channels, Index warp = thread_number() / WARP) {
+    channel = p.strips.peel(warp) * LANES + threadIdx.x % LANES;
+    number = warp * (WARP / LANES) + threadIdx.x % WARP / LANES;
+    real = (channel < channels) & (number < p.tiles);
+    channel = lesser(channel, channels - 1), sample = number = lesser(number, p.tiles - 1);
+    left = p.tiles_w.peel(sample) * TILE, top = p.tiles_h.peel(sample) * TILE;
+  }
+
+  DEVICE void read_patch(const Sizes& p, const T* x, Index input, T (&patch)[PATCH][PATCH]) const {
+    const Index origin = sample * p.x.sample + input * p.x.channel;
+    EACH(i, PATCH) EACH(j, PATCH) {
+      const Index h = top + i - p.h.before, w = left + j - p.w.before;
+      patch[i][j] = *load_or<1>(x, origin + h * p.h.step + w * p.w.step, (h < p.h.size) & (w < p.w.size), T{}).at;
+    }
+  }
+};
+"""
+
+TRANSFORM_WEIGHT = (
+    _POINTS
+    + r"""
+struct Line {
+  static DEVICE void apply(const double (&g)[TAPS], double (&u)[PATCH]) {
+    const double near = g[0] + g[2] / 2, far = g[0] + g[2] * 2;
+    u[0] = g[0], u[5] = g[2];
+    u[1] = (near + NEAR * g[1]) * (-2.0 / 3), u[2] = (near - NEAR * g[1]) * (-2.0 / 3);
+    u[3] = (far + FAR * g[1]) * (1.0 / 6), u[4] = (far - FAR * g[1]) * (1.0 / 6);
+  }
+};
+
+KERNEL(THREADS) winograd_weight(const Sizes p, const T* __restrict__ weight, T* __restrict__ transformed,
+                                const int* skip) {
+  const Index filter = thread_number();
+  if (filter >= p.filters || is_set(skip)) return;
+  double taps[TAPS][TAPS], points[PATCH][PATCH];
+  EACH(i, TAPS) EACH(j, TAPS) taps[i][j] = weight[(filter * TAPS + i) * TAPS + j];
+  transform<Line>(taps, points);
+  EACH(i, PATCH) EACH(j, PATCH) transformed[(i * PATCH + j) * p.filters + filter] = points[i][j];
+}
+"""
+)
+
+TRANSFORM_INPUT = (
+    _POINTS
+    + _TILES
+    + r"""
+struct Line {
+  static DEVICE void apply(const T (&d)[PATCH], T (&v)[PATCH]) {
+    const T near_even = d[4] - 2 * d[2], near_odd = d[3] - 2 * d[1];
+    const T far_even = d[4] - T(0.5) * d[2], far_odd = d[3] - T(0.5) * d[1];
+    v[0] = d[0] - T(2.5) * d[2] + d[4], v[5] = d[1] - T(2.5) * d[3] + d[5];
+    v[1] = near_even + T(NEAR) * near_odd, v[2] = near_even - T(NEAR) * near_odd;
+    v[3] = far_even + T(FAR) * far_odd, v[4] = far_even - T(FAR) * far_odd;
+  }
+};
+
+KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __restrict__ transformed, const int* skip) {
+  if (is_set(skip)) return;
+  const Tile tile(p, p.inputs);
+  if (!tile.real) return;
+  T patch[PATCH][PATCH], points[PATCH][PATCH];
+  tile.read_patch(p, x, tile.channel, patch);
+  transform<Line>(patch, points);
+  EACH(i, PATCH) EACH(j, PATCH)
+    transformed[((tile.number * PATCH + i) * PATCH + j) * p.inputs + tile.channel] = points[i][j];
+}
+"""
+)
+
+TRANSFORM_OUTPUT = (
+    EPILOGUE
+    + _POINTS
+    + _TILES
+    + r"""
+constexpr float MOST_CANCELLATION = 128;  // random data has about 5
+constexpr float MOST_NOISE = 13;          // random data has about 4; errors reach 5e-7 of the noise
+constexpr unsigned WARPS_COMPARED = 16;
+constexpr Index CHAIN_INPUTS = 32;  // direct sums restart this often, so that roundings do not pile up
+
+struct Line {
+  static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
+    const T near_even = m[1] + m[2], near_odd = m[1] - m[2], far_even = m[3] + m[4], far_odd = m[3] - m[4];
+    y[0] = m[0] + near_even + far_even;
+    y[1] = T(NEAR) * near_odd + T(FAR) * far_odd;
+    y[2] = T(0.5) * near_even + 2 * far_even;
+    y[3] = T(NEAR / 2) * near_odd + T(FAR * 2) * far_odd + m[5];
+  }
+};
+
+// Line with its coefficients squared.
+struct SquaredLine {
+  static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
+    const T near = m[1] + m[2], far = m[3] + m[4];
+    y[0] = m[0] + near + far, y[1] = near / 2 + 2 * far, y[2] = near / 4 + 4 * far, y[3] = near / 8 + 8 * far + m[5];
+  }
+};
+
+// Over `lanes` neighbouring threads.
+DEVICE T largest_of(T value, unsigned lanes) {
+  for (unsigned distance = 1; distance < lanes; distance *= 2)
+    value = larger(value, as<T>(__shfl_xor_sync(0xffffffffu, as<unsigned>(value), distance)));
+  return value;
+}
+
+// A tile's sums, and what tells whether they can stand. The whole warp must make one.
+struct Sums {
+  T at[TILE][TILE];
+  bool even;  // whether each pixel, in some channel of these LANES, is near the largest product
+  T noise;    // the Euclidean norm of a sum's terms, at the pixel where that is largest
+  T largest;  // of the results in the warp's even tiles
+
+  DEVICE Sums(const Sizes& p, const Tile& tile, const T* transformed, const T* scales, const T* biases) {
+    T products[PATCH][PATCH], squares[PATCH][PATCH], noises[TILE][TILE], peak = 0;
+    EACH(i, PATCH) EACH(j, PATCH)
+      products[i][j] = transformed[((tile.number * PATCH + i) * PATCH + j) * p.outputs.value + tile.channel];
+    const T scale = scales ? scales[tile.channel] : 1, bias = biases ? biases[tile.channel] : 0;
+    transform<Line>(products, at);
+    EACH(i, PATCH) EACH(j, PATCH) peak = larger(peak, T(fabs(products[i][j] * scale)));
+    peak = largest_of(peak, LANES);
+    const T to_peaks = peak == 0 ? 0 : scale / peak;  // so that squares stay in range
+    EACH(i, PATCH) EACH(j, PATCH) squares[i][j] = (products[i][j] * to_peaks) * (products[i][j] * to_peaks);
+    transform<SquaredLine>(squares, noises);
+
+    unsigned sound = 0;
+    noise = largest = 0;
+    EACH(i, TILE) EACH(j, TILE) {
+      const bool absent = (tile.top + i >= p.h.out.value) | (tile.left + j >= p.w.out.value);
+      const T size = T(fabs(at[i][j] * scale)) + T(fabs(bias));
+      sound |= (absent | (size * MOST_CANCELLATION > peak)) << (i * TILE + j);
+      if (!absent) largest = larger(largest, size), noise = larger(noise, noises[i][j]);
+    }
+    for (unsigned distance = 1; distance < LANES; distance *= 2) sound |= __shfl_xor_sync(0xffffffffu, sound, distance);
+    even = peak == 0 || sound == (1u << TILE * TILE) - 1;
+    noise = even ? sqrtf(noise) * peak : 0, largest = largest_of(even ? largest : 0, WARP);
+  }
+};
+
+// A NaN or a large value spreads over all of a tile's products, and must cancel again in the outputs that it does not
+// reach. Mostly that makes the tile uneven. But where it meets only tiny taps, as it may at a border, it just adds
+// noise, and no result is large enough to excuse that. Results that are small by chance borrow from other warps'.
+DEVICE bool trustworthy(const Sizes& p, const Sums& sums, const T* transformed, const T* scale, const T* bias) {
+  const T most_noise = largest_of(sums.noise, WARP);
+  T largest = sums.largest;
+  _Pragma("unroll 1") for (unsigned other = 1; other < WARPS_COMPARED && most_noise > largest * MOST_NOISE; ++other) {
+    const Tile tile(p, p.outputs.value, thread_number() / WARP ^ other);
+    largest = larger(largest, Sums(p, tile, transformed, scale, bias).largest);
+  }
+  return sums.even && most_noise <= largest * MOST_NOISE;  // one channel's products can be small by chance
+}
+
+DEVICE void sum_directly(const Sizes& p, const Tile& tile, const T* x, const T* weight, T (&sums)[TILE][TILE]) {
+  EACH(i, TILE) EACH(j, TILE) sums[i][j] = 0;
+  _Pragma("unroll 1") for (Index first = 0; first < p.inputs; first += CHAIN_INPUTS) {
+    T chain[TILE][TILE] = {};
+    _Pragma("unroll 1") for (Index input = first; input < lesser(first + CHAIN_INPUTS, p.inputs); ++input) {
+      const T* taps = weight + (tile.channel * p.inputs + input) * (TAPS * TAPS);
+      T patch[PATCH][PATCH];
+      tile.read_patch(p, x, input, patch);
+      EACH(i, TILE) EACH(j, TILE) {
+        T sum = 0;
+        EACH(tap, TAPS * TAPS) sum += patch[i + tap / TAPS][j + tap % TAPS] * taps[tap];
+        chain[i][j] += sum;
+      }
+    }
+    EACH(i, TILE) EACH(j, TILE) sums[i][j] += chain[i][j];
+  }
+}
+
+KERNEL(THREADS) winograd_output(const Sizes p, const T* __restrict__ transformed, const T* __restrict__ x,
+                                const T* __restrict__ weight, EPILOGUE_LIST, const int* skip) {
+  if (is_set(skip)) return;
+  const Tile tile(p, p.outputs.value);
+  Sums sums(p, tile, transformed, scale, bias);
+  if (!trustworthy(p, sums, transformed, scale, bias)) sum_directly(p, tile, x, weight, sums.at);
+
+  constexpr int COUNT = TILE * TILE / Y_VECTOR;
+  Vector<T, Y_VECTOR> vectors[COUNT];
+  Index at[COUNT], channels[COUNT];
+  bool inside[COUNT];
+  EACH(v, COUNT) {
+    const int i = v * Y_VECTOR / TILE, j = v * Y_VECTOR % TILE;
+    const Index h = tile.top + i, w = tile.left + j;
+    EACH(k, Y_VECTOR) vectors[v].at[k] = sums.at[i][j + k];
+    channels[v] = tile.channel, inside[v] = tile.real & (h < p.h.out.value) & (w < p.w.out.value);
+    at[v] = tile.sample * p.y.sample + (h * p.w.out.value + w) * p.y.pixel + tile.channel * p.y.channel;
+  }
+  EPILOGUE.write(vectors, at, channels, inside);
+}
+"""
+)

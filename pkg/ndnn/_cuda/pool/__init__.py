@@ -1,0 +1,188 @@
+"""Plans pooling: tiles of outputs for small windows, pyramids for long overlapping ones, and teams for the rest."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from ..._core.device import Kernel
+from ..._core.geometry import ceil_div
+from ..._core.problems import Axes, Axis, PoolProblem
+from ..._core.types import FLOAT64, WIDE, Array, DType
+from ..axes import farthest, most_taps, span, upright, window_sizes
+from ..runtime.device import Device
+from ..runtime.launch import Divisor, Launch, Sizes, vector_for, widest_vector
+from ..runtime.teams import Teams, lanes_in_a_line, vectors_over
+from . import pyramid as pool_pyramid
+from . import source as pool_source
+
+_THREADS = 128
+_STEPS = 48
+_TOTAL_WORDS = 2  # at most: a float64 and a position
+_LONGEST_TILE_SPAN = 32
+_MOST_TILE_TAPS = 16  # along one axis
+# Tiles are compiled for each window shape, which does not repay fewer outputs for each multiprocessor than this.
+_OUTPUTS_WORTH_TILES = 256
+
+
+def _simplified(problem: PoolProblem) -> PoolProblem:
+    """The same windows, as fixed ones where they are regular, and on one axis where they take everything."""
+    axes, adaptive = problem.axes, problem.adaptive
+    if adaptive and not any(axis.size % axis.out for axis in axes):
+        axes, adaptive = tuple(Axis(size, out, size // out, size // out) for size, out, *_ in axes), False
+    if not adaptive and all(axis._replace(stride=1) == Axis(axis.size, 1, axis.size) for axis in axes):
+        pixels = math.prod(axis.size for axis in axes)
+        axes = Axis(), Axis(), Axis(pixels, 1, pixels)
+    elif problem.inner > 1:
+        axes = upright(axes)
+    return problem._replace(axes=axes, adaptive=adaptive)
+
+
+def _outputs(problem: PoolProblem) -> int:
+    """The pixels of y."""
+    return problem.outer * math.prod(axis.out for axis in problem.axes)
+
+
+def _sizes(problem: PoolProblem) -> Sizes:
+    pixels = math.prod(axis.size for axis in problem.axes)
+    return {
+        **{name: window_sizes(axis, problem.exclusive) for name, axis in zip("dhw", problem.axes, strict=True)},
+        "outer": problem.outer,
+        "pixels": pixels,
+        "inner": problem.inner,
+        "size": problem.outer * pixels * problem.inner,
+    }
+
+
+def _reach(problem: PoolProblem) -> int:
+    axes = problem.axes
+    elements = max(problem.outer * math.prod(axis.size for axis in axes), _outputs(problem)) * problem.inner
+    return max(elements, max((axis.size + 1) * axis.out for axis in axes) if problem.adaptive else farthest(axes))
+
+
+def _reduction(problem: PoolProblem, absolute: bool = False) -> dict[str, int]:
+    return {
+        "AVERAGE": problem.average,
+        "INDICES": problem.indices,
+        "ABSOLUTE": absolute,
+        "VOLUME": problem.axes[0] != Axis(),
+    }
+
+
+def _suits_tiles(device: Device, problem: PoolProblem) -> bool:
+    return (
+        not problem.adaptive
+        and _outputs(problem) > problem.outer
+        and _outputs(problem) * problem.inner >= device.processors * _OUTPUTS_WORTH_TILES
+        and all(max(axis.kernel, axis.stride) <= _MOST_TILE_TAPS for axis in problem.axes)
+        and all(span(axis) <= _LONGEST_TILE_SPAN for axis in problem.axes)
+    )
+
+
+def _pixels_in_a_vector(dtype: DType, width: Axis) -> tuple[int, int]:
+    """The widest vector that rows of x divide into, and the fewest outputs that advance by whole ones."""
+    pixels = math.gcd(widest_vector(dtype), width.size)
+    while width.out % (outputs := pixels // math.gcd(pixels, width.stride)):
+        pixels //= 2
+    return pixels, outputs
+
+
+def _plan_tiles(device: Device, problem: PoolProblem) -> Launch:
+    depth, height, width = problem.axes
+    channels = vector_for(problem.dtype, problem.inner)
+    pixels, tile_w = _pixels_in_a_vector(problem.dtype, width) if problem.inner == 1 else (1, 1)
+    if pixels == 1 and width.stride == 1:
+        tile_w = 1 if width.kernel < 4 else 2 if width.kernel < 7 else 4  # wide windows share most of their loads
+    tile_h = min(4 if height.stride == 1 or channels * pixels == 1 else 2, height.out)
+    grid = {
+        "vectors": Divisor(problem.inner // channels),
+        "tiles_w": Divisor(ceil_div(width.out, tile_w)),
+        "tiles_h": Divisor(ceil_div(height.out, tile_h)),
+    }
+    constants = {"THREADS": _THREADS, "CHANNELS": channels, "PIXELS": pixels, "LEAD": -width.before % pixels}
+    for name, axis, tile in (("H", height, tile_h), ("W", width, tile_w)):
+        shape = {"TILE": tile, "KERNEL": axis.kernel, "STRIDE": axis.stride, "DILATION": axis.dilation}
+        constants |= {f"{key}_{name}": value for key, value in shape.items()}
+    return Launch(
+        device,
+        "pool_tiles",
+        pool_source.POOL_TILES,
+        problem.dtype,
+        blocks=ceil_div(problem.outer * depth.out * math.prod(grid.values()), _THREADS),
+        threads=_THREADS,
+        reach=_reach(problem),
+        constants=_reduction(problem) | constants,
+        sizes={**_sizes(problem), **grid},
+    )
+
+
+def _most_taps(axes: Axes, adaptive: bool) -> list[int]:
+    """For each axis, the most elements of x in a window."""
+    if adaptive:
+        return [ceil_div(size + out - math.gcd(size, out), out) for size, out, *_ in axes]
+    return [most_taps(axis) for axis in axes]
+
+
+def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) -> Kernel:
+    dtype, inner, width = problem.dtype, problem.inner, problem.axes[2]
+    taps_d, taps_h, taps_w = _most_taps(problem.axes, problem.adaptive)
+    channels, pixels = vector_for(dtype, inner), widest_vector(dtype)
+    if inner > 1 or width.dilation > 1 or taps_w < 2 * pixels:
+        pixels = 1
+    whole_rows = width.out == 1 and width.before == 0 and width.size % pixels == 0
+    slots = vectors_over(taps_w, pixels, aligned=whole_rows)
+    lanes = lanes_in_a_line(dtype, channels) if inner > 1 else 1
+    steps = taps_d * taps_h * slots
+    teams = Teams.whole(
+        device,
+        _outputs(problem),
+        steps,
+        inner // channels,
+        lanes,
+        steps_each=_STEPS,
+        least=4 if width.out * inner == 1 else 1,
+    ).split_if_long()
+    elements, reduction = _outputs(problem) * inner, _reduction(problem, absolute)
+    reach = max(_reach(problem), elements * teams.splits)
+    reduce = teams.launch(
+        "pool_teams",
+        pool_source.POOL_TEAMS,
+        dtype,
+        reach,
+        reduction | {"CHANNELS": channels, "PIXELS": pixels},
+        {**_sizes(problem), "adaptive": problem.adaptive, "slots": Divisor(slots), "most_rows": Divisor(taps_h)},
+    )
+    if teams.splits == 1:
+        return lambda x, y, indices: reduce(x, y, indices, None)
+    merge = Teams.whole(device, elements, teams.splits).launch(
+        "merge_pooled", pool_source.MERGE_POOLED, dtype, reach, reduction, {"inner": Divisor(inner)}
+    )
+
+    def pool(x: Array, y: Array, indices: Array | None, /) -> None:
+        partial = device.empty((elements * teams.splits, _TOTAL_WORDS), FLOAT64)
+        reduce(x, None, None, partial)
+        merge(partial, y, indices)
+
+    return pool
+
+
+def plan(device: Device, problem: PoolProblem) -> Kernel:
+    problem = _simplified(problem)
+    if _suits_tiles(device, problem):
+        return _plan_tiles(device, problem)
+    if pool_pyramid.pays(device, problem):
+        return pool_pyramid.plan(device, problem)
+    return _plan_teams(device, problem)
+
+
+@lru_cache(maxsize=64)
+def _plan_abs_max(device: Device, size: int, dtype: DType) -> Kernel:
+    axes = Axis(), Axis(), Axis(size, 1, size)
+    problem = PoolProblem(dtype, 1, axes, 1, average=False, adaptive=False, exclusive=True, indices=False)
+    return _plan_teams(device, problem, absolute=True)
+
+
+def abs_max(device: Device, array: Array) -> Array:
+    largest = device.empty((), WIDE[array.dtype])
+    _plan_abs_max(device, array.size, array.dtype)(array, largest, None)
+    return largest

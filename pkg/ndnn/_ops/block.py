@@ -1,0 +1,165 @@
+"""The ResNet basic block for inference: three convolutions with their norms folded in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._core.arrays import CPU, deliver, result, take_input
+from .._core.conv_bn import ConvBN, UnitArrays
+from .._core.device import Device
+from .._core.epilogue import PLAIN, RELU, Epilogue
+from .._core.geometry import Layout, check_format
+from .._core.layers import Layer
+from .._core.options import check_epsilon, memoised, text
+from .._core.types import Array, DType, Shape
+from .._core.weights import Weights
+from .conv import ConvPlan, Filters, check_unit, fold_norm, plan_conv, private_unit, read_input, store_unit
+
+
+def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:
+    units = {"conv1": conv1, "conv2": conv2}
+    if shortcut is not None:
+        units["shortcut"] = shortcut
+    for name, unit in units.items():
+        if not isinstance(unit, ConvBN):
+            raise TypeError(f"{name} is a {type(unit).__name__}; expected a ConvBN")
+    return units
+
+
+def check_units(
+    device: Device, conv1: Any, conv2: Any, shortcut: Any = None
+) -> tuple[tuple[UnitArrays, ...], tuple[Filters, ...]]:
+    checked = [check_unit(device, name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
+    units, filters = zip(*checked, strict=True)
+    return units, filters
+
+
+class BlockPlan(NamedTuple):
+    conv1: ConvPlan
+    conv2: ConvPlan
+    shortcut: ConvPlan | None
+
+    def run(self, device: Device, x: Array, weights: Sequence[Weights], y: Array) -> Array:
+        hidden = self.conv1.run(x, weights[0], None, device.empty(self.conv1.shape, x.dtype))
+        skip = self.shortcut.run(x, weights[2], None, y) if self.shortcut else x
+        return self.conv2.run(hidden, weights[1], skip, y)
+
+
+@memoised
+def plan_block(
+    device: Device, x: Layout, dtype: DType, filters: tuple[Filters, ...], prepared: bool, fused: bool = True
+) -> BlockPlan:
+    """Unless `fused`, the convolutions have no ReLU and all keep the layout of `x`."""
+
+    def plan(source: Layout, filters: Filters, channels_last: bool, epilogue: Epilogue) -> ConvPlan:
+        return plan_conv(
+            device, source, dtype, filters, channels_last=channels_last, epilogue=epilogue, prepared=prepared
+        )
+
+    conv1 = plan(x, filters[0], fused or x.channels_last, RELU if fused else PLAIN)
+    conv2 = plan(conv1.layout, filters[1], x.channels_last, RELU if fused else PLAIN)
+    shortcut = plan(x, filters[2], x.channels_last, PLAIN) if len(filters) > 2 else None
+    name, skip_shape = ("shortcut gives", shortcut.shape) if shortcut else ("shortcut is None and x has", x.shape)
+    if skip_shape != conv2.shape:
+        raise ValueError(f"{name} shape {skip_shape}; expected {conv2.shape}, which conv2 gives")
+    return BlockPlan(conv1, conv2, shortcut)
+
+
+@memoised
+def _plan(
+    device: Device, shape: Shape, dtype: DType, data_format: str | None, filters: tuple[Filters, ...], prepared: bool
+) -> BlockPlan:
+    return plan_block(device, read_input(shape, data_format, filters[0]), dtype, filters, prepared)
+
+
+def resnet_basic_block(
+    x: Array,
+    conv1: ConvBN,
+    conv2: ConvBN,
+    shortcut: ConvBN | None = None,
+    *,
+    epsilon: float = 1e-5,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Compute ``relu(conv2(relu(conv1(x))) + (shortcut(x) if shortcut else x))`` with stored statistics.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    conv1, conv2 : ConvBN
+    shortcut : ConvBN, optional
+    epsilon : float
+    data_format, out
+        As in `conv`.
+
+    Returns
+    -------
+    array
+        With the axes and type of `x`.
+
+    Examples
+    --------
+    >>> double = ndnn.ConvBN([[[2]]], scale=[1], bias=[0], mean=[0], var=[1])
+    >>> ndnn.resnet_basic_block(np.array([[[1.0, -1.0]]]), double, double, epsilon=0)
+    array([[[5., 0.]]])
+    """
+    device, x = take_input(x)
+    epsilon, dtype = check_epsilon(epsilon), x.dtype
+    units, filters = check_units(device, conv1, conv2, shortcut)
+    plan = _plan(device, x.shape, dtype, text("data_format", data_format), filters, False)
+    weights = [
+        Weights(
+            device.dense(unit.weight, dtype),
+            *fold_norm(device, unit, epsilon, dtype),
+        )
+        for unit in units
+    ]
+    y = result(device, out, plan.conv2.shape, dtype, (x, *[each.weight for each in weights]))
+    return deliver(device, plan.run(device, x, weights, y), out)
+
+
+class ResNetBasicBlock(Layer):
+    """A basic block that copies its parameters, and folds and packs them once.
+
+    ``layer(x, *, out=None)`` gives what `resnet_basic_block` gives, on the device of `x`.
+
+    Parameters
+    ----------
+    conv1, conv2, shortcut, epsilon, data_format
+        As in `resnet_basic_block`.
+
+    Examples
+    --------
+    >>> double = ndnn.ConvBN([[[2]]], scale=[1], bias=[0], mean=[0], var=[1])
+    >>> ndnn.ResNetBasicBlock(double, double, epsilon=0)(np.array([[[1.0, -1.0]]]))
+    array([[[5., 0.]]])
+    """
+
+    _derived = "_format", "_filters", "_weights"
+
+    def __init__(
+        self,
+        conv1: ConvBN,
+        conv2: ConvBN,
+        shortcut: ConvBN | None = None,
+        *,
+        epsilon: float = 1e-5,
+        data_format: str | None = None,
+    ) -> None:
+        epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
+        copies = [private_unit(name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
+        units, self._filters = check_units(CPU, *copies)
+        self._weights = [store_unit(unit, epsilon) for unit in units]
+        self._arguments = {"units": [vars(unit) for unit in copies], "epsilon": epsilon, "data_format": data_format}
+
+    def _prepare(self, units: list[dict[str, Any]], **options: Any) -> None:
+        ResNetBasicBlock.__init__(self, *(ConvBN(**unit) for unit in units), **options)
+
+    def __call__(self, x: Array, *, out: Array | None = None) -> Array:
+        device, x = take_input(x)
+        plan = _plan(device, x.shape, x.dtype, self._format, self._filters, True)
+        y = result(device, out, plan.conv2.shape, x.dtype, (x,))
+        return deliver(device, plan.run(device, x, [each.on(device, x.dtype) for each in self._weights], y), out)

@@ -1,0 +1,232 @@
+"""The fully connected operator."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .._core.arrays import adopt, adopt_anywhere, deliver, filled, host_copy, result, take_input, take_residual
+from .._core.device import Device, Kernel, make_kernel
+from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
+from .._core.geometry import check_result_size
+from .._core.layers import Layer, StoredWeights
+from .._core.options import flag, integer, memoised
+from .._core.problems import FCProblem
+from .._core.types import WIDE, Array, DType, Shape
+from .._core.weights import Weights
+
+_WEIGHT_PADDING = 4
+_WHY_TRANSPOSE = ": weight is (in, out) here, and (out, in) in PyTorch"
+
+
+def _unpadded(weight: Array, padding_weights: bool) -> Array:
+    if weight.ndim != 2:
+        raise ValueError(f"weight has shape {weight.shape}; expected two axes, (K, N)")
+    if not flag("padding_weights", padding_weights):
+        return weight
+    if min(weight.shape) < _WEIGHT_PADDING:
+        raise ValueError(f"weight has shape {weight.shape}; expected (K + 4, N + 4), as padding_weights is set")
+    return weight[:-_WEIGHT_PADDING, :-_WEIGHT_PADDING]
+
+
+def _check_bias(bias: Array, columns: int, depth: int | None = None) -> Array:
+    """Give the weight's `depth` if no `x` has confirmed it yet."""
+    if bias.shape != (columns,) and bias.shape != (1, columns):
+        advice = f". weight.T would fit{_WHY_TRANSPOSE}" if bias.shape in ((depth,), (1, depth)) else ""
+        raise ValueError(f"bias has shape {bias.shape}; expected ({columns},) or (1, {columns}){advice}")
+    return bias
+
+
+def _weight_advice(shape: Shape, kept: int, depth: int, columns: int) -> str:
+    """A sentence to end an error with: the smallest change under which the weight fits `x`."""
+    if math.prod(shape[kept:]) == columns:
+        return f". weight.T would fit{_WHY_TRANSPOSE}"
+    depths = [math.prod(shape[axis:]) for axis in range(len(shape))]
+    for length, change, why in ((depth, "", ""), (columns, "weight.T with ", _WHY_TRANSPOSE)):
+        if axes := [axis for axis, each in enumerate(depths) if each == length]:
+            return f". {change}in_num_col_dims={axes[-1]} would fit{why}"
+    return ""
+
+
+def _kept_axes(in_num_col_dims: Any) -> int | None:
+    if in_num_col_dims is None:
+        return None
+    kept = integer("in_num_col_dims", in_num_col_dims)
+    if kept < 0:
+        raise ValueError(f"in_num_col_dims is {kept}; expected a number of leading axes of x")
+    return kept
+
+
+@memoised
+def _plan(
+    device: Device,
+    shape: Shape,
+    dtype: DType,
+    weight_shape: Shape,
+    kept: int | None,
+    epilogue: Epilogue,
+    prepared: bool,
+) -> tuple[Shape, Kernel | None]:
+    if not shape:
+        raise ValueError("x has shape (); expected at least one axis")
+    if kept is None:
+        kept = len(shape) - 1
+    elif kept >= len(shape):
+        raise ValueError(f"in_num_col_dims is {kept}; expected fewer than the {len(shape)} axes of x")
+    rows, (depth, columns) = math.prod(shape[:kept]), weight_shape
+    if math.prod(shape[kept:]) != depth:
+        raise ValueError(
+            f"weight is for K = {depth}, N = {columns}; expected K = {math.prod(shape[kept:])}, "
+            f"as x has shape {shape} and in_num_col_dims is {kept}{_weight_advice(shape, kept, depth, columns)}"
+        )
+    y_shape = check_result_size((*shape[:kept], columns))
+    if rows * columns == 0:
+        return y_shape, None
+    problem = FCProblem(dtype=dtype, rows=rows, depth=depth, columns=columns, epilogue=epilogue, prepared=prepared)
+    if depth:
+        return y_shape, make_kernel(device, problem)
+
+    def empty_sum(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        zeros = Weights(filled(device, (1, columns), dtype, 0), None, weights.bias)
+        kernel = make_kernel(device, problem._replace(depth=1, prepared=False))
+        kernel(filled(device, (rows, 1), dtype, 0), zeros, residual, y)
+
+    return y_shape, empty_sum
+
+
+def fc(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    in_num_col_dims: int | None = None,
+    padding_weights: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """Compute ``activation(x @ weight + bias + residual)``.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64. Its trailing axes are flattened to ``K``.
+    weight : array of shape (K, N)
+        A transposed view, such as ``torch_weight.T``, is read in place.
+    bias : array of shape (N,) or (1, N), optional
+    activation : str or ("leaky_relu", slope), optional
+        As in `activate`.
+    residual : array of the result's shape, optional
+    in_num_col_dims : int, optional
+        How many leading axes of `x` are kept. By default, all but the last.
+    padding_weights : bool
+        If true, `weight` is ``(K + 4, N + 4)`` and only ``weight[:K, :N]`` is read.
+    out : array, optional
+        Where to write the result.
+
+    Returns
+    -------
+    array
+        The kept axes of `x`, then ``N``.
+
+    Examples
+    --------
+    >>> ndnn.fc(np.array([1.0, 2.0]), [[1, -1], [1, -1]], [0.5, 0.5], activation="relu")
+    array([3.5, 0. ])
+    """
+    device, x = take_input(x)
+    dtype = x.dtype
+    weight = _unpadded(adopt(device, "weight", weight), padding_weights)
+    shape, kernel = _plan(
+        device, x.shape, dtype, weight.shape, _kept_axes(in_num_col_dims), check_activation(activation), False
+    )
+    if bias is not None:
+        bias = device.dense(_check_bias(adopt(device, "bias", bias), shape[-1]), WIDE[dtype])
+    weight = device.matrix(weight, dtype)
+    residual = take_residual(device, residual, shape, dtype)
+    y = result(device, out, shape, dtype, (x, weight, bias), (residual,))
+    if kernel:
+        kernel(x, Weights(weight, None, bias), residual, y)
+    return deliver(device, y, out)
+
+
+def pad_weights(weight: Array) -> Array:
+    """Give `weight` the four extra rows and columns that ``padding_weights=True`` expects.
+
+    Parameters
+    ----------
+    weight : array of shape (K, N)
+
+    Returns
+    -------
+    array of shape (K + 4, N + 4)
+        Of the same type and on the same device. The padding is 0.
+
+    Examples
+    --------
+    >>> ndnn.pad_weights(np.ones((2, 3))).shape
+    (6, 7)
+    """
+    device, weight = adopt_anywhere("weight", weight)
+    shape = tuple(length + _WEIGHT_PADDING for length in _unpadded(weight, False).shape)
+    padded = filled(device, shape, weight.dtype.newbyteorder("="), 0)
+    deliver(device, weight, _unpadded(padded, True))
+    return padded
+
+
+class FC(Layer):
+    """A fully connected layer that copies its parameters and packs them once.
+
+    ``layer(x, *, residual=None, out=None)`` gives what `fc` gives, on the device of `x`.
+
+    Parameters
+    ----------
+    weight, bias, activation, in_num_col_dims, padding_weights
+        As in `fc`.
+
+    Examples
+    --------
+    >>> layer = ndnn.FC(np.eye(2), [1, -5], activation="relu")
+    >>> layer(np.array([[1, 2]], np.float32))
+    array([[2., 0.]], dtype=float32)
+    """
+
+    _derived = "_kept", "_epilogue", "_weights", "_weight_shape"
+
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None = None,
+        *,
+        activation: ActivationName = None,
+        in_num_col_dims: int | None = None,
+        padding_weights: bool = False,
+    ) -> None:
+        self._prepare(
+            _unpadded(adopt_anywhere("weight", weight)[1], padding_weights), bias, activation, in_num_col_dims
+        )
+
+    def _prepare(
+        self, weight: Array, bias: Array | None, activation: ActivationName, in_num_col_dims: int | None
+    ) -> None:
+        self._kept, self._epilogue = _kept_axes(in_num_col_dims), check_activation(activation)
+        weight = host_copy("weight", weight)
+        if bias is not None:
+            bias = _check_bias(host_copy("bias", bias), weight.shape[1], weight.shape[0])
+        self._weights, self._weight_shape = StoredWeights(weight, None, bias), weight.shape
+        self._arguments = {
+            "weight": weight,
+            "bias": bias,
+            "activation": activation_name(self._epilogue),
+            "in_num_col_dims": self._kept,
+        }
+
+    def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
+        device, x = take_input(x)
+        dtype = x.dtype
+        shape, kernel = _plan(device, x.shape, dtype, self._weight_shape, self._kept, self._epilogue, True)
+        residual = take_residual(device, residual, shape, dtype)
+        y = result(device, out, shape, dtype, (x,), (residual,))
+        if kernel:
+            kernel(x, self._weights.on(device, dtype), residual, y)
+        return deliver(device, y, out)

@@ -1,0 +1,308 @@
+"""Channel affine, instance norm and batch norm."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import adopt, deliver, filled, lossless, result, take_channels, take_input, take_residual
+from .._core.device import Device, Kernel, make_kernel
+from .._core.epilogue import ActivationName, Epilogue, check_activation
+from .._core.geometry import Layout, read_layout
+from .._core.options import check_epsilon, check_momentum, flag, memoised, text
+from .._core.problems import AffineProblem, NormShape, Running, StandardizeProblem, StatsArrays
+from .._core.types import WIDE, Array, DType, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Stats:
+    """The mean, the biased variance and ``1 / sqrt(var + epsilon)`` that a norm used."""
+
+    mean: Array
+    var: Array
+    invstd: Array
+
+
+@dataclass(frozen=True, eq=False)
+class BatchStats(Stats):
+    """A batch's statistics, and the running ones after it."""
+
+    running_mean: Array
+    running_var: Array
+
+
+def norm_shape(x: Layout, per_sample: bool) -> NormShape:
+    samples, batch = (x.batch, 1) if per_sample else (1, x.batch)
+    if x.channels == 1:
+        outer, inner = 1, batch * x.pixels
+    else:
+        outer, inner = (batch * x.pixels, 1) if x.channels_last else (batch, x.pixels)
+    return NormShape(samples=samples, outer=outer, channels=x.channels, inner=inner)
+
+
+@memoised
+def _plan_affine(
+    device: Device, shape: Shape, dtype: DType, data_format: str | None, epilogue: Epilogue, per_sample: bool
+) -> tuple[Layout, Kernel | None]:
+    x = read_layout(shape, data_format)
+    problem = AffineProblem(dtype=dtype, shape=norm_shape(x, per_sample), epilogue=epilogue)
+    return x, None if 0 in shape else make_kernel(device, problem)
+
+
+@memoised
+def _plan_standardize(
+    device: Device, shape: Shape, dtype: DType, data_format: str | None, epilogue: Epilogue, per_sample: bool
+) -> tuple[Layout, Kernel | None]:
+    x = read_layout(shape, data_format, least_rank=4 if per_sample else 2)
+    problem = StandardizeProblem(dtype=dtype, shape=norm_shape(x, per_sample), epilogue=epilogue)
+    return x, None if 0 in shape else make_kernel(device, problem)
+
+
+def new_stats(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None) -> StatsArrays:
+    """Arrays for a kernel to write, or zeros if there is none to run."""
+    wide = WIDE[dtype]
+    mean, var, invstd = [device.empty(shape, wide) if kernel else filled(device, shape, wide, 0) for _ in range(3)]
+    return StatsArrays(mean=mean, var=var, invstd=invstd)
+
+
+def _take_gate(device: Device, name: str, value: Any, x: Layout) -> Array | None:
+    """A parameter of `affine_channel`, which may have a row for each sample."""
+    if value is None:
+        return None
+    value = adopt(device, name, value)
+    if value.ndim != 2:
+        return take_channels(device, name, value, x.channels, None, x)
+    if value.shape != (x.batch, x.channels):
+        raise ValueError(f"{name} has shape {value.shape}; expected ({x.channels},) or ({x.batch}, {x.channels})")
+    return lossless(device, value)
+
+
+def _scale_and_bias(device: Device, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None]:
+    return (
+        None if scale is None else take_channels(device, "scale", scale, x.channels, None, x),
+        None if bias is None else take_channels(device, "bias", bias, x.channels, None, x),
+    )
+
+
+def affine_channel(
+    x: Array,
+    scale: Array | None,
+    bias: Array | None = None,
+    *,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Compute ``activation(x * scale + bias + residual)``, with one scale and bias for each channel.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    scale, bias : array of shape (C,) or (N, C)
+        A missing scale is 1, and a missing bias is 0.
+    activation, residual
+        As in `activate`.
+    data_format : str, optional
+        The axes of `x`, such as ``"NHWC"`` or ``"HWC"``. By default batch, channels, then the rest.
+    out : array, optional
+        Where to write the result. It may be `x`.
+
+    Returns
+    -------
+    array
+        With the shape and type of `x`.
+
+    Examples
+    --------
+    >>> ndnn.affine_channel(np.ones((1, 3)), [1, 2, 3], [0, 0, 0.5])
+    array([[1. , 2. , 3.5]])
+    """
+    device, x = take_input(x)
+    shape, dtype = x.shape, x.dtype
+    data_format, epilogue = text("data_format", data_format), check_activation(activation)
+    layout, kernel = _plan_affine(device, shape, dtype, data_format, epilogue, False)
+    scale, bias = _take_gate(device, "scale", scale, layout), _take_gate(device, "bias", bias, layout)
+    if (scale is not None and scale.ndim == 2) or (bias is not None and bias.ndim == 2):
+        _, kernel = _plan_affine(device, shape, dtype, data_format, epilogue, True)
+    residual = take_residual(device, residual, shape, dtype)
+    y = result(device, out, shape, dtype, (scale, bias), (x, residual))
+    if kernel:
+        kernel(x, None, None, scale, bias, 0.0, residual, y)
+    return deliver(device, y, out)
+
+
+def batch_norm(
+    x: Array,
+    mean: Array,
+    var: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    epsilon: float = 1e-5,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Compute ``activation((x - mean) / sqrt(var + epsilon) * scale + bias + residual)``.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    mean, var : array of shape (C,)
+    scale, bias : array of shape (C,), optional
+    epsilon : float
+    activation : str or ("leaky_relu", slope), optional
+        As in `activate`.
+    residual : array of the shape of `x`, optional
+    data_format, out
+        As in `affine_channel`.
+
+    Returns
+    -------
+    array
+        With the shape and type of `x`.
+
+    Examples
+    --------
+    >>> ndnn.batch_norm(np.array([[3.0, 3.0]]), mean=[1, 5], var=[4, 4], epsilon=0)
+    array([[ 1., -1.]])
+    """
+    device, x = take_input(x)
+    epsilon = check_epsilon(epsilon)
+    layout, kernel = _plan_affine(
+        device, x.shape, x.dtype, text("data_format", data_format), check_activation(activation), False
+    )
+    mean = take_channels(device, "mean", mean, layout.channels, None, layout)
+    var = take_channels(device, "var", var, layout.channels, None, layout)
+    scale, bias = _scale_and_bias(device, scale, bias, layout)
+    residual = take_residual(device, residual, x.shape, x.dtype)
+    y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
+    if kernel:
+        kernel(x, mean, var, scale, bias, epsilon, residual, y)
+    return deliver(device, y, out)
+
+
+def instance_norm(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    epsilon: float = 1e-5,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    return_stats: bool = False,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Normalise each channel of each sample by its own mean and biased variance.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    scale, bias : array of shape (C,), optional
+    epsilon : float
+    activation, residual
+        As in `activate`. They apply after the scale and bias.
+    return_stats : bool
+    data_format : str, optional
+        The axes of `x`. It must be given unless `x` has 4 or 5.
+    out : array, optional
+        Where to write the result. It may be `x`.
+
+    Returns
+    -------
+    y : array
+        With the shape and type of `x`.
+    stats : record
+        Only with `return_stats`. Its ``mean``, ``var`` and ``invstd`` are ``(N, C)``.
+
+    Examples
+    --------
+    >>> y, stats = ndnn.instance_norm(np.array([1.0, 5.0]), epsilon=0, return_stats=True, data_format="L")
+    >>> y, stats.mean, stats.var
+    (array([-1.,  1.]), array([[3.]]), array([[4.]]))
+    """
+    device, x = take_input(x)
+    shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
+    data_format, epilogue = text("data_format", data_format), check_activation(activation)
+    layout, kernel = _plan_standardize(device, shape, dtype, data_format, epilogue, True)
+    scale, bias = _scale_and_bias(device, scale, bias, layout)
+    residual = take_residual(device, residual, shape, dtype)
+    y = result(device, out, shape, dtype, (scale, bias), (x, residual))
+    wanted = flag("return_stats", return_stats)
+    stats = new_stats(device, (layout.batch, layout.channels), dtype, kernel) if wanted else None
+    if kernel:
+        kernel(x, scale, bias, epsilon, residual, y, stats, None)
+    y = deliver(device, y, out)
+    return y if stats is None else (y, Stats(**stats._asdict()))
+
+
+def batch_norm_training(
+    x: Array,
+    mean: Array,
+    var: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> tuple[Array, BatchStats]:
+    """Normalise each channel by the batch's own mean and biased variance.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    mean, var : array of shape (C,)
+        The running statistics so far. They are not changed.
+    momentum : float
+        The weight of the old running values. PyTorch's momentum is one minus this.
+    scale, bias, epsilon, activation, residual, data_format, out
+        As in `batch_norm`.
+
+    Returns
+    -------
+    y : array
+        With the shape and type of `x`.
+    stats : record
+        The batch's ``mean``, ``var`` and ``invstd``, and the new ``running_mean`` and ``running_var``, each ``(C,)``.
+        The running variance follows the biased one, where PyTorch's follows the unbiased.
+
+    Examples
+    --------
+    >>> y, stats = ndnn.batch_norm_training(np.array([[1.0], [5.0]]), [0], [1], momentum=0.5)
+    >>> stats.running_mean, stats.running_var
+    (array([1.5]), array([2.5]))
+    """
+    device, x = take_input(x)
+    momentum, epsilon, epilogue = check_momentum(momentum), check_epsilon(epsilon), check_activation(activation)
+    layout, kernel = _plan_standardize(device, x.shape, x.dtype, text("data_format", data_format), epilogue, False)
+    mean = take_channels(device, "mean", mean, layout.channels, None, layout)
+    var = take_channels(device, "var", var, layout.channels, None, layout)
+    scale, bias = _scale_and_bias(device, scale, bias, layout)
+    residual = take_residual(device, residual, x.shape, x.dtype)
+    y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
+    shape, wide = mean.shape, WIDE[x.dtype]
+    stats, new_mean, new_var = (
+        new_stats(device, shape, wide, kernel),
+        device.empty(shape, wide),
+        device.empty(shape, wide),
+    )
+    if kernel:
+        running = Running(momentum=momentum, old_mean=mean, old_var=var, new_mean=new_mean, new_var=new_var)
+        kernel(x, scale, bias, epsilon, residual, y, stats, running)
+    else:
+        with device.selected(), np.errstate(all="ignore"):
+            new_mean[...], new_var[...] = mean, var
+    return deliver(device, y, out), BatchStats(**stats._asdict(), running_mean=new_mean, running_var=new_var)

@@ -1,0 +1,90 @@
+# The activations, each written once. NaN stays NaN, and an infinity gives the function's limit.
+from libc.math cimport INFINITY
+
+from common.elementary cimport EXP_OVERFLOW, clip, normal_tail, v_exp, v_tanh
+from common.vector cimport real, v_abs, v_all, v_fma, v_greater, v_max, v_min, v_select, vec
+
+cdef enum Kind:  # as in ndnn._core.epilogue.Activation
+    IDENTITY
+    RELU
+    RELU6
+    LEAKY_RELU
+    SIGMOID
+    TANH
+    SILU
+    GELU
+    GELU_TANH
+    HARDSIGMOID
+    HARDSWISH
+
+cdef extern from *:
+    """
+    #define WITH_KIND(kind, loop, ...) case kind: loop(__VA_ARGS__, kind); break;
+    #define for_activation(kind, ...) switch ((int)(kind)) { \\
+        WITH_KIND(0, __VA_ARGS__) WITH_KIND(1, __VA_ARGS__) WITH_KIND(2, __VA_ARGS__) WITH_KIND(3, __VA_ARGS__) \\
+        WITH_KIND(4, __VA_ARGS__) WITH_KIND(5, __VA_ARGS__) WITH_KIND(6, __VA_ARGS__) WITH_KIND(7, __VA_ARGS__) \\
+        WITH_KIND(8, __VA_ARGS__) WITH_KIND(9, __VA_ARGS__) WITH_KIND(10, __VA_ARGS__) }
+    """
+    void for_activation(Kind kind, ...) noexcept nogil  # calls a loop with its arguments, and the kind as a constant
+    const real GELU_GAIN "1.5957691216057308"  # 2 * sqrt(2 / pi)
+    const real GELU_CUBIC "0.044715"
+    const real GELU_IS_FLAT "40"  # beyond this on either side, both GELUs are ReLU to the last bit
+
+cdef struct Activation:
+    Kind kind
+    real slope
+
+
+cdef inline bint is_floor(Activation activation) noexcept nogil:
+    """Whether it is `max(v, floor)`. That costs less than a pass of its own, so kernels apply it as they store."""
+    return activation.kind == IDENTITY or activation.kind == RELU
+
+
+cdef inline real floor_of(Activation activation) noexcept nogil:
+    return 0 if activation.kind == RELU else -INFINITY
+
+
+cdef inline vec floored(vec v, real floor) noexcept nogil:
+    return v_max(v_all(floor), v)
+
+
+cdef inline vec over_logistic(vec numerator, vec v) noexcept nogil:
+    return numerator / (v_all(1) + v_exp(-v))
+
+
+cdef inline vec gelu_logit(vec v) noexcept nogil:
+    """(1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u."""
+    return v * v_fma(v * v, v_all(GELU_GAIN * GELU_CUBIC), v_all(GELU_GAIN))
+
+
+cdef inline vec hardsigmoid(vec v) noexcept nogil:
+    return clip(v + v_all(3), 0, 6) * v_all(1.0 / 6)
+
+
+cdef inline vec activated(vec v, real slope, Kind kind) noexcept nogil:
+    """Where a factor tends to 0, the other is kept finite."""
+    cdef vec size
+    if kind == RELU:
+        return floored(v, 0)
+    if kind == RELU6:
+        return clip(v, 0, 6)
+    if kind == LEAKY_RELU:
+        return v_select(v_greater(v, v_all(0)), v, v * v_all(slope))
+    if kind == SIGMOID:
+        return over_logistic(v_all(1), v)
+    if kind == TANH:
+        return v_tanh(v)
+    if kind == SILU:
+        v = floored(v, -EXP_OVERFLOW)
+        return over_logistic(v, v)
+    if kind == GELU:
+        size = v_min(v_all(GELU_IS_FLAT), v_abs(v))
+        return floored(v, 0) - size * normal_tail(size)
+    if kind == GELU_TANH:
+        v = floored(v, -GELU_IS_FLAT)
+        return over_logistic(v, gelu_logit(v))
+    if kind == HARDSIGMOID:
+        return hardsigmoid(v)
+    if kind == HARDSWISH:
+        return floored(v, -3) * hardsigmoid(v)
+    return v

@@ -1,0 +1,199 @@
+# Copies between users' arrays and scratch. On the way in they widen and gather; on the way out they apply the
+# epilogue. Either way they can transpose. Writes to scratch are whole vectors, so they spill past a line's end:
+# fill scratch in ascending order, and leave a vector to spare.
+from libc.string cimport memset
+
+from common.activation cimport Activation, floor_of, floored, is_floor
+from common.epilogue cimport Finishing, finish
+from common.integers cimport round_up
+from common.storage cimport NATIVE, Storage, for_storage, is_float16, load, load_one, store
+from common.vector cimport (LANES, likely, opaque_index, out_of_line, real, transpose, v_all, v_evens, v_fma, v_load,
+                            v_store, vec)
+
+cdef struct Move:
+    const void* source
+    Py_ssize_t source_stride, step  # from line to line, and along one
+    void* target
+    Py_ssize_t target_stride, lines, length  # lines and length are the target's
+
+cdef struct Epilogue:  # activation(sum * scale + bias + residual)
+    const real* scale  # by channel, in whole vectors
+    const real* bias
+    const void* residual  # laid out as the target, or NULL
+    Activation activation
+    real floor
+    real* spare  # unless the activation is a floor, room for one move's values
+
+cdef enum Direction:
+    INWARD
+    OUTWARD_CHANNELS_LAST
+    OUTWARD_CHANNELS_FIRST
+
+
+cdef inline Move plain_move(const void* source, Py_ssize_t source_stride, void* target, Py_ssize_t target_stride,
+                            Py_ssize_t lines, Py_ssize_t length) noexcept nogil:
+    return Move(source=source, source_stride=source_stride, step=1, target=target, target_stride=target_stride,
+                lines=lines, length=length)
+
+
+cdef inline vec take_evens(const void* source, Py_ssize_t at, Py_ssize_t count, Storage storage) noexcept nogil:
+    return v_evens(load(source, at, 2 * count - 1, storage),
+                   load(source, at + LANES, 2 * count - 1 - LANES, storage) if 2 * count > LANES else v_all(0))
+
+
+cdef inline out_of_line gather(const void* source, Py_ssize_t at, Py_ssize_t step, Py_ssize_t count, real* values,
+                               Storage storage) noexcept nogil:
+    cdef Py_ssize_t i
+    if step <= 2:
+        v_store(values, load(source, at, count, storage) if step == 1 else take_evens(source, at, count, storage))
+        return
+    v_store(values, v_all(0))
+    for i in range(count):
+        values[i] = load_one(source, at + i * step, storage)
+
+
+cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction direction, Storage storage) noexcept nogil:
+    cdef real[LANES] values
+    if direction != INWARD:
+        return v_load(<const real*>m.source + at)
+    if likely(m.step == 1 and (count == LANES or not is_float16(storage))):
+        return load(m.source, at, count, storage)
+    gather(m.source, at, m.step, count, values, storage)
+    return v_load(values)
+
+
+cdef inline void put_finished(void* y, Py_ssize_t at, vec v, Py_ssize_t count, const Epilogue* e, Storage storage) noexcept nogil:
+    if e.residual:
+        v = v + load(e.residual, at, count, storage)
+    store(y, at, floored(v, e.floor), count, storage)
+
+
+cdef inline void put(const Move* m, const Epilogue* e, Py_ssize_t at, Py_ssize_t line, Py_ssize_t column, vec v,
+                     Py_ssize_t count, Direction direction, Storage storage) noexcept nogil:
+    if direction == INWARD:
+        v_store(<real*>m.target + at, v)
+    elif direction == OUTWARD_CHANNELS_LAST:
+        put_finished(m.target, at, v_fma(v, v_load(e.scale + column), v_load(e.bias + column)), count, e, storage)
+    else:
+        put_finished(m.target, at, v_fma(v, v_all(e.scale[line]), v_all(e.bias[line])), count, e, storage)
+
+
+cdef inline void move_piece(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column, Py_ssize_t count,
+                            Direction direction, Storage storage) noexcept nogil:
+    cdef vec v = take(m, line * m.source_stride + column * m.step, count, direction, storage)
+    put(m, e, line * m.target_stride + column, line, column, v, count, direction, storage)
+
+
+cdef inline void move_lines(Move m, Epilogue e, Direction direction, Storage storage) noexcept nogil:
+    cdef Py_ssize_t line, column, whole = m.length // LANES * LANES
+    for line in range(m.lines):
+        for column from 0 <= column < whole by LANES:
+            move_piece(&m, &e, line, column, LANES, direction, storage)
+        if whole < m.length:
+            move_piece(&m, &e, line, whole, m.length % LANES, direction, storage)
+
+
+cdef inline void move_evens(Move m, Storage storage) noexcept nogil:
+    cdef Py_ssize_t line, column, at, whole = (m.length - 1) // LANES * LANES
+    cdef real* target = <real*>m.target
+    for line in range(m.lines):
+        at = line * m.source_stride
+        for column from 0 <= column < whole by LANES:
+            v_store(target + column, take_evens(m.source, at + 2 * column, LANES + 1, storage))
+        v_store(target + whole, take_evens(m.source, at + 2 * whole, m.length - whole, storage))
+        target += m.target_stride
+
+
+cdef inline void move_square(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column, Py_ssize_t lines,
+                             Py_ssize_t columns, Direction direction, Storage storage) noexcept nogil:
+    cdef vec[LANES] square
+    cdef Py_ssize_t i, at = column * m.source_stride + line * m.step
+    for i in range(LANES):
+        square[i] = take(m, at, lines, direction, storage) if likely(i < columns) else v_all(0)
+        at = opaque_index(at + m.source_stride)
+    transpose(square)
+    at, line = line * m.target_stride + column, opaque_index(line)
+    for i in range(LANES):
+        if likely(i < lines):
+            put(m, e, at, line + i, column, square[i], columns, direction, storage)
+        at = opaque_index(at + m.target_stride)
+
+
+cdef inline void move_any_square(const Move* m, const Epilogue* e, Py_ssize_t line, Py_ssize_t column,
+                                 Direction direction, Storage storage) noexcept nogil:
+    cdef Py_ssize_t lines = min(m.lines - line, <Py_ssize_t>LANES), columns = min(m.length - column, <Py_ssize_t>LANES)
+    if lines == LANES and columns == LANES and m.step == 1:
+        move_square(m, e, line, column, LANES, LANES, direction, storage)
+    else:
+        move_square(m, e, line, column, lines, columns, direction, storage)
+
+
+cdef inline void move_transposed(Move m, Epilogue e, Direction direction, Storage storage) noexcept nogil:
+    """Go along the lines of the user's array. Inward, the last columns go first, as they spill over the first."""
+    cdef Py_ssize_t line, column, last = (m.length - 1) // LANES * LANES
+    if direction == INWARD:
+        for column from last >= column >= 0 by LANES:
+            for line from 0 <= line < m.lines by LANES:
+                move_any_square(&m, &e, line, column, direction, storage)
+    else:
+        for line from 0 <= line < m.lines by LANES:
+            for column from 0 <= column < m.length by LANES:
+                move_any_square(&m, &e, line, column, direction, storage)
+
+
+cdef inline void move(Move m, Epilogue e, bint transposed, Direction direction, Storage storage) noexcept nogil:
+    if direction != INWARD:
+        m.step = 1
+    if transposed:
+        move_transposed(m, e, direction, storage)
+    elif m.step == 2:
+        move_evens(m, storage)
+    else:
+        move_lines(m, e, direction, storage)
+
+
+cdef inline out_of_line move_in(Move m, bint transposed, Storage storage) noexcept nogil:
+    cdef Epilogue unused
+    memset(&unused, 0, sizeof(unused))
+    for_storage(storage, move, m, unused, transposed, INWARD)
+
+
+cdef inline out_of_line move_floored(Move m, const Epilogue* e, bint transposed, bint channels_last,
+                                     Storage storage) noexcept nogil:
+    if channels_last:
+        for_storage(storage, move, m, e[0], transposed, OUTWARD_CHANNELS_LAST)
+    else:
+        for_storage(storage, move, m, e[0], transposed, OUTWARD_CHANNELS_FIRST)
+
+
+cdef inline void move_out(Move m, const Epilogue* e, bint transposed, bint channels_last,
+                          Storage storage) noexcept nogil:
+    if is_floor(e.activation):
+        move_floored(m, e, transposed, channels_last, storage)
+        return
+    cdef Finishing rest = Finishing(values=e.spare, values_stride=m.length, values_storage=NATIVE, residual=e.residual,
+                                    y=m.target, y_stride=m.target_stride, lines=m.lines, length=m.length,
+                                    storage=storage, activation=e.activation)
+    cdef Epilogue affine = e[0]
+    affine.residual, m.target, m.target_stride = NULL, e.spare, m.length
+    move_floored(m, &affine, transposed, channels_last, NATIVE)
+    finish(rest)
+
+
+cdef inline void fill_lines(real* target, Py_ssize_t stride, Py_ssize_t lines, Py_ssize_t length,
+                            real value) noexcept nogil:
+    cdef Py_ssize_t line, column
+    for line in range(lines):
+        for column from 0 <= column < length by LANES:
+            v_store(target + line * stride + column, v_all(value))
+
+
+cdef inline Epilogue prepare_epilogue(real* scratch, const real* scale, const real* bias, Py_ssize_t first,
+                                      Py_ssize_t channels, Activation activation) noexcept nogil:
+    """The epilogue of a range of channels. It takes two lines of scratch, and the spare room follows them."""
+    cdef Py_ssize_t at, length = round_up(channels, LANES)
+    for at from 0 <= at < channels by LANES:
+        v_store(scratch + at, load(scale, first + at, channels - at, NATIVE) if scale else v_all(1))
+        v_store(scratch + length + at, load(bias, first + at, channels - at, NATIVE) if bias else v_all(0))
+    return Epilogue(scale=scratch, bias=scratch + length, residual=NULL, activation=activation,
+                    floor=floor_of(activation), spare=scratch + 2 * length)

@@ -1,0 +1,203 @@
+"""Convolution. ndnn._cpu.conv plans it, and docs/architecture.md traces a call.
+
+A task is a range of output channels of one box. A thread stages a box once for all the tasks of it that it takes in a
+row, computes their sums by the plan's method, and emits them. Every array is dense, and the tables fit the plan.
+"""
+from common.integers cimport ceil_div, round_up
+from common.move cimport fill_lines
+from common.storage cimport element
+from common.tasks cimport TaskRunner, Worker, address, import_task_runner
+from common.vector cimport LANES, real
+from conv.box cimport emit, list_rows, locate_box, stage
+from conv.depthwise cimport SHARING_TAPS, convolve_depthwise, convolve_staged_depthwise
+from conv.fetch cimport MOST_FETCHED, list_input, list_output
+from conv.guard cimport find_suspects, gain_for, mend_suspects
+from conv.hand_made cimport looks_hand_made
+from conv.pack cimport PackJob, pack_mixed_panel, pack_panel
+from conv.plan cimport Box, ConvJob, ConvPlan, Filters, box_length, tap_count
+from conv.planar cimport convolve_planar, convolve_sliding
+from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, STAGED_DEPTHWISE, WIDTH, WINOGRAD
+from conv.winograd cimport BETWEEN, input_transform_box, output_transform_box, point
+from product.dot cimport Dots, dots
+from product.tile cimport PANEL, TILE_ROWS, WIDEST, Fetch, Product, Run, multiply, packed_product
+
+cdef TaskRunner run_tasks = import_task_runner()
+
+# What the planner needs to know
+lanes, panel, tile_rows, widest, sharing_taps = LANES, PANEL, TILE_ROWS, WIDEST, SHARING_TAPS
+between_size, box_bytes, most_fetched = BETWEEN, sizeof(Box), MOST_FETCHED
+winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}
+
+
+cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
+                        char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
+    cdef Py_ssize_t within = first - box.group * outputs
+    cdef const real* b = job.packed + (box.group * ceil_div(outputs, PANEL) + within // PANEL) * panel_stride
+    cdef Product p = packed_product(box.staged, <const Py_ssize_t*>(scratch + plan.scratch.row_at), box.rows,
+                                    <const Run*>job.taps, b + within % PANEL, panel_stride, channels,
+                                    <real*>(scratch + plan.scratch.sums))
+    p.fetch = fetch
+    return p
+
+
+cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
+                          char* scratch) noexcept nogil:
+    cdef Product p = product_of(job, box, first, channels, fetch, scratch)
+    multiply(&p, job.plan.panel_depth, job.plan.chunk)
+
+
+cdef void gather_windows(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
+    """Copy each output's window to a row, in the order of a filter that is not packed: channels, then taps."""
+    cdef const ConvPlan* plan = job.plan
+    cdef const Py_ssize_t* row_at = <const Py_ssize_t*>(scratch + plan.scratch.row_at)
+    cdef Py_ssize_t row, tap, channel, taps = tap_count(&plan.filters), channels = plan.filters.channels
+    cdef const real* source
+    cdef real* target
+    for row in range(box.rows):
+        for tap in range(taps):
+            source = box.staged + row_at[row] + job.taps[tap]
+            target = <real*>(scratch + plan.scratch.windows) + row * plan.window_stride + tap
+            for channel in range(channels):
+                target[channel * taps] = source[channel]
+
+
+cdef void convolve_by_dots(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                           char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Py_ssize_t start, depth = plan.panel_depth
+    cdef Dots d = Dots(a=NULL, a_stride=plan.window_stride, rows=box.rows, b=NULL, b_stride=depth, columns=channels,
+                       depth=0, c=<real*>(scratch + plan.scratch.sums), c_stride=round_up(channels, LANES), add=False)
+    for start from 0 <= start < depth by plan.chunk:
+        d.a, d.depth = <const real*>(scratch + plan.scratch.windows) + start, min(plan.chunk, depth - start)
+        d.b, d.add = element(job.weight, first * depth + start, plan.filters.storage), start > 0
+        dots(d, plan.filters.storage)
+
+
+cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                            Fetch* fetch, char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef Product p = product_of(job, box, first, channels, fetch, scratch)
+    cdef real* products = <real*>(scratch + plan.scratch.products)
+    cdef Py_ssize_t index, stride = round_up(box.rows * p.c_stride, 2 * PANEL) + PANEL  # spreads cache sets
+    p.runs = job.point_runs
+    for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
+        p.a, p.c = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride, products + index * stride
+        multiply(&p, job.point_depths[index], plan.chunk)
+    output_transform_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride, <real*>(scratch + plan.scratch.between))
+    mend_suspects(job, box, first, channels, scratch)
+
+
+cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratch) noexcept nogil:
+    cdef const ConvPlan* plan = job.plan
+    cdef real* staged = <real*>(scratch + plan.scratch.staged)
+    locate_box(plan, index, box)
+    list_rows(plan, box, <Py_ssize_t*>(scratch + plan.scratch.row_at))
+    if plan.in_place:
+        box.staged = <const real*>job.x + box.first[WIDTH] * plan.filters.channels
+        return
+    box.staged = staged
+    stage(job, box, staged)
+    if plan.method == DOTS:
+        gather_windows(job, box, scratch)
+    if plan.method == WINOGRAD:
+        find_suspects(job, box, scratch)
+        input_transform_box(plan, box, staged, <real*>(scratch + plan.scratch.spectrum), <real*>(scratch + plan.scratch.between))
+
+
+cdef inline Py_ssize_t tasks_in_box(const ConvPlan* plan) noexcept nogil:
+    return ceil_div(plan.box_groups * plan.filters.outputs, plan.task_outputs)
+
+
+cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const ConvJob* job = <const ConvJob*>context
+    cdef const ConvPlan* plan = job.plan
+    cdef Box* box = <Box*>(worker.scratch + plan.scratch.box)
+    cdef Py_ssize_t tasks = tasks_in_box(plan), within = index % tasks * plan.task_outputs
+    if plan.method == DEPTHWISE:
+        locate_box(plan, index, box)
+        convolve_depthwise(job, box, worker.scratch)
+        return
+    if worker.memo < 0:
+        fill_lines(<real*>(worker.scratch + plan.scratch.staged), 0, 1, plan.padded_once, 0)
+    if worker.memo != index // tasks:
+        worker.memo = index // tasks
+        enter_box(job, worker.memo, box, worker.scratch)
+    cdef Py_ssize_t first = box.group * plan.filters.outputs + within
+    cdef Py_ssize_t channels = min(plan.task_outputs, box.groups * plan.filters.outputs - within)
+    cdef const char** lines = <const char**>(worker.scratch + plan.scratch.fetched)
+    cdef Fetch fetch = Fetch(next=lines, stop=lines, rate=0)
+    if plan.fetching_tiles:
+        list_output(&fetch, job, box, first, channels)
+        if index % tasks == tasks - 1:
+            list_input(&fetch, job, worker.memo + 1)
+        fetch.rate = ceil_div(fetch.stop - fetch.next, plan.fetching_tiles)
+    if plan.method == WINOGRAD:
+        convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
+    elif plan.method == DIRECT:
+        convolve_direct(job, box, first, channels, &fetch, worker.scratch)
+    elif plan.method == DOTS:
+        convolve_by_dots(job, box, first, channels, worker.scratch)
+    elif plan.method == STAGED_DEPTHWISE:
+        convolve_staged_depthwise(job, box, worker.scratch)
+    elif plan.tap_groups:
+        convolve_sliding(job, box, first, channels, worker.scratch)
+    else:
+        convolve_planar(job, box, first, channels, worker.scratch)
+    emit(job, box, <const real*>(worker.scratch + plan.scratch.sums), first, channels, <real*>(worker.scratch + plan.scratch.epilogue))
+
+
+cdef class Conv:
+    cdef ConvPlan plan
+    cdef tuple tables
+    cdef Py_ssize_t boxes
+
+    def __init__(self, ConvPlan plan, taps, axis_taps=None, point_runs=None, point_depths=None):
+        self.plan, self.tables = plan, (taps, axis_taps, point_runs, point_depths)
+        self.boxes = ceil_div(plan.filters.groups, plan.box_groups)
+        for a in range(AXES):
+            self.boxes *= ceil_div(plan.axes[a].window.out, box_length(&plan.axes[a]))
+
+    def __call__(self, x, weight, packed, amplitudes, scale, bias, residual, y, int threads, /):
+        cdef ConvPlan plan = self.plan
+        # Narrower tasks give every thread one, and change no sum.
+        while plan.method <= WINOGRAD and plan.task_outputs > 2 * LANES and self.boxes * tasks_in_box(&plan) < threads:
+            plan.task_outputs = min(plan.task_outputs - 2 * LANES, <Py_ssize_t>PANEL)
+        taps, axis_taps, point_runs, point_depths = self.tables
+        cdef ConvJob job = ConvJob(
+            plan=&plan, taps=<Py_ssize_t*>address(taps), axis_taps=<Py_ssize_t*>address(axis_taps),
+            point_runs=<Run*>address(point_runs), point_depths=<Py_ssize_t*>address(point_depths), x=address(x),
+            weight=address(weight), packed=<real*>address(packed), amplitudes=<real*>address(amplitudes),
+            scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual), y=address(y), gain=1)
+        if plan.method == WINOGRAD:
+            job.gain = gain_for(job.x, x.size, plan.filters.storage)
+        run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), plan.scratch.end, plan.threaded)
+
+
+cdef void pack_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const PackJob* job = <const PackJob*>context
+    cdef const Filters* f = &job.filters
+    cdef Py_ssize_t panels = ceil_div(f.outputs, PANEL), within = index % panels * PANEL
+    cdef Py_ssize_t first = index // panels * f.outputs + within, outputs = min(f.outputs - within, <Py_ssize_t>PANEL)
+    if job.power:
+        pack_mixed_panel(job, index, first, outputs, <real*>worker.scratch)
+    else:
+        pack_panel(f, job.weight, first, outputs, job.packed + index * tap_count(f) * f.channels * PANEL)
+
+
+def pack(Filters filters, weight, packed, bint threaded, scale=None, height_mix=None, width_mix=None, slot_order=None,
+         power=None):
+    cdef PackJob job = PackJob(
+        filters=filters, weight=address(weight), packed=<real*>address(packed), scale=<real*>address(scale),
+        height_mix=<real*>address(height_mix), width_mix=<real*>address(width_mix), height_slots=0, width_slots=0,
+        slot_order=<Py_ssize_t*>address(slot_order), power=<real*>address(power))
+    cdef Py_ssize_t scratch = 0
+    if job.power:
+        job.height_slots, job.width_slots = len(height_mix), len(width_mix)
+        scratch = 2 * LANES * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES
+    run_tasks(pack_task, &job, filters.groups * ceil_div(filters.outputs, PANEL), scratch * sizeof(real), threaded)
+
+
+def is_hand_made(Filters filters, weight):
+    return looks_hand_made(&filters, address(weight))

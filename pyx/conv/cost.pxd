@@ -1,0 +1,182 @@
+# Estimates what a convolution's scheme costs: it counts each kind of work, and multiplies by that kind's price.
+from libc.math cimport ceil, log2
+
+from common.axis cimport Axis
+from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, AxisScheme,
+                          Problem, Scheme, Target, filter_taps, slot_count)
+
+cdef enum:
+    ENOUGH_TASKS = 32  # for 16 cores
+    FMAS_IN_FLIGHT = 10  # a tile with fewer sums waits for its own results
+
+cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
+    double box, row_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
+    double sliding_fma, planar_fma, planar_load, fma, latency, tile, run, point, far_operand
+    double dot_gather, dot_fma, dot_sum
+    double depthwise_out, task, row_out, transpose_out, copy_out, pixel_out, output_transform
+    double shared_weight, far_weight, memory_weight, pack, mix, mixed_call
+    double own_cache, shared_cache
+
+cdef struct Estimate:
+    double cycles, scratch_bytes
+    double roomy_bytes  # a box with more scratch than this gains nothing by growing
+    Py_ssize_t chunk
+
+cdef struct Sizes:  # of one box
+    const Problem* problem
+    const Target* target
+    const Prices* price
+    const Scheme* scheme
+    double staged, operand, rows, pixels  # staged pixels, the operand's pixels, the product's rows, and outputs
+    double inputs, outputs, vectors, tasks  # channels in and out, and the vectors and tasks that the latter make
+    double depth, points, passes  # terms of a sum at all points together, and how many axes are transformed
+    double lanes, chunk, misses  # the last is the share of the scratch in use that is not in the core's cache
+
+
+cdef inline double rounded_up(double count, double unit) noexcept nogil:
+    return ceil(count / unit) * unit
+
+
+cdef inline double miss_rate(double size, double cache) noexcept nogil:
+    return 1 - cache / size if size > cache else 0
+
+
+cdef inline bint is_plain(const Axis* window) noexcept nogil:
+    return window.kernel == window.stride == 1 and window.before == 0 and window.size == window.out
+
+
+cdef inline bint reads_in_place(const Problem* problem, const Scheme* scheme) noexcept nogil:
+    """Whether x is one row of pixels that a pointwise filter can read as it is."""
+    cdef int axis
+    for axis in range(AXES):
+        if not is_plain(&problem.windows[axis]) or axis != WIDTH and problem.windows[axis].size > 1:
+            return False
+    return problem.groups == 1 and problem.x_channels_last and not problem.widens and scheme.method == DIRECT
+
+
+cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
+    cdef const AxisScheme* across = &s.scheme.axes[WIDTH]
+    cdef const Prices* price = s.price
+    cdef bint planar = s.scheme.method == PLANAR
+    if s.scheme.method == DEPTHWISE or reads_in_place(s.problem, s.scheme):
+        return price.box
+    cdef double item, lines = s.staged / across.length, cycles = price.box + price.row_in * lines
+    if planar == s.problem.x_channels_last:
+        cycles += price.transpose_in * lines * rounded_up(across.length, s.lanes) * ceil(s.inputs / s.lanes)
+    else:  # each row of a plane ends in part of a vector
+        cycles += price.copy_in * s.inputs * (s.staged / s.lanes + 2 * lines * planar)
+    if across.step > 1 and not s.problem.x_channels_last:
+        cycles += price.gather * s.staged * s.inputs / (s.lanes / 2 if across.step == 2 else 1)
+    if s.scheme.method == DOTS:
+        cycles += price.dot_gather * s.rows * s.depth
+    if s.passes:
+        item = s.inputs * (across.interleave if across.points > 1 else across.extent)
+        cycles += price.input_transform * s.passes * s.points * s.operand * s.inputs / item * ceil(item / s.lanes)
+        cycles += s.staged * (price.guard_vector * ceil(s.inputs / s.lanes) + price.guard_pixel)
+    return cycles
+
+
+cdef inline double product_cycles(const Sizes* s) noexcept nogil:
+    cdef const Scheme* scheme = s.scheme
+    cdef const AxisScheme* across = &scheme.axes[WIDTH]
+    cdef const Prices* price = s.price
+    cdef double fmas, tile_rows, tile_vectors
+    if scheme.method in (DEPTHWISE, STAGED_DEPTHWISE):
+        return price.sliding_fma * s.pixels * s.vectors * s.depth
+    if scheme.axes[HEIGHT].lanes > 1:
+        return price.sliding_fma * s.pixels / s.lanes * s.outputs * s.depth
+    if scheme.method == DOTS:
+        return s.rows * s.outputs * (price.dot_fma * ceil(s.depth / s.lanes) + price.dot_sum * ceil(s.depth / s.chunk))
+    if scheme.method == PLANAR:
+        tile_rows = min(s.problem.outputs, s.target.tile_rows)
+        tile_vectors = s.target.widest / tile_rows if tile_rows <= 2 else 2
+        return rounded_up(s.rows, tile_vectors) * s.outputs * s.depth * (price.planar_fma + price.planar_load / tile_rows)
+    cdef double tiles = ceil(s.rows / s.target.tile_rows) * ceil(s.outputs / s.target.panel), runs = slot_count(scheme)
+    if across.points > 1 or across.segments == across.window.dilation == 1:  # the taps of a row are one run
+        runs *= <double>across.points / across.slots
+    fmas = s.rows * s.vectors
+    return (s.depth * (price.fma * fmas + price.latency * max(FMAS_IN_FLIGHT * tiles - fmas, 0.0))
+            + tiles * (price.tile * s.points * ceil(s.depth / s.points / s.chunk) + price.run * runs)
+            + s.tasks * s.points * (price.point + price.far_operand * s.misses * s.operand * s.inputs / s.lanes))
+
+
+cdef inline double finishing_cycles(const Sizes* s) noexcept nogil:
+    cdef const Prices* price = s.price
+    cdef bint planar = s.scheme.method == PLANAR
+    if s.scheme.method == DEPTHWISE:
+        return price.depthwise_out * s.pixels * s.vectors
+    cdef double width = s.scheme.axes[WIDTH].box_units * s.scheme.axes[WIDTH].unit, lines = s.pixels / width
+    cdef double cycles = s.tasks * (price.task + price.row_out * lines)
+    if planar == s.problem.y_channels_last:
+        cycles += price.transpose_out * lines * rounded_up(width, s.lanes) * s.vectors
+    else:
+        cycles += price.copy_out * s.outputs * (s.pixels / s.lanes + lines * planar)
+    if s.problem.y_channels_last:
+        cycles += price.pixel_out * s.pixels * s.tasks
+    return cycles + price.output_transform * s.passes * s.points * s.rows * s.vectors
+
+
+cdef inline double starved_cycles(const Sizes* s, double vectors) noexcept nogil:
+    """How long a box waits for so many vectors of weights from memory, beyond what its product hides."""
+    return max(vectors * s.price.memory_weight - s.rows * s.vectors * s.depth / 2, 0.0)
+
+
+cdef inline double weight_cycles(const Sizes* s) noexcept nogil:
+    cdef double total = s.problem.groups * s.problem.outputs * s.depth * s.target.itemsize
+    cdef double vectors = s.outputs * s.depth / s.lanes, far = vectors * miss_rate(total, s.price.shared_cache)
+    cdef double shared = vectors * miss_rate(total, s.price.own_cache / 2)
+    return s.price.shared_weight * shared + s.price.far_weight * far + starved_cycles(s, far)
+
+
+cdef inline double packing_cycles(const Sizes* s) noexcept nogil:
+    if s.problem.prepared or s.scheme.method in (PLANAR, DOTS):
+        return 0
+    cdef double vectors = s.problem.groups * s.problem.outputs / s.lanes
+    cdef double cycles = s.price.pack * vectors * s.problem.channels * filter_taps(s.problem)
+    return cycles + s.price.mix * vectors * s.depth + s.price.mixed_call if s.passes else cycles
+
+
+cdef inline Py_ssize_t longest_chunk(const Sizes* s) noexcept nogil:
+    """The most terms that are summed in one go. Winograd's transforms magnify what that rounds off."""
+    if s.scheme.method == DOTS:
+        return s.target.chunk * s.target.lanes // 2
+    return s.target.chunk if s.points == 1 else s.target.chunk // 2 if s.points <= 16 else s.target.chunk * 3 // 8
+
+
+cdef inline Estimate estimate(const Problem* problem, const Target* target, const Prices* price,
+                              const Scheme* scheme) noexcept nogil:
+    cdef Sizes s
+    cdef Estimate result
+    cdef const AxisScheme* axis
+    cdef double share = <double>problem.groups / scheme.box_groups, boxes = ceil(share), full_boxes = share
+    cdef int a
+    s.problem, s.target, s.price, s.scheme, s.lanes = problem, target, price, scheme, target.lanes
+    s.staged = s.operand = s.rows = s.pixels = s.points = 1
+    s.passes = 0
+    for a in range(BATCH, AXES):
+        axis = &scheme.axes[a]
+        s.staged, s.operand = s.staged * axis.extent, s.operand * axis.operand_extent
+        s.rows, s.pixels = s.rows * axis.box_units * axis.unit_rows, s.pixels * axis.box_units * axis.unit
+        s.points, s.passes = s.points * axis.points, s.passes + (axis.points > 1)
+        share = <double>axis.units / axis.box_units
+        boxes, full_boxes = boxes * ceil(share), full_boxes * share
+    s.inputs, s.outputs = scheme.box_groups * problem.channels, scheme.box_groups * problem.outputs
+    s.depth, s.vectors = slot_count(scheme) * problem.channels, ceil(s.outputs / s.lanes)
+    s.tasks = ceil(s.outputs / scheme.task_outputs)
+    s.chunk = result.chunk = longest_chunk(&s)
+    cdef double in_use = s.rows * s.depth if scheme.method == DOTS else s.points * s.operand * s.inputs
+    in_use = target.itemsize * (in_use + (s.points * s.rows + s.pixels) * scheme.task_outputs)
+    s.misses = miss_rate(in_use, price.own_cache)
+    result.scratch_bytes = in_use + target.itemsize * s.staged * s.inputs
+    # Only reading large weights fewer times is worth a box that overflows the core's cache.
+    result.roomy_bytes = max(price.own_cache, s.outputs * s.depth * target.itemsize)
+
+    cdef double staging = staging_cycles(&s), rest = product_cycles(&s) + finishing_cycles(&s)
+    # A box at an edge does less work, though not quite in proportion, and it reads all the weights.
+    cdef double cycles = (0.9 * full_boxes + 0.1 * boxes) * (staging + rest) + boxes * weight_cycles(&s)
+    cycles += (staging + rest / s.tasks) / 2  # threads stage a box twice, and do not finish together
+    # In a network, the first pass over the weights finds them in no cache.
+    cycles += min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.depth) + packing_cycles(&s)
+    # Each halving of the tasks costs a hundredth, so that of two like schemes, the one that suits more cores wins.
+    result.cycles = cycles * (1 + 0.01 * max(log2(ENOUGH_TASKS / (boxes * s.tasks)), 0.0))
+    return result

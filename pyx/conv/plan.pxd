@@ -1,0 +1,64 @@
+# What a convolution's tasks are told: the plan of its shapes, the arrays of one call, and the box in hand.
+from common.activation cimport Activation
+from common.storage cimport Storage
+from common.vector cimport real
+from conv.scheme cimport AXES, AxisScheme, Method
+from product.tile cimport Run
+
+cdef struct Filters:
+    Py_ssize_t groups, outputs, channels  # the last two within a group
+    Py_ssize_t depth, height, width
+    Storage storage
+
+cdef struct Scratch:  # offsets in bytes; ndnn._cpu.conv.tables says what each holds
+    Py_ssize_t box, row_at, fetched, staged, sums, epilogue, windows
+    Py_ssize_t spectrum, products, between, energy, suspects, panels
+    Py_ssize_t end
+
+cdef struct ConvPlan:
+    AxisScheme[AXES] axes
+    Filters filters
+    Activation activation
+    Method method
+    bint x_channels_last, y_channels_last, threaded
+    bint in_place  # whether x is already as it would be staged
+    Py_ssize_t box_groups, task_outputs, chunk
+    Py_ssize_t fetching_tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
+    Py_ssize_t tap_groups  # for sliding tiles on a staged box, or else 0
+    Py_ssize_t padded_once  # if all boxes have the same padding, the staged elements for a thread to clear at first
+    Py_ssize_t panel_depth  # rows of a packed panel
+    Py_ssize_t plane_stride, point_stride, window_stride  # in scratch, for PLANAR, WINOGRAD and DOTS
+    Scratch scratch
+
+cdef struct ConvJob:
+    const ConvPlan* plan
+    const Py_ssize_t* taps  # where a window's elements are staged: as Runs, singly or as TapGroups, by the method
+    const Py_ssize_t* axis_taps  # the same in pixels, along each axis in turn
+    const Run* point_runs
+    const Py_ssize_t* point_depths
+    const void* x
+    const void* weight
+    const real* packed
+    const real* amplitudes  # how much each input channel counts in the result
+    const real* scale
+    const real* bias
+    const void* residual
+    void* y
+    real gain  # a power of two that brings x near 1, for the guard
+
+cdef struct Box:
+    Py_ssize_t[AXES] first, count, units
+    Py_ssize_t[AXES] padded  # the count, in whole units
+    Py_ssize_t group, groups
+    const real* staged
+    Py_ssize_t rows, pixels  # of the product, and of the padded box
+    Py_ssize_t blank, spoilt  # outputs that Winograd must not be trusted with
+
+
+cdef inline Py_ssize_t tap_count(const Filters* f) noexcept nogil:
+    return f.depth * f.height * f.width
+
+
+cdef inline Py_ssize_t box_length(const AxisScheme* axis) noexcept nogil:
+    """The outputs of a whole box."""
+    return axis.box_units * axis.unit

@@ -1,0 +1,210 @@
+# Winograd's minimal filtering (Lavin and Gray, 2016), along the height, the width or both.
+#
+# A tile of outputs is a product of polynomials. The input transform evaluates one at `size` points: 0, pairs +p and
+# -p, and infinity. The micro-kernel multiplies by the filter's values at each point, and the output transform
+# interpolates. With a stride of 2, the even inputs meet only the even taps and the odd inputs only the odd ones: two
+# filters of stride 1, the phases, whose sums add up. With a dilation of 2, even and odd outputs read different inputs:
+# two tiles side by side. Either way `interleave` neighbouring pixels go through a transform as one longer element.
+from libc.math cimport sqrt
+
+from common.integers cimport round_up
+from common.vector cimport LANES, REAL_BITS, opaque, out_of_line, real, v_all, v_fma, v_load, v_store, vec
+from conv.box cimport staged_length
+from conv.plan cimport Box, ConvPlan
+from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
+
+cdef enum:
+    MOST_POINTS = 8
+    BETWEEN = 12288 // (REAL_BITS // 8)  # elements between the two transforms that the nearest cache has room for
+
+cdef struct Lines:  # `count` transforms of `length` elements, in whole vectors
+    const real* source
+    Py_ssize_t source_step, source_stride  # between a transform's inputs, and between transforms
+    real* target
+    Py_ssize_t target_step, target_stride
+    Py_ssize_t count, length
+
+
+cdef inline double point_squared(int size, int pair) noexcept nogil:
+    """Points close to 1, and each other's reciprocals, lose the least precision."""
+    if size == 6:
+        return 2.0 if pair else 0.5
+    return 1.0 if pair == 0 else 0.25 if pair == 1 else 4.0
+
+
+cdef inline double point(int size, int pair) noexcept nogil:
+    return sqrt(point_squared(size, pair))
+
+
+cdef inline void input_transform_pair(const vec* data, real* target, Py_ssize_t target_step, int size, int pair) noexcept nogil:
+    cdef vec[MOST_POINTS] rest
+    cdef int i
+    # Filter by (z**2 - p**2) for every other pair's p, which leaves four values.
+    for i in range(size):
+        rest[i] = data[i]
+    if size > 4:
+        for i in range(size - 2):
+            rest[i] = v_fma(v_all(-point_squared(size, pair == 0)), rest[i], rest[i + 2])
+    if size > 6:
+        for i in range(4):
+            rest[i] = v_fma(v_all(-point_squared(size, 1 if pair == 2 else 2)), rest[i], rest[i + 2])
+    v_store(target + (2 * pair + 1) * target_step, v_fma(v_all(point(size, pair)), rest[1], rest[2]))
+    v_store(target + (2 * pair + 2) * target_step, v_fma(v_all(-point(size, pair)), rest[1], rest[2]))
+    if pair == 0:
+        v_store(target, v_fma(v_all(-point_squared(size, 0)), rest[0], rest[2]))
+        v_store(target + (size - 1) * target_step, v_fma(v_all(-point_squared(size, 0)), rest[1], rest[3]))
+
+
+cdef inline void input_transform_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
+                                int size) noexcept nogil:
+    cdef vec[MOST_POINTS] data
+    cdef int i
+    for i in range(size):
+        data[i] = v_load(source + i * source_step)
+    input_transform_pair(data, target, target_step, size, 0)
+    if size > 4:
+        input_transform_pair(data, target, target_step, size, 1)
+    if size > 6:
+        input_transform_pair(data, target, target_step, size, 2)
+
+
+cdef inline void output_transform_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
+                                 int size, int tile) noexcept nogil:
+    cdef vec[MOST_POINTS] both  # each pair's sum and difference
+    cdef double[MOST_POINTS] power
+    cdef vec plus, minus, total
+    cdef int i, pair, pairs = size // 2 - 1
+    for pair in range(pairs):
+        plus, minus = v_load(source + (2 * pair + 1) * source_step), v_load(source + (2 * pair + 2) * source_step)
+        both[2 * pair], both[2 * pair + 1], power[pair] = plus + minus, plus - minus, 1
+    for i in range(size - 1):
+        total = v_all(power[0]) * both[i % 2]
+        for pair in range(1, pairs):
+            total = v_fma(v_all(power[pair]), both[2 * pair + i % 2], total)
+        for pair in range(pairs):
+            power[pair] *= point(size, pair)
+        if i == 0:
+            total = total + v_load(source)
+        elif i == tile - 1:
+            v_store(target + i * target_step, total + v_load(source + (size - 1) * source_step))
+            return
+        v_store(target + i * target_step, total)
+
+
+cdef inline void transform_sized(Lines t, int size, int tile) noexcept nogil:
+    cdef Py_ssize_t line, at
+    cdef const real* source
+    cdef real* target
+    for line in range(t.count):
+        for at from 0 <= at < t.length by LANES:
+            source, target = opaque(t.source + at), <real*>opaque(t.target + at)
+            if tile:
+                output_transform_vector(source, t.source_step, target, t.target_step, size, tile)
+            else:
+                input_transform_vector(source, t.source_step, target, t.target_step, size)
+        t.source += t.source_stride
+        t.target += t.target_stride
+
+
+cdef inline void transform(Lines t, int size, int tile) noexcept nogil:
+    if size == 6:
+        transform_sized(t, 6, tile)
+    elif size == 4:
+        transform_sized(t, 4, tile)
+    else:
+        transform_sized(t, 8, tile)
+
+
+cdef inline out_of_line input_transform(Lines t, int size) noexcept nogil:
+    transform(t, size, 0)
+
+
+cdef inline out_of_line output_transform(Lines t, int size, int tile) noexcept nogil:
+    transform(t, size, max(tile, 2))
+
+
+cdef inline Py_ssize_t transformed_count(const ConvPlan* plan, const Box* box, int a) noexcept nogil:
+    """The tiles along an axis, or its staged elements if it is computed directly."""
+    if plan.axes[a].points > 1:
+        return box.units[a] + plan.axes[a].pieces - 1
+    return (plan.axes[a].segments - 1) * plan.axes[a].length + staged_length(plan, box, a)
+
+
+cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, Py_ssize_t tiles, Py_ssize_t item) noexcept nogil:
+    if plan.axes[HEIGHT].points == 1:
+        return tiles
+    return max(BETWEEN // (plan.axes[HEIGHT].points * plan.axes[WIDTH].tile * item), 1)
+
+
+cdef inline out_of_line input_transform_row(const ConvPlan* plan, const Box* box, const real* source, real* target,
+                      real* between) noexcept nogil:
+    """Transform one row of tiles: down, then across, in strips that keep what lies between in the nearest cache."""
+    cdef const AxisScheme* h = &plan.axes[HEIGHT]
+    cdef const AxisScheme* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t channels = plan.filters.channels, down = h.interleave * h.pitch * channels
+    cdef Py_ssize_t item = w.interleave * channels, tiles, length, stride, i, done = 0
+    cdef const real* line
+    cdef Py_ssize_t count = transformed_count(plan, box, WIDTH)
+    if w.points == 1:
+        input_transform(Lines(source=source, source_step=down, source_stride=0, target=target, target_step=plan.point_stride, target_stride=0, count=1, length=count * channels), h.points)
+        return
+    cdef Py_ssize_t strip = strip_tiles(plan, count, item)
+    while done < count:
+        tiles = min(strip, count - done)
+        length = ((tiles - 1) * w.tile + w.points) * item
+        stride = round_up(length, LANES) | LANES
+        if h.points > 1:
+            input_transform(Lines(source=source, source_step=down, source_stride=0, target=between, target_step=stride, target_stride=0, count=1, length=length), h.points)
+        for i in range(h.points):
+            line = <const real*>between + i * stride if h.points > 1 else source
+            input_transform(Lines(source=line, source_step=item, source_stride=w.tile * item, target=target + i * w.points * plan.point_stride, target_step=plan.point_stride, target_stride=item, count=tiles, length=item), w.points)
+        done += tiles
+        source += tiles * w.tile * item
+        target += tiles * item
+
+
+cdef inline out_of_line input_transform_box(const ConvPlan* plan, const Box* box, const real* staged, real* spectrum,
+                      real* between) noexcept nogil:
+    cdef const AxisScheme* d = &plan.axes[DEPTH]
+    cdef const AxisScheme* h = &plan.axes[HEIGHT]
+    cdef Py_ssize_t plane, row, y, channels = plan.filters.channels
+    for plane in range(box.count[BATCH] * d.segments * d.length):
+        for row in range(transformed_count(plan, box, HEIGHT) * h.interleave):
+            y = row // h.interleave * h.interleave * h.tile + row % h.interleave
+            input_transform_row(plan, box, staged + (plane * d.pitch + y * h.pitch) * channels,
+                        spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels, between)
+
+
+cdef inline out_of_line output_transform_row(const ConvPlan* plan, const Box* box, const real* source, Py_ssize_t point_stride, real* target,
+                       Py_ssize_t pixel, real* between) noexcept nogil:
+    """Turn one row of tiles' products into sums: across, then down."""
+    cdef const AxisScheme* h = &plan.axes[HEIGHT]
+    cdef const AxisScheme* w = &plan.axes[WIDTH]
+    cdef Py_ssize_t down = h.unit_rows * box.padded[WIDTH] * pixel
+    cdef Py_ssize_t item = w.unit_rows * pixel, tiles, length, i, done = 0
+    cdef real* line
+    if w.points == 1:
+        output_transform(Lines(source=source, source_step=point_stride, source_stride=0, target=target, target_step=down, target_stride=0, count=1, length=box.padded[WIDTH] * pixel), h.points, h.tile)
+        return
+    cdef Py_ssize_t strip = strip_tiles(plan, box.units[WIDTH], item)
+    while done < box.units[WIDTH]:
+        tiles = min(strip, box.units[WIDTH] - done)
+        length = tiles * w.tile * item
+        for i in range(h.points):
+            line = between + i * (length | LANES) if h.points > 1 else target
+            output_transform(Lines(source=source + i * w.points * point_stride, source_step=point_stride, source_stride=item, target=line, target_step=item, target_stride=w.tile * item, count=tiles, length=item), w.points, w.tile)
+        if h.points > 1:
+            output_transform(Lines(source=between, source_step=length | LANES, source_stride=0, target=target, target_step=down, target_stride=0, count=1, length=length), h.points, h.tile)
+        done += tiles
+        source += tiles * item
+        target += length
+
+
+cdef inline out_of_line output_transform_box(const ConvPlan* plan, const Box* box, const real* products, Py_ssize_t point_stride,
+                       real* sums, Py_ssize_t pixel, real* between) noexcept nogil:
+    cdef const AxisScheme* h = &plan.axes[HEIGHT]
+    cdef Py_ssize_t row, y, across = box.units[WIDTH] * plan.axes[WIDTH].unit_rows
+    for row in range(box.rows // across):
+        y = row // h.unit_rows * h.unit + row % h.unit_rows
+        output_transform_row(plan, box, products + row * across * pixel, point_stride, sums + y * box.padded[WIDTH] * pixel,
+                     pixel, between)

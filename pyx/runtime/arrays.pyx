@@ -1,0 +1,176 @@
+"""Plain arrays: new ones, and users' ones in the form that kernels need.
+
+A large array comes from a NumPy memory handler of ndnn's own, so it owns its data like any other. The handler aligns
+it, and keeps its block when it is freed: the C library would hand the block back to the system, and the page faults
+of the next one cost more than most kernels. NumPy holds the GIL when it calls the handler of an existing array.
+"""
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from libc.string cimport memcpy, memmove, memset
+
+from common.integers cimport round_up
+
+from numpy import errstate
+
+cdef extern from "numpy/arrayobject.h":
+    ctypedef struct PyDataMemAllocator:
+        void* ctx
+        void* (*malloc)(void* context, size_t size) noexcept
+        void* (*calloc)(void* context, size_t count, size_t size) noexcept
+        void* (*realloc)(void* context, void* data, size_t size) noexcept
+        void (*free)(void* context, void* data, size_t size) noexcept
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        unsigned char version
+        PyDataMemAllocator allocator
+    object PyDataMem_SetHandler(object handler)
+    void* PyDataMem_DefaultHandler
+
+cnp.import_array()
+
+cdef enum:
+    LINE = 64
+    ALIGNED_FROM = 16384  # bytes; a smaller array gains less from alignment than changing the handler costs
+    RECYCLED_FROM = 262144
+    IDLE_ALLOCATIONS = 8
+    IDLE_BYTES = 268435456
+
+cdef struct Allocation:  # stands just before an array's data
+    void* start
+    size_t size  # that the data may have
+
+cdef Allocation[IDLE_ALLOCATIONS] idle  # oldest first
+cdef int idle_count = 0
+cdef size_t idle_bytes = 0
+# NumPy's own, which asks for huge pages.
+cdef PyDataMemAllocator system = (<PyDataMem_Handler*>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler,
+                                                                           "mem_handler")).allocator
+
+
+cdef inline Allocation* allocation_of(void* data) noexcept:
+    return <Allocation*>data - 1
+
+
+cdef Allocation take_idle(int index) noexcept:
+    global idle_count, idle_bytes
+    cdef Allocation allocation = idle[index]
+    idle_count, idle_bytes = idle_count - 1, idle_bytes - allocation.size
+    memmove(idle + index, idle + index + 1, (idle_count - index) * sizeof(Allocation))
+    return allocation
+
+
+cdef size_t release(Allocation allocation) noexcept:
+    system.free(system.ctx, allocation.start, allocation.size + 2 * LINE)
+    return allocation.size
+
+
+cdef Allocation obtain(size_t size) noexcept:
+    cdef size_t freed = 0
+    cdef int index
+    if size >= RECYCLED_FROM:
+        for index in reversed(range(idle_count)):
+            if size <= idle[index].size <= size + size // 8:
+                return take_idle(index)
+        while idle_count and freed < size:  # so that idle allocations never raise the peak
+            freed += release(take_idle(0))
+    return Allocation(start=system.malloc(system.ctx, size + 2 * LINE), size=size)
+
+
+cdef void* allocate_data(void* context, size_t size) noexcept:
+    cdef Allocation allocation = obtain(size)
+    if not allocation.start:
+        return NULL
+    cdef Allocation* data = <Allocation*>round_up(<Py_ssize_t>allocation.start + sizeof(Allocation), LINE)
+    allocation_of(data)[0] = allocation
+    return data
+
+
+cdef void* allocate_zeros(void* context, size_t count, size_t size) noexcept:
+    cdef void* data = allocate_data(context, count * size)
+    return memset(data, 0, count * size) if data else NULL
+
+
+cdef void free_data(void* context, void* data, size_t size) noexcept:
+    global idle_count, idle_bytes
+    if not data:
+        return
+    cdef Allocation allocation = allocation_of(data)[0]
+    if not RECYCLED_FROM <= allocation.size <= IDLE_BYTES:
+        release(allocation)
+        return
+    while idle_count == IDLE_ALLOCATIONS or idle_bytes + allocation.size > IDLE_BYTES:
+        release(take_idle(0))
+    idle[idle_count] = allocation
+    idle_count, idle_bytes = idle_count + 1, idle_bytes + allocation.size
+
+
+cdef void* resize_data(void* context, void* data, size_t size) noexcept:
+    cdef void* moved = allocate_data(context, size)
+    if moved and data:
+        memcpy(moved, data, min(size, allocation_of(data).size))
+        free_data(context, data, 0)
+    return moved
+
+
+cdef PyDataMem_Handler recycling
+memcpy(recycling.name, b"ndnn", 5)
+recycling.version = 1
+recycling.allocator = PyDataMemAllocator(ctx=NULL, malloc=allocate_data, calloc=allocate_zeros, realloc=resize_data,
+                                         free=free_data)
+cdef object handler = PyCapsule_New(&recycling, "mem_handler", NULL)
+
+
+def empty(tuple shape, cnp.dtype dtype):
+    """A new array. A large one starts on a cache line, so that vectors do not straddle two."""
+    cdef cnp.npy_intp[64] lengths
+    cdef int axis, rank = len(shape)
+    cdef double size = dtype.itemsize
+    for axis in range(rank):
+        lengths[axis] = shape[axis]
+        size *= lengths[axis]
+    if size < ALIGNED_FROM:
+        return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
+    usual = PyDataMem_SetHandler(handler)
+    try:
+        return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
+    finally:
+        PyDataMem_SetHandler(usual)
+
+
+cdef converted(cnp.ndarray array, cnp.dtype dtype, str order):
+    if cnp.PyArray_TYPE(array) == dtype.type_num:
+        return array.astype(dtype, order=order)
+    with errstate(all="ignore"):  # rounding to the type of x is ndnn's arithmetic, not the user's
+        return array.astype(dtype, order=order)
+
+
+def is_ready(value):
+    if type(value) is not cnp.ndarray:
+        return False
+    cdef int kind = cnp.PyArray_TYPE(value)
+    return kind in (cnp.NPY_FLOAT16, cnp.NPY_FLOAT32, cnp.NPY_FLOAT64) and cnp.PyArray_ISCARRAY_RO(value)
+
+
+def dense(cnp.ndarray array, cnp.dtype dtype):
+    if cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISCARRAY_RO(array):
+        return array
+    return converted(array, dtype, "C")
+
+
+def matrix(cnp.ndarray array, cnp.dtype dtype):
+    cdef Py_ssize_t down = cnp.PyArray_STRIDE(array, 0), across = cnp.PyArray_STRIDE(array, 1)
+    usable = cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISBEHAVED_RO(array)
+    if usable and min(down, across) == dtype.itemsize and max(down, across) % dtype.itemsize == 0:
+        return array
+    return converted(array, dtype, "F" if abs(down) < abs(across) else "C")
+
+
+def span(cnp.ndarray array):
+    cdef size_t low = <size_t>cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
+    cdef Py_ssize_t reach
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array)):
+        reach = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
+        low += min(reach, 0)
+        high += max(reach, 0)
+    return low, high

@@ -1,0 +1,296 @@
+"""The resident thread team. A service thread opens one OpenMP region, whose members stay in it and wait for jobs.
+
+A caller posts its job on a board, works on it too, and then waits for the tasks, never for the threads. So a member
+that another library keeps off the cores delays nobody, where a region for each call would wait at its barrier.
+OpenMP ties its pool to the thread that opens a region. As that is never a user's thread, a forked child inherits
+no dead pool from ndnn, and ndnn's new service thread there meets none from another library.
+"""
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_New
+from cpython.pythread cimport (WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock,
+                               PyThread_start_new_thread, PyThread_type_lock)
+from cython.parallel cimport parallel, threadid
+from libc.string cimport memset
+
+from common.integers cimport round_up
+from common.tasks cimport Task, TaskRunner, Worker
+
+cdef extern from "<fenv.h>" nogil:
+    ctypedef struct fenv_t:
+        pass
+    int fegetenv(fenv_t* mode)
+    int fesetenv(const fenv_t* mode)
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+
+cdef extern from "runtime/platform.h" nogil:
+    bint HAS_OPENMP
+    void ASAN_POISON_MEMORY_REGION(void* start, size_t size)
+    void ASAN_UNPOISON_MEMORY_REGION(void* start, size_t size)
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int omp_get_proc_bind()
+    double omp_get_wtime()
+    int sched_yield()
+    void spin_hint()
+    int sched_getcpu()
+    void leave_cpu(int cpu)  # moves this thread to another CPU that it may use, if it is on that one
+    Py_ssize_t atomic_read(Py_ssize_t* word)
+    Py_ssize_t atomic_add(Py_ssize_t* word, Py_ssize_t value)  # these three give the old value
+    Py_ssize_t atomic_and(Py_ssize_t* word, Py_ssize_t value)
+    Py_ssize_t atomic_swap(Py_ssize_t* word, Py_ssize_t value)
+    bint atomic_replace(Py_ssize_t* word, Py_ssize_t old, Py_ssize_t new)
+
+cnp.import_array()
+
+cdef enum:
+    LINE = 64
+    PAGE = 4096
+    IDLE_ARENAS = 4
+    MOST_THREADS = 1024  # OpenMP ends the process when it cannot start a thread
+    BOARDS = 8  # so many callers have help at once; any more work alone
+    OPEN = 1  # a board's state: this bit while its job has tasks left, plus a count of members at work
+    ONE_MEMBER = 2
+
+cdef double AWAKE_SECONDS = 200e-6  # a thread waits so long before it sleeps, as waking it takes tens of microseconds
+# A thread that gives way may lose its CPU for a whole time slice. So a caller never does, and a member only after a
+# gap that is longer than those between a network's calls.
+cdef double MEMBER_SPIN_SECONDS = 30e-6
+
+cdef struct Share:  # the tasks that one thread starts with
+    Py_ssize_t next, stop
+    char padding[2 * LINE - 16]
+
+cdef struct Job:
+    Task task
+    const void* context
+    int threads  # the caller has seat 0, and members have the others
+    Share* shares
+    char* scratch
+    Py_ssize_t scratch_stride
+    fenv_t float_mode  # the caller's rounding, and whether it flushes subnormals
+
+cdef struct Bed:  # where one thread sleeps
+    Py_ssize_t occupied
+    PyThread_type_lock alarm
+
+cdef struct Board:
+    Py_ssize_t state
+    const Job* job
+    int threads, caller_cpu
+    bint taken  # guarded by the GIL
+    Bed bed  # the caller's
+    char padding[LINE]
+
+cdef struct Team:
+    Py_ssize_t size  # seats, the caller's included; 0 before the service thread starts
+    Board[BOARDS] boards
+    Bed[MOST_THREADS] beds
+
+cdef Team team
+cdef int wanted_threads = 1, openmp_default = 1
+cdef list idle_arenas = []  # fresh scratch costs more in page faults than many kernels take
+has_openmp, most_threads = HAS_OPENMP, MOST_THREADS
+
+
+cdef void work(const Job* job, int seat) noexcept nogil:
+    """Do this seat's share, whose data is likely in its cache, and then help with the others."""
+    cdef Worker worker = Worker(scratch=job.scratch + seat * job.scratch_stride, memo=-1)
+    cdef Share* share
+    cdef Py_ssize_t index
+    cdef int turn
+    for turn in range(job.threads):
+        share = &job.shares[(seat + turn) % job.threads]
+        index = atomic_add(&share.next, 1)
+        while index < share.stop:
+            job.task(job.context, index, &worker)
+            index = atomic_add(&share.next, 1)
+
+
+cdef bint make_bed(Bed* bed) noexcept:
+    if not bed.alarm:
+        bed.alarm = PyThread_allocate_lock()
+        if bed.alarm:
+            PyThread_acquire_lock(bed.alarm, WAIT_LOCK)
+    return bed.alarm != NULL
+
+
+cdef inline void wake(Bed* bed) noexcept nogil:
+    if atomic_read(&bed.occupied) and atomic_swap(&bed.occupied, False):
+        PyThread_release_lock(bed.alarm)
+
+
+ctypedef bint (*Condition)(void* subject) noexcept nogil
+
+
+cdef inline void wait_until(Condition holds, void* subject, Bed* bed, double spin_seconds) noexcept nogil:
+    """Spin, then give way to other threads, then sleep. Whoever makes the condition hold must then call `wake`."""
+    cdef double waited, start = omp_get_wtime()
+    while not holds(subject):
+        waited = omp_get_wtime() - start
+        if waited < spin_seconds:
+            spin_hint()
+        elif waited < AWAKE_SECONDS:
+            sched_yield()
+        else:
+            atomic_swap(&bed.occupied, True)
+            if holds(subject):
+                wake(bed)
+            PyThread_acquire_lock(bed.alarm, WAIT_LOCK)
+            start = omp_get_wtime()
+
+
+cdef struct Member:
+    int seat
+    Py_ssize_t team_size  # for which its region was opened
+
+
+cdef inline bint has_seat(Board* board, int seat) noexcept nogil:
+    return atomic_read(&board.state) & OPEN and 0 < seat < board.threads
+
+
+cdef bint is_called(void* subject) noexcept nogil:
+    cdef Member* member = <Member*>subject
+    cdef int index
+    for index in range(BOARDS):
+        if has_seat(&team.boards[index], member.seat):
+            return True
+    return atomic_read(&team.size) != member.team_size
+
+
+cdef void help_at(Board* board, int seat) noexcept nogil:
+    cdef Py_ssize_t state = atomic_read(&board.state)
+    if not (state & OPEN and atomic_replace(&board.state, state, state + ONE_MEMBER)):
+        return
+    if seat < board.threads:  # the job may be a newer one than was seen
+        fesetenv(&board.job.float_mode)
+        work(board.job, seat)
+        atomic_and(&board.state, ~OPEN)
+    if atomic_add(&board.state, -ONE_MEMBER) == ONE_MEMBER:
+        wake(&board.bed)
+
+
+cdef void be_member(int seat, Py_ssize_t team_size) noexcept nogil:
+    cdef Member member = Member(seat=seat, team_size=team_size)
+    cdef Board* board
+    cdef int index
+    while atomic_read(&team.size) == team_size:
+        wait_until(is_called, &member, &team.beds[seat], MEMBER_SPIN_SECONDS)
+        for index in range(BOARDS):
+            board = &team.boards[index]
+            if has_seat(board, seat):
+                leave_cpu(board.caller_cpu)  # woken there, it would take turns with the caller
+                help_at(board, seat)
+
+
+cdef void serve(void* unused) noexcept nogil:
+    """The service thread. It opens the region again whenever the team must grow."""
+    # OMP_PROC_BIND ties a region's first thread to the main thread's CPU, so then it takes the caller's seat, and idles.
+    cdef int first_seat = 0 if omp_get_proc_bind() else 1
+    cdef Py_ssize_t size
+    while True:
+        size = atomic_read(&team.size)
+        with parallel(num_threads=size - first_seat):
+            be_member(first_seat + threadid(), size)
+
+
+cdef void grow_team(int size) noexcept:
+    """If the system has no room for that, callers work with the team that there is."""
+    cdef Py_ssize_t seat, before = team.size
+    for seat in range(size):
+        if not make_bed(&team.beds[seat]):
+            return
+    atomic_swap(&team.size, size)
+    for seat in range(before):
+        wake(&team.beds[seat])
+    if not before and <long>PyThread_start_new_thread(serve, NULL) == -1:
+        team.size = 0
+
+
+cdef Board* take_board() noexcept:
+    cdef int index
+    for index in range(BOARDS):
+        if not team.boards[index].taken and make_bed(&team.boards[index].bed):
+            team.boards[index].taken = True
+            return &team.boards[index]
+    return NULL
+
+
+cdef bint is_finished(void* board) noexcept nogil:
+    return not atomic_read(&(<Board*>board).state)
+
+
+cdef void run_job(Job* job) noexcept:
+    cdef Board* board = take_board() if job.threads > 1 else NULL
+    cdef int seat
+    if not board:
+        with nogil:
+            work(job, 0)
+        return
+    if job.threads > team.size:
+        grow_team(job.threads)
+    with nogil:
+        fegetenv(&job.float_mode)
+        board.job, board.threads, board.caller_cpu = job, job.threads, sched_getcpu()
+        atomic_swap(&board.state, OPEN)
+        for seat in range(1, job.threads):
+            wake(&team.beds[seat])
+        work(job, 0)
+        atomic_and(&board.state, ~OPEN)
+        wait_until(is_finished, board, &board.bed, AWAKE_SECONDS)
+    board.taken = False
+
+
+cdef void forget_team() noexcept nogil:
+    """A forked child has none of the threads, so its first large call starts a team of its own."""
+    memset(&team, 0, sizeof(team))
+
+
+def cpu_count():
+    """The CPUs that affinity allows. OpenMP remembers them, though OMP_PROC_BIND has tied this thread to one."""
+    return omp_get_num_procs()
+
+
+def configure(int wanted, int default):
+    global wanted_threads, openmp_default
+    wanted_threads, openmp_default = wanted if HAS_OPENMP else 1, default
+
+
+cpdef int thread_count() noexcept:
+    # threadpoolctl lowers OpenMP's setting for the calling thread.
+    cdef int limit = omp_get_max_threads()
+    return wanted_threads if limit == openmp_default else min(wanted_threads, limit)
+
+
+cdef cnp.ndarray take_arena(cnp.npy_intp size):
+    cdef cnp.ndarray arena = idle_arenas.pop() if idle_arenas else None
+    if arena is not None and cnp.PyArray_DIM(arena, 0) >= size:
+        return arena
+    arena = None
+    return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
+
+
+cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Py_ssize_t scratch_bytes, bint threaded) except -1:
+    cdef int seat, threads = min(thread_count(), count) if threaded and count > 1 else 1
+    cdef Py_ssize_t header = threads * sizeof(Share) + PAGE
+    cdef cnp.ndarray arena = take_arena(header + threads * (scratch_bytes + PAGE))
+    cdef Job job
+    job.task, job.context, job.threads = task, context, threads
+    job.scratch = <char*>round_up(<Py_ssize_t>cnp.PyArray_DATA(arena), PAGE)
+    job.scratch_stride = (cnp.PyArray_DIM(arena, 0) - header) // threads // PAGE * PAGE
+    job.shares = <Share*>(job.scratch + threads * job.scratch_stride)
+    for seat in range(threads):
+        job.shares[seat].next, job.shares[seat].stop = count * seat // threads, count * (seat + 1) // threads
+        ASAN_POISON_MEMORY_REGION(job.scratch + seat * job.scratch_stride + scratch_bytes,
+                                  job.scratch_stride - scratch_bytes)
+    run_job(&job)
+    ASAN_UNPOISON_MEMORY_REGION(job.scratch, threads * job.scratch_stride)
+    if len(idle_arenas) < IDLE_ARENAS:
+        idle_arenas.append(arena)
+    return 0
+
+
+pthread_atfork(NULL, NULL, forget_team)
+cdef TaskRunner runner = run_tasks
+task_runner = PyCapsule_New(<void*>runner, "ndnn._cpu.compiled.threads.task_runner", NULL)

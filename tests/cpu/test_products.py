@@ -1,0 +1,165 @@
+"""Every way that the CPU can compute a product is right, and is one that its planner really chooses."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+import pytest
+
+import ndnn
+import reference
+from accuracy import BOUNDS, FLOATS, assert_close
+from cases import Draw, check
+from ndnn._core import arrays as _arrays
+from ndnn._core.epilogue import PLAIN
+from ndnn._core.geometry import three_axes, window_axis
+from ndnn._core.problems import ConvProblem
+from ndnn._core.types import FLOAT32
+from ndnn._cpu import fc
+from ndnn._cpu.compiled import conv as conv_kernels
+from ndnn._cpu.conv import choice as conv_choice
+from ndnn._ops import conv as _conv
+from ndnn._ops import fc as _fc
+
+# Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
+CONVOLUTIONS = [
+    (19, 70, 1, (3, 3), 1, 1, (17, 22)),
+    (3, 24, 1, (7, 7), 2, 1, (23, 38)),
+    (16, 33, 1, (3, 3), 2, 1, (19, 30)),
+    (10, 18, 2, (3, 5), 1, (2, 3), (21, 27)),
+    (37, 37, 37, (3, 5), 1, 1, (19, 21)),
+    (18, 18, 18, (5, 4), (2, 3), 1, (25, 30)),
+    (2, 2, 1, (4, 3), 1, (2, 9), (27, 40)),
+    (5, 9, 1, (9, 13), 1, 1, (20, 31)),
+    (17, 20, 1, (17,), 2, 1, (150,)),
+    (6, 17, 1, (3, 2, 3), (2, 1, 1), 1, (7, 9, 13)),
+    (33, 40, 1, (1, 1), 1, 1, (9, 11)),
+    (9, 5, 1, (1, 1), 3, 1, (9, 50)),
+]
+
+
+def kind(scheme):
+    return scheme.method.name, scheme.slides, *((axis.points, axis.pieces > 1) for axis in scheme.axes[2:])
+
+
+@pytest.fixture
+def fresh_plans():
+    def forget():
+        _conv._plan.cache_clear()
+        _fc._plan.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+def under_each_scheme(monkeypatch, forget, call):
+    """Yield `call()` under every scheme that applies, each with a box of another size."""
+    chance, schemes, done = random.Random(0), [None], 0
+
+    def choose(kernels, problem, winograd=True):
+        search = conv_choice.Search(kernels, problem)
+        schemes[:] = [search.grown(index, chance.randrange(10)) for index in range(len(search.forms))]
+        return schemes[done]._replace(cycles=math.inf)
+
+    monkeypatch.setattr(conv_choice, "choose", choose)
+    while done < len(schemes):
+        forget()
+        yield call(), kind(schemes[done])
+        done += 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("convolution", CONVOLUTIONS, ids=str)
+def test_every_scheme_is_right_and_keeps_outliers_in_their_windows(
+    cpu, monkeypatch, fresh_plans, convolution, channels_last, dtype
+):
+    channels, outputs, groups, kernel, stride, dilation, sizes = convolution
+    draw = Draw(random.Random(0), dtype=dtype)
+    x, hot = draw.array((3, channels, *sizes)), np.zeros((3, channels, *sizes))
+    x[1, ..., : sizes[-1] // 2] = 0
+    hot[1].flat[hot[1].size // 3] = hot[2].flat[hot[2].size // 2 + 5] = 1
+    spatial = "DHW"[-len(sizes) :] if len(sizes) > 1 else "L"
+    if channels_last:
+        x, hot = np.moveaxis(x, 1, -1).copy(), np.moveaxis(hot, 1, -1)
+    weight = draw.array((outputs, channels // groups, *kernel), (channels // groups * math.prod(kernel)) ** -0.5)
+    window = {"stride": stride, "dilation": dilation, "groups": groups, "padding": "same"}
+    window["data_format"] = f"N{spatial}C" if channels_last else f"NC{spatial}"
+    touched = reference.conv(hot, np.ones_like(weight), **window) > 0
+    epilogue = {"bias": draw.array(outputs), "residual": draw.array(touched.shape), "activation": "relu"}
+    expected = reference.conv(x, weight, **window, **epilogue)
+    x[1][hot[1] > 0], x[2][hot[2] > 0] = 1e4 if dtype == np.float16 else 1e20, np.nan
+
+    for y, scheme in under_each_scheme(monkeypatch, fresh_plans, lambda: cpu.conv(x, weight, **window, **epilogue)):
+        assert np.isnan(y[2][touched[2]]).all(), scheme
+        assert np.abs(y - expected)[~touched].max() <= BOUNDS[dtype] * expected.max(), scheme
+
+
+def test_the_planner_chooses_every_method(cpu):
+    kernels, chosen = conv_kernels.load(_arrays.CPU, FLOAT32), set()
+    shapes = [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
+    for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
+        for sizes in [(60, 60), (8, 9), (4000,), (1, 1)]:
+            axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
+            problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, PLAIN, len(set(sizes)) > 1)
+            method, slides, *by_axis = kind(conv_choice.choose(kernels, problem))
+            chosen.add((method, slides, sum(points > 1 for points, _ in by_axis), any(cut for _, cut in by_axis)))
+    assert chosen >= {
+        ("DIRECT", False, 0, False),
+        ("DOTS", False, 0, False),
+        ("DEPTHWISE", False, 0, False),
+        ("STAGED_DEPTHWISE", True, 0, False),
+        ("PLANAR", False, 0, False),
+        ("PLANAR", True, 0, False),
+        ("WINOGRAD", False, 1, False),
+        ("WINOGRAD", False, 1, True),
+        ("WINOGRAD", False, 2, False),
+    }
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 1e-14, 1e18, 1e30])
+def test_winograd_at_any_scale_of_the_input(cpu, draw, scale):
+    check(cpu, "conv", draw.array((2, 32, 24, 24), scale), weight=draw.array((32, 32, 3, 3)), padding=1)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
+def test_winograd_at_any_scale_of_the_weights(cpu, draw, scale):
+    check(cpu, "conv", draw.array((2, 32, 24, 24)), weight=draw.array((32, 32, 3, 3), scale), padding=1)
+
+
+def test_an_infinite_weight_spoils_only_its_own_output_channel(cpu, draw):
+    x, weight = np.abs(draw.array((2, 32, 24, 24))), draw.array((32, 32, 3, 3))
+    expected = reference.conv(x, weight)[:, 1:]
+    weight[0, 5, 1, 1] = np.inf
+    y = ndnn.Conv(weight)(x)
+    assert np.isposinf(y[:, 0]).all()
+    assert np.abs(y[:, 1:] - expected).max() <= 1e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh_plans, dtype):
+    draw, run, make = Draw(random.Random(0), dtype=dtype), set(), fc._kernel
+
+    def watched(kernels, problem, reading):
+        kernel, is_split = make(kernels, problem, reading), fc._box(kernels, problem, reading).depth < problem.depth
+        return lambda *arrays: (run.update([reading.name, is_split]), kernel(*arrays))
+
+    monkeypatch.setattr(fc, "_kernel", watched)
+    for rows, depth, columns in [(1, 700, 515), (5, 9000, 70), (13, 300, 131), (200, 70, 88), (90, 5000, 3)]:
+        for order in "CF":
+            weight = np.asarray(draw.array((depth, columns), depth**-0.5), order=order)
+            check(cpu, "fc", draw.array((rows, depth)), weight=weight, bias=draw.array(columns))
+    in_place = set() if dtype == np.float16 else {"IN_PLACE"}
+    assert run == {"PACKED", "PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | in_place
+
+
+def test_tiny_filters_raise_no_floating_point_error(cpu, draw):
+    x, weight = draw.array((2, 32, 24, 24)), draw.array((32, 32, 3, 3), 10)
+    weight[:, 3] *= 1e-22
+    expected = reference.conv(x, weight)
+    with np.errstate(all="raise"):
+        results = ndnn.conv(x, weight), ndnn.Conv(weight)(x)
+    for y in results:
+        assert_close(y, expected)

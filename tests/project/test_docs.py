@@ -1,0 +1,53 @@
+"""The examples in docstrings, the README and docs/ run, and print what they show."""
+
+import doctest
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import backends
+import ndnn
+
+ROOT = Path(__file__).parents[2]
+PUBLIC = {name: getattr(module, name) for module in (ndnn, ndnn.models) for name in module.__all__ if name != "models"}
+
+
+def run_session(text, name, namespace):
+    test = doctest.DocTestParser().get_doctest(text, namespace, name, name, 0)
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False)
+    assert attempted
+    assert not failed
+    namespace.update(test.globs)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring(name):
+    run_session(PUBLIC[name].__doc__, name, {"np": np, "ndnn": ndnn})
+
+
+def pages():
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        if blocks := re.findall(r"^```(?:python|pycon)\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE):
+            needs_peers = re.search(r"import (torch|paddle)", "".join(blocks))
+            yield pytest.param(blocks, id=path.name, marks=[pytest.mark.peers] if needs_peers else [])
+
+
+@pytest.mark.parametrize("blocks", list(pages()))
+def test_page(blocks, tmp_path, monkeypatch):
+    """A page's Python blocks share one namespace. Those that use CuPy run on the emulator if there is no GPU."""
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    with backends.activated("emulator") if "cupy" in "".join(blocks) and not backends.has_gpu() else nullcontext():
+        for block in blocks:
+            if block.startswith(">>>"):
+                run_session(block, "page", namespace)
+            else:
+                exec(block, namespace)
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert [name for name in PUBLIC if not re.search(rf"\b{name}\(", text)] == []
