@@ -9,18 +9,19 @@ from ndnn._core import arrays as _arrays
 @contextmanager
 def planned_for(processors):
     """Plan afresh, as for a GPU with that many multiprocessors. Yields a list that gathers each launch's RawKernel."""
-    from ndnn._cuda import CudaBackend
+    from ndnn._cuda.planners import PLANNERS
+    from ndnn._cuda.runtime.device import CudaDevice
     from ndnn._cuda.runtime.launch import Launch
 
-    backend, kernels, call = CudaBackend(0), [], Launch.__call__
-    backend.processors = processors
+    device, kernels, call = CudaDevice(0, PLANNERS), [], Launch.__call__
+    device.processors = processors
 
     def listed(launch, *arguments):
         kernels.append(launch._kernel)
         call(launch, *arguments)
 
     with (
-        mock.patch.dict(_arrays._gpus_in_use, {0: backend}),
+        mock.patch.dict(_arrays._gpus_in_use, {0: device}),
         mock.patch.object(Launch, "__call__", listed),
     ):
         yield kernels

@@ -43,7 +43,7 @@ def test_an_untouched_kernel_is_right(reverse):
     ("right", "wrong"),
     [
         ("__syncthreads();  // this slab", "//"),
-        ("__syncthreads();  // the patches", "//"),
+        ("__syncthreads();  // the bands", "//"),
         ("__syncwarp();", ""),
         ("await_copies<STAGES - 2>", "await_copies<STAGES - 1>"),
     ],

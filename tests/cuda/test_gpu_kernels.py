@@ -8,7 +8,7 @@ import pytest
 import backends
 import ndnn
 import reference
-from accuracy import FLOATS, assert_close, assert_matches
+from accuracy import BOUNDS, FLOATS, assert_close, assert_matches
 from planning import planned_for
 
 F16, F32, F64 = FLOATS
@@ -177,6 +177,76 @@ def test_a_shallow_prepared_fc_is_one_launch(gpu, dtype):
     assert [kernel.name for kernel in launched] == ["repack", "conv_gemm", "conv_gemm"]
 
 
+ACTIVATIONS = ["relu", "relu6", "leaky_relu", ("leaky_relu", -1 / 3), "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"]
+ACTIVATIONS += ["hardsigmoid", "hardswish"]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activate_keeps_the_bound_of_each_result(gpu, activation, dtype):
+    sizes = np.concatenate([np.linspace(0, 14, 5001), np.linspace(14, 750, 3000), np.geomspace(1e-30, 1, 300)])
+    x = np.concatenate([-sizes, sizes[1:]]).astype(dtype)
+    y, expected = gpu.activate(x, activation), reference.activate(x, activation)
+    flushed = 20 * np.finfo(dtype).tiny  # GELU is up to so many times a factor that may be denormal
+    np.testing.assert_allclose(y, expected, rtol=BOUNDS[dtype], atol=flushed)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activate_gives_limits(gpu, activation, dtype):
+    largest = np.finfo(dtype).max
+    x = np.array([np.nan, -np.inf, np.inf, -largest, largest], dtype)
+    with np.errstate(all="ignore"):
+        expected = reference.activate(x, activation)
+    np.testing.assert_allclose(gpu.activate(x, activation), expected, rtol=BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("activation", ["silu", ("leaky_relu", 0.3)], ids=str)
+def test_every_kernel_fuses_any_activation(gpu, activation):
+    def fused(kernels, name, shape, *arguments, processors=SMALL_GPU, **options):
+        x = normal(F32, *shape)
+        options |= {
+            "activation": activation,
+            "residual": getattr(reference, name)(x, *arguments, **options).astype(F32),
+        }
+        check(gpu, kernels, name, x, *arguments, processors=processors, **options)
+
+    fused("dot_products", "fc", (2, 700), normal(F32, 700, 19))
+    fused("finish", "fc", (33, 65), normal(F32, 65, 24))
+    fused("affine", "affine_channel", (3, 5, 4, 4), normal(F32, 5))
+    fused(FUSED, "instance_norm", (7, 3, 49), data_format="NCL")
+    fused(SPLIT, "instance_norm", (2, 20_000, 3), data_format="NLC")
+    fused("conv_direct", "conv", (2, 3, 9, 6), normal(F32, 3, 1, 3, 3), groups=3)
+    fused("conv_gemm", "conv", (2, 16, 9, 6), normal(F32, 16, 16, 1, 1))
+    fused("conv_gemm finish", "conv", (1, 200, 3, 3), normal(F32, 24, 200, 3, 3), padding=1, processors=LARGE_GPU)
+    with mock.patch("ndnn._cuda.conv.winograd.pays", return_value=True):
+        fused(f"judge_weight {WINOGRAD} conv_gemm", "conv", (3, 11, 6, 12), normal(F32, 13, 11, 3, 3), padding=1)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu"])
+@pytest.mark.parametrize(
+    ("kernel", "rows", "depth"), [("dot_products", 2, 9), ("finish", 33, 65), ("conv_gemm", 150, 24)]
+)
+def test_fc_adds_to_a_residual(gpu, kernel, rows, depth, activation):
+    x, weight, residual = normal(F32, rows, depth), normal(F32, depth, 37), normal(F32, rows, 37)
+    layer, y = ndnn.FC(weight, activation=activation), gpu.put(residual)
+    expected = reference.fc(x, weight, activation=activation, residual=residual)
+    with planned_for(SMALL_GPU) as launched:
+        assert_close(gpu.call(layer, x, residual=residual), expected)
+        layer(gpu.put(x), residual=y, out=y)
+    assert launched[-1].name == kernel
+    assert_close(gpu.get(y), expected)
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+@pytest.mark.parametrize(("scales", "biases"), [((3, 5), (5,)), ((5,), (3, 5)), ((3, 5), (3, 5))])
+def test_affine_takes_either_parameter_for_each_sample(gpu, scales, biases, data_format):
+    x, scale, bias = normal(F32, 3, 5, 5), normal(F16, *scales), normal(F64, *biases) + 1
+    axis = data_format.index("L") - x.ndim
+    expected = x * np.expand_dims(scale, axis) + np.expand_dims(bias, axis)
+    assert_close(gpu.affine_channel(x, scale, bias, data_format=data_format), expected)
+
+
 def test_float16_is_rounded_to_nearest_even(gpu):
     x, scale = np.arange(2**16, dtype=np.uint16).view(F16).reshape(1, 1, -1), np.array([1.5], F32)
     with np.errstate(all="ignore"):
@@ -205,7 +275,7 @@ def test_direct_convolution(gpu, case, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tile"), [(F16, i) for i in range(6)] + [(F32, i) for i in range(6)] + [(F64, 0), (F64, 1)]
+    ("dtype", "box"), [(F16, i) for i in range(6)] + [(F32, i) for i in range(6)] + [(F64, 0), (F64, 1)]
 )
 @pytest.mark.parametrize(
     "case",
@@ -214,10 +284,10 @@ def test_direct_convolution(gpu, case, dtype):
         ("NCHW", (2, 22, 17, 7), (38, 11, 5, 1), {"groups": 2, "padding": (4, 0), "dilation": (2, 1)}),
     ],
 )
-def test_every_tile(gpu, case, dtype, tile):
+def test_every_box(gpu, case, dtype, box):
     from ndnn._cuda.conv import gemm as conv_gemm
 
-    with mock.patch.dict(conv_gemm.TILES, {np.dtype(dtype): [conv_gemm.TILES[np.dtype(dtype)][tile]]}):
+    with mock.patch.dict(conv_gemm.BOXES, {np.dtype(dtype): [conv_gemm.BOXES[np.dtype(dtype)][box]]}):
         check_conv(gpu, "conv_gemm", dtype, *case)
 
 
@@ -440,7 +510,7 @@ def test_winograd_keeps_the_bound_on_flat_data(gpu, always_winograd, channels):
         assert np.abs(gpu.conv(x, weight, data_format="NHWC") / expected - 1).max() < 1e-5
 
 
-def test_a_tile_that_is_summed_again_keeps_the_bound_on_flat_data(gpu, always_winograd):
+def test_a_winograd_tile_that_is_summed_again_keeps_the_bound_on_flat_data(gpu, always_winograd):
     x, weight = flat(24, 6, 6, 1024), flat(32, 1024, 3, 3)
     weight[:, ::2, :2, 0] *= 2  # with the next line, not hand-made, though each channel adds the same
     weight[:, 1::2, :2, 1:] *= F32(1.5)
@@ -466,6 +536,7 @@ def test_wide_indices(gpu):
     x, first = normal(F16, 2, 16, 13, 15), {"data_format": "NCHW"}
     with mock.patch("ndnn._cuda.runtime.launch.NARROW_REACH", 0):
         check(gpu, FUSED, "instance_norm", x, **first)
+        check(gpu, "activate", "activate", x, ("leaky_relu", 0.3))
         check(gpu, TILES, "max_pool", x, 3, 2, 1, return_indices=True, **first)
         check(gpu, TEAMS, "adaptive_avg_pool", x, (5, 1), **first)
         check(gpu, "conv_direct", "conv", x, normal(F16, 16, 1, 3, 3), groups=16, padding=1)

@@ -62,8 +62,8 @@ def gemm(new):
 
     ndnn.conv(new(1, 7, 7, 512), new(512, 512, 3, 3), stride=2, **LAST)
     dtype = new(1).dtype
-    for index, tile in enumerate(conv_gemm.TILES[dtype]):
-        with mock.patch.dict(conv_gemm.TILES, {dtype: [tile]}):
+    for index, box in enumerate(conv_gemm.BOXES[dtype]):
+        with mock.patch.dict(conv_gemm.BOXES, {dtype: [box]}):
             ndnn.conv(new(64 + index, 28, 28, 128), new(128, 128, 3, 5), padding=1, **LAST)
             ndnn.conv(new(64 + index, 128, 55, 55), new(128, 128, 3, 3), stride=2)
     ndnn.conv(new(8, 32, 16, 32, 32), new(32, 32, 3, 3, 3), padding=1)
@@ -72,6 +72,25 @@ def gemm(new):
 def winograd(new):
     ndnn.conv(new(64, 28, 28, 256), new(256, 256, 3, 3), padding=1, **LAST)
     ndnn.conv(new(64, 256, 28, 28), new(256, 256, 3, 3), padding=1)
+
+
+def activations(new):
+    """The variant for any activation, of the kernels that have the fewest registers to spare."""
+    from ndnn._cuda.conv import gemm as conv_gemm
+
+    gelu, dtype = {"activation": "gelu"}, new(1).dtype
+    for activation in ("relu", "gelu"):
+        ndnn.activate(new(1001), activation)
+    ndnn.fc(new(1, 512), new(512, 1000), **gelu)
+    ndnn.fc(new(1024, 1024), new(1024, 1024), **gelu)
+    for x, options in [(new(8, 64, 128, 128), {}), (new(8, 64, 171, 171), {}), (new(64, 28, 28, 256), LAST)]:
+        ndnn.instance_norm(x, residual=x, **gelu, **options)
+    ndnn.affine_channel(new(8, 56, 56, 64), new(8, 64), **gelu, **LAST)
+    ndnn.conv(new(8, 56, 56, 144), new(144, 1, 7, 7), groups=144, **gelu, **LAST)
+    ndnn.conv(new(64, 28, 28, 256), new(256, 256, 3, 3), padding=1, **gelu, **LAST)
+    largest = max(conv_gemm.BOXES[dtype], key=lambda box: box.rows * box.columns)
+    with mock.patch.dict(conv_gemm.BOXES, {dtype: [largest]}):
+        ndnn.conv(new(64, 128, 55, 55), new(128, 128, 3, 3), stride=2, **gelu)
 
 
 def huge(new):
@@ -91,6 +110,7 @@ FAMILIES = {
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},
     winograd: {"judge_weight", "winograd_weight", "winograd_input", "conv_gemm", "winograd_output"},
+    activations: {"activate", "dot_products", "finish", "standardize", "affine", "conv_direct", "conv_gemm"},
     huge: {"pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
 }
 
@@ -130,6 +150,14 @@ def test_kernels_compile(family, dtype, architecture):
         if architecture == "sm_90":
             constants = re.findall(r"#define (\w+ \d+)", kernel.code)
             assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, constants
+
+
+def test_all_activations_take_two_kernels():
+    with emulated(run=False) as cupy, planned_for(132) as kernels:
+        for activation in (None, "relu", "relu6", "gelu", "leaky_relu", ("leaky_relu", 0.5)):
+            ndnn.activate(cupy.ndarray((9,), np.float32), activation)
+    assert kernels[0] is kernels[1]
+    assert len(set(kernels[2:])) == 1
 
 
 def test_float32_maxima_never_flush_denormals():

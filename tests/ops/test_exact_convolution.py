@@ -21,8 +21,8 @@ def winograd_where_allowed(device):
             yield
 
 
-def three_by_three(device, sizes):
-    return all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in sizes.problem.axes[1:])
+def three_by_three(device, shape):
+    return all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in shape.problem.axes[1:])
 
 
 def side(device):

@@ -7,10 +7,6 @@ from .._core.problems import Axes, Axis
 from .runtime.launch import Divisor, Sizes
 
 
-def span(axis: Axis) -> int:
-    return (axis.kernel - 1) * axis.dilation + 1
-
-
 def most_taps(axis: Axis) -> int:
     """The most elements of x in a window."""
     return min(axis.kernel, ceil_div(axis.size, axis.dilation))
@@ -31,7 +27,7 @@ def window_sizes(axis: Axis, exclusive: bool) -> Sizes:
 
 def farthest(axes: Axes) -> int:
     """A bound on any coordinate of a tap, counted from the start of the padding."""
-    return max(axis.before + axis.size + axis.after + axis.out * axis.stride + span(axis) for axis in axes)
+    return max(axis.before + axis.size + axis.after + axis.out * axis.stride + axis.span for axis in axes)
 
 
 def upright(axes: Axes) -> Axes:

@@ -1,23 +1,25 @@
-"""The end of every product: scale, bias, residual and ReLU, fused into its kernel or as a launch of its own."""
+"""The end of every product: scale, bias, residual and activation, fused into its kernel or as a launch of its own."""
 
 from __future__ import annotations
 
+from .._core.epilogue import Epilogue
 from .._core.geometry import ceil_div
 from .._core.types import DType
-from .runtime.device import Device
-from .runtime.launch import Divisor, Launch, vector_for
+from .activation import ACTIVATION, activation_constants, activation_sizes
+from .runtime.device import CudaDevice
+from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, vector_for
 
-_THREADS = 256
-
-EPILOGUE = r"""
+EPILOGUE = (
+    ACTIVATION
+    + r"""
 #define EPILOGUE_LIST const Wide* scale, const Wide* bias, const T* residual, T* y
-#define EPILOGUE Epilogue{scale, bias, residual, y, p.relu != 0}
+#define EPILOGUE Epilogue{p, scale, bias, residual, y}
 
 struct Epilogue {
+  const Sizes& p;
   const Wide *scale, *bias;
   const T* residual;  // may be y
   T* y;
-  bool relu;
 
   // Each vector is N neighbours in y: channels from `channel` on if Y_LAST, or else pixels of that channel. All the
   // loads come before the first store. Channels must exist even where `inside` is false.
@@ -30,10 +32,9 @@ struct Epilogue {
     EACH(v, COUNT) {
       const Vector<Wide, OWN> scales = load_or<OWN>(scale, channel[v], scale != nullptr, Wide(1));
       const Vector<Wide, OWN> biases = load_or<OWN>(bias, channel[v], bias != nullptr, Wide(0));
-      EACH(i, N) {
-        const Wide value = sums[v].at[i] * scales.at[i % OWN] + biases.at[i % OWN];
-        values[v].at[i] = activated(value + Wide(values[v].at[i]), relu);
-      }
+      Vector<Wide, N> results;
+      EACH(i, N) results.at[i] = sums[v].at[i] * scales.at[i % OWN] + biases.at[i % OWN] + Wide(values[v].at[i]);
+      values[v] = activated(p, results);
     }
     EACH(v, COUNT) if (inside[v]) store(y + at[v], values[v]);
   }
@@ -44,9 +45,11 @@ struct Epilogue {
   }
 };
 """
+)
 
 _FINISH = r"""
-// `partial` has p.splits sums for each element of y. It may be y.
+// A thread adds up the splits of one vector of y, in order, and applies the epilogue. `partial` is (splits, size). It
+// may be y, unless the residual is. A vector lies within one channel, or within one pixel if Y_LAST.
 KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST, const int* skip) {
   const Index at = thread_number() * VECTOR;
   if (at >= p.size || is_set(skip)) return;
@@ -61,7 +64,9 @@ KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST, const 
 """
 
 
-def plan_finish(device: Device, dtype: DType, outer: int, channels: int, inner: int, splits: int, relu: bool) -> Launch:
+def plan_finish(
+    device: CudaDevice, dtype: DType, epilogue: Epilogue, *, outer: int, channels: int, inner: int, splits: int
+) -> Launch:
     """The epilogue alone, for y as (outer, channels, inner). It takes (partial, scale, bias, residual, y, skip)."""
     size, vector = outer * channels * inner, vector_for(dtype, channels if inner == 1 else inner)
     return Launch(
@@ -69,9 +74,20 @@ def plan_finish(device: Device, dtype: DType, outer: int, channels: int, inner: 
         "finish",
         EPILOGUE + _FINISH,
         dtype,
-        blocks=ceil_div(size, vector * _THREADS),
-        threads=_THREADS,
+        blocks=ceil_div(size, vector * ELEMENTWISE_THREADS),
+        threads=ELEMENTWISE_THREADS,
         reach=size * splits,
-        constants={"THREADS": _THREADS, "VECTOR": vector, "Y_LAST": inner == 1},
-        sizes={"size": size, "splits": splits, "inner": Divisor(inner), "channels": Divisor(channels), "relu": relu},
+        constants={
+            "THREADS": ELEMENTWISE_THREADS,
+            "VECTOR": vector,
+            "Y_LAST": inner == 1,
+            **activation_constants(epilogue),
+        },
+        sizes={
+            "size": size,
+            "splits": splits,
+            "inner": Divisor(inner),
+            "channels": Divisor(channels),
+            **activation_sizes(epilogue),
+        },
     )

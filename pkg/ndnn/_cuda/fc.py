@@ -6,25 +6,27 @@ import cupy
 import numpy as np
 
 from .._core.device import Kernel
+from .._core.epilogue import PLAIN
 from .._core.geometry import ceil_div
 from .._core.problems import Axis, ConvProblem, FCProblem
 from .._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
 from .._core.weights import Weights
-from .conv import gemm as conv_gemm
-from .conv.geometry import Geometry
+from .activation import activation_constants, activation_sizes
+from .conv import gemm
+from .conv.shape import ConvShape
 from .epilogue import EPILOGUE, plan_finish
+from .machine import SECTOR_BYTES
 from .repack import Loop, repacked
-from .runtime.device import LARGEST_INT, Device
+from .runtime.device import LARGEST_INT, CudaDevice
 from .runtime.launch import Divisor, Launch, widest_vector
 from .runtime.teams import Teams
 
-_SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor
+_SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor, which take about as long as a second launch
 _LONG_SUM, _FEW_LINES = 2**15, 16  # such a product is bound by memory, so float64 totals are affordable
 _SHALLOW = {FLOAT16: 256, FLOAT32: 128, FLOAT64: 0}  # depths at which another pass over y outweighs the product
-_SECTOR_BYTES = 32
 
 # From cublas_api.h and library_types.h. CUBLAS_COMPUTE_32F with the default algorithm never rounds to TF32.
-_PLAIN, _TRANSPOSED, _DEFAULT_ALGORITHM = 0, 1, -1
+_AS_STORED, _TRANSPOSED, _DEFAULT_ALGORITHM = 0, 1, -1
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
 _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
@@ -43,7 +45,9 @@ struct Total {
   DEVICE void merge(const Total& other) { value += other.value; }
 };
 
-// The columns of y are the teams' columns where weight's rows are contiguous, and otherwise part of the job.
+// A team sums each element of y straight from memory, with no reuse. x is dense, and weight has strides `down` and
+// `across`, in elements. The columns of y are the teams' columns where weight's rows are contiguous, and otherwise
+// part of the job.
 KERNEL(LARGEST_TEAM) dot_products(const Sizes p, const T* __restrict__ x, const T* __restrict__ weight,
                                   long long down, long long across, EPILOGUE_LIST) {
   const Share share(p);
@@ -67,90 +71,104 @@ KERNEL(LARGEST_TEAM) dot_products(const Sizes p, const T* __restrict__ x, const 
 """
 
 
-def _plan_dot_products(device: Device, problem: FCProblem) -> Kernel:
-    dtype, rows, depth, columns, relu, _ = problem
+def _plan_dot_products(device: CudaDevice, problem: FCProblem) -> Kernel:
+    dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
     item = dtype.itemsize
 
     def launch(jobs: int, width: int) -> Launch:
-        teams = Teams.whole(device, jobs, depth, width, _SECTOR_BYTES // item)
-        sizes = {"columns": Divisor(columns), "relu": relu}
+        teams = Teams.whole(device, jobs, depth, width, SECTOR_BYTES // item)
+        sizes = {"columns": Divisor(columns), **activation_sizes(problem.epilogue)}
         reach = rows * max(depth, columns)
-        return teams.launch("dot_products", EPILOGUE + _DOT_PRODUCTS, dtype, reach, {"Y_LAST": True}, sizes)
+        constants = {"Y_LAST": True, **activation_constants(problem.epilogue)}
+        return teams.launch("dot_products", EPILOGUE + _DOT_PRODUCTS, dtype, reach, constants, sizes)
 
     plain, transposed = launch(rows, columns), launch(rows * columns, 1)
 
-    def fc(x: Array, weights: Weights, y: Array, /) -> None:
+    def fc(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         down, across = weights.weight.strides
         chosen = plain if across == item else transposed
-        chosen(x, weights.weight, down // item, across // item, None, weights.bias, None, y)
+        chosen(x, weights.weight, down // item, across // item, None, weights.bias, residual, y)
 
     return fc
 
 
-def _plan_cublas(device: Device, problem: FCProblem) -> Kernel:
-    dtype, rows, depth, columns, relu, _ = problem
+def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
+    dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
     wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
     split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
     splits = ceil_div(depth, split_depth)
-    finish = plan_finish(device, dtype, rows, columns, 1, splits, relu)
+    finish = plan_finish(device, dtype, problem.epilogue, outer=rows, channels=columns, inner=1, splits=splits)
+    has_activation = problem.epilogue != PLAIN
     zero = _ZERO_AND_ONE[wide].ctypes.data
     one = zero + wide.itemsize
     data_type, sum_type, compute_type = _DATA_TYPES[dtype], _DATA_TYPES[wide], _COMPUTE_TYPES[wide]
 
-    def fc(x: Array, weights: Weights, y: Array, /) -> None:
+    def fc(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         weight = weights.weight
         down, across = weight.strides
         # cuBLAS is column-major, so it computes y.T = weight.T @ x.T. The stride of an axis of one means nothing.
         if columns == 1 and down == item:
             form, leading = _TRANSPOSED, depth
         elif depth == 1 and across == item:
-            form, leading = _PLAIN, columns
+            form, leading = _AS_STORED, columns
         elif across == item:
-            form, leading = _PLAIN, down // item
+            form, leading = _AS_STORED, down // item
         else:
             form, leading = _TRANSPOSED, across // item
-        # float16 is rounded once, after the bias.
-        sums = y if wide == dtype and splits == 1 else device.empty((splits, rows, columns), wide)
+        # float16 is rounded once, after the bias. A residual in y must outlive the product.
+        y_is_residual = residual is not None and residual.data.ptr == y.data.ptr
+        sums = y if wide == dtype and splits == 1 and not y_is_residual else device.empty((splits, rows, columns), wide)
         with device.selected():
             handle = cupy.cuda.get_cublas_handle()
             for start in range(0, depth, piece):
                 split, earlier = divmod(start, split_depth)
                 cupy.cuda.cublas.gemmEx(
-                    *(handle, form, _PLAIN, columns, rows, min(piece, depth - start), one),
+                    *(handle, form, _AS_STORED, columns, rows, min(piece, depth - start), one),
                     *(weight.data.ptr + start * down, data_type, leading),
                     *(x.data.ptr + start * item, data_type, depth),
                     *(one if earlier else zero, sums.data.ptr + split * split_bytes, sum_type, columns),
                     *(compute_type, _DEFAULT_ALGORITHM),
                 )
-        if relu or weights.bias is not None or sums is not y:
-            finish(sums, None, weights.bias, None, y, None)
+        if has_activation or weights.bias is not None or residual is not None or sums is not y:
+            finish(sums, None, weights.bias, residual, y, None)
 
     return fc
 
 
-def _plan_as_convolution(device: Device, problem: FCProblem) -> Kernel:
+def _plan_as_convolution(device: CudaDevice, problem: FCProblem) -> Kernel:
     """For a prepared layer, whose weight is dense. Each row is an image of one pixel."""
-    dtype, rows, depth, columns, relu, prepared = problem
-    pointwise = ConvProblem(dtype, rows, depth, columns, 1, (Axis(),) * 3, True, True, relu, prepared)
-    conv = conv_gemm.plan(device, Geometry(pointwise))
+    dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
+    pointwise = ConvProblem(
+        dtype=dtype,
+        batch=rows,
+        in_channels=depth,
+        out_channels=columns,
+        groups=1,
+        axes=(Axis(),) * 3,
+        x_channels_last=True,
+        y_channels_last=True,
+        epilogue=problem.epilogue,
+        prepared=problem.prepared,
+    )
+    conv = gemm.plan(device, ConvShape(pointwise))
     loops = Loop(), Loop(), Loop(depth, columns, 1), Loop(columns, 1, depth)
     transposed = repacked("transposed", device, dtype, 1, *loops)
 
-    def fc(x: Array, weights: Weights, y: Array, /) -> None:
-        conv(x, Weights(transposed.of_weight(weights), None, weights.bias, weights.packed), None, y)
+    def fc(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        conv(x, Weights(transposed.of_weight(weights), None, weights.bias, weights.packed), residual, y)
 
     return fc
 
 
-def plan(device: Device, problem: FCProblem) -> Kernel:
-    dtype, rows, depth, columns, _, prepared = problem
+def plan(device: CudaDevice, problem: FCProblem) -> Kernel:
+    dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
     small = rows * depth * columns <= device.processors * _SMALL_PRODUCT
     long_sums = depth > _LONG_SUM and min(rows, columns) <= _FEW_LINES
     beyond_cublas = max(rows, depth, columns) > LARGEST_INT
     if small or long_sums or beyond_cublas:
         return _plan_dot_products(device, problem)
     if (
-        prepared
+        problem.prepared
         and (depth <= _SHALLOW[dtype] or (columns <= _FEW_LINES and dtype == FLOAT32))
         and depth % widest_vector(dtype) == 0
     ):

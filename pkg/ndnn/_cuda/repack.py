@@ -8,10 +8,8 @@ from typing import NamedTuple
 from .._core.geometry import ceil_div
 from .._core.types import Array, DType, Shape
 from .._core.weights import Weights
-from .runtime.device import Device
-from .runtime.launch import Divisor, Launch
-
-_THREADS = 256
+from .runtime.device import CudaDevice
+from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch
 
 _REPACK = r"""
 struct Place {
@@ -25,6 +23,7 @@ struct Place {
   }
 };
 
+// A strided copy. A thread gathers one vector of the target, at the place in four loops that its number spells.
 KERNEL(THREADS) repack(const Sizes p, const T* __restrict__ source, T* __restrict__ target, const int* skip) {
   if (is_set(skip)) return;
   Place place = {thread_number(), 0, 0};
@@ -49,7 +48,7 @@ class Form(NamedTuple):
     """A launch that takes (source, target, skip), and the target that it needs."""
 
     name: str
-    device: Device
+    device: CudaDevice
     launch: Launch
     shape: Shape
     dtype: DType
@@ -72,25 +71,25 @@ class Form(NamedTuple):
         return target
 
 
-def repacked(name: str, device: Device, dtype: DType, vector: int, *nest: Loop) -> Form:
+def repacked(name: str, device: CudaDevice, dtype: DType, vector: int, *nest: Loop) -> Form:
     """A copy along four loops, from the outermost. The third gathers channels into vectors, padded with zeros."""
     outer, middle, channels, inner = nest
     vectors = Loop(ceil_div(channels.length, vector), channels.source * vector, channels.target)
     loops = {"outer": outer, "middle": middle, "vectors": vectors, "inner": inner}
     count = math.prod(loop.length for loop in loops.values())
     sizes = {
-        key: {"count": Divisor(length), "source": source, "target": target}
-        for key, (length, source, target) in loops.items()
+        key: {"count": Divisor(loop.length), "source": loop.source, "target": loop.target}
+        for key, loop in loops.items()
     }
     launch = Launch(
         device,
         "repack",
         _REPACK,
         dtype,
-        blocks=ceil_div(count, _THREADS),
-        threads=_THREADS,
+        blocks=ceil_div(count, ELEMENTWISE_THREADS),
+        threads=ELEMENTWISE_THREADS,
         reach=count * vector,
-        constants={"THREADS": _THREADS, "VECTOR": vector},
+        constants={"THREADS": ELEMENTWISE_THREADS, "VECTOR": vector},
         sizes={"channels": channels.length, "channel_stride": channels.source, **sizes},
     )
     return Form(name, device, launch, (count, vector), dtype)

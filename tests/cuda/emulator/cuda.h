@@ -3,6 +3,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
 #define __shared__ static
 // It stands between the kernel's `void` and its name, so it ends one declaration and starts another.
 #define __launch_bounds__(threads, blocks) bounded_kernel(); constexpr unsigned MOST_THREADS = threads; void
@@ -26,6 +27,13 @@ inline unsigned __shfl_xor_sync(unsigned, unsigned word, unsigned distance) {
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 inline float __int_as_float(int bits) { return reinterpreted<float>(bits); }
+inline float exp(float value) { return __builtin_expf(value); }
+inline double exp(double value) { return __builtin_exp(value); }
+inline float tanh(float value) { return __builtin_tanhf(value); }
+inline double tanh(double value) { return __builtin_tanh(value); }
+// CUDA's is good to a few units in the last place even in the tail, which takes a wider type here.
+template <class Number>
+Number normcdf(Number value) { return __builtin_erfcl(value * -0.70710678118654752440L) / 2; }
 inline double rsqrt(double value) { return 1 / __builtin_sqrt(value); }
 
 // NumPy's kind and size of each type, and whether it is a pointer to that.

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from ..._core.device import Kernel
 from ..._core.problems import ConvProblem
-from ..runtime.device import Device
-from . import direct as conv_direct
-from . import gemm as conv_gemm
-from . import hand_made, winograd
-from .geometry import Geometry
+from ..runtime.device import CudaDevice
+from . import direct, gemm, hand_made, winograd
+from .shape import ConvShape
 
 
-def plan(device: Device, problem: ConvProblem) -> Kernel:
-    geometry = Geometry(problem)
-    if conv_direct.suits(geometry):
-        return conv_direct.plan(device, geometry)
-    product = conv_gemm.plan(device, geometry)
-    if winograd.pays(device, geometry):
-        return hand_made.plan_choice(device, geometry, if_hand_made=product, if_learned=winograd.plan(device, geometry))
+def plan(device: CudaDevice, problem: ConvProblem) -> Kernel:
+    shape = ConvShape(problem)
+    if direct.suits(shape):
+        return direct.plan(device, shape)
+    product = gemm.plan(device, shape)
+    if winograd.pays(device, shape):
+        return hand_made.plan_choice(device, shape, if_hand_made=product, if_learned=winograd.plan(device, shape))
     return product

@@ -1,4 +1,4 @@
-"""Convolution straight from registers, for depthwise filters and groups too narrow to fill a matrix tile."""
+"""Convolution straight from registers, for depthwise filters and groups too narrow to suit a matrix product."""
 
 from __future__ import annotations
 
@@ -8,19 +8,25 @@ from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
 from ..._core.types import Array
 from ..._core.weights import Weights
+from ..activation import activation_constants
 from ..axes import upright
 from ..epilogue import EPILOGUE
 from ..repack import Loop, repacked
-from ..runtime.device import Device
+from ..runtime.device import CudaDevice
 from ..runtime.launch import Divisor, Launch, vector_for
-from .geometry import Geometry
+from .shape import ConvShape
 
-_THREADS = 128
-_LONGEST_SUM = 512  # float32 terms added one after another
-_MOST_SLIDING_TAPS = 7
+_THREADS = 128  # few, since each needs many registers
+_LONGEST_SUM = 512  # float32 terms added one after another that still keep the bound
+_MOST_SLIDING_TAPS = 7  # a taller filter's column, and the elements under it, would crowd the registers
+_MOST_SLIDING_STRIDE = 2  # beyond it, neighbouring outputs share few loads
+# A group with no more than one of these would leave most of a matrix product's box empty.
+_FEW_INPUTS, _FEW_OUTPUTS, _FEW_PAIRS = 2, 4, 32
+_TILE_CHANNELS = 4  # of one group, which share each load of x
+_TILE_ROWS, _LONE_CHANNEL_ROWS = 4, 8  # outputs down a column; one channel leaves registers for more
 
 _CONV_DIRECT = r"""
-// A thread takes ROWS outputs down one column, in CHANNELS channels. It holds TAPS taps of a filter's column at a time,
+// A thread's tile is ROWS outputs down a column, in CHANNELS channels. It holds TAPS taps of a filter's column at once,
 // and loads each element of x under them once: output r starts SLIDE loads below output r - 1. The channels are either
 // of one group, and share each element, or DEPTHWISE, each with its own.
 constexpr int LOADS = (ROWS - 1) * SLIDE + TAPS, X_VECTOR = DEPTHWISE ? CHANNELS : 1;
@@ -28,7 +34,7 @@ constexpr int LOADS = (ROWS - 1) * SLIDE + TAPS, X_VECTOR = DEPTHWISE ? CHANNELS
 KERNEL(THREADS) conv_direct(const Sizes p, const T* __restrict__ x, const T* __restrict__ weight, EPILOGUE_LIST) {
   Index sample = thread_number(), channel;
   if (Y_LAST) channel = p.vectors.peel(sample) * CHANNELS;
-  const Index out_w = p.w.out.peel(sample), out_h = p.strips.peel(sample) * ROWS, out_d = p.d.out.peel(sample);
+  const Index out_w = p.w.out.peel(sample), out_h = p.tiles_h.peel(sample) * ROWS, out_d = p.d.out.peel(sample);
   if (!Y_LAST) channel = p.vectors.peel(sample) * CHANNELS;
   if (sample >= p.batch) return;
   const Index origin = sample * p.x.sample + p.outputs.quotient(channel) * p.x.group;
@@ -45,17 +51,17 @@ KERNEL(THREADS) conv_direct(const Sizes p, const T* __restrict__ x, const T* __r
       const Index w = out_w * p.w.stride + tap_w * p.w.dilation - p.w.before;
       const bool inside = (d < p.d.size) & (w < p.w.size);
       Vector<T, X_VECTOR> values[LOADS];
-      Vector<T, CHANNELS> taps[TAPS];
+      Vector<T, CHANNELS> weights[TAPS];
       EACH(l, LOADS) {
         const Index row = l * p.load_rows, at = corner + row * p.h.step + w * p.w.step;
         values[l] = load_or<X_VECTOR>(x, at, inside & (top + row < p.h.size), T{});
       }
       EACH(t, TAPS) {
         const Index tap = (line * TAPS + t) * p.w.kernel.value + tap_w;
-        taps[t] = load<CHANNELS>(weight + (tap * p.weight.tap + channel * p.weight.channel));
+        weights[t] = load<CHANNELS>(weight + (tap * p.weight.tap + channel * p.weight.channel));
       }
       EACH(c, CHANNELS) EACH(t, TAPS) EACH(r, ROWS)
-        sums[r].at[c] += Wide(values[r * SLIDE + t].at[c % X_VECTOR]) * Wide(taps[t].at[c]);
+        sums[r].at[c] += Wide(values[r * SLIDE + t].at[c % X_VECTOR]) * Wide(weights[t].at[c]);
     }
     EACH(r, ROWS) EACH(c, CHANNELS) totals[r].at[c] += sums[r].at[c];
   }
@@ -77,23 +83,34 @@ KERNEL(THREADS) conv_direct(const Sizes p, const T* __restrict__ x, const T* __r
 """
 
 
-def suits(geometry: Geometry) -> bool:
-    inputs, outputs, across = geometry.inputs, geometry.outputs, geometry.problem.axes[2].kernel
-    narrow = inputs <= 2 or outputs <= 4 or inputs * outputs <= 32
-    short = max(across * _MOST_SLIDING_TAPS, inputs * geometry.taps // across) <= _LONGEST_SUM
-    return (narrow and short) or geometry.x_pixels == 0
+def suits(shape: ConvShape) -> bool:
+    inputs, outputs, across = shape.inputs, shape.outputs, shape.problem.axes[2].kernel
+    narrow = inputs <= _FEW_INPUTS or outputs <= _FEW_OUTPUTS or inputs * outputs <= _FEW_PAIRS
+    short = max(across * _MOST_SLIDING_TAPS, inputs * shape.taps // across) <= _LONGEST_SUM
+    return (narrow and short) or shape.x_pixels == 0
 
 
-def plan(device: Device, geometry: Geometry) -> Kernel:
-    problem = geometry.problem
-    dtype, out_channels, terms = problem.dtype, problem.out_channels, geometry.inputs * geometry.taps
-    depth, height, width = axes = upright(problem.axes) if geometry.y_last else problem.axes
-    depthwise = geometry.inputs == geometry.outputs == 1 and geometry.x_last and geometry.y_last
-    channels = vector_for(dtype, out_channels) if depthwise else 1 if geometry.outputs % 4 else 4
-    rows = 1 if height.out < 3 else 8 if channels == 1 and height.out > 4 else 4
-    sliding = height.dilation == 1 and height.stride <= 2 and height.stride < height.kernel <= _MOST_SLIDING_TAPS
+def _tile_rows(height: int, channels: int) -> int:
+    """The tallest tile that a result of that height more than half fills."""
+    if channels == 1 and 2 * height > _LONE_CHANNEL_ROWS:
+        return _LONE_CHANNEL_ROWS
+    return _TILE_ROWS if 2 * height > _TILE_ROWS else 1
+
+
+def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
+    problem = shape.problem
+    dtype, out_channels, terms = problem.dtype, problem.out_channels, shape.inputs * shape.taps
+    depth, height, width = axes = upright(problem.axes) if shape.y_last else problem.axes
+    depthwise = shape.inputs == shape.outputs == 1 and shape.x_last and shape.y_last
+    channels = vector_for(dtype, out_channels) if depthwise else 1 if shape.outputs % _TILE_CHANNELS else _TILE_CHANNELS
+    rows = _tile_rows(height.out, channels)
+    sliding = (
+        height.dilation == 1
+        and height.stride <= _MOST_SLIDING_STRIDE
+        and height.stride < height.kernel <= _MOST_SLIDING_TAPS
+    )
     taps, slide, load_rows = (height.kernel, height.stride, 1) if sliding else (1, 1, height.stride)
-    grid = {"vectors": Divisor(out_channels // channels), "strips": Divisor(ceil_div(height.out, rows))}
+    grid = {"vectors": Divisor(out_channels // channels), "tiles_h": Divisor(ceil_div(height.out, rows))}
     # Vectors of channels need the weight as (terms, out_channels).
     filters, terms_of_one = Loop(out_channels, terms, 1), Loop(terms, 1, out_channels // channels)
     repack = repacked("direct", device, dtype, channels, Loop(), Loop(), filters, terms_of_one)
@@ -104,18 +121,19 @@ def plan(device: Device, geometry: Geometry) -> Kernel:
         dtype,
         blocks=ceil_div(problem.batch * depth.out * width.out * math.prod(grid.values()), _THREADS),
         threads=_THREADS,
-        reach=geometry.reach(geometry.x, out_channels * terms),
+        reach=shape.reach(shape.x, out_channels * terms),
         constants={
             "THREADS": _THREADS,
-            "Y_LAST": geometry.y_last,
+            "Y_LAST": shape.y_last,
             "DEPTHWISE": depthwise and channels > 1,
             "CHANNELS": channels,
             "ROWS": rows,
             "TAPS": taps,
             "SLIDE": slide,
+            **activation_constants(problem.epilogue),
         },
         sizes={
-            **geometry.sizes(axes, geometry.x),
+            **shape.sizes(axes, shape.x),
             **grid,
             "batch": problem.batch,
             "passes": Divisor(height.kernel // taps),

@@ -1,23 +1,27 @@
 """CUDA source of convolution as an implicit matrix product: pixels of y, by output channels, over taps and channels.
 
+A block computes a box of that matrix, BOX_ROWS by BOX_COLUMNS. Each of its four warps holds a tile of the box in
+registers, TILE_ROWS by TILE_COLUMNS. A thread at (`down`, `across`) in its warp has rows down + 8i and columns
+2 across + 8j + (0, 1), as tensor cores have it; the float32 and float64 loop keeps that arrangement so that one
+epilogue serves both.
+
 Both operands move in chunks, the 16 bytes of neighbouring input channels at one tap. A block copies slabs four chunks
-deep into a ring of STAGES buffers, ahead of the slab that it multiplies. Each of its four warps has WARP_ROWS by
-WARP_COLUMNS sums. A thread at (`down`, `across`) in its warp has rows down + 8i and columns 2 across + 8j + (0, 1), as
-tensor cores have it; the float32 and float64 loop keeps that arrangement so that one epilogue serves both.
+deep into a ring of STAGES buffers, ahead of the slab that it multiplies. The weight must be in whole chunks, padded
+with zeros, and so must x unless SCATTERED.
 """
 
 from ..epilogue import EPILOGUE
 
 _SLABS = r"""
-constexpr int THREADS = 4 * WARP, CHUNK = 16 / sizeof(T), SLAB_CHUNKS = 4, COPIED_ROWS = THREADS / SLAB_CHUNKS;
-constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS, OWN_ROWS = WARP_ROWS / 8, OWN_COLUMNS = WARP_COLUMNS / 4;
+constexpr int CHUNK = VECTOR_BYTES / sizeof(T), COPIED_ROWS = THREADS / SLAB_CHUNKS;
+constexpr int WARPS_ACROSS = BOX_COLUMNS / TILE_COLUMNS, OWN_ROWS = TILE_ROWS / 8, OWN_COLUMNS = TILE_COLUMNS / 4;
 
 typedef Vector<unsigned, 4> Chunk;
 typedef Wide Sums[OWN_ROWS][OWN_COLUMNS];
 
-// The tile's pixels, and then its output channels.
+// The box's pixels, and then its output channels.
 struct Slab {
-  Chunk rows[TILE_ROWS + TILE_COLUMNS][SLAB_CHUNKS];
+  Chunk rows[BOX_ROWS + BOX_COLUMNS][SLAB_CHUNKS];
 
   // Row `row + 8 * eighths`. Chunks are permuted so that one chunk of eight neighbouring rows meets every bank once.
   DEVICE Chunk* at(unsigned row, int eighths, unsigned chunk) {
@@ -28,7 +32,7 @@ struct Slab {
 // A thread copies the same chunk of every COPIED_ROWS-th row. Neighbouring lanes take neighbours in memory: chunks of
 // one row, or rows of one chunk where x is PLANAR.
 struct Copier {
-  static constexpr int PIXELS = TILE_ROWS / COPIED_ROWS, FILTERS = (TILE_COLUMNS + COPIED_ROWS - 1) / COPIED_ROWS;
+  static constexpr int PIXELS = BOX_ROWS / COPIED_ROWS, FILTERS = (BOX_COLUMNS + COPIED_ROWS - 1) / COPIED_ROWS;
   const unsigned row = threadIdx.x / SLAB_CHUNKS, column = threadIdx.x % SLAB_CHUNKS;
   const unsigned x_row = PLANAR ? threadIdx.x / WARP * 8 + threadIdx.x % 8 : row;
   const unsigned x_column = PLANAR ? threadIdx.x % WARP / 8 : column;
@@ -47,7 +51,7 @@ struct Copier {
       origin[i] = sample * p.x.sample + group * p.x.group + d[i] * p.d.step + h[i] * p.h.step + w[i] * p.w.step;
     }
     filter = (group * p.outputs.value + first_column + row) * p.depth + column;
-    filters_left = int(lesser(p.outputs.value - first_column, TILE_COLUMNS)) - int(row);
+    filters_left = int(lesser(p.outputs.value - first_column, BOX_COLUMNS)) - int(row);
   }
 
   DEVICE void start_pixels(const Sizes& p, const T* x, Slab& slab) const {
@@ -74,8 +78,8 @@ struct Copier {
 
   DEVICE void start(const Sizes& p, const T* x, const T* weight, Slab& slab) {
     start_pixels(p, x, slab);
-    EACH(i, FILTERS) if (TILE_COLUMNS % COPIED_ROWS == 0 || row + i * COPIED_ROWS < TILE_COLUMNS) {
-      Chunk* target = slab.at(row, (TILE_ROWS + i * COPIED_ROWS) / 8, column);
+    EACH(i, FILTERS) if (BOX_COLUMNS % COPIED_ROWS == 0 || row + i * COPIED_ROWS < BOX_COLUMNS) {
+      Chunk* target = slab.at(row, (BOX_ROWS + i * COPIED_ROWS) / 8, column);
       const bool valid = (first_chunk + column < stop) & (i * COPIED_ROWS < filters_left);
       start_copy<false>(target, weight, (filter + i * COPIED_ROWS * p.depth + first_chunk) * CHUNK, valid);
     }
@@ -90,7 +94,7 @@ _OPERANDS = r"""
 #if TENSOR_CORES
 struct Operands {
   static constexpr int STEPS = SLAB_CHUNKS / 2;
-  unsigned a[WARP_ROWS / 16][4], b[WARP_COLUMNS / 16][4];
+  unsigned a[TILE_ROWS / 16][4], b[TILE_COLUMNS / 16][4];
 
   static DEVICE unsigned down() { return threadIdx.x % WARP / 4; }
   static DEVICE unsigned across() { return threadIdx.x % 4; }
@@ -98,12 +102,12 @@ struct Operands {
   DEVICE Operands(Slab& slab, unsigned pixels, unsigned filters, int step) {
     // Lanes point at the matrices in the order in which the product wants their registers.
     const unsigned lane = threadIdx.x % WARP, a_row = lane % 16, b_row = lane % 8 + lane / 16 * 8;
-    EACH(i, WARP_ROWS / 16) load_matrices(a[i], slab.at(pixels + a_row, 2 * i, 2 * step + lane / 16));
-    EACH(j, WARP_COLUMNS / 16) load_matrices(b[j], slab.at(filters + b_row, 2 * j, 2 * step + lane / 8 % 2));
+    EACH(i, TILE_ROWS / 16) load_matrices(a[i], slab.at(pixels + a_row, 2 * i, 2 * step + lane / 16));
+    EACH(j, TILE_COLUMNS / 16) load_matrices(b[j], slab.at(filters + b_row, 2 * j, 2 * step + lane / 8 % 2));
   }
 
   DEVICE void multiply(Sums& sums) const {
-    EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8) {
+    EACH(i, TILE_ROWS / 16) EACH(j, TILE_COLUMNS / 8) {
       const unsigned* pair = &b[j / 2][j % 2 * 2];
       multiply_matrices(&sums[2 * i][2 * j], &sums[2 * i + 1][2 * j], a[i], pair[0], pair[1]);
     }
@@ -131,38 +135,38 @@ struct Operands {
 """
 
 _KERNEL = r"""
-// A warp's sums, PATCH_ROWS rows at a time, laid out as in y so that they leave in whole vectors.
-constexpr int PATCH_ROWS = 32, PATCH_LINES = Y_LAST ? PATCH_ROWS : WARP_COLUMNS;
-constexpr int PATCH_LENGTH = Y_LAST ? WARP_COLUMNS : PATCH_ROWS, PATCH_VECTORS = PATCH_LENGTH / Y_VECTOR;
-typedef Wide Patch[PATCH_LINES][PATCH_LENGTH + (Y_LAST ? 8 : 4)];  // padded against bank conflicts
+// A band is BAND_ROWS rows of a tile in shared memory, laid out as in y so that they leave in whole vectors.
+constexpr int BAND_ROWS = 32, BAND_LINES = Y_LAST ? BAND_ROWS : TILE_COLUMNS;
+constexpr int BAND_LENGTH = Y_LAST ? TILE_COLUMNS : BAND_ROWS, BAND_VECTORS = BAND_LENGTH / Y_VECTOR;
+typedef Wide Band[BAND_LINES][BAND_LENGTH + (Y_LAST ? 8 : 4)];  // padded against bank conflicts
 
 union Shared {
   Slab slabs[STAGES];
-  Patch patches[THREADS / WARP];
+  Band bands[THREADS / WARP];
 };
 
-DEVICE void write_patch(const Sizes& p, const Patch& patch, Index first_row, Index first_column, Index group,
+DEVICE void write_band(const Sizes& p, const Band& band, Index first_row, Index first_column, Index group,
                         const Epilogue& epilogue, Wide* partial) {
-  constexpr int PIECES = PATCH_LINES * PATCH_VECTORS;
-  constexpr int BATCH = 4;  // residuals to load before a store, which may alias them, holds up the rest
-  _Pragma("unroll 1") for (unsigned first = 0; first < PIECES; first += BATCH * WARP) {
-    Vector<Wide, Y_VECTOR> sums[BATCH];
-    Index at[BATCH], channel[BATCH];
-    bool inside[BATCH];
-    EACH(b, BATCH) {
-      const bool exists = PIECES % (BATCH * WARP) == 0 || first + b * WARP < PIECES;
+  constexpr int PIECES = BAND_LINES * BAND_VECTORS;
+  // A burst of residuals is loaded before a store, which may alias them, holds up the rest.
+  _Pragma("unroll 1") for (unsigned first = 0; first < PIECES; first += BURST * WARP) {
+    Vector<Wide, Y_VECTOR> sums[BURST];
+    Index at[BURST], channel[BURST];
+    bool inside[BURST];
+    EACH(b, BURST) {
+      const bool exists = PIECES % (BURST * WARP) == 0 || first + b * WARP < PIECES;
       const unsigned piece = (exists ? first + b * WARP : 0) + threadIdx.x % WARP;
-      const unsigned line = piece / PATCH_VECTORS, along = piece % PATCH_VECTORS * Y_VECTOR;
+      const unsigned line = piece / BAND_VECTORS, along = piece % BAND_VECTORS * Y_VECTOR;
       const Index row = first_row + (Y_LAST ? line : along), column = first_column + (Y_LAST ? along : line);
       Index sample = row;
       const Index pixel = p.y_pixels.peel(sample);
       inside[b] = exists & (row < p.rows) & (column < p.outputs.value);
       channel[b] = group * p.outputs.value + lesser(column, p.outputs.value - (Y_LAST ? Y_VECTOR : 1));
       at[b] = sample * p.y.sample + pixel * p.y.pixel + channel[b] * p.y.channel;
-      sums[b] = load<Y_VECTOR>(&patch[line][along]);
+      sums[b] = load<Y_VECTOR>(&band[line][along]);
     }
     if (!partial) epilogue.write(sums, at, channel, inside);
-    else EACH(b, BATCH) if (inside[b]) store(partial + at[b], sums[b]);
+    else EACH(b, BURST) if (inside[b]) store(partial + at[b], sums[b]);
   }
 }
 
@@ -172,10 +176,10 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
   __shared__ Shared shared;
   if (is_set(skip)) return;
   Index split = blockIdx.x;
-  const Index first_column = p.tiles_across.peel(split) * TILE_COLUMNS, group = p.groups.peel(split);
-  const Index first_row = p.tiles_down.peel(split) * TILE_ROWS, first_slab = split * p.split_slabs;
+  const Index first_column = p.boxes_across.peel(split) * BOX_COLUMNS, group = p.groups.peel(split);
+  const Index first_row = p.boxes_down.peel(split) * BOX_ROWS, first_slab = split * p.split_slabs;
   const unsigned slabs = lesser(p.split_slabs, p.slabs - first_slab), warp = threadIdx.x / WARP;
-  const unsigned warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+  const unsigned tile_row = warp / WARPS_ACROSS * TILE_ROWS, tile_column = warp % WARPS_ACROSS * TILE_COLUMNS;
 
   Copier copier(p, first_row, first_column, group, first_slab);
   EACH(stage, STAGES - 1) copier.start(p, x, weight, shared.slabs[stage]);
@@ -190,7 +194,7 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
       await_copies<STAGES - 2>();
       __syncthreads();  // this slab has arrived, and nobody still reads the last one
       EACH(step, Operands::STEPS) {
-        const Operands operands(shared.slabs[stage], warp_row, TILE_ROWS + warp_column, step);
+        const Operands operands(shared.slabs[stage], tile_row, BOX_ROWS + tile_column, step);
         if (step == 0) copier.start(p, x, weight, shared.slabs[free_stage]);
         operands.multiply(sums);
       }
@@ -199,16 +203,16 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
     EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) totals[i][j] = CHAIN_SLABS ? totals[i][j] + sums[i][j] : sums[i][j];
   } while (CHAIN_SLABS && slab < slabs);
   await_copies<0>();
-  __syncthreads();  // the patches overlay the slabs
+  __syncthreads();  // the bands overlay the slabs
 
-  Patch& patch = shared.patches[warp];
-  EACH(part, WARP_ROWS / PATCH_ROWS) {
-    EACH(i, PATCH_ROWS / 8) EACH(j, OWN_COLUMNS) {
+  Band& band = shared.bands[warp];
+  EACH(part, TILE_ROWS / BAND_ROWS) {
+    EACH(i, BAND_ROWS / 8) EACH(j, OWN_COLUMNS) {
       const unsigned row = Operands::down() + 8 * i, column = 2 * Operands::across() + j / 2 * 8 + j % 2;
-      patch[Y_LAST ? row : column][Y_LAST ? column : row] = totals[part * PATCH_ROWS / 8 + i][j];
+      band[Y_LAST ? row : column][Y_LAST ? column : row] = totals[part * BAND_ROWS / 8 + i][j];
     }
     __syncwarp();
-    write_patch(p, patch, first_row + warp_row + part * PATCH_ROWS, first_column + warp_column, group, EPILOGUE,
+    write_band(p, band, first_row + tile_row + part * BAND_ROWS, first_column + tile_column, group, EPILOGUE,
                 partial ? partial + split * p.y_size : nullptr);
     __syncwarp();
   }

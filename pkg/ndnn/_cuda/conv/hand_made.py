@@ -8,13 +8,13 @@ from __future__ import annotations
 from ..._core.device import Kernel
 from ..._core.types import FLOAT32, INT32, Array
 from ..._core.weights import Weights
-from ..runtime.device import Device
+from ..runtime.device import CudaDevice
 from ..runtime.launch import Divisor
 from ..runtime.teams import Teams
 from .gemm import SkippableKernel
-from .geometry import Geometry
+from .shape import ConvShape
 
-_MOST_SAMPLES = 128  # of the (output, input) kernels
+_MOST_SAMPLES = 128  # of the (output, input) kernels, as on the CPU
 
 _JUDGE_WEIGHT = r"""
 constexpr int TAPS = 9, MOST_REPEATS_PERCENT = 60;
@@ -56,13 +56,13 @@ KERNEL(LARGEST_TEAM) judge_weight(const Sizes p, const T* weight, int* hand_made
 
 
 def plan_choice(
-    device: Device, geometry: Geometry, *, if_hand_made: SkippableKernel, if_learned: SkippableKernel
+    device: CudaDevice, shape: ConvShape, *, if_hand_made: SkippableKernel, if_learned: SkippableKernel
 ) -> Kernel:
     """A layer waits once for the verdict. A function may not wait, so it launches both, and one is skipped."""
-    kernels = geometry.inputs * geometry.outputs
-    sizes = {"kernels": kernels, "inputs": Divisor(geometry.inputs)}
+    kernels = shape.inputs * shape.outputs
+    sizes = {"kernels": kernels, "inputs": Divisor(shape.inputs)}
     team = Teams.whole(device, 1, min(kernels, _MOST_SAMPLES))
-    launch = team.launch("judge_weight", _JUDGE_WEIGHT, FLOAT32, kernels * geometry.taps, {}, sizes)
+    launch = team.launch("judge_weight", _JUDGE_WEIGHT, FLOAT32, kernels * shape.taps, {}, sizes)
 
     def judge(weight: Array) -> tuple[Array, Array]:
         hand_made, learned = device.empty((1,), INT32), device.empty((1,), INT32)

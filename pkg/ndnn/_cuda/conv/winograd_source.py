@@ -1,13 +1,15 @@
 """CUDA source of the transforms of Winograd's F(4x4, 3x3), on the points 0, ±1/√2, ±√2 and infinity.
 
-A tile is 4x4 outputs, which read a 6x6 patch of x. Transformed, x is (tiles, 36, in_channels), the weight is
-(36, out_channels, in_channels), and their product is (tiles, 36, out_channels).
+A Winograd tile is 4x4 outputs, which read a 6x6 patch of x. Each patch and each 3x3 kernel is transformed into 36
+points, where convolution is plain multiplication, and the products are transformed back. Transformed, x is
+(Winograd tiles, 36, in_channels), the weight is (36, out_channels, in_channels), and their product is
+(Winograd tiles, 36, out_channels). The convolution must be float32, with two axes, one group and no stride or dilation.
 """
 
 from ..epilogue import EPILOGUE
 
 _POINTS = r"""
-constexpr int TAPS = 3, TILE = 4, PATCH = 6;
+constexpr int TAPS = 3, SIDE = 4, PATCH = 6;
 constexpr double NEAR = 0.70710678118654752, FAR = 1.4142135623730950;
 
 // Applies `Line` along both axes.
@@ -24,19 +26,19 @@ DEVICE void transform(const Number (&source)[FROM][FROM], Number (&target)[TO][T
 }
 """
 
-_TILES = r"""
-// A thread has one channel of one tile. LANES neighbouring threads have neighbouring channels: a whole warp where
-// channels are last, and otherwise one sector's worth, so that a warp also spans tiles that are neighbours in a row.
-struct Tile {
+_WINOGRAD_TILE = r"""
+// A thread has one channel of one Winograd tile. LANES neighbouring threads have neighbouring channels: a whole warp
+// where channels are last, and otherwise one sector's worth, so that a warp also spans neighbours in a row.
+struct WinogradTile {
   Index number, channel, sample, top, left;
-  bool real;  // threads past an edge repeat the last channel or tile
+  bool real;  // threads past an edge repeat the last channel or Winograd tile
 
-  DEVICE Tile(const Sizes& p, Index channels, Index warp = thread_number() / WARP) {
+  DEVICE WinogradTile(const Sizes& p, Index channels, Index warp = thread_number() / WARP) {
     channel = p.strips.peel(warp) * LANES + threadIdx.x % LANES;
     number = warp * (WARP / LANES) + threadIdx.x % WARP / LANES;
-    real = (channel < channels) & (number < p.tiles);
-    channel = lesser(channel, channels - 1), sample = number = lesser(number, p.tiles - 1);
-    left = p.tiles_w.peel(sample) * TILE, top = p.tiles_h.peel(sample) * TILE;
+    real = (channel < channels) & (number < p.winograd_tiles);
+    channel = lesser(channel, channels - 1), sample = number = lesser(number, p.winograd_tiles - 1);
+    left = p.across.peel(sample) * SIDE, top = p.down.peel(sample) * SIDE;
   }
 
   DEVICE void read_patch(const Sizes& p, const T* x, Index input, T (&patch)[PATCH][PATCH]) const {
@@ -61,21 +63,22 @@ struct Line {
   }
 };
 
+// A thread transforms one 3x3 kernel, in float64 so that each point is rounded once.
 KERNEL(THREADS) winograd_weight(const Sizes p, const T* __restrict__ weight, T* __restrict__ transformed,
                                 const int* skip) {
-  const Index filter = thread_number();
-  if (filter >= p.filters || is_set(skip)) return;
-  double taps[TAPS][TAPS], points[PATCH][PATCH];
-  EACH(i, TAPS) EACH(j, TAPS) taps[i][j] = weight[(filter * TAPS + i) * TAPS + j];
+  const Index kernel = thread_number();
+  if (kernel >= p.kernels || is_set(skip)) return;
+  double weights[TAPS][TAPS], points[PATCH][PATCH];
+  EACH(i, TAPS) EACH(j, TAPS) weights[i][j] = weight[(kernel * TAPS + i) * TAPS + j];
   transform<Line>(taps, points);
-  EACH(i, PATCH) EACH(j, PATCH) transformed[(i * PATCH + j) * p.filters + filter] = points[i][j];
+  EACH(i, PATCH) EACH(j, PATCH) transformed[(i * PATCH + j) * p.kernels + kernel] = points[i][j];
 }
 """
 )
 
 TRANSFORM_INPUT = (
     _POINTS
-    + _TILES
+    + _WINOGRAD_TILE
     + r"""
 struct Line {
   static DEVICE void apply(const T (&d)[PATCH], T (&v)[PATCH]) {
@@ -87,15 +90,16 @@ struct Line {
   }
 };
 
+// A thread transforms one channel of one patch. Padding reads as zeros.
 KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __restrict__ transformed, const int* skip) {
   if (is_set(skip)) return;
-  const Tile tile(p, p.inputs);
-  if (!tile.real) return;
+  const WinogradTile place(p, p.inputs);
+  if (!place.real) return;
   T patch[PATCH][PATCH], points[PATCH][PATCH];
-  tile.read_patch(p, x, tile.channel, patch);
+  place.read_patch(p, x, place.channel, patch);
   transform<Line>(patch, points);
   EACH(i, PATCH) EACH(j, PATCH)
-    transformed[((tile.number * PATCH + i) * PATCH + j) * p.inputs + tile.channel] = points[i][j];
+    transformed[((place.number * PATCH + i) * PATCH + j) * p.inputs + place.channel] = points[i][j];
 }
 """
 )
@@ -103,15 +107,15 @@ KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __rest
 TRANSFORM_OUTPUT = (
     EPILOGUE
     + _POINTS
-    + _TILES
+    + _WINOGRAD_TILE
     + r"""
 constexpr float MOST_CANCELLATION = 128;  // random data has about 5
 constexpr float MOST_NOISE = 13;          // random data has about 4; errors reach 5e-7 of the noise
-constexpr unsigned WARPS_COMPARED = 16;
+constexpr unsigned WARPS_COMPARED = 16;   // enough that their results are not all small by chance
 constexpr Index CHAIN_INPUTS = 32;  // direct sums restart this often, so that roundings do not pile up
 
 struct Line {
-  static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
+  static DEVICE void apply(const T (&m)[PATCH], T (&y)[SIDE]) {
     const T near_even = m[1] + m[2], near_odd = m[1] - m[2], far_even = m[3] + m[4], far_odd = m[3] - m[4];
     y[0] = m[0] + near_even + far_even;
     y[1] = T(NEAR) * near_odd + T(FAR) * far_odd;
@@ -122,7 +126,7 @@ struct Line {
 
 // Line with its coefficients squared.
 struct SquaredLine {
-  static DEVICE void apply(const T (&m)[PATCH], T (&y)[TILE]) {
+  static DEVICE void apply(const T (&m)[PATCH], T (&y)[SIDE]) {
     const T near = m[1] + m[2], far = m[3] + m[4];
     y[0] = m[0] + near + far, y[1] = near / 2 + 2 * far, y[2] = near / 4 + 4 * far, y[3] = near / 8 + 8 * far + m[5];
   }
@@ -135,18 +139,18 @@ DEVICE T largest_of(T value, unsigned lanes) {
   return value;
 }
 
-// A tile's sums, and what tells whether they can stand. The whole warp must make one.
+// A Winograd tile's sums, and what tells whether they can stand. The whole warp must make one.
 struct Sums {
-  T at[TILE][TILE];
+  T at[SIDE][SIDE];
   bool even;  // whether each pixel, in some channel of these LANES, is near the largest product
   T noise;    // the Euclidean norm of a sum's terms, at the pixel where that is largest
-  T largest;  // of the results in the warp's even tiles
+  T largest;  // of the results in the warp's even Winograd tiles
 
-  DEVICE Sums(const Sizes& p, const Tile& tile, const T* transformed, const T* scales, const T* biases) {
-    T products[PATCH][PATCH], squares[PATCH][PATCH], noises[TILE][TILE], peak = 0;
+  DEVICE Sums(const Sizes& p, const WinogradTile& place, const T* transformed, const T* scales, const T* biases) {
+    T products[PATCH][PATCH], squares[PATCH][PATCH], noises[SIDE][SIDE], peak = 0;
     EACH(i, PATCH) EACH(j, PATCH)
-      products[i][j] = transformed[((tile.number * PATCH + i) * PATCH + j) * p.outputs.value + tile.channel];
-    const T scale = scales ? scales[tile.channel] : 1, bias = biases ? biases[tile.channel] : 0;
+      products[i][j] = transformed[((place.number * PATCH + i) * PATCH + j) * p.outputs.value + place.channel];
+    const T scale = scales ? scales[place.channel] : 1, bias = biases ? biases[place.channel] : 0;
     transform<Line>(products, at);
     EACH(i, PATCH) EACH(j, PATCH) peak = larger(peak, T(fabs(products[i][j] * scale)));
     peak = largest_of(peak, LANES);
@@ -156,66 +160,69 @@ struct Sums {
 
     unsigned sound = 0;
     noise = largest = 0;
-    EACH(i, TILE) EACH(j, TILE) {
-      const bool absent = (tile.top + i >= p.h.out.value) | (tile.left + j >= p.w.out.value);
+    EACH(i, SIDE) EACH(j, SIDE) {
+      const bool absent = (place.top + i >= p.h.out.value) | (place.left + j >= p.w.out.value);
       const T size = T(fabs(at[i][j] * scale)) + T(fabs(bias));
-      sound |= (absent | (size * MOST_CANCELLATION > peak)) << (i * TILE + j);
+      sound |= (absent | (size * MOST_CANCELLATION > peak)) << (i * SIDE + j);
       if (!absent) largest = larger(largest, size), noise = larger(noise, noises[i][j]);
     }
     for (unsigned distance = 1; distance < LANES; distance *= 2) sound |= __shfl_xor_sync(0xffffffffu, sound, distance);
-    even = peak == 0 || sound == (1u << TILE * TILE) - 1;
+    even = peak == 0 || sound == (1u << SIDE * SIDE) - 1;
     noise = even ? sqrtf(noise) * peak : 0, largest = largest_of(even ? largest : 0, WARP);
   }
 };
 
-// A NaN or a large value spreads over all of a tile's products, and must cancel again in the outputs that it does not
-// reach. Mostly that makes the tile uneven. But where it meets only tiny taps, as it may at a border, it just adds
+// A NaN or a large value spreads over all of a Winograd tile's products, and must cancel again in the outputs that it
+// does not reach. Mostly that makes it uneven. But where it meets only tiny taps, as it may at a border, it just adds
 // noise, and no result is large enough to excuse that. Results that are small by chance borrow from other warps'.
 DEVICE bool trustworthy(const Sizes& p, const Sums& sums, const T* transformed, const T* scale, const T* bias) {
   const T most_noise = largest_of(sums.noise, WARP);
   T largest = sums.largest;
   _Pragma("unroll 1") for (unsigned other = 1; other < WARPS_COMPARED && most_noise > largest * MOST_NOISE; ++other) {
-    const Tile tile(p, p.outputs.value, thread_number() / WARP ^ other);
-    largest = larger(largest, Sums(p, tile, transformed, scale, bias).largest);
+    const WinogradTile place(p, p.outputs.value, thread_number() / WARP ^ other);
+    largest = larger(largest, Sums(p, place, transformed, scale, bias).largest);
   }
   return sums.even && most_noise <= largest * MOST_NOISE;  // one channel's products can be small by chance
 }
 
-DEVICE void sum_directly(const Sizes& p, const Tile& tile, const T* x, const T* weight, T (&sums)[TILE][TILE]) {
-  EACH(i, TILE) EACH(j, TILE) sums[i][j] = 0;
+DEVICE void sum_directly(const Sizes& p, const WinogradTile& place, const T* x, const T* weight,
+                         T (&sums)[SIDE][SIDE]) {
+  EACH(i, SIDE) EACH(j, SIDE) sums[i][j] = 0;
   _Pragma("unroll 1") for (Index first = 0; first < p.inputs; first += CHAIN_INPUTS) {
-    T chain[TILE][TILE] = {};
+    T chain[SIDE][SIDE] = {};
     _Pragma("unroll 1") for (Index input = first; input < lesser(first + CHAIN_INPUTS, p.inputs); ++input) {
-      const T* taps = weight + (tile.channel * p.inputs + input) * (TAPS * TAPS);
+      const T* weights = weight + (place.channel * p.inputs + input) * (TAPS * TAPS);
       T patch[PATCH][PATCH];
-      tile.read_patch(p, x, input, patch);
-      EACH(i, TILE) EACH(j, TILE) {
+      place.read_patch(p, x, input, patch);
+      EACH(i, SIDE) EACH(j, SIDE) {
         T sum = 0;
-        EACH(tap, TAPS * TAPS) sum += patch[i + tap / TAPS][j + tap % TAPS] * taps[tap];
+        EACH(tap, TAPS * TAPS) sum += patch[i + tap / TAPS][j + tap % TAPS] * weights[tap];
         chain[i][j] += sum;
       }
     }
-    EACH(i, TILE) EACH(j, TILE) sums[i][j] += chain[i][j];
+    EACH(i, SIDE) EACH(j, SIDE) sums[i][j] += chain[i][j];
   }
 }
 
+// A thread transforms one channel's products back to a Winograd tile. If they cannot be trusted, it sums that directly
+// from x and the plain weight instead. Then it applies the epilogue.
 KERNEL(THREADS) winograd_output(const Sizes p, const T* __restrict__ transformed, const T* __restrict__ x,
                                 const T* __restrict__ weight, EPILOGUE_LIST, const int* skip) {
   if (is_set(skip)) return;
-  const Tile tile(p, p.outputs.value);
-  Sums sums(p, tile, transformed, scale, bias);
-  if (!trustworthy(p, sums, transformed, scale, bias)) sum_directly(p, tile, x, weight, sums.at);
+  const WinogradTile place(p, p.outputs.value);
+  Sums sums(p, place, transformed, scale, bias);
+  if (!trustworthy(p, sums, transformed, scale, bias)) sum_directly(p, place, x, weight, sums.at);
 
-  constexpr int COUNT = TILE * TILE / Y_VECTOR;
+  constexpr int COUNT = SIDE * SIDE / Y_VECTOR;
   Vector<T, Y_VECTOR> vectors[COUNT];
   Index at[COUNT], channels[COUNT];
   bool inside[COUNT];
   EACH(v, COUNT) {
-    const int i = v * Y_VECTOR / TILE, j = v * Y_VECTOR % TILE;
-    const Index h = tile.top + i, w = tile.left + j;
+    const int i = v * Y_VECTOR / SIDE, j = v * Y_VECTOR % SIDE;
+    const Index h = place.top + i, w = place.left + j;
     EACH(k, Y_VECTOR) vectors[v].at[k] = sums.at[i][j + k];
-    channels[v] = tile.channel, inside[v] = tile.real & (h < p.h.out.value) & (w < p.w.out.value);
-    at[v] = tile.sample * p.y.sample + (h * p.w.out.value + w) * p.y.pixel + tile.channel * p.y.channel;
+    channels[v] = place.channel, inside[v] = place.real & (h < p.h.out.value) & (w < p.w.out.value);
+    at[v] = place.sample * p.y.sample + (h * p.w.out.value + w) * p.y.pixel + place.channel * p.y.channel;
   }
   EPILOGUE.write(vectors, at, channels, inside);
 }

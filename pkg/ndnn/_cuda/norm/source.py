@@ -5,19 +5,25 @@ Otherwise a job is one channel of one sample, and its runs of `inner` elements a
 overhang if RAGGED.
 """
 
+from ..activation import ACTIVATION
+
 _PARAMETERS = r"""
 enum Parameter { MEAN, VAR, SCALE, BIAS };
 
-// Per-channel arrays of any float type. `widths` has a hexadecimal digit for each: its element's bytes, 0 if absent.
+// Per-channel arrays of any float type. `formats` has a hexadecimal digit for each: its element's bytes, or 0 if it is
+// absent, plus PER_SAMPLE if it is (samples, channels).
+constexpr int PER_SAMPLE = 1;
+
 struct Parameters {
   const void* arrays[4];
-  long long widths;
+  long long formats;
   double epsilon;
 
   // Each branch covers all N channels: with branches for each channel, NVRTC takes a minute.
   template <int N>
-  DEVICE Vector<double, N> read(Parameter which, const Index (&channel)[N], Index skipped = 0) const {
-    const int bytes = widths >> 4 * (BIAS - which) & 15;
+  DEVICE Vector<double, N> read(Parameter which, const Index (&channel)[N], Index sample_start = 0) const {
+    const int format = formats >> 4 * (BIAS - which) & 15, bytes = format & ~PER_SAMPLE;
+    const Index skipped = format & PER_SAMPLE ? sample_start : 0;
     Vector<double, N> values;
     if (bytes == 2) EACH(c, N) values.at[c] = static_cast<const Half*>(arrays[which])[skipped + channel[c]];
     else if (bytes == 4) EACH(c, N) values.at[c] = static_cast<const float*>(arrays[which])[skipped + channel[c]];
@@ -28,16 +34,16 @@ struct Parameters {
 
   // The scale, over the deviation if there is one.
   template <int N>
-  DEVICE Vector<double, N> gains(const Index (&channel)[N], Index skipped = 0) const {
-    Vector<double, N> scales = read(SCALE, channel, skipped), vars = read(VAR, channel, skipped);
+  DEVICE Vector<double, N> gains(const Index (&channel)[N], Index sample_start = 0) const {
+    Vector<double, N> scales = read(SCALE, channel, sample_start), vars = read(VAR, channel, sample_start);
     if (arrays[VAR]) EACH(c, N) scales.at[c] *= rsqrt(vars.at[c] + epsilon);
     return scales;
   }
 };
 
 #define PARAMETER_LIST \
-  const void* mean, const void* var, const void* scale, const void* bias, long long widths, double epsilon
-#define PARAMETERS Parameters{{mean, var, scale, bias}, widths, epsilon}
+  const void* mean, const void* var, const void* scale, const void* bias, long long formats, double epsilon
+#define PARAMETERS Parameters{{mean, var, scale, bias}, formats, epsilon}
 
 DEVICE double finite_or_zero(double value) { return fabs(value) <= 1.7976931348623157e308 ? value : 0; }
 
@@ -53,7 +59,9 @@ struct Map {
 };
 """
 
-_WALK = r"""
+_WALK = (
+    ACTIVATION
+    + r"""
 constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
 
 struct Walk : Share {
@@ -69,12 +77,12 @@ struct Walk : Share {
 };
 
 // Where a thread's next few vectors are.
-struct Batch {
-  Index at[BATCH], into_run[BATCH];
-  bool mine[BATCH];
+struct Burst {
+  Index at[BURST], into_run[BURST];
+  bool mine[BURST];
 
-  DEVICE Batch(const Sizes& p, const Walk& walk, Index first) {
-    EACH(b, BATCH) {
+  DEVICE Burst(const Sizes& p, const Walk& walk, Index first) {
+    EACH(b, BURST) {
       Index row = first + b * p.members;
       mine[b] = row < walk.stop;
       const Index slot = ALONG_CHANNELS ? 0 : p.slots.peel(row), run = walk.origin + row * p.row_size;
@@ -85,17 +93,17 @@ struct Batch {
   DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner.value; }
 };
 
-// A thread's whole share of x, in registers: HELD batches.
+// A thread's whole share of x, in registers: HELD bursts.
 struct Held {
-  Vector<T, VECTOR> values[HELD][BATCH];
+  Vector<T, VECTOR> values[HELD][BURST];
 
-  static DEVICE Batch batch(const Sizes& p, const Walk& walk, int h) {
-    return Batch(p, walk, walk.first + h * BATCH * p.members);
+  static DEVICE Burst burst(const Sizes& p, const Walk& walk, int h) {
+    return Burst(p, walk, walk.first + h * BURST * p.members);
   }
 
   DEVICE Held(const Sizes& p, const Walk& walk, const T* x) {
     EACH(h, HELD) {
-      const Batch where = batch(p, walk, h);
+      const Burst where = burst(p, walk, h);
       load_all<RAGGED>(values[h], x, p.size, where.at, where.mine);
     }
   }
@@ -103,16 +111,17 @@ struct Held {
   // y may be x or the residual.
   DEVICE void apply(const Sizes& p, const Walk& walk, const Map (&maps)[OWN], const T* residual, T* y) const {
     EACH(h, HELD) {
-      const Batch where = batch(p, walk, h);
-      Vector<T, VECTOR> residuals[BATCH] = {};
+      const Burst where = burst(p, walk, h);
+      Vector<T, VECTOR> residuals[BURST] = {};
       if (RESIDUAL) load_all<RAGGED>(residuals, residual, p.size, where.at, where.mine);
-      EACH(b, BATCH) if (where.mine[b]) {
-        Vector<T, VECTOR> result;
+      EACH(b, BURST) if (where.mine[b]) {
+        Vector<Wide, VECTOR> sums;
         EACH(i, VECTOR) {
           const Map& map = maps[i % OWN];
           const Wide mapped = (Wide(values[h][b].at[i]) - map.shift) * map.scale + map.bias;
-          result.at[i] = activated(RESIDUAL ? mapped + Wide(residuals[b].at[i]) : mapped, p.relu);
+          sums.at[i] = RESIDUAL ? mapped + Wide(residuals[b].at[i]) : mapped;
         }
+        const Vector<T, VECTOR> result = activated(p, sums);
         if (where.has(p, b, 0) && where.has(p, b, VECTOR - 1)) store(y + where.at[b], result);
         else EACH(i, VECTOR) if (where.has(p, b, i)) y[where.at[b] + i] = result.at[i];
       }
@@ -120,6 +129,7 @@ struct Held {
   }
 };
 """
+)
 
 _MOMENTS = r"""
 // Sums are in float64, about the channel's first element. So squares of float32 neither overflow nor lose a small
@@ -174,11 +184,19 @@ DEVICE double inverse_deviation(double var, double unit, double epsilon) {
   return rsqrt(negligible ? epsilon : var + scaled_epsilon) * (negligible ? 1 : inverse(unit));
 }
 
-// From the moments of N channels to their maps, and to `stats` if given. The parameters' mean and var are running ones.
+// Where the statistics go: arrays of (samples, channels). None is wanted if `mean` is null.
+struct Stats {
+  Wide *mean, *var, *invstd, *running[2];  // the last by MEAN and VAR
+  double momentum;
+};
+
+#define STATS_LIST Wide* batch_mean, Wide* batch_var, Wide* invstd, Wide* new_mean, Wide* new_var, double momentum
+#define STATS Stats{batch_mean, batch_var, invstd, {new_mean, new_var}, momentum}
+
+// From the moments of N channels to their maps, and to `stats`. The parameters' mean and var are the old running ones.
 template <int N>
 DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, const Index (&channel)[N],
-                     const double (&pivots)[N], const Moments (&moments)[N], Wide* stats, double momentum,
-                     Map (&maps)[N]) {
+                     const double (&pivots)[N], const Moments (&moments)[N], const Stats& stats, Map (&maps)[N]) {
   double batch[2][N], offsets[N], vars[N], invstd[N];
   EACH(c, N) {
     const double unit = SCALED ? moments[c].unit : 1;
@@ -186,12 +204,12 @@ DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, cons
     batch[MEAN][c] = pivots[c] + offsets[c], batch[VAR][c] = vars[c] * unit * unit;
     invstd[c] = inverse_deviation(vars[c], unit, given.epsilon);
   }
-  if (stats) {
-    stats += sample * p.channels.value + channel[0];
-    EACH(c, N) stats[c] = batch[MEAN][c], stats[p.planes + c] = batch[VAR][c], stats[2 * p.planes + c] = invstd[c];
-    if (given.arrays[MEAN]) EACH(row, 2) {
-      const Vector<double, N> old = given.read(Parameter(row), channel);
-      EACH(c, N) stats[(3 + row) * p.planes + c] = momentum * old.at[c] + (1 - momentum) * batch[row][c];
+  if (stats.mean) {
+    const Index at = sample * p.channels.value + channel[0];
+    EACH(c, N) stats.mean[at + c] = batch[MEAN][c], stats.var[at + c] = batch[VAR][c], stats.invstd[at + c] = invstd[c];
+    if (given.arrays[MEAN]) EACH(which, 2) {
+      const Vector<double, N> old = given.read(Parameter(which), channel);
+      EACH(c, N) stats.running[which][at + c] = stats.momentum * old.at[c] + (1 - stats.momentum) * batch[which][c];
     }
   }
   Vector<double, N> gains = given.read(SCALE, channel);
@@ -205,15 +223,16 @@ AFFINE = (
     _PARAMETERS
     + _WALK
     + r"""
-// The parameters are (samples, channels), with p.parameter_stride between samples.
+// A thread loads its share of x, works out its channels' maps in float64 while the loads are on their way, and applies
+// them. Its share must fit in HELD bursts.
 KERNEL(LARGEST_TEAM) affine(const Sizes p, const T* x, const T* residual, T* y, PARAMETER_LIST) {
   const Walk walk(p, blockIdx.x);
   const Held held(p, walk, x);
   const Parameters given = PARAMETERS;
-  const Index skipped = walk.sample * p.parameter_stride;
-  const Vector<double, OWN> gains = given.gains(walk.channel, skipped);
-  const Vector<double, OWN> means = given.read(MEAN, walk.channel, skipped);
-  const Vector<double, OWN> biases = given.read(BIAS, walk.channel, skipped);
+  const Index sample_start = walk.sample * p.channels.value;
+  const Vector<double, OWN> gains = given.gains(walk.channel, sample_start);
+  const Vector<double, OWN> means = given.read(MEAN, walk.channel, sample_start);
+  const Vector<double, OWN> biases = given.read(BIAS, walk.channel, sample_start);
   Map maps[OWN];
   EACH(c, OWN) maps[c] = Map::about(means.at[c], 0, gains.at[c], biases.at[c]);
   held.apply(p, walk, maps, residual, y);
@@ -244,8 +263,8 @@ struct Measure {
 
   DEVICE double in_unit(int c, double value) const { return SCALED ? value * inverse(units[c]) : value; }
 
-  DEVICE void add(const Sizes& p, int pass, const Batch& where, const Vector<T, VECTOR> (&values)[BATCH]) {
-    EACH(b, BATCH) if (where.mine[b]) EACH(i, VECTOR) if (where.has(p, b, i)) {
+  DEVICE void add(const Sizes& p, int pass, const Burst& where, const Vector<T, VECTOR> (&values)[BURST]) {
+    EACH(b, BURST) if (where.mine[b]) EACH(i, VECTOR) if (where.has(p, b, i)) {
       const int c = i % OWN;
       if (pass < PASSES - 1) peaks.add(c, Wide(values[b].at[i]));
       const double value = in_unit(c, Wide(values[b].at[i])) - in_unit(c, pivots[c]) - centres[c];
@@ -275,19 +294,20 @@ STANDARDIZE = (
     + _MOMENTS
     + _MEASURE
     + r"""
-// For teams that can hold whole channels, and so read x once.
-KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T* y, Wide* stats, double momentum,
-                                 PARAMETER_LIST) {
+// A team loads whole channels into its registers, merges their moments, and applies the maps, so it reads x once. Each
+// thread's share must fit in HELD bursts.
+KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T* y, STATS_LIST, PARAMETER_LIST) {
   const Walk walk(p, blockIdx.x);
   const Held held(p, walk, x);
   Measure measure(p, walk, x);
   EACH(pass, PASSES) {
-    EACH(h, HELD) measure.add(p, pass, Held::batch(p, walk, h), held.values[h]);
+    EACH(h, HELD) measure.add(p, pass, Held::burst(p, walk, h), held.values[h]);
     measure.end_pass(p, pass);
   }
   Map maps[OWN];
-  if (!walk.leader) stats = nullptr;
-  conclude(p, PARAMETERS, walk.sample, walk.channel, measure.pivots, measure.moments, stats, momentum, maps);
+  Stats stats = STATS;
+  if (!walk.leader) stats.mean = nullptr;
+  conclude(p, PARAMETERS, walk.sample, walk.channel, measure.pivots, measure.moments, stats, maps);
   // The shuffle changes nothing, but it stops the compiler from keeping every address in a register as well.
   held.apply(p, HELD > 2 ? Walk(p, __shfl_xor_sync(0xffffffffu, blockIdx.x, 0)) : walk, maps, residual, y);
 }
@@ -300,14 +320,15 @@ PARTIAL_MOMENTS = (
     + _MOMENTS
     + _MEASURE
     + r"""
-// `partial` is (samples, splits, columns). Blocks go backwards, so that the cache holds what `affine` reads first.
+// A team leaves the moments of one split of its channels in `partial`, which is (samples, splits, columns). Blocks go
+// from last to first, so that the cache holds what `affine` reads first.
 KERNEL(LARGEST_TEAM) partial_moments(const Sizes p, const T* __restrict__ x, void* partial) {
   const Walk walk(p, gridDim.x - 1 - blockIdx.x);
   Measure measure(p, walk, x);
   EACH(pass, PASSES) {
-    for (Index step = walk.first; step < walk.stop; step += BATCH * p.members) {
-      const Batch where(p, walk, step);
-      Vector<T, VECTOR> values[BATCH];
+    for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
+      const Burst where(p, walk, step);
+      Vector<T, VECTOR> values[BURST];
       load_all<RAGGED>(values, x, p.size, where.at, where.mine);
       measure.add(p, pass, where, values);
     }
@@ -325,9 +346,10 @@ MERGE_MOMENTS = (
     _PARAMETERS
     + _MOMENTS
     + r"""
-// From `partial`, which is (samples, steps, channels), to the statistics and each channel's map.
+// From `partial`, which is (samples, steps, channels), to the statistics and each channel's map. A team has a channel.
+// One pass over its parts finds the mean, and a second adds up the squares about that.
 KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partial, Wide* shifts, Wide* scales,
-                                   Wide* biases, Wide* stats, double momentum, PARAMETER_LIST) {
+                                   Wide* biases, STATS_LIST, PARAMETER_LIST) {
   const Share share(p);
   Index sample = share.job;
   const Index channel = p.channels.peel(sample);
@@ -353,7 +375,7 @@ KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partia
   }
   if (!share.leader) return;
   Map map[1];
-  conclude(p, PARAMETERS, sample, {channel}, {pivot_of(p, x, sample, channel)}, {moments}, stats, momentum, map);
+  conclude(p, PARAMETERS, sample, {channel}, {pivot_of(p, x, sample, channel)}, {moments}, STATS, map);
   shifts[share.job] = map->shift, scales[share.job] = map->scale, biases[share.job] = map->bias;
 }
 """
@@ -362,6 +384,7 @@ KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partia
 FOLD_NORM = (
     _PARAMETERS
     + r"""
+// A thread folds one channel's norm into a scale and a bias, in float64.
 KERNEL(THREADS) fold_norm(const Sizes p, Wide* scales, Wide* biases, PARAMETER_LIST) {
   const Index channel = thread_number();
   if (channel >= p.channels) return;

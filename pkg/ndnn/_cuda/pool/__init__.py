@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
-from ..._core.problems import Axes, Axis, PoolProblem
-from ..._core.types import FLOAT64, WIDE, Array, DType
-from ..axes import farthest, most_taps, span, upright, window_sizes
-from ..runtime.device import Device
+from ..._core.problems import AbsMaxProblem, Axes, Axis, PoolProblem
+from ..._core.types import FLOAT64, Array, DType
+from ..axes import farthest, most_taps, upright, window_sizes
+from ..runtime.device import CudaDevice
 from ..runtime.launch import Divisor, Launch, Sizes, vector_for, widest_vector
 from ..runtime.teams import Teams, lanes_in_a_line, vectors_over
-from . import pyramid as pool_pyramid
-from . import source as pool_source
+from . import pyramid, source
 
-_THREADS = 128
-_STEPS = 48
+_THREADS = 128  # few, since each needs many registers for its tile
+_STEPS = 48  # of one member of a team, to repay working out its window
+_LONE_WINDOW_MEMBERS = 4  # at least, where neighbouring teams read distant memory, so that each uses whole sectors
 _TOTAL_WORDS = 2  # at most: a float64 and a position
-_LONGEST_TILE_SPAN = 32
-_MOST_TILE_TAPS = 16  # along one axis
+# A tile's loops are unrolled, so its code and its registers grow with these. Both are along one axis.
+_LONGEST_TILE_SPAN, _MOST_TILE_TAPS = 32, 16
+_TALL_TILE, _SHORT_TILE = 4, 2  # rows; vectors under a stride share few loads, and would crowd the registers
+_TILE_WIDTHS = {7: 4, 4: 2, 1: 1}  # by the least taps across: wide windows that slide by one share most of their loads
 # Tiles are compiled for each window shape, which does not repay fewer outputs for each multiprocessor than this.
 _OUTPUTS_WORTH_TILES = 256
 
@@ -69,13 +70,13 @@ def _reduction(problem: PoolProblem, absolute: bool = False) -> dict[str, int]:
     }
 
 
-def _suits_tiles(device: Device, problem: PoolProblem) -> bool:
+def _suits_tiles(device: CudaDevice, problem: PoolProblem) -> bool:
     return (
         not problem.adaptive
         and _outputs(problem) > problem.outer
         and _outputs(problem) * problem.inner >= device.processors * _OUTPUTS_WORTH_TILES
         and all(max(axis.kernel, axis.stride) <= _MOST_TILE_TAPS for axis in problem.axes)
-        and all(span(axis) <= _LONGEST_TILE_SPAN for axis in problem.axes)
+        and all(axis.span <= _LONGEST_TILE_SPAN for axis in problem.axes)
     )
 
 
@@ -87,13 +88,13 @@ def _pixels_in_a_vector(dtype: DType, width: Axis) -> tuple[int, int]:
     return pixels, outputs
 
 
-def _plan_tiles(device: Device, problem: PoolProblem) -> Launch:
+def _plan_tiles(device: CudaDevice, problem: PoolProblem) -> Launch:
     depth, height, width = problem.axes
     channels = vector_for(problem.dtype, problem.inner)
     pixels, tile_w = _pixels_in_a_vector(problem.dtype, width) if problem.inner == 1 else (1, 1)
     if pixels == 1 and width.stride == 1:
-        tile_w = 1 if width.kernel < 4 else 2 if width.kernel < 7 else 4  # wide windows share most of their loads
-    tile_h = min(4 if height.stride == 1 or channels * pixels == 1 else 2, height.out)
+        tile_w = max(outputs for taps, outputs in _TILE_WIDTHS.items() if width.kernel >= taps)
+    tile_h = min(_TALL_TILE if height.stride == 1 or channels * pixels == 1 else _SHORT_TILE, height.out)
     grid = {
         "vectors": Divisor(problem.inner // channels),
         "tiles_w": Divisor(ceil_div(width.out, tile_w)),
@@ -106,7 +107,7 @@ def _plan_tiles(device: Device, problem: PoolProblem) -> Launch:
     return Launch(
         device,
         "pool_tiles",
-        pool_source.POOL_TILES,
+        source.POOL_TILES,
         problem.dtype,
         blocks=ceil_div(problem.outer * depth.out * math.prod(grid.values()), _THREADS),
         threads=_THREADS,
@@ -119,11 +120,11 @@ def _plan_tiles(device: Device, problem: PoolProblem) -> Launch:
 def _most_taps(axes: Axes, adaptive: bool) -> list[int]:
     """For each axis, the most elements of x in a window."""
     if adaptive:
-        return [ceil_div(size + out - math.gcd(size, out), out) for size, out, *_ in axes]
+        return [ceil_div(axis.size + axis.out - math.gcd(axis.size, axis.out), axis.out) for axis in axes]
     return [most_taps(axis) for axis in axes]
 
 
-def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) -> Kernel:
+def _plan_teams(device: CudaDevice, problem: PoolProblem, absolute: bool = False) -> Kernel:
     dtype, inner, width = problem.dtype, problem.inner, problem.axes[2]
     taps_d, taps_h, taps_w = _most_taps(problem.axes, problem.adaptive)
     channels, pixels = vector_for(dtype, inner), widest_vector(dtype)
@@ -140,13 +141,13 @@ def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) ->
         inner // channels,
         lanes,
         steps_each=_STEPS,
-        least=4 if width.out * inner == 1 else 1,
+        least=_LONE_WINDOW_MEMBERS if width.out * inner == 1 else 1,
     ).split_if_long()
     elements, reduction = _outputs(problem) * inner, _reduction(problem, absolute)
     reach = max(_reach(problem), elements * teams.splits)
     reduce = teams.launch(
         "pool_teams",
-        pool_source.POOL_TEAMS,
+        source.POOL_TEAMS,
         dtype,
         reach,
         reduction | {"CHANNELS": channels, "PIXELS": pixels},
@@ -155,7 +156,7 @@ def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) ->
     if teams.splits == 1:
         return lambda x, y, indices: reduce(x, y, indices, None)
     merge = Teams.whole(device, elements, teams.splits).launch(
-        "merge_pooled", pool_source.MERGE_POOLED, dtype, reach, reduction, {"inner": Divisor(inner)}
+        "merge_pooled", source.MERGE_POOLED, dtype, reach, reduction, {"inner": Divisor(inner)}
     )
 
     def pool(x: Array, y: Array, indices: Array | None, /) -> None:
@@ -166,23 +167,20 @@ def _plan_teams(device: Device, problem: PoolProblem, absolute: bool = False) ->
     return pool
 
 
-def plan(device: Device, problem: PoolProblem) -> Kernel:
+def plan(device: CudaDevice, problem: PoolProblem) -> Kernel:
     problem = _simplified(problem)
     if _suits_tiles(device, problem):
         return _plan_tiles(device, problem)
-    if pool_pyramid.pays(device, problem):
-        return pool_pyramid.plan(device, problem)
+    if pyramid.pays(device, problem):
+        return pyramid.plan(device, problem)
     return _plan_teams(device, problem)
 
 
-@lru_cache(maxsize=64)
-def _plan_abs_max(device: Device, size: int, dtype: DType) -> Kernel:
-    axes = Axis(), Axis(), Axis(size, 1, size)
-    problem = PoolProblem(dtype, 1, axes, 1, average=False, adaptive=False, exclusive=True, indices=False)
-    return _plan_teams(device, problem, absolute=True)
-
-
-def abs_max(device: Device, array: Array) -> Array:
-    largest = device.empty((), WIDE[array.dtype])
-    _plan_abs_max(device, array.size, array.dtype)(array, largest, None)
-    return largest
+def plan_abs_max(device: CudaDevice, problem: AbsMaxProblem) -> Kernel:
+    """Max pooling of magnitudes, in one window."""
+    axes = Axis(), Axis(), Axis(size=problem.size, kernel=problem.size)
+    whole = PoolProblem(
+        dtype=problem.dtype, outer=1, axes=axes, inner=1, average=False, adaptive=False, exclusive=True, indices=False
+    )
+    pool = _plan_teams(device, whole, absolute=True)
+    return lambda x, largest: pool(x, largest, None)

@@ -14,18 +14,17 @@ from ..._core.geometry import ceil_div
 from ..._core.problems import Axis, PoolProblem
 from ..._core.types import FLOAT64, WIDE, Array
 from ..axes import farthest, most_taps, window_sizes
-from ..runtime.device import Device
-from ..runtime.launch import Divisor, Launch, Sizes
-from . import source as pool_source
+from ..runtime.device import CudaDevice
+from ..runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes
+from . import source
 
-_THREADS = 256
-_FAN = 8
+_FAN = 8  # entries under each one of the next level: fewer mean more launches, and more mean longer ragged ends
 # Teams would read each window whole. They keep the job unless that is more than so many reads:
 _READS_WORTH_A_PYRAMID = 64  # for each element of x and y
 _READS_WORTH_LAUNCHES = 2**18  # for each multiprocessor
 
 
-def pays(device: Device, problem: PoolProblem) -> bool:
+def pays(device: CudaDevice, problem: PoolProblem) -> bool:
     if problem.adaptive or problem.indices:
         return False
     axes, planes = problem.axes, problem.outer * problem.inner
@@ -35,22 +34,28 @@ def pays(device: Device, problem: PoolProblem) -> bool:
 
 
 def _plan_axis(
-    device: Device, problem: PoolProblem, outer: int, axis: Axis, inner: int, *, from_x: bool, to_y: bool
+    device: CudaDevice, problem: PoolProblem, outer: int, axis: Axis, inner: int, *, from_x: bool, to_y: bool
 ) -> Callable[[Array, Array], Array]:
     """Takes (source, y). It gives y if `to_y`, or else the next axis's source."""
     lines, outputs = outer * inner, outer * axis.out * inner
     total_type = FLOAT64 if problem.average else WIDE[problem.dtype]
 
-    def launch(name: str, source: str, threads: int, sizes: Sizes, **constants: int) -> Launch:
+    def launch(name: str, code: str, threads: int, sizes: Sizes, **constants: int) -> Launch:
         return Launch(
             device,
             name,
-            source,
+            code,
             problem.dtype,
-            blocks=ceil_div(threads, _THREADS),
-            threads=_THREADS,
+            blocks=ceil_div(threads, ELEMENTWISE_THREADS),
+            threads=ELEMENTWISE_THREADS,
             reach=max(lines * axis.size, outputs, farthest((axis,))),
-            constants={"THREADS": _THREADS, "FAN": _FAN, "AVERAGE": problem.average, "INDICES": False, **constants},
+            constants={
+                "THREADS": ELEMENTWISE_THREADS,
+                "FAN": _FAN,
+                "AVERAGE": problem.average,
+                "INDICES": False,
+                **constants,
+            },
             sizes={"inner": Divisor(inner), **sizes},
         )
 
@@ -61,12 +66,10 @@ def _plan_axis(
         length //= _FAN
         entries = lines * length
         sizes = {**below, "start": start, "length": Divisor(length), "entries": entries}
-        levels.append(launch("pyramid_level", pool_source.PYRAMID_LEVEL, entries, sizes, FROM_X=from_x and not levels))
+        levels.append(launch("pyramid_level", source.PYRAMID_LEVEL, entries, sizes, FROM_X=from_x and not levels))
         source_start, start = start, start + entries
     windows: Sizes = {"axis": window_sizes(axis, problem.exclusive), "lines": lines, "levels": len(levels)}
-    reduce = launch(
-        "pool_axis", pool_source.POOL_AXIS, outputs, {**windows, "outputs": outputs}, FROM_X=from_x, TO_Y=to_y
-    )
+    reduce = launch("pool_axis", source.POOL_AXIS, outputs, {**windows, "outputs": outputs}, FROM_X=from_x, TO_Y=to_y)
 
     def pool_axis(source: Array, y: Array) -> Array:
         pyramid = device.empty((start,), total_type) if levels else None
@@ -79,7 +82,7 @@ def _plan_axis(
     return pool_axis
 
 
-def plan(device: Device, problem: PoolProblem) -> Kernel:
+def plan(device: CudaDevice, problem: PoolProblem) -> Kernel:
     axes, lengths, steps = problem.axes, [axis.size for axis in problem.axes], []
     # Axes that shrink go first, so that nothing on the way is larger than both x and y.
     order = sorted((i for i, axis in enumerate(axes) if axis != Axis()), key=lambda i: axes[i].out / axes[i].size)

@@ -197,11 +197,11 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
   const Index channel = share.column * CHANNELS, plane = outer * p.pixels;
 
   Totals totals = Totals::none();
-  for (Index step = share.first; step < share.stop; step += BATCH * p.members) {
-    Vector<T, VECTOR> values[BATCH];
-    Index positions[BATCH], taps_w[BATCH], at[BATCH];
-    bool inside[BATCH];
-    EACH(b, BATCH) {
+  for (Index step = share.first; step < share.stop; step += BURST * p.members) {
+    Vector<T, VECTOR> values[BURST];
+    Index positions[BURST], taps_w[BURST], at[BURST];
+    bool inside[BURST];
+    EACH(b, BURST) {
       Index tap_d = step + b * p.members;
       const bool mine = tap_d < share.stop;
       const Index slot = p.slots.peel(tap_d), tap_h = VOLUME ? p.most_rows.peel(tap_d) : tap_d;
@@ -216,7 +216,7 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
     load_all<(PIXELS > 1)>(values, x, p.size, at, inside);
     EACH(c, CHANNELS) {
       Item<Wide> item = Item<Wide>::none();
-      EACH(b, BATCH) EACH(i, PIXELS) if (taps_w[b] + i < w.taps) {
+      EACH(b, BURST) EACH(i, PIXELS) if (taps_w[b] + i < w.taps) {
         const Wide value = values[b].at[c + i];
         item.follow(Item<Wide>::of(ABSOLUTE ? Wide(fabs(value)) : value, int(positions[b] + i)));
       }

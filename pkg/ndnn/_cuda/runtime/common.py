@@ -1,12 +1,16 @@
 """CUDA source that every kernel starts with: float16, division and vectors. It needs no header."""
 
-COMMON = r"""
+from ..machine import VECTOR_BYTES, WARP
+
+_MACHINE = f"constexpr int WARP = {WARP}, VECTOR_BYTES = {VECTOR_BYTES};"
+
+COMMON = (
+    _MACHINE
+    + r"""
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 // Told of no number of resident blocks, the assembler spills a few registers to fit one more.
 #define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define KERNEL(threads) RESIDENT_KERNEL(threads, 1)
-
-constexpr int WARP = 32;
 
 // A launch that may prove needless takes a flag that an earlier one has written, or a null pointer.
 DEVICE bool is_set(const int* flag) { return flag && *flag; }
@@ -42,7 +46,7 @@ struct Divisor {
 };
 
 template <class Element, int N>
-struct alignas(sizeof(Element) * N < 16 ? sizeof(Element) * N : 16) Vector {
+struct alignas(sizeof(Element) * N < VECTOR_BYTES ? sizeof(Element) * N : VECTOR_BYTES) Vector {
   Element at[N];
 };
 
@@ -94,6 +98,5 @@ DEVICE void load_all(Vector<T, N> (&vectors)[COUNT], const T* array, Index size,
   EACH(i, N - 1) if (i < size % N) end.at[i] = array[size / N * N + i];
   EACH(v, COUNT) if (at[v] + N > size) vectors[v] = end;
 }
-
-DEVICE T activated(Wide value, bool relu) { return T(relu & (value < 0) ? Wide(0) : value); }
 """
+)

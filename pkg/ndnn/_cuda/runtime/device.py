@@ -17,17 +17,20 @@ import cupy
 import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError, getDevice
 
+from ..._core.device import Planners
 from ..._core.types import WIDE, Array, DType, Shape
+from ..machine import VECTOR_BYTES
 
-VECTOR_BYTES = 16  # the widest access; a dense array starts at a multiple of it
 LARGEST_INT = 2**31 - 1
 _BYTE = np.dtype("uint8")
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
-class Device:
-    def __init__(self, index: int) -> None:
-        self.index, self.name = index, f"cuda:{index}"
+class CudaDevice:
+    cached_bytes = 2**62  # a model takes its batch whole: filling the device matters more than the cache
+
+    def __init__(self, index: int, planners: Planners) -> None:
+        self.index, self.name, self.planners = index, f"cuda:{index}", planners
         self._device = cupy.cuda.Device(index)
         self.processors: int = self._device.attributes["MultiProcessorCount"]
         self._borrowed: deque[tuple[Any, Any]] = deque()  # (event, memory that a stream may read until then)

@@ -16,14 +16,17 @@ import numpy as np
 from cupy.cuda.runtime import getDevice
 
 from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, DType
+from ..machine import VECTOR_BYTES
 from .common import COMMON
-from .device import VECTOR_BYTES, Device
+from .device import CudaDevice
 from .ptx import PTX
 
 Sizes: TypeAlias = Mapping[str, "int | Sizes"]
 
 # Below this, indices have 32 bits. The margin is for threads and tiles that hang over an edge.
 NARROW_REACH = 2**31 - 2**24
+ELEMENTWISE_THREADS = 256  # in a block whose threads need few registers and no barrier, so that its size hardly matters
+BURST = 4  # loads that a thread starts before it uses the first, so that their waits overlap
 _NONE_IS_NULL = int(cupy.__version__.split(".")[0]) >= 14  # CuPy 13 passes it as a missing argument
 _C_TYPES = {FLOAT16: "Half", FLOAT32: "float", FLOAT64: "double"}
 
@@ -78,7 +81,7 @@ class Launch:
 
     def __init__(
         self,
-        device: Device,
+        device: CudaDevice,
         name: str,
         source: str,
         dtype: DType,

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 from ..._core.geometry import ceil_div
 from ..._core.types import DType
-from .device import Device
-from .launch import Divisor, Launch, Sizes
+from ..machine import BUSY_THREADS, CACHE_LINE, WARP
+from .device import CudaDevice
+from .launch import BURST, Divisor, Launch, Sizes
 
-LARGEST_TEAM = 512
-BATCH = 4  # loads that a thread starts before it uses the first
+LARGEST_TEAM = 512  # the most threads that can each have 128 of a multiprocessor's registers
 _USUAL_TEAM = 256  # so that several blocks share a multiprocessor, and cover one another's barriers
-_SMALLEST_BLOCK = 128
-_BUSY_THREADS = 512  # on one multiprocessor
-_STEPS_WORTH_A_LAUNCH = 2**14  # of a whole team
-_MOST_SPLIT_STEPS = 128  # of one member
-_BLOCKS_PER_PROCESSOR = 2
+_SMALLEST_BLOCK = 128  # a multiprocessor holds only so many blocks, so small teams share one
+_USUAL_STEPS = 8  # of one member, to repay finding its place and merging its result
+_STEPS_WORTH_A_LAUNCH = 2**14  # of a whole team; fewer take less time than the launch that would merge splits
+_MOST_SPLIT_STEPS = 128  # of one member, so that the last blocks do not leave the device idle for long
+_BLOCKS_PER_PROCESSOR = BUSY_THREADS // _USUAL_TEAM
 
 TEAMS = r"""
 struct Share {
@@ -83,11 +83,11 @@ def power_of_two(least: int) -> int:
 
 def lanes_in_a_line(dtype: DType, vector: int) -> int:
     """How many neighbouring vectors make a cache line, up to a warp's worth."""
-    return min(128 // (dtype.itemsize * vector), 32)
+    return min(CACHE_LINE // (dtype.itemsize * vector), WARP)
 
 
 class Teams(NamedTuple):
-    device: Device
+    device: CudaDevice
     jobs: int
     steps: int
     width: int
@@ -99,21 +99,23 @@ class Teams(NamedTuple):
     @classmethod
     def whole(
         cls,
-        device: Device,
+        device: CudaDevice,
         jobs: int,
         steps: int,
         width: int = 1,
         most_lanes: int = 1,
         *,
-        steps_each: int = 8,
+        steps_each: int = _USUAL_STEPS,
         least: int = 1,
     ) -> Teams:
         """One team for each strip of each job, with more members than `steps_each` needs if the device would idle."""
         lanes = min(power_of_two(width), most_lanes)
-        busy = ceil_div(device.processors * _BUSY_THREADS, jobs * width)
+        busy = ceil_div(device.processors * BUSY_THREADS, jobs * width)
         usual = min(ceil_div(steps, steps_each), _USUAL_TEAM // lanes)
         members = power_of_two(min(max(usual, busy, least), steps, LARGEST_TEAM // lanes))
-        return cls(device, jobs, steps, width, most_lanes, lanes, members)
+        return cls(
+            device=device, jobs=jobs, steps=steps, width=width, most_lanes=most_lanes, lanes=lanes, members=members
+        )
 
     @property
     def number(self) -> int:
@@ -127,7 +129,7 @@ class Teams(NamedTuple):
     def split_to_fill(self) -> Teams:
         """Into enough blocks to keep the device busy, none of which is very short or very long."""
         wanted = ceil_div(self.device.processors * _BLOCKS_PER_PROCESSOR, self.number)
-        finest, coarsest = self.split(2 * BATCH), self.split(_MOST_SPLIT_STEPS)
+        finest, coarsest = self.split(2 * BURST), self.split(_MOST_SPLIT_STEPS)
         return finest._replace(splits=min(finest.splits, max(coarsest.splits, wanted)))
 
     def split_if_long(self) -> Teams:
@@ -146,7 +148,7 @@ class Teams(NamedTuple):
             blocks=ceil_div(self.number * team, threads),
             threads=threads,
             reach=max(reach, self.number, self.steps + self.splits * self.members),
-            constants={"LARGEST_TEAM": LARGEST_TEAM, "BATCH": BATCH, "MOST_LANES": self.most_lanes, **constants},
+            constants={"LARGEST_TEAM": LARGEST_TEAM, "BURST": BURST, "MOST_LANES": self.most_lanes, **constants},
             sizes={
                 "jobs": self.jobs,
                 "steps": self.steps,

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from ..._core.problems import Axes, Axis, ConvProblem
+from ..activation import activation_sizes
 from ..axes import farthest
 from ..runtime.launch import Divisor, Sizes
 
@@ -21,10 +22,12 @@ class Strides(NamedTuple):
 
 def _strides(channels: int, groups: int, pixels: int, channels_last: bool) -> Strides:
     channel, pixel = (1, channels) if channels_last else (pixels, 1)
-    return Strides(channels * pixels, channels // groups * channel, channel, pixel)
+    return Strides(sample=channels * pixels, group=channels // groups * channel, channel=channel, pixel=pixel)
 
 
-class Geometry:
+class ConvShape:
+    """A problem, and the counts and strides that follow from it."""
+
     def __init__(self, problem: ConvProblem) -> None:
         self.problem, axes, groups = problem, problem.axes, problem.groups
         self.inputs, self.outputs = problem.in_channels // groups, problem.out_channels // groups  # of one group
@@ -53,5 +56,5 @@ class Geometry:
             "y": self.y._asdict(),
             "inputs": self.inputs,
             "outputs": Divisor(self.outputs),
-            "relu": self.problem.relu,
+            **activation_sizes(self.problem.epilogue),
         }

@@ -1,0 +1,18 @@
+"""The planner of each problem."""
+
+from __future__ import annotations
+
+from .._core import problems
+from .._core.device import Planners
+from . import activation, conv, fc, norm, pool
+
+PLANNERS: Planners = {
+    problems.AbsMaxProblem: pool.plan_abs_max,
+    problems.ActivationProblem: activation.plan,
+    problems.AffineProblem: norm.plan_affine,
+    problems.ConvProblem: conv.plan,
+    problems.FCProblem: fc.plan,
+    problems.FoldNormProblem: norm.plan_fold,
+    problems.PoolProblem: pool.plan,
+    problems.StandardizeProblem: norm.plan_standardize,
+}
