@@ -187,8 +187,9 @@ def test_activate_keeps_the_bound_of_each_result(gpu, activation, dtype):
     sizes = np.concatenate([np.linspace(0, 14, 5001), np.linspace(14, 750, 3000), np.geomspace(1e-30, 1, 300)])
     x = np.concatenate([-sizes, sizes[1:]]).astype(dtype)
     y, expected = gpu.activate(x, activation), reference.activate(x, activation)
-    flushed = 20 * np.finfo(dtype).tiny  # GELU is up to so many times a factor that may be denormal
-    np.testing.assert_allclose(y, expected, rtol=BOUNDS[dtype], atol=flushed)
+    # A GPU flushes denormals, and where GELU's second factor is one, its first is under 20. float16 only rounds.
+    least = np.finfo(F16).smallest_subnormal if dtype is F16 else 20 * np.finfo(dtype).tiny
+    np.testing.assert_allclose(y, expected, rtol=BOUNDS[dtype], atol=least)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -22,7 +22,8 @@ def winograd_where_allowed(device):
 
 
 def three_by_three(device, shape):
-    return all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in shape.problem.axes[1:])
+    plain = all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in shape.problem.axes[1:])
+    return plain and shape.problem.dtype == np.float32
 
 
 def side(device):

@@ -70,7 +70,7 @@ KERNEL(THREADS) winograd_weight(const Sizes p, const T* __restrict__ weight, T* 
   if (kernel >= p.kernels || is_set(skip)) return;
   double weights[TAPS][TAPS], points[PATCH][PATCH];
   EACH(i, TAPS) EACH(j, TAPS) weights[i][j] = weight[(kernel * TAPS + i) * TAPS + j];
-  transform<Line>(taps, points);
+  transform<Line>(weights, points);
   EACH(i, PATCH) EACH(j, PATCH) transformed[(i * PATCH + j) * p.kernels + kernel] = points[i][j];
 }
 """
