@@ -2,7 +2,8 @@
 #
 # A loop takes its storage type as its last argument. `for_storage` calls it with a constant there, once for each type,
 # so that every other type's branch is compiled away.
-from libc.stdint cimport uint16_t
+from libc.stdint cimport uint16_t, uint64_t
+from libc.string cimport memcpy
 
 from common.vector cimport (LANES, h_load, h_load_part, h_store, h_store_part, real, v_lane, v_load, v_load_part,
                             v_narrow, v_store, v_store_part, v_widen, vec)
@@ -16,9 +17,17 @@ cdef extern from "numpy/ndarraytypes.h" nogil:
     """
     ctypedef int Storage "int"  # NumPy's number for the type: `dtype.num`
     const Storage NATIVE  # that of `real`
-    const Storage NPY_HALF
+    const Storage NPY_HALF, NPY_FLOAT, NPY_DOUBLE
     bint is_float16(Storage storage)
     void for_storage(Storage storage, ...)  # the loop, and its other arguments
+
+ctypedef fused Element:  # for a loop that needs a function of its own for each storage type
+    real
+    uint16_t
+
+
+cdef inline Storage storage_of(const Element* array) noexcept nogil:
+    return NATIVE if Element is real else NPY_HALF
 
 
 cdef inline Py_ssize_t itemsize(Storage storage) noexcept nogil:
@@ -55,3 +64,26 @@ cdef inline void store(void* array, Py_ssize_t at, vec v, Py_ssize_t count, Stor
 
 cdef inline real load_one(const void* array, Py_ssize_t at, Storage storage) noexcept nogil:
     return v_lane(load(array, at, 1, storage), 0) if is_float16(storage) else (<const real*>array)[at]
+
+
+cdef inline double from_float16(uint16_t bits) noexcept nogil:
+    cdef uint64_t size = bits & 0x7fff, wide = size << 42 | <uint64_t>(bits >> 15) << 63
+    cdef double value
+    if size >= 0x7c00:
+        wide |= <uint64_t>0x7ff << 52
+    memcpy(&value, &wide, sizeof(value))
+    return value * 2.0**1008  # the difference of the exponents' biases
+
+
+cdef inline void load_doubles(const void* array, Py_ssize_t at, Py_ssize_t count, double* to,
+                              Storage storage) noexcept nogil:
+    """Read a small array of any float type, whatever `real` is."""
+    cdef Py_ssize_t i
+    if storage == NPY_HALF:
+        for i in range(count):
+            to[i] = from_float16((<const uint16_t*>array)[at + i])
+    elif storage == NPY_FLOAT:
+        for i in range(count):
+            to[i] = (<const float*>array)[at + i]
+    elif storage == NPY_DOUBLE:
+        memcpy(to, <const double*>array + at, count * sizeof(double))

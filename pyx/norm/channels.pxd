@@ -2,13 +2,13 @@
 #
 # Moments come from one pass that sums deviations from a shift, and their squares. That is accurate if the shift is
 # within a few deviations of the mean. A sample of the channel gives one; if it proves wrong, the pass is repeated.
+# It assumes a box that is a whole band, and counts a parameter's channels through all samples.
 from libc.math cimport INFINITY, NAN, fabs, hypot, ilogb, isinf, isnan, ldexp, sqrt
-from libc.stdint cimport uint16_t, uint64_t
-from libc.string cimport memcpy
 
 from common.storage cimport load, load_one
 from common.vector cimport LANES, REAL_BITS, out_of_line, real, v_abs, v_all, v_load, v_max, v_store, vec
-from norm.blocks cimport Arrays, Block, Table
+from norm.box cimport Arrays, Box, Table
+from norm.parameter cimport Parameters, read_parameter
 
 cdef extern from *:
     """
@@ -18,6 +18,13 @@ cdef extern from *:
     """
     const double LARGEST, LEAST_VARIANCE
 
+cdef enum:
+    MOST_SAMPLED = 16  # elements that a shift is guessed from
+    LARGE_CHANNEL = 1 << 16  # elements. The larger a channel, the more a second pass costs, and so the more are sampled
+    MEDIUM_CHANNEL = 1 << 10
+    FARTHEST_SHIFT = 2  # in standard deviations from the mean; the variance then loses at most three bits
+    LEAST_EXPONENT = -1000  # of a scale whose reciprocal is finite
+
 cdef struct StatsArrays:
     real* mean
     real* var
@@ -25,16 +32,7 @@ cdef struct StatsArrays:
     real* new_mean
     real* new_var
 
-cdef struct Parameter:
-    const void* values  # or NULL
-    Py_ssize_t itemsize
-
-cdef struct Parameters:
-    Parameter mean, var, scale, bias
-    Py_ssize_t channels
-    double epsilon, momentum
-
-cdef struct Moments:  # of each channel of a block
+cdef struct Moments:  # of each channel of a box
     double* offset  # the mean, less the table's shift
     double* var
     double* invstd
@@ -42,63 +40,31 @@ cdef struct Moments:  # of each channel of a block
     double* second
 
 
-cdef inline double from_half(uint16_t bits) noexcept nogil:
-    cdef uint64_t size = bits & 0x7fff, wide = size << 42 | <uint64_t>(bits >> 15) << 63
-    cdef double value
-    if size >= 0x7c00:
-        wide |= <uint64_t>0x7ff << 52
-    memcpy(&value, &wide, sizeof(value))
-    return value * 2.0**1008  # the difference of the exponents' biases
-
-
-cdef inline out_of_line read_parameter(Parameter parameter, double default, Py_ssize_t period, Py_ssize_t channel, Py_ssize_t count,
-                         double* to) noexcept nogil:
-    """Widen the values of `count` channels. After `period` channels they start again, for the next sample."""
-    cdef Py_ssize_t i, length
-    channel %= period
-    while count:
-        length = min(count, period - channel)
-        if not parameter.values:
-            for i in range(length):
-                to[i] = default
-        elif parameter.itemsize == 2:
-            for i in range(length):
-                to[i] = from_half((<const uint16_t*>parameter.values)[channel + i])
-        elif parameter.itemsize == 4:
-            for i in range(length):
-                to[i] = (<const float*>parameter.values)[channel + i]
-        else:
-            memcpy(to, <const double*>parameter.values + channel, length * sizeof(double))
-        to += length
-        count -= length
-        channel = 0
-
-
-cdef inline vec load_channels(const Arrays* arrays, const Block* block, Py_ssize_t at, Py_ssize_t count) noexcept nogil:
+cdef inline vec load_channels(const Arrays* arrays, const Box* box, Py_ssize_t at, Py_ssize_t count) noexcept nogil:
     """One element from each of up to LANES channels."""
     cdef real[LANES] values
     cdef int lane
-    if block.channel_step == 1:
+    if box.channel_step == 1:
         return load(arrays.x, at, count, arrays.storage)
     for lane in range(LANES):
-        values[lane] = load_one(arrays.x, at + min(lane, count - 1) * block.channel_step, arrays.storage)
+        values[lane] = load_one(arrays.x, at + min(lane, count - 1) * box.channel_step, arrays.storage)
     return v_load(values)
 
 
-cdef inline out_of_line guess_shifts(const Arrays* arrays, const Block* block, real* shifts) noexcept nogil:
+cdef inline out_of_line guess_shifts(const Arrays* arrays, const Box* box, real* shifts) noexcept nogil:
     """The mean of a few elements, spread unevenly so as to miss patterns. It is exact for a constant channel."""
-    cdef Py_ssize_t[16] places
-    cdef Py_ssize_t i, place, channel = 0, size = block.rows * block.length
-    cdef Py_ssize_t count = 16 if size >= 65536 else 8 if size >= 1024 else 4
+    cdef Py_ssize_t[MOST_SAMPLED] places
+    cdef Py_ssize_t i, place, channel = 0, size = box.rows * box.length
+    cdef Py_ssize_t count = MOST_SAMPLED // (1 if size >= LARGE_CHANNEL else 2 if size >= MEDIUM_CHANNEL else 4)
     cdef vec first, deviation, total, spread
     for i in range(count):
-        place = (16 * i + (7 * i + 5) % 16) * size // (16 * count)
-        places[i] = block.start + place // block.length * block.row_step + place % block.length
-    while channel < block.channels:
-        first = load_channels(arrays, block, places[0] + channel * block.channel_step, block.channels - channel)
+        place = (16 * i + (7 * i + 5) % 16) * size // (16 * count)  # some sixteenths into the i-th share
+        places[i] = box.start + place // box.length * box.row_step + place % box.length
+    while channel < box.channels:
+        first = load_channels(arrays, box, places[0] + channel * box.channel_step, box.channels - channel)
         total = spread = v_all(0)
         for i in range(1, count):
-            deviation = load_channels(arrays, block, places[i] + channel * block.channel_step, block.channels - channel)
+            deviation = load_channels(arrays, box, places[i] + channel * box.channel_step, box.channels - channel)
             total = total + (deviation - first)
             spread = v_max(spread, v_abs(deviation - first))
         # Round off digits far below the spread, which every subtraction would lose in the same direction.
@@ -107,15 +73,15 @@ cdef inline out_of_line guess_shifts(const Arrays* arrays, const Block* block, r
         channel += LANES
 
 
-cdef inline bint find_moments(const Block* block, Table table, Moments moments, bint last_try) noexcept nogil:
+cdef inline bint find_moments(const Box* box, Table table, Moments moments, bint last_try) noexcept nogil:
     """Turn sums into moments. If a shift was too far from the mean, mend them all and return False."""
-    cdef double share = 1.0 / (block.rows * block.length)
+    cdef double share = 1.0 / (box.rows * box.length)
     cdef double offset, var
-    cdef Py_ssize_t i, far = 0, count = block.channels
+    cdef Py_ssize_t i, far = 0, count = box.channels
     for i in range(count):
         offset = moments.offset[i] = table.sum[i] * share
         var = moments.var[i] = table.squares[i] * share - offset * offset
-        far |= offset * offset > 4 * var
+        far |= offset * offset > FARTHEST_SHIFT * FARTHEST_SHIFT * var
     if last_try or not far:
         return True
     for i in range(count):
@@ -134,14 +100,14 @@ cdef inline void add_compensated(CompensatedSum* total, double term) noexcept no
     total.lost = term - (total.value - before)
 
 
-cdef inline out_of_line rescue(const Arrays* arrays, const Block* block, Py_ssize_t channel, double epsilon, real* shift,
-                 Moments moments) noexcept nogil:
+cdef inline out_of_line rescue(const Arrays* arrays, const Box* box, Py_ssize_t channel, double epsilon, real* shift,
+                               Moments moments) noexcept nogil:
     """The moments of a channel whose squares are out of range, found one element at a time after scaling."""
-    cdef Py_ssize_t row, i, start = block.start + channel * block.channel_step
-    cdef double value, low = INFINITY, high = -INFINITY, size = block.rows * block.length
-    for row in range(block.rows):
-        for i in range(block.length):
-            value = load_one(arrays.x, start + row * block.row_step + i, arrays.storage)
+    cdef Py_ssize_t row, i, start = box.start + channel * box.channel_step
+    cdef double value, low = INFINITY, high = -INFINITY, size = box.rows * box.length
+    for row in range(box.rows):
+        for i in range(box.length):
+            value = load_one(arrays.x, start + row * box.row_step + i, arrays.storage)
             if isnan(value):
                 shift[0] = moments.var[channel] = moments.invstd[channel] = value
                 return
@@ -152,14 +118,14 @@ cdef inline out_of_line rescue(const Arrays* arrays, const Block* block, Py_ssiz
         shift[0] = low + high
         moments.var[channel] = moments.invstd[channel] = NAN
         return
-    cdef double unit = ldexp(1, max(ilogb(max(-low, high)), -1000)), offset = 0, deviation = 0
+    cdef double unit = ldexp(1, max(ilogb(max(-low, high)), <int>LEAST_EXPONENT)), offset = 0, deviation = 0
     cdef CompensatedSum total, squares
     for _ in range(2 if low < high else 0):  # the first round finds the shift for the second
         shift[0] = (shift[0] / unit + offset) * unit
         total = squares = CompensatedSum(0, 0)
-        for row in range(block.rows):
-            for i in range(block.length):
-                value = load_one(arrays.x, start + row * block.row_step + i, arrays.storage) / unit - shift[0] / unit
+        for row in range(box.rows):
+            for i in range(box.length):
+                value = load_one(arrays.x, start + row * box.row_step + i, arrays.storage) / unit - shift[0] / unit
                 add_compensated(&total, value)
                 add_compensated(&squares, value * value)
         offset = total.value / size
@@ -174,30 +140,30 @@ cdef inline out_of_line rescue(const Arrays* arrays, const Block* block, Py_ssiz
 
 
 cdef inline out_of_line fill_table(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
-                     Table table) noexcept nogil:
+                                   Table table) noexcept nogil:
     """`moments.first` holds what deviations are to be multiplied by, before the scale."""
     cdef double* gain = moments.first
     cdef double* values = moments.second
     cdef double offset, factor
     cdef Py_ssize_t i
-    read_parameter(parameters.scale, 1, parameters.channels, channel, count, values)
+    read_parameter(parameters.scale, 1, channel, count, values)
     for i in range(count):
         gain[i] *= values[i]
         table.gain[i] = gain[i]
-    read_parameter(parameters.bias, 0, parameters.channels, channel, count, values)
+    read_parameter(parameters.bias, 0, channel, count, values)
     for i in range(count):
         offset, factor = moments.offset[i], gain[i]
         table.bias[i] = values[i] - offset * (factor if offset else 0)  # the gain may be infinite
 
 
-cdef inline out_of_line use_stored_moments(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
-                             Table table) noexcept nogil:
+cdef inline out_of_line use_stored_moments(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count,
+                                           Moments moments, Table table) noexcept nogil:
     cdef double* offset = moments.offset
     cdef double* gain = moments.first
     cdef double epsilon = parameters.epsilon
     cdef Py_ssize_t i
-    read_parameter(parameters.mean, 0, parameters.channels, channel, count, offset)
-    read_parameter(parameters.var, 1, parameters.channels, channel, count, gain)
+    read_parameter(parameters.mean, 0, channel, count, offset)
+    read_parameter(parameters.var, 1, channel, count, gain)
     for i in range(count):
         table.shift[i] = min(max(offset[i], -LARGEST), LARGEST)
     for i in range(count):
@@ -208,21 +174,21 @@ cdef inline out_of_line use_stored_moments(const Parameters* parameters, Py_ssiz
     fill_table(parameters, channel, count, moments, table)
 
 
-cdef inline out_of_line finish_moments(const Arrays* arrays, const Block* block, double epsilon, Moments moments,
-                         real* shifts) noexcept nogil:
+cdef inline out_of_line finish_moments(const Arrays* arrays, const Box* box, double epsilon, Moments moments,
+                                       real* shifts) noexcept nogil:
     cdef double* var = moments.var
     cdef double* invstd = moments.invstd
     cdef Py_ssize_t i
-    for i in range(block.channels):
+    for i in range(box.channels):
         invstd[i] = 1 / sqrt(fabs(var[i]) + epsilon)
-    for i in range(block.channels):
+    for i in range(box.channels):
         moments.first[i] = invstd[i]
         if not (0 <= var[i] < INFINITY and var[i] + epsilon > LEAST_VARIANCE):
-            rescue(arrays, block, i, epsilon, shifts + i, moments)
+            rescue(arrays, box, i, epsilon, shifts + i, moments)
 
 
 cdef inline out_of_line write_stats(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
-                      const real* shifts, StatsArrays stats) noexcept nogil:
+                                    const real* shifts, StatsArrays stats) noexcept nogil:
     cdef double* old = moments.second
     cdef double kept = parameters.momentum
     cdef Py_ssize_t i
@@ -231,9 +197,9 @@ cdef inline out_of_line write_stats(const Parameters* parameters, Py_ssize_t cha
         stats.var[channel + i] = moments.var[i]
         stats.invstd[channel + i] = moments.invstd[i]
     if parameters.mean.values:
-        read_parameter(parameters.mean, 0, parameters.channels, channel, count, old)
+        read_parameter(parameters.mean, 0, channel, count, old)
         for i in range(count):
             stats.new_mean[channel + i] = kept * old[i] + (1 - kept) * (shifts[i] + moments.offset[i])
-        read_parameter(parameters.var, 0, parameters.channels, channel, count, old)
+        read_parameter(parameters.var, 0, channel, count, old)
         for i in range(count):
             stats.new_var[channel + i] = kept * old[i] + (1 - kept) * moments.var[i]

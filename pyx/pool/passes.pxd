@@ -1,9 +1,13 @@
-# Passes over a tile: each reduces one axis, merges partial results, or transposes.
-from common.storage cimport NATIVE, NPY_HALF, Storage, is_float16, load, store
+# Passes over a box: each reduces one axis or two, merges partial results, or transposes.
+#
+# A pass joins the other dimensions into as few loops as their strides allow, and gives the innermost to a fold.
+# It assumes that its source or its target is of the compute type when it transposes, and that they do not overlap.
+from common.storage cimport NATIVE, Storage, for_storage, load, store
 from common.vector cimport LANES, out_of_line, transpose, vec
-from pool.fold cimport ALTERNATE, BESIDE, Loop, Walk, fold_runs
+from pool.fold cimport ALTERNATE, BESIDE, Loop, Walk
 from pool.taps cimport ARGMAX, INDEX_ZERO, MAX, Buffer, Fold, Reduction, shifted
-from pool.windows cimport Axis, Range, Run, Windows
+from pool.variants cimport fold_all
+from pool.windows cimport Range, Series, Sweep, Windows
 
 cdef enum:
     DIMS = 5  # planes, depth, height, width, channels
@@ -35,7 +39,7 @@ cdef inline int find_loops(const View* source, const View* target, int start, in
     """The fewest loops that cover a range of dimensions but one, innermost first. The first is contiguous."""
     cdef int dim, last = 0
     for dim in range(DIMS):
-        loops[dim] = Loop(1, 1, 1)
+        loops[dim] = Loop(count=1, source=1, target=1)
     for dim in reversed(range(start, stop)):
         if dim == skip or target.shape[dim] == 1:
             continue
@@ -44,51 +48,51 @@ cdef inline int find_loops(const View* source, const View* target, int start, in
             loops[last].count *= target.shape[dim]
         else:
             last += 1
-            loops[last] = Loop(target.shape[dim], source.stride[dim], target.stride[dim])
+            loops[last] = Loop(count=target.shape[dim], source=source.stride[dim], target=target.stride[dim])
     return last + 1
 
 
-cdef inline Py_ssize_t longest_run(const Windows* windows) noexcept nogil:
+cdef inline Py_ssize_t longest_series(const Windows* windows) noexcept nogil:
     cdef Py_ssize_t i, longest = 0
     for i in range(1, windows.count):
-        if windows.runs[i].repeats > windows.runs[longest].repeats:
+        if windows.all_series[i].repeats > windows.all_series[longest].repeats:
             longest = i
     return longest
 
 
-cdef inline bint fold_flat(Fold fold, Run run, Py_ssize_t outputs, Reduction how) noexcept nogil:
-    """Reduce a run as one long row, if its windows follow each other in memory."""
-    cdef Py_ssize_t row_length = outputs * fold.width, stride = run.advance
-    if not (run.taps and fold.source_step == fold.target_step == fold.width):
+cdef inline bint fold_flat(Fold fold, Series series, Py_ssize_t outputs, Reduction how) noexcept nogil:
+    """Reduce a series as one long row, if its windows follow each other in memory."""
+    cdef Py_ssize_t row_length = outputs * fold.width, stride = series.advance
+    if not (series.taps and fold.source_step == fold.target_step == fold.width):
         return False
     if not (stride == 1 or stride == 2 and fold.width == 1 and fold.tap_step <= 1):
         return False
-    fold.width *= run.repeats
-    if fold.target_row == row_length and fold.source_row == stride * row_length and 2 * run.repeats > outputs:
-        # Run on through all rows. This spoils the outputs of the other runs, which come later.
+    fold.width *= series.repeats
+    if fold.target_row == row_length and fold.source_row == stride * row_length and 2 * series.repeats > outputs:
+        # Go on through all rows. This spoils the outputs of the other series, which come later.
         fold.width += (fold.rows - 1) * row_length
         fold.rows = 1
     if stride == 2 and fold.width < LANES:
         return False
-    run.repeats = 1
-    fold_runs(&fold, &run, 1, ALTERNATE if stride == 2 else BESIDE, how)
+    series.repeats = 1
+    fold_all(&fold, &series, 1, ALTERNATE if stride == 2 else BESIDE, how)
     return True
 
 
 cdef inline void fold_rows(const Fold* fold, const Windows* windows, Py_ssize_t outputs, Walk walk,
                            Reduction how) noexcept nogil:
-    cdef Py_ssize_t main = longest_run(windows)
-    if walk == BESIDE and fold_flat(fold[0], windows.runs[main], outputs, how):
+    cdef Py_ssize_t main = longest_series(windows)
+    if walk == BESIDE and fold_flat(fold[0], windows.all_series[main], outputs, how):
         if main:
-            fold_runs(fold, windows.runs, main, walk, how)
+            fold_all(fold, windows.all_series, main, walk, how)
         if main + 1 < windows.count:
-            fold_runs(fold, windows.runs + main + 1, windows.count - main - 1, walk, how)
+            fold_all(fold, windows.all_series + main + 1, windows.count - main - 1, walk, how)
     else:
-        fold_runs(fold, windows.runs, windows.count, walk, how)
+        fold_all(fold, windows.all_series, windows.count, walk, how)
 
 
-cdef inline out_of_line fold_view(Fold fold, const View* source, const View* target, int dim, const Windows* windows, Walk walk,
-                    Reduction how) noexcept nogil:
+cdef inline out_of_line fold_view(Fold fold, const View* source, const View* target, int dim, const Windows* windows,
+                                  Walk walk, Reduction how) noexcept nogil:
     """Reduce along one dimension. `fold` says how to treat taps, and the rest of it is filled in here."""
     cdef Loop[DIMS + 1] loops
     cdef Loop* outer = &loops[2]
@@ -120,12 +124,12 @@ cdef inline Fold plain_fold(Py_ssize_t tap_step) noexcept nogil:
 
 
 cdef inline Fold axis_fold(const View* source, int dim, const Windows* windows) noexcept nogil:
-    cdef const Axis* axis = windows.axis
-    cdef Py_ssize_t dilation = axis.dilation if axis.taps > 1 else 0
+    cdef const Sweep* sweep = windows.sweep
+    cdef Py_ssize_t dilation = sweep.axis.dilation if sweep.most_taps > 1 else 0
     cdef Fold fold = plain_fold(dilation * source.stride[dim])
-    fold.index_step = dilation * axis.pitch
-    fold.first_index = windows.first_tap * dilation * axis.pitch + (0 if source.data.indices else INDEX_ZERO)
-    fold.weight = axis.weight
+    fold.index_step = dilation * sweep.pitch
+    fold.first_index = windows.first_tap * dilation * sweep.pitch + (0 if source.data.indices else INDEX_ZERO)
+    fold.weight = sweep.weight
     return fold
 
 
@@ -135,28 +139,28 @@ cdef inline void pool_axis(const View* source, const View* target, int dim, cons
 
 
 cdef inline out_of_line pool_two_axes(const View* source, const View* target, int dim, const Windows* windows,
-                        Reduction how) noexcept nogil:
+                                      Reduction how) noexcept nogil:
     """Reduce `dim` and the next dimension at once. The taps of the first become the lines of the second."""
     cdef Fold lines = axis_fold(source, dim, &windows[0]), fold = axis_fold(source, dim + 1, &windows[1])
     cdef View part = source[0], result = target[0]
-    cdef Run run
+    cdef Series series
     fold.line_step, fold.line_index_step = lines.tap_step, lines.index_step
     fold.first_index += windows.first_tap * lines.index_step
     fold.weight *= lines.weight
-    for run in windows.runs[:windows.count]:
-        fold.lines, fold.line_divisor = run.taps, run.divisor
-        part.data = shifted(source.data, run.first * source.stride[dim])
-        result.data = shifted(target.data, run.output * target.stride[dim])
-        part.shape[dim] = result.shape[dim] = run.repeats
-        part.stride[dim] = run.advance * source.stride[dim]
+    for series in windows.all_series[:windows.count]:
+        fold.lines, fold.line_divisor = series.taps, series.divisor
+        part.data = shifted(source.data, series.first * source.stride[dim])
+        result.data = shifted(target.data, series.output * target.stride[dim])
+        part.shape[dim] = result.shape[dim] = series.repeats
+        part.stride[dim] = series.advance * source.stride[dim]
         fold_view(fold, &part, &result, dim + 1, &windows[1], BESIDE, how)
 
 
 cdef inline out_of_line merge(const View* source, Py_ssize_t parts, Py_ssize_t spacing, const View* target,
-                Reduction how) noexcept nogil:
+                              Reduction how) noexcept nogil:
     """Combine partial results that lie `spacing` apart. One part is a copy."""
-    cdef Run run = Run(0, target.shape[0], 0, 1, parts, 1)
-    cdef Windows windows = Windows(NULL, 0, &run, 1, Range(0, 0))
+    cdef Series series = Series(output=0, repeats=target.shape[0], first=0, advance=1, taps=parts, divisor=1)
+    cdef Windows windows = Windows(sweep=NULL, first_tap=0, all_series=&series, count=1, reach=Range(0, 0))
     if how == ARGMAX and not (source.data.indices and target.data.indices):
         how = MAX
     fold_view(plain_fold(spacing), source, target, 0, &windows, BESIDE, how)
@@ -174,12 +178,13 @@ cdef inline Matrix as_matrix(const View* view, int dim) noexcept nogil:
     cdef int row_loops = find_loops(view, view, 0, dim, -1, rows)
     cdef bint regular = find_loops(view, view, dim, DIMS, -1, columns) == 1 and (
         row_loops == 1 or row_loops == 2 and rows[0].count == 1)
-    return Matrix(view.data, rows[row_loops - 1].count, columns[0].count, rows[row_loops - 1].source if regular else 0)
+    return Matrix(data=view.data, rows=rows[row_loops - 1].count, columns=columns[0].count,
+                  pitch=rows[row_loops - 1].source if regular else 0)
 
 
-cdef inline void transpose_blocks(Matrix source, Matrix target, Py_ssize_t height, Py_ssize_t width, Storage source_half,
-                                  Storage target_half) noexcept nogil:
-    cdef vec[LANES] block
+cdef inline void transpose_squares(Matrix source, Matrix target, Py_ssize_t height, Py_ssize_t width,
+                                   Storage source_storage, Storage target_storage) noexcept nogil:
+    cdef vec[LANES] square
     cdef Py_ssize_t i, row, left, top = 0
     while top < source.rows:
         top = min(top, source.rows - height)
@@ -188,69 +193,76 @@ cdef inline void transpose_blocks(Matrix source, Matrix target, Py_ssize_t heigh
             left = min(left, source.columns - width)
             for i in range(LANES):
                 row = top + min(i, height - 1)
-                block[i] = load(source.data.values, row * source.pitch + left, width, source_half)
-            transpose(block)
+                square[i] = load(source.data.values, row * source.pitch + left, width, source_storage)
+            transpose(square)
             for i in range(width):
-                store(target.data.values, (left + i) * target.pitch + top, block[i], height, target_half)
+                store(target.data.values, (left + i) * target.pitch + top, square[i], height, target_storage)
             left += LANES
         top += LANES
 
 
+cdef inline void transpose_from(Matrix source, Matrix target, Storage storage) noexcept nogil:
+    transpose_squares(source, target, LANES, LANES, storage, NATIVE)
+
+
+cdef inline void transpose_to(Matrix source, Matrix target, Storage storage) noexcept nogil:
+    transpose_squares(source, target, LANES, LANES, NATIVE, storage)
+
+
 cdef inline out_of_line transpose_matrix(Matrix source, Matrix target) noexcept nogil:
     if source.rows < LANES or source.columns < LANES:
-        transpose_blocks(source, target, min(source.rows, LANES), min(source.columns, LANES), source.data.storage,
-                         target.data.storage)
-    elif is_float16(source.data.storage):
-        transpose_blocks(source, target, LANES, LANES, NPY_HALF, NATIVE)
-    elif is_float16(target.data.storage):
-        transpose_blocks(source, target, LANES, LANES, NATIVE, NPY_HALF)
+        transpose_squares(source, target, min(source.rows, LANES), min(source.columns, LANES), source.data.storage,
+                          target.data.storage)
+    elif target.data.storage == NATIVE:
+        for_storage(source.data.storage, transpose_from, source, target)
     else:
-        transpose_blocks(source, target, LANES, LANES, NATIVE, NATIVE)
+        for_storage(target.data.storage, transpose_to, source, target)
     if source.data.indices:
-        source.data = Buffer(<char*>source.data.indices, NULL, NATIVE)
-        target.data = Buffer(<char*>target.data.indices, NULL, NATIVE)
+        source.data = Buffer(values=<char*>source.data.indices, indices=NULL, storage=NATIVE)
+        target.data = Buffer(values=<char*>target.data.indices, indices=NULL, storage=NATIVE)
         transpose_matrix(source, target)
 
 
-cdef struct Spare:  # two buffers that passes write in turn
+cdef struct Turns:  # two buffers that passes write in turn
     Buffer free, taken
 
 
-cdef inline View next_view(Spare* spare, const Py_ssize_t* shape, bint indexed) noexcept nogil:
-    spare.free, spare.taken = spare.taken, spare.free
-    cdef View view = dense_view(spare.taken, shape)
+cdef inline View next_view(Turns* turns, const Py_ssize_t* shape, bint indexed) noexcept nogil:
+    turns.free, turns.taken = turns.taken, turns.free
+    cdef View view = dense_view(turns.taken, shape)
     if not indexed:
         view.data.indices = NULL
     return view
 
 
-cdef inline View rows_to_lanes(View source, int dim, Spare* spare, Reduction how) noexcept nogil:
+cdef inline View rows_to_lanes(View source, int dim, Turns* turns, Reduction how) noexcept nogil:
     """Move the dimensions before `dim` behind the channels, so that every later axis has wide vectors."""
     cdef bint indexed = source.data.indices != NULL
     cdef Matrix matrix = as_matrix(&source, dim)
     cdef View view
     if not matrix.pitch:
-        view = next_view(spare, source.shape, indexed)
+        view = next_view(turns, source.shape, indexed)
         merge(&source, 1, 0, &view, how)
         matrix = as_matrix(&view, dim)
     source.shape[DIMS - 1] *= matrix.rows
     while dim:
         dim -= 1
         source.shape[dim] = 1
-    view = next_view(spare, source.shape, indexed)
-    transpose_matrix(matrix, Matrix(view.data, matrix.columns, matrix.rows, matrix.rows))
+    view = next_view(turns, source.shape, indexed)
+    transpose_matrix(matrix, Matrix(data=view.data, rows=matrix.columns, columns=matrix.rows, pitch=matrix.rows))
     return view
 
 
-cdef inline out_of_line lanes_to_rows(Buffer source, const View* target, int dim, Spare* spare, Reduction how) noexcept nogil:
+cdef inline out_of_line lanes_to_rows(Buffer source, const View* target, int dim, Turns* turns,
+                                      Reduction how) noexcept nogil:
     cdef Matrix matrix = as_matrix(target, dim)
     cdef View view
     if not matrix.pitch:
-        view = next_view(spare, target.shape, True)
-        lanes_to_rows(source, &view, dim, spare, how)
+        view = next_view(turns, target.shape, True)
+        lanes_to_rows(source, &view, dim, turns, how)
         merge(&view, 1, 0, target, how)
     elif matrix.columns == 1:
         view = dense_view(source, target.shape)
         merge(&view, 1, 0, target, how)
     else:
-        transpose_matrix(Matrix(source, matrix.columns, matrix.rows, matrix.rows), matrix)
+        transpose_matrix(Matrix(data=source, rows=matrix.columns, columns=matrix.rows, pitch=matrix.rows), matrix)

@@ -1,4 +1,8 @@
-# Reducing the taps of a few windows along one axis. `how`, `half` and `vectors` are always constants.
+# The innermost loops: each reduces the taps of a few windows in registers, and writes their results.
+#
+# A maximum keeps NaN. An index is that of the first greatest element. A mean multiplies each tap by a power of two,
+# which is exact and keeps the sum finite, and undoes that as it divides.
+# It assumes that a window has a tap, and that `how`, `storage` and `vectors` are constants.
 from libc.math cimport INFINITY
 
 from common.storage cimport NATIVE, Storage, element, load, load_one, store
@@ -6,14 +10,14 @@ from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, lane_int, re
                             v_bits, v_deal_evens, v_deal_mixed, v_deal_odds, v_equal, v_flip, v_from_bits, v_max,
                             v_once, v_or_nan, v_permute, v_select, v_undeal, vec)
 
-cdef enum Reduction:
+cdef enum Reduction:  # the first three as in ndnn._cpu.compiled.pool
     MAX
     MEAN
     ARGMAX
     ARGMAX_AGAIN  # of partial results, which bring their own indices
 
 cdef enum:
-    UNROLL = 4
+    UNROLL = 4  # vectors reduced side by side, so that none waits for its own last step
     # Indices count from here, so that 0 can stand for an empty window and lose every tie.
     INDEX_ZERO = -2147483647 - 1
 
@@ -22,7 +26,7 @@ cdef struct Buffer:
     lane_int* indices  # or NULL; each is relative to its window's first element
     Storage storage
 
-cdef struct Fold:  # distances are in elements
+cdef struct Fold:  # one pass over some rows; distances are in elements
     Buffer source, target
     Py_ssize_t width  # contiguous elements that share a window's bounds
     Py_ssize_t source_step, target_step  # from one place on the axis to the next
@@ -30,7 +34,7 @@ cdef struct Fold:  # distances are in elements
     Py_ssize_t lines, line_step, line_divisor  # a window may have several lines of taps
     Py_ssize_t rows, source_row, target_row
     lane_int first_index, index_step, line_index_step
-    real weight, scale
+    real weight, scale  # of a mean: for each tap, and for the sum
 
 cdef struct Partial:
     vec value
@@ -138,8 +142,8 @@ cdef inline void fold_lines(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Pa
             totals[v] = join_line(fold, totals[v], more[v], line, how)
 
 
-cdef inline void fold_block(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, int vectors,
-                            Py_ssize_t count, Reduction how, Storage storage) noexcept nogil:
+cdef inline void fold_beside(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, int vectors,
+                             Py_ssize_t count, Reduction how, Storage storage) noexcept nogil:
     """Neighbouring elements, each of its own window."""
     cdef Partial[2 * UNROLL] totals
     cdef int v
@@ -150,7 +154,7 @@ cdef inline void fold_block(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_s
 
 cdef inline void fold_packed(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, ivec order, Reduction how,
                              Storage storage) noexcept nogil:
-    """As `fold_block`, but the lanes of the wanted windows are then moved together."""
+    """As `fold_beside`, but the lanes of the wanted windows are then moved together."""
     cdef Partial total
     fold_lines(fold, at, taps, &total, 1, LANES, how, storage)
     total = partial(v_permute(total.value, order), v_bits(v_permute(v_from_bits(total.index), order)))
@@ -199,13 +203,14 @@ cdef inline void fold_alternate(const Fold* fold, Py_ssize_t at, Py_ssize_t to, 
     write(fold, to, partial(v_undeal(total.value), v_bits(v_undeal(v_from_bits(total.index)))), LANES, how)
 
 
-cdef inline Partial join_lanes(Partial total, int block, Reduction how) noexcept nogil:
-    if block >= LANES:
+cdef inline Partial join_lanes(Partial total, int distance, Reduction how) noexcept nogil:
+    if distance >= LANES:
         return total
-    return join(total, partial(v_flip(total.value, block), v_bits(v_flip(v_from_bits(total.index), block))), how)
+    return join(total, partial(v_flip(total.value, distance), v_bits(v_flip(v_from_bits(total.index), distance))), how)
 
 
-cdef inline Partial read_end(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Reduction how, Storage storage) noexcept nogil:
+cdef inline Partial read_end(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, Reduction how,
+                             Storage storage) noexcept nogil:
     """The last LANES taps of a window. Other vectors count from its start, so one may overlap these."""
     cdef ivec index = i_all(fold.first_index) + i_all(fold.index_step) * i_all(taps - LANES)
     cdef Partial end = read(fold, at + taps - LANES, index, LANES, how, storage)
@@ -219,18 +224,18 @@ cdef inline void fold_within(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_
     """One window of at least LANES contiguous taps."""
     cdef Reduction any_order = ARGMAX_AGAIN if how == ARGMAX else how
     cdef ivec step = i_all(fold.index_step), first = i_all(fold.first_index)
-    cdef Py_ssize_t v, done, blocks = <size_t>(taps - 1) // (UNROLL * LANES)
+    cdef Py_ssize_t v, done, steps = <size_t>(taps - 1) // (UNROLL * LANES)
     cdef Partial total = read_end(fold, at, taps, how, storage)
     cdef Partial[UNROLL] totals
     cdef Fold strided = fold[0]
-    if blocks:
+    if steps:
         strided.tap_step = UNROLL * LANES
         strided.index_step *= UNROLL * LANES
-        fold_vectors(&strided, at, blocks, totals, UNROLL, LANES, LANES, how, storage)
+        fold_vectors(&strided, at, steps, totals, UNROLL, LANES, LANES, how, storage)
         for v in range(UNROLL):
             totals[v].index = totals[v].index + step * i_all(v * LANES)
             total = join(total, totals[v], any_order)
-    done = blocks * UNROLL * LANES
+    done = steps * UNROLL * LANES
     while done < taps - LANES:
         total = join(total, read(fold, at + done, first + step * i_all(done), LANES, how, storage), any_order)
         done += LANES

@@ -1,13 +1,17 @@
 # Where the windows of one axis fall, clipped to the data.
+#
+# Windows that are clear of both edges differ only by a shift, so they are listed as one series. Each window at an edge
+# has bounds of its own. Loops over a series then need no test for padding. It assumes that every window holds data.
+from common.axis cimport Axis, span
 from common.integers cimport ceil_div
 from common.vector cimport real
 
-cdef struct Axis:
-    Py_ssize_t size, out, kernel, stride, dilation, before, after
-    Py_ssize_t spare  # if not 0, windows are adaptive, and size is out * stride + spare
-    bint exclusive
+cdef struct Sweep:  # how one axis is pooled
+    Axis axis
+    Py_ssize_t remainder  # if not 0, windows are adaptive, and size is out * stride + remainder
+    bint exclusive  # whether padding is left out of a mean's divisor
     bint pooled  # or else each output is the input at its place
-    Py_ssize_t taps  # no window holds more elements
+    Py_ssize_t most_taps  # in a window
     Py_ssize_t piece  # the most taps to reduce at once
     Py_ssize_t pitch  # what a step along this axis adds to an index
     real weight  # a power of two that keeps the sum of a piece from overflowing
@@ -15,74 +19,79 @@ cdef struct Axis:
 cdef struct Range:
     Py_ssize_t start, stop
 
-cdef struct Run:  # consecutive windows that differ only by a constant shift
+cdef struct Series:  # consecutive windows that differ only by a constant shift
     Py_ssize_t output, repeats
     Py_ssize_t first, advance  # where the first one starts, and the shift
     Py_ssize_t taps
     Py_ssize_t divisor
 
 cdef struct Windows:
-    const Axis* axis
+    const Sweep* sweep
     Py_ssize_t first_tap
-    Run* runs
+    Series* all_series
     Py_ssize_t count
-    Range reach  # the inputs that they cover; each run's `first` counts from its start
+    Range reach  # the inputs that they cover; each `first` counts from its start
 
 
 cdef inline Py_ssize_t taps_within(const Axis* axis, Py_ssize_t distance) noexcept nogil:
     return min(axis.kernel, distance if axis.dilation == 1 else ceil_div(distance, axis.dilation))
 
 
-cdef inline Run run_from(const Axis* axis, Py_ssize_t output) noexcept nogil:
+cdef inline Series series_from(const Sweep* sweep, Py_ssize_t output) noexcept nogil:
     """The window of `output`, together with those that follow it if they are clear of the edges."""
-    cdef Run run = Run(output, 1, output * axis.stride - axis.before, axis.stride, axis.kernel, axis.kernel)
-    cdef Py_ssize_t room = axis.size - 1 - (axis.kernel - 1) * axis.dilation - run.first
+    cdef const Axis* axis = &sweep.axis
+    cdef Series series = Series(output=output, repeats=1, first=output * axis.stride - axis.before, advance=axis.stride,
+                                taps=axis.kernel, divisor=axis.kernel)
+    cdef Py_ssize_t room = axis.size - span(axis) - series.first
     cdef Py_ssize_t skipped
-    if axis.spare:
-        skipped = output * axis.spare // axis.out
-        run.first += skipped
-        run.taps = run.divisor = axis.stride + ceil_div((output + 1) * axis.spare, axis.out) - skipped
-    elif run.first >= 0 and room >= 0:
-        run.repeats += room // axis.stride
+    if sweep.remainder:
+        skipped = output * sweep.remainder // axis.out
+        series.first += skipped
+        series.taps = series.divisor = axis.stride + ceil_div((output + 1) * sweep.remainder, axis.out) - skipped
+    elif series.first >= 0 and room >= 0:
+        series.repeats += room // axis.stride
     else:
-        skipped = taps_within(axis, max(-run.first, 0))
-        run.taps = taps_within(axis, axis.size - run.first) - skipped
-        run.divisor = run.taps if axis.exclusive else taps_within(axis, axis.size + axis.after - run.first)
-        run.first += skipped * axis.dilation
-    return run
+        skipped = taps_within(axis, max(-series.first, 0))
+        series.taps = taps_within(axis, axis.size - series.first) - skipped
+        series.divisor = series.taps if sweep.exclusive else taps_within(axis, axis.size + axis.after - series.first)
+        series.first += skipped * axis.dilation
+    return series
 
 
-cdef inline bint extend(Run* run, const Run* following) noexcept nogil:
-    cdef Py_ssize_t advance = following.first - run.first - (run.repeats - 1) * run.advance
-    if following.repeats > 1 or following.taps != run.taps or following.divisor != run.divisor:
+cdef inline bint extend(Series* series, const Series* following) noexcept nogil:
+    cdef Py_ssize_t advance = following.first - series.first - (series.repeats - 1) * series.advance
+    if following.repeats > 1 or following.taps != series.taps or following.divisor != series.divisor:
         return False
-    if run.repeats > 1 and advance != run.advance:
+    if series.repeats > 1 and advance != series.advance:
         return False
-    run.advance = advance
-    run.repeats += 1
+    series.advance = advance
+    series.repeats += 1
     return True
 
 
-cdef inline Windows find_windows(const Axis* axis, Range outputs, Range taps, Run* runs) noexcept nogil:
+cdef inline Windows find_windows(const Sweep* sweep, Range outputs, Range taps, Series* all_series) noexcept nogil:
     """The windows of `outputs`, each cut to a range of its taps. Those count from the first that lies in the data."""
-    cdef Windows found = Windows(axis, taps.start, runs, 0, Range(axis.size - 1, 0))
+    cdef const Axis* axis = &sweep.axis
+    cdef Windows found = Windows(sweep=sweep, first_tap=taps.start, all_series=all_series, count=0,
+                                 reach=Range(axis.size - 1, 0))
     cdef Py_ssize_t i, last, output = outputs.start
-    cdef Run run
+    cdef Series series
     while output < outputs.stop:
-        run = run_from(axis, output)
-        run.output -= outputs.start
-        run.repeats = min(run.repeats, outputs.stop - output)
-        run.advance *= run.repeats > 1
-        run.taps = max(min(run.taps, taps.stop) - taps.start, 0)
-        run.first += taps.start * axis.dilation
-        if run.taps:
-            last = run.first + (run.repeats - 1) * run.advance + (run.taps - 1) * axis.dilation
-            found.reach = Range(min(found.reach.start, run.first), max(found.reach.stop, last + 1))
-        output += run.repeats
-        if not (found.count and extend(&runs[found.count - 1], &run)):
-            runs[found.count] = run
+        series = series_from(sweep, output)
+        series.output -= outputs.start
+        series.repeats = min(series.repeats, outputs.stop - output)
+        if series.repeats == 1:
+            series.advance = 0
+        series.taps = max(min(series.taps, taps.stop) - taps.start, 0)
+        series.first += taps.start * axis.dilation
+        if series.taps:
+            last = series.first + (series.repeats - 1) * series.advance + (series.taps - 1) * axis.dilation
+            found.reach = Range(min(found.reach.start, series.first), max(found.reach.stop, last + 1))
+        output += series.repeats
+        if not (found.count and extend(&all_series[found.count - 1], &series)):
+            all_series[found.count] = series
             found.count += 1
     found.reach.stop = max(found.reach.stop, found.reach.start + 1)
     for i in range(found.count):
-        runs[i].first -= found.reach.start
+        all_series[i].first -= found.reach.start
     return found

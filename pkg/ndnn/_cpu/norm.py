@@ -1,4 +1,8 @@
-"""Plans for pyx/_norm.pyx: what the lanes of vectors hold, and how the work divides."""
+"""Plans channel affine and the norms: what the lanes of vectors hold, and how the work divides.
+
+x is (samples, outer, channels, inner). A row is one place on `outer`, and a plane is one channel of a row. A band is a
+range of one sample's channels. A box is a band, or a part of one: `part_rows` of its rows, cut to `part_length`.
+"""
 
 from __future__ import annotations
 
@@ -6,78 +10,112 @@ import math
 
 from .._core.device import Kernel
 from .._core.geometry import ceil_div
-from .._core.problems import AbsMaxProblem, AffineProblem, FoldNormProblem, StandardizeProblem
-from .compiled import Cpu, variant
-from .scratch import even_part
+from .._core.problems import AbsMaxProblem, AffineProblem, FoldNormProblem, NormShape, StandardizeProblem
+from .compiled import Cpu, activation_of
+from .compiled.norm import Kernels, NormPlan, load
+from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
+from .scratch import even_part, round_up
 
-TASK_BYTES = 64 << 10
+TASK_BYTES = OWN_CACHE // 8  # a few microseconds of work
 STRETCH_BYTES = 8 << 10  # the least contiguous memory that streams at nearly full speed
-OWN_CACHE_BYTES = 1 << 20  # the largest group for one thread to take through both passes
-ROUND_BYTES = 4 << 20  # what all threads take through both passes together
-MOST_COLUMNS = 4096  # in a group; threads slow each other down if they share shorter rows
-MOST_JOINED_COLUMNS = 1024  # so that their table stays in the first-level cache
-MOST_PLANES = 256  # in a row of a group
+WHOLE_BAND_BYTES = 2 * OWN_CACHE  # the most for one thread to take through both passes; some misses beat a round
+ROUND_BYTES = SHARED_CACHE // 8  # what all threads take through both passes together
 LEAST_ROWS = 64  # for a part to be worth a sum for each column
-ENOUGH_TASKS = 16
-MOST_PARTS = 64  # each leaves sums, which one thread adds up
+
+_MOST_COLUMNS = 4096  # in a band; threads slow each other down if they share shorter rows
+_MOST_PLANES = 256  # in a row of a band, which keeps its table small
+_MOST_PARTS = 4 * ENOUGH_TASKS  # each leaves sums, which one thread adds up
+_ENTRY_BYTES = 32  # about what a table holds for a column
+_MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
+_ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for each element of a row
+_USES_WORTH_JOINING = 4  # of the longer table that joined rows need
+_SHARED_TASK = 4  # boxes under TASK_BYTES over this share a task, as the many small samples of a gate do
+_TABLE_UNIT = CACHE_LINE // 4  # entries: whole lines of float32, and at least a vector
 
 
 def _even_size(total: int, most: int, unit: int = 1) -> int:
     return min(even_part(total, most, unit), total)
 
 
-def _repeat(width: int, rows: int, lanes: int) -> int:
+def _joined_rows(kernels: Kernels, width: int, rows: int) -> int:
     """How many consecutive rows to treat as one, so that they fill whole vectors."""
-    repeats = (unit // math.gcd(width, unit) for unit in (4 * lanes, lanes))
-    return next((repeat for repeat in repeats if repeat * width <= MOST_JOINED_COLUMNS and 4 * repeat <= rows), 1)
+    for unit in kernels.unroll * kernels.lanes, kernels.lanes:
+        joined = unit // math.gcd(width, unit)
+        if joined * width <= _MOST_JOINED_COLUMNS and _USES_WORTH_JOINING * joined <= rows:
+            return joined
+    return 1
 
 
-class Plan:
-    """A group is a range of one sample's channels. A part is `part_rows` of its rows, each cut to `part_length`."""
+def _table_room(entries: int) -> int:
+    """With a vector to spare."""
+    return round_up(entries, _TABLE_UNIT) + _TABLE_UNIT
 
-    def __init__(self, problem: AffineProblem | StandardizeProblem, lanes: int, own_moments: bool) -> None:
-        samples, outer, channels, inner = problem.shape
-        if outer == 1:
-            samples, channels = 1, samples * channels
-        self.shape = samples, outer, channels, inner
-        plane = inner * problem.dtype.itemsize
-        self.threaded = samples * outer * channels * plane > 2 * TASK_BYTES
-        by_column = inner == 1 or (inner < 4 * lanes and outer >= 8)
 
-        stretch = STRETCH_BYTES if own_moments else TASK_BYTES
-        wanted = max(TASK_BYTES // (outer * plane), stretch // plane)
-        most = max(MOST_COLUMNS // inner, 1) if by_column else MOST_PLANES
-        self.group_size = _even_size(channels, min(wanted, most), lanes if inner == 1 else 1)
-        self.repeat = int(by_column)
-        if by_column and self.group_size == channels:
-            self.repeat = _repeat(channels * inner, outer, lanes)
+def _merged(shape: NormShape) -> NormShape:
+    """Samples of one row follow each other as more channels would, so a band may take several."""
+    return shape._replace(samples=1, channels=shape.samples * shape.channels) if shape.outer == 1 else shape
 
-        groups, group_bytes = samples * ceil_div(channels, self.group_size), outer * self.group_size * plane
-        parts = ceil_div(group_bytes, TASK_BYTES)
-        if own_moments:
-            parts = 1 if groups >= ENOUGH_TASKS and group_bytes <= OWN_CACHE_BYTES else min(parts, MOST_PARTS)
-            if by_column:
-                parts = min(parts, ceil_div(outer, LEAST_ROWS * self.repeat))
-            parts = 1 << parts.bit_length() - 1  # so few must divide evenly among threads
-        self.part_rows = _even_size(outer, ceil_div(outer, parts), self.repeat or 1)
-        self.part_length = inner if by_column else _even_size(inner, ceil_div(inner, ceil_div(parts, outer)), lanes)
-        self.round_groups = _even_size(groups, ROUND_BYTES // group_bytes)
+
+def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> NormPlan:
+    shape, lanes, has_two_passes = _merged(problem.shape), kernels.lanes, isinstance(problem, StandardizeProblem)
+    outer, channels, inner = shape.outer, shape.channels, shape.inner
+    plane_bytes = inner * problem.dtype.itemsize
+    by_column = inner == 1 or (inner < kernels.unroll * lanes and outer >= _ROWS_WORTH_COLUMNS)
+
+    stretch = STRETCH_BYTES if has_two_passes else TASK_BYTES
+    wanted = max(TASK_BYTES // (outer * plane_bytes), stretch // plane_bytes)
+    most = max(_MOST_COLUMNS // inner, 1) if by_column else _MOST_PLANES
+    band_size = _even_size(channels, min(wanted, most), lanes if inner == 1 else 1)
+    joined_rows = _joined_rows(kernels, channels * inner, outer) if by_column and band_size == channels else 1
+    sample_bands = ceil_div(channels, band_size)
+    bands, band_bytes = shape.samples * sample_bands, outer * band_size * plane_bytes
+
+    parts = ceil_div(band_bytes, TASK_BYTES)
+    if has_two_passes:
+        parts = 1 if bands >= ENOUGH_TASKS and band_bytes <= WHOLE_BAND_BYTES else min(parts, _MOST_PARTS)
+        if by_column:
+            parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
+        parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads
+    part_rows = _even_size(outer, ceil_div(outer, parts), joined_rows)
+    part_length = inner if by_column else _even_size(inner, ceil_div(inner, ceil_div(parts, outer)), lanes)
+    parts_of_a_row = ceil_div(inner, part_length)
+    return NormPlan(
+        outer=outer,
+        channels=channels,
+        inner=inner,
+        band_size=band_size,
+        sample_bands=sample_bands,
+        bands=bands,
+        part_rows=part_rows,
+        part_length=part_length,
+        parts_of_a_row=parts_of_a_row,
+        parts=parts_of_a_row * ceil_div(outer, part_rows),
+        round_bands=_even_size(bands, ROUND_BYTES // band_bytes),
+        task_boxes=max(TASK_BYTES // _SHARED_TASK // band_bytes, 1),
+        by_column=by_column,
+        joined_rows=joined_rows,
+        channel_room=_table_room(band_size),
+        column_room=_table_room(band_size * inner * joined_rows if by_column else 0),
+        storage=problem.dtype.num,
+        activation=activation_of(problem.epilogue),
+        threaded=shape.samples * outer * channels * plane_bytes > 2 * TASK_BYTES,
+    )
 
 
 def plan_affine(cpu: Cpu, problem: AffineProblem) -> Kernel:
-    module = variant("norm", cpu.isa, problem.dtype)
-    return module.Affine(problem, Plan(problem, module.lanes, own_moments=False))
+    kernels = load(cpu, problem.dtype)
+    return kernels.Affine(divide(kernels, problem))
 
 
 def plan_standardize(cpu: Cpu, problem: StandardizeProblem) -> Kernel:
-    module = variant("norm", cpu.isa, problem.dtype)
-    return module.Standardize(problem, Plan(problem, module.lanes, own_moments=True))
+    kernels = load(cpu, problem.dtype)
+    return kernels.Standardize(divide(kernels, problem))
 
 
 def plan_fold(cpu: Cpu, problem: FoldNormProblem) -> Kernel:
-    return variant("norm", cpu.isa, problem.dtype).fold
+    return load(cpu, problem.dtype).fold
 
 
 def plan_abs_max(cpu: Cpu, problem: AbsMaxProblem) -> Kernel:
-    module = variant("norm", cpu.isa, problem.dtype)
-    return lambda x, largest: largest.fill(module.abs_max(x, TASK_BYTES // x.itemsize))
+    kernels, dtype = load(cpu, problem.dtype), problem.dtype
+    return lambda x, largest: largest.fill(kernels.abs_max(x, dtype.num, TASK_BYTES // dtype.itemsize))

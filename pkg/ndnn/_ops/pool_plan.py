@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -43,10 +44,23 @@ def _every_window_has_data(axis: Axis) -> bool:
     return bool((starts % dilation < size).all())
 
 
+def _simplified(axes: Sequence[Axis], adaptive: bool) -> tuple[Sequence[Axis], bool]:
+    """The same windows, as fixed ones where they are regular, and on one axis where they take everything."""
+    if adaptive and any(axis.size % axis.out for axis in axes):
+        return axes, True
+    if adaptive:
+        axes = [axis._replace(kernel=axis.size // axis.out, stride=axis.size // axis.out) for axis in axes]
+    if all(axis._replace(stride=1) == Axis(size=axis.size, kernel=axis.size) for axis in axes):
+        pixels, long_axes = math.prod(axis.size for axis in axes), [axis for axis in axes if axis.size > 1]
+        axes = long_axes if len(long_axes) == 1 else [Axis(size=pixels, kernel=pixels)]
+    return axes, False
+
+
 def _plan(device: Device, x: Layout, dtype: DType, axes: Sequence[Axis], adaptive: bool, how: Reduction) -> PoolPlan:
     shape = x.resized(x.channels, axes).shape
     if how.indices and x.pixels >= 2**31:
         raise ValueError(f"a channel of x has {x.pixels} elements; expected under 2**31 with return_indices")
+    axes, adaptive = _simplified(axes, adaptive)
     outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
     problem = PoolProblem(
         dtype=dtype,

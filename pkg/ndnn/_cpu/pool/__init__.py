@@ -1,124 +1,172 @@
-"""Plans for pyx/_pool.pyx: a route of passes, and the tiles that take it."""
+"""Plans pooling: the cheapest route of passes, and the boxes that take it."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
 from ..._core.problems import PoolProblem
 from ..._core.types import WIDE
-from ..compiled import Cpu, variant
-from ..scratch import even_part
-from .route import LONGEST_SUM, UNROLL, Windows, routes, simplify
+from ..compiled import Cpu
+from ..compiled.pool import AXES, Kernels, PoolPlan, Reduction, SweepPlan, Walk, load
+from ..machine import CACHE_LINE, ENOUGH_TASKS, OWN_CACHE
+from ..scratch import even_part, round_up
+from .route import routes
+from .sweep import Sweep, arrange
 
-PASS_BYTES = 64 << 10  # so that a pass's result is still in cache for the next
+PASS_BYTES = OWN_CACHE // 8  # so that a pass's result is still in cache for the next
 SCRATCH_ELEMENTS = 1 << 19  # at most 8 MB, with indices
-MOST_TASK_BYTES = 512 << 10  # of input
-LEAST_TASK_CYCLES = 10_000
-ENOUGH_TASKS = 32
-MOST_OVERLAPPING = 1 << 16  # windows of a tile along one axis; each may need an entry in a list of runs
-STREAMED_CHANNELS = 256  # fewer, cut from a longer row, come slowly from memory
+LEAST_TASK_CYCLES = 10_000  # a few times what it costs to hand work to a waiting thread
+LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
+
+_MOST_INPUT_BYTES = OWN_CACHE  # of a box
+_MOST_TASKS = 2 * ENOUGH_TASKS
+_LEAST_PART_TAPS = 8  # so that merging the parts is a small share of the work
+_OVERLAPS_IN_A_BOX = 4  # neighbouring boxes then repeat at most a quarter of each other's work
+_MOST_OVERLAPPING = 1 << 16  # windows of a box along one axis; each may need an entry in a list of series
+_STREAMED_CHANNELS = 256  # fewer, cut from a longer row, come slowly from memory
+_BUFFER_UNIT = CACHE_LINE // 4  # elements: whole lines of float32
+_CHANNELS = AXES + 1  # the last dimension; the first is the planes
 
 
-class Plan:
-    """A tile is (planes, depth, height, width, channels) of the result. Long windows are reduced in `pieces`."""
+class Division:
+    """A box is (planes, depth, height, width, channels) of the result. Long windows are reduced in `pieces`."""
 
-    def __init__(self, problem: PoolProblem, lanes: int) -> None:
-        self.reduction = "mean" if problem.average else "argmax" if problem.indices else "max"
-        self.planes, self.axes, self.channels = geometry = simplify(problem, lanes)
-        self.route = min(routes(geometry, lanes, self.reduction), key=lambda route: route.cycles)
-        self.shape = self.planes, *(axis.out for axis in self.axes), self.channels
-        self.tile = list(self.shape)
-        self.pieces = [
-            min(axis.taps, LONGEST_SUM * (UNROLL * lanes if walk == "within" else 1))
-            if problem.average and walk != "scan"
-            else axis.taps
-            for axis, walk in zip(self.axes, self.route.walks, strict=True)
-        ]
-        tasks = min(int(self.route.cycles // LEAST_TASK_CYCLES), ENOUGH_TASKS)
+    def __init__(self, kernels: Kernels, problem: PoolProblem) -> None:
+        self.how = Reduction.MEAN if problem.average else Reduction.ARGMAX if problem.indices else Reduction.MAX
+        pooling = arrange(kernels, problem)
+        self.sweeps = pooling.sweeps
+        self.route = min(routes(kernels, pooling, self.how), key=lambda route: route.cycles)
+        self.shape = [pooling.planes, *(sweep.axis.out for sweep in self.sweeps), pooling.channels]
+        self.box = self.shape.copy()
+        self.pieces = [self._longest_piece(kernels, at) for at in range(AXES)]
+        tasks = min(int(self.route.cycles // LEAST_TASK_CYCLES), _MOST_TASKS)
         self.threaded = tasks > 1
-        self._fit_cache(tasks, lanes, WIDE[problem.dtype].itemsize)
+        self._fit_cache(kernels, tasks, WIDE[problem.dtype].itemsize)
         self._fit_scratch()
 
         # Where a few long windows would leave threads idle, several tasks each take a part of every window.
-        self.parted_axis = max(range(3), key=lambda at: min(self.axes[at].taps, 8 * ENOUGH_TASKS))
-        room = SCRATCH_ELEMENTS // 2 // (self.tiles * math.prod(self.tile))
-        self.parts = max(min(tasks // self.tiles, room, self.axes[self.parted_axis].taps // 8), 1)
+        taps = [sweep.most_taps for sweep in self.sweeps]
+        self.parted_axis = max(range(AXES), key=lambda at: min(taps[at], _LEAST_PART_TAPS * _MOST_TASKS))
+        room = SCRATCH_ELEMENTS // 2 // (self.boxes * math.prod(self.box))
+        self.parts = max(min(tasks // self.boxes, room, taps[self.parted_axis] // _LEAST_PART_TAPS), 1)
 
     @property
-    def tiles(self) -> int:
-        return math.prod(map(ceil_div, self.shape, self.tile))
+    def boxes(self) -> int:
+        return math.prod(map(ceil_div, self.shape, self.box))
 
     @property
     def pass_size(self) -> int:
         """The most elements that a pass writes."""
         shape, most = self._inputs(), 0
-        for at, axis in enumerate(self.axes):
+        for at, sweep in enumerate(self.sweeps):
             if at == self.route.transposed_axis:
                 most = max(most, math.prod(shape))
-            shape[at + 1] = self.tile[at + 1]
-            if axis.pooled and at != self.route.fused_axis:
+            shape[at + 1] = self.box[at + 1]
+            if sweep.pooled and at != self.route.fused_axis:
                 most = max(most, math.prod(shape))
         return most
 
     @property
-    def held_tiles(self) -> int:
-        """How many results for a tile a task may hold at once: two for each halving of its windows."""
-        counts = (ceil_div(axis.taps, piece) for axis, piece in zip(self.axes, self.pieces, strict=True))
+    def held_boxes(self) -> int:
+        """How many results for a box a task may hold at once: two for each halving of its windows."""
+        counts = (ceil_div(sweep.most_taps, piece) for sweep, piece in zip(self.sweeps, self.pieces, strict=True))
         return 1 + 2 * sum((count - 1).bit_length() for count in counts)
+
+    def _longest_piece(self, kernels: Kernels, at: int) -> int:
+        """Only plain sums lose accuracy with their length. A scan's are compensated."""
+        taps, walk = self.sweeps[at].most_taps, self.route.walks[at]
+        if self.how != Reduction.MEAN or walk == Walk.SCAN:
+            return taps
+        sums = kernels.unroll * kernels.lanes if walk == Walk.WITHIN else 1
+        return min(taps, LONGEST_SUM * sums)
 
     def _inputs(self) -> list[int]:
         """The shape of what one round of passes reads."""
-        return [self.tile[0], *map(Windows.reach, self.axes, self.tile[1:4], self.pieces), self.tile[4]]
+        return [self.box[0], *map(Sweep.reach, self.sweeps, self.box[1:_CHANNELS], self.pieces), self.box[_CHANNELS]]
 
-    def _least_tile(self, lanes: int) -> list[int]:
-        """Below this, vectors would be part empty, or neighbouring tiles would repeat much of each other's work."""
-        _, transposed, fused, walks = self.route
-        first = next(at for at, axis in enumerate(self.axes) if axis.pooled)
-        first_pass = () if first == transposed else (first, first + (first == fused))
-        channels = UNROLL * lanes if "scan" in walks else STREAMED_CHANNELS
-        least = [1, 1, 1, ceil_div(UNROLL * lanes, self.channels), channels]
-        for at, axis in enumerate(self.axes):
-            if at not in first_pass or walks[at] == "scan":
-                overlap = (axis.reach(1, axis.taps) - axis.stride) / max(axis.stride, 1)  # in windows
-                least[at + 1] = max(least[at + 1], min(math.ceil(4 * overlap), MOST_OVERLAPPING))
-        if transposed is not None:
-            rows = 2 * lanes
-            for dim in reversed(range(transposed + 1)):
+    def _least_box(self, kernels: Kernels) -> list[int]:
+        """Below this, vectors would be part empty, or neighbouring boxes would repeat much of each other's work."""
+        route, unrolled = self.route, kernels.unroll * kernels.lanes
+        first = next(at for at, sweep in enumerate(self.sweeps) if sweep.pooled)
+        first_pass = [first, first + 1] if first == route.fused_axis else [first]
+        reading_x = [] if first == route.transposed_axis else first_pass  # these axes repeat no earlier work
+        channels = unrolled if Walk.SCAN in route.walks else _STREAMED_CHANNELS
+        least = [1, 1, 1, ceil_div(unrolled, self.shape[_CHANNELS]), channels]
+        for at, sweep in enumerate(self.sweeps):
+            if at not in reading_x or route.walks[at] == Walk.SCAN:
+                overlap = (sweep.reach(1, sweep.most_taps) - sweep.axis.stride) / max(sweep.axis.stride, 1)  # windows
+                least[at + 1] = max(least[at + 1], min(math.ceil(_OVERLAPS_IN_A_BOX * overlap), _MOST_OVERLAPPING))
+        if route.transposed_axis is not None:
+            rows = 2 * kernels.lanes
+            for dim in reversed(range(route.transposed_axis + 1)):
                 least[dim] = max(least[dim], rows)
                 rows = ceil_div(rows, self.shape[dim])
         return least
 
-    def _fit_cache(self, tasks: int, lanes: int, itemsize: int) -> None:
-        """Shrink the tile, outermost dimension first."""
-        for dim, least in enumerate(self._least_tile(lanes)):
-            while self.tile[dim] > least:
-                sizes = self.pass_size / PASS_BYTES, math.prod(self._inputs()) / MOST_TASK_BYTES
-                excess = max(itemsize * max(sizes), tasks / self.tiles)
+    def _fit_cache(self, kernels: Kernels, tasks: int, itemsize: int) -> None:
+        """Shrink the box, outermost dimension first."""
+        for dim, least in enumerate(self._least_box(kernels)):
+            while self.box[dim] > least:
+                sizes = self.pass_size / PASS_BYTES, math.prod(self._inputs()) / _MOST_INPUT_BYTES
+                excess = max(itemsize * max(sizes), tasks / self.boxes)
                 if excess <= 1:
                     break
-                self.tile[dim] = max(int(self.tile[dim] / excess), least)
-            unit = lanes if self._lies_in_lanes(dim) else 1
-            self.tile[dim] = min(even_part(self.shape[dim], self.tile[dim], unit), self.shape[dim])
+                self.box[dim] = max(int(self.box[dim] / excess), least)
+            unit = kernels.lanes if self._lies_in_lanes(dim) else 1
+            self.box[dim] = min(even_part(self.shape[dim], self.box[dim], unit), self.shape[dim])
 
     def _lies_in_lanes(self, dim: int) -> bool:
         """Whether this dimension alone fills vectors: the channels, or the rows that are transposed."""
         rows = 0 if self.route.transposed_axis is None else self.route.transposed_axis + 1
-        return dim == 4 or (dim < rows and math.prod(self.shape[dim + 1 : rows]) == 1)
+        return dim == _CHANNELS or (dim < rows and math.prod(self.shape[dim + 1 : rows]) == 1)
 
     def _fit_scratch(self) -> None:
-        """Halve whatever makes the tile or its input longest, until the buffers fit."""
-        while 2 * self.pass_size + self.held_tiles * math.prod(self.tile) > SCRATCH_ELEMENTS:
-            extents = list(map(max, self._inputs(), self.tile))
+        """Halve whatever makes the box or its input longest, until the buffers fit."""
+        while 2 * self.pass_size + self.held_boxes * math.prod(self.box) > SCRATCH_ELEMENTS:
+            extents = list(map(max, self._inputs(), self.box))
             dim = extents.index(max(extents))
-            if 1 <= dim <= 3 and self.tile[dim] < self.pieces[dim - 1]:
+            if 0 < dim < _CHANNELS and self.box[dim] < self.pieces[dim - 1]:
                 self.pieces[dim - 1] = ceil_div(self.pieces[dim - 1], 2)
             else:
-                self.tile[dim] = ceil_div(self.tile[dim], 2)
+                self.box[dim] = ceil_div(self.box[dim], 2)
 
 
 def plan(cpu: Cpu, problem: PoolProblem) -> Kernel:
-    module = variant("pool", cpu.isa, problem.dtype)
-    return module.Kernel(problem, Plan(problem, module.lanes))
+    kernels = load(cpu, problem.dtype)
+    division = Division(kernels, problem)
+    route, sizes = division.route, [sweep.axis.size for sweep in division.sweeps]
+    sweeps = [
+        SweepPlan(
+            axis=sweep.axis._asdict(),
+            remainder=sweep.remainder,
+            exclusive=problem.exclusive,
+            pooled=sweep.pooled,
+            most_taps=sweep.most_taps,
+            piece=piece,
+            pitch=math.prod(sizes[at + 1 :]),
+            weight=0.5 ** (piece - 1).bit_length(),
+        )
+        for at, (sweep, piece) in enumerate(zip(division.sweeps, division.pieces, strict=True))
+    ]
+    planned = PoolPlan(
+        x_shape=[division.shape[0], *sizes, division.shape[_CHANNELS]],
+        y_shape=division.shape,
+        box=division.box,
+        boxes=list(map(ceil_div, division.shape, division.box)),
+        sweeps=sweeps,
+        walks=list(route.walks),
+        how=division.how,
+        storage=problem.dtype.num,
+        last_axis=max(at for at, sweep in enumerate(division.sweeps) if sweep.pooled),
+        transposed_axis=AXES if route.transposed_axis is None else route.transposed_axis,
+        fused_axis=AXES if route.fused_axis is None else route.fused_axis,
+        pass_size=round_up(division.pass_size + AXES, _BUFFER_UNIT),  # it also holds the origins of each axis's windows
+        box_size=round_up(math.prod(division.box), _BUFFER_UNIT),
+        held_boxes=division.held_boxes,
+        parts=division.parts,
+        parted_axis=division.parted_axis,
+        threaded=division.threaded,
+    )
+    return kernels.Pool(planned)

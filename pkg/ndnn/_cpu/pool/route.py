@@ -1,4 +1,8 @@
-"""The simplest form of a pooling problem, and the cheapest passes through it."""
+"""The routes that a box can take through its passes, and an estimate of what each costs.
+
+A pass sees rows of windows. Their `width` is the count of contiguous elements that share a window's bounds. Where two
+axes share a pass, the sweep `above` gives each window several lines of taps.
+"""
 
 from __future__ import annotations
 
@@ -8,170 +12,134 @@ from itertools import product
 from typing import NamedTuple
 
 from ..._core.geometry import ceil_div
-from ..._core.problems import Axis, PoolProblem
-
-UNROLL = 4  # vectors that the kernels reduce side by side
-LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
-CACHED_ELEMENTS = 8192  # what the first-level cache holds
+from ..compiled.pool import Kernels, Reduction, Walk
+from ..machine import NEAREST_CACHE
+from .sweep import Pooling, Sweep
 
 # Cycles for one vector, measured on Zen 3.
 TAP_CYCLES = 0.75
 STORE_CYCLES = 1.5
+LOOP_CYCLES = 1  # to enter a loop over taps, where it is not unrolled
+PACKED_LINE_CYCLES = 2  # for each further line of narrow windows that share a vector
+DEAL_CYCLES = 0.5  # to part the even elements from the odd
+ODD_TAP_CYCLES = 2.5 * TAP_CYCLES  # a tap with no partner needs two loads to itself
 SCAN_CYCLES = 6.5
+ACROSS_LANES_CYCLES, SHARED_ACROSS_LANES_CYCLES = 10, 4  # to reduce a vector, alone or in a transposed square
 TRANSPOSE_CYCLES = 4
 MEMORY_CYCLES = 2.5
-RAGGED_SLOWDOWN = 5
-SHORT_FUSED_SLOWDOWN = 1.7
 
+# Where those do not hold.
+CHAIN_SLOWDOWN, SCAN_CHAIN_SLOWDOWN = 3, 2  # in a narrow row, each tap waits for the one before it
+BORDER_SLOWDOWN = 1.5  # long windows at an edge each have a length of their own
+RAGGED_SLOWDOWN = 5  # rows that windows do not read to the end are transposed one by one
+SHORT_FUSED_SLOWDOWN = 1.7  # rows of under two vectors leave a pass of two axes little to do between its set-ups
 
-class Windows(NamedTuple):
-    """An `Axis`. If `spare` is not 0, its windows are adaptive, and `kernel` bounds their length."""
-
-    size: int = 1
-    out: int = 1
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-    spare: int = 0
-    pooled: bool = False  # or else each output is the input at its place
-
-    @property
-    def taps(self) -> int:
-        """No window holds more elements."""
-        return min(self.kernel, ceil_div(self.size, self.dilation))
-
-    @property
-    def is_global(self) -> bool:
-        return self.out == 1 and self.kernel == self.size and self.dilation == 1 and not self.before
-
-    @property
-    def interior(self) -> int:
-        """How many windows are evenly spaced and clear of both edges."""
-        if self.spare:
-            return 0
-        last = min((self.size - 1 - (self.kernel - 1) * self.dilation + self.before) // self.stride, self.out - 1)
-        return max(last + 1 - ceil_div(self.before, self.stride), 0)
-
-    def reach(self, outputs: int, taps: int) -> int:
-        """The most inputs that consecutive windows span, each cut to `taps`."""
-        starts = (outputs - 1) * self.stride + ceil_div((outputs - 1) * self.spare, self.out)
-        clipping = self.dilation - 1 if self.before and outputs > 1 else 0
-        return min(self.size, starts + clipping + (taps - 1) * self.dilation + 1)
-
-
-class Geometry(NamedTuple):
-    planes: int
-    axes: tuple[Windows, ...]  # three, of which at least one is pooled
-    channels: int
+_UNROLLED_TAPS, _UNROLLED_SINGLE_TAPS = 3, 4  # as in `fold_common`; the second is for a width of 1
+_OVERLAPPED_TAPS = 16  # the processor runs shorter chains side by side
+_ROW_END_VECTORS = 0.5  # what it costs to start and end a row
+_LEAST_PERMUTED_LANES = 8  # narrower vectors have no instruction to pack windows with
+_CACHED_ELEMENTS = NEAREST_CACHE // 4  # of float32
 
 
 class Route(NamedTuple):
-    """The passes that a tile takes."""
+    """The passes that a box takes."""
 
     cycles: float  # estimated for the whole problem
     transposed_axis: int | None  # from this axis on, the dimensions before it lie in the lanes
     fused_axis: int | None  # reduced in the next axis's pass
-    walks: tuple[str, ...]  # for each axis, as in pyx/pool/fold.pxi
+    walks: tuple[Walk, ...]  # for each axis
 
 
-def _windows(axis: Axis, adaptive: bool) -> Windows:
-    windows = Windows(*axis)
-    if adaptive:
-        stride, spare = divmod(axis.size, axis.out)
-        windows = Windows(axis.size, axis.out, stride + 2 * (spare > 0), stride, spare=spare)
-    unchanged = windows.out == windows.size and windows.kernel == 1 and not windows.before  # so the stride is moot
-    return windows._replace(pooled=not unchanged)
+def _is_narrow(kernels: Kernels, width: int) -> bool:
+    return width < kernels.unroll * kernels.lanes
 
 
-def _global(size: int) -> Windows:
-    return Windows(size, 1, size, pooled=True)
+def _vector_cycles(kernels: Kernels, sweep: Sweep, width: int, above: Sweep) -> float:
+    """To reduce and store one vector of windows."""
+    taps = sweep.most_taps
+    slowdown = CHAIN_SLOWDOWN if taps > _OVERLAPPED_TAPS and _is_narrow(kernels, width) else 1
+    is_unrolled = taps <= (_UNROLLED_SINGLE_TAPS if width == 1 else _UNROLLED_TAPS)
+    line = TAP_CYCLES * slowdown * taps + (0 if is_unrolled else LOOP_CYCLES)
+    return above.most_taps * line + STORE_CYCLES
 
 
-def simplify(problem: PoolProblem, lanes: int) -> Geometry:
-    planes, channels = problem.outer, problem.inner
-    axes = [_windows(axis, problem.adaptive) for axis in problem.axes]
-    axes = [axis for axis in axes if axis.pooled or axis.size > 1]
-    if not problem.indices:
-        while axes and not axes[-1].pooled:
-            channels *= axes.pop().size
-        while axes and not axes[0].pooled:
-            planes *= axes.pop(0).size
-    while len(axes) > 1 and axes[-1].is_global and axes[-2].is_global:
-        axes.append(_global(axes.pop().size * axes.pop().size))
-    if 0 < len(axes) < 3 and axes[-1].is_global and 1 < channels < UNROLL * lanes:
-        # A few channels fill vectors only if several pixels make a row.
-        size, least = axes[-1].size, ceil_div(2 * UNROLL * lanes, channels)
-        if row := next((row for row in range(least, min(size // 4, 4096)) if size % row == 0), None):
-            axes[-1:] = _global(size // row), _global(row)
-    axes = [Windows()] * (3 - len(axes)) + axes
-    if not any(axis.pooled for axis in axes):
-        axes[-1] = axes[-1]._replace(pooled=True)
-    return Geometry(planes, tuple(axes), channels)
+def _flat_part(sweep: Sweep, width: int, above: Sweep, lanes: int) -> tuple[int, float]:
+    """The windows of a row that follow each other in memory, and the vectors that they fill."""
+    axis = sweep.axis
+    follow = axis.stride == 1 or (axis.stride == 2 and width == axis.dilation == 1)
+    windows = sweep.interior if follow else 0
+    rows_join = axis.size == axis.out * axis.stride and 2 * windows > axis.out and above.axis.stride <= 1
+    if rows_join:
+        return windows, windows * width / lanes
+    if windows * width >= lanes:
+        return windows, ceil_div(windows * width, lanes) + _ROW_END_VECTORS
+    return 0, 0
 
 
-def _beside_cycles(axis: Windows, width: int, above: Windows, lanes: int) -> float:
-    waiting = 3 if axis.taps > 16 and width < UNROLL * lanes else 1  # each tap for the one before it
-    alone = above.taps * (TAP_CYCLES * waiting * axis.taps + (axis.taps > 3 + (width == 1))) + STORE_CYCLES
-    # Windows that follow each other in memory are taken as one flat row.
-    flat = axis.interior if axis.stride == 1 or (axis.stride == 2 and width == axis.dilation == 1) else 0
-    flat_vectors = flat * width / lanes
-    if axis.size != axis.out * axis.stride or 2 * flat <= axis.out or above.stride > 1:  # each row ends on its own
-        flat *= flat * width >= lanes
-        flat_vectors = ceil_div(flat * width, lanes) + 0.5 if flat else 0
-    packed = (lanes - width) // max(axis.stride * width, 1) + 1
-    if not flat and lanes >= 8 and packed > 1:  # or else a vector may yet hold several
-        flat = max(axis.interior - lanes // width, 0)
-        return flat / packed * (alone + 2 * (above.taps - 1)) + (axis.out - flat) * alone
-    dealing = (axis.stride == 2) * above.taps * (0.5 + axis.taps % 2 * 2.5 * TAP_CYCLES)
-    border = 1.5 * alone if flat and axis.taps > 3 else alone  # each has a length of its own
-    return flat_vectors * (alone + dealing) + (axis.out - flat) * ceil_div(width, lanes) * border
+def _beside_cycles(kernels: Kernels, sweep: Sweep, width: int, above: Sweep) -> float:
+    axis, lanes, lines = sweep.axis, kernels.lanes, above.most_taps
+    vector = _vector_cycles(kernels, sweep, width, above)
+    flat_windows, flat_vectors = _flat_part(sweep, width, above, lanes)
+    in_a_vector = (lanes - width) // max(axis.stride * width, 1) + 1
+    if not flat_windows and lanes >= _LEAST_PERMUTED_LANES and in_a_vector > 1:
+        packed = max(sweep.interior - lanes // width, 0)
+        return packed / in_a_vector * (vector + PACKED_LINE_CYCLES * (lines - 1)) + (axis.out - packed) * vector
+    odd_tap = ODD_TAP_CYCLES if sweep.most_taps % 2 else 0
+    dealing = lines * (DEAL_CYCLES + odd_tap) if axis.stride == 2 else 0
+    border = BORDER_SLOWDOWN * vector if flat_windows and sweep.most_taps > _UNROLLED_TAPS else vector
+    return flat_vectors * (vector + dealing) + (axis.out - flat_windows) * ceil_div(width, lanes) * border
 
 
-def _best_walk(axis: Windows, width: int, above: Windows, lanes: int, reduction: str) -> tuple[float, str]:
-    """The cycles for one row, and the walk that takes the fewest. `above` is an axis that shares the pass."""
-    walks = [(_beside_cycles(axis, width, above, lanes), "beside")]
+def _best_walk(kernels: Kernels, sweep: Sweep, width: int, above: Sweep, how: Reduction) -> tuple[float, Walk]:
+    """The cycles for one row, and the walk that takes the fewest."""
+    axis, taps, lanes = sweep.axis, sweep.most_taps, kernels.lanes
+    walks = [(_beside_cycles(kernels, sweep, width, above), Walk.BESIDE)]
     if axis.dilation == 1 and not above.pooled:
-        if width == 1 and axis.taps >= lanes:
-            walks.append((axis.out * (axis.taps / lanes + (4 if axis.out == 1 else 10)), "within"))
-        cluster = min(axis.taps // max(axis.stride, 1), axis.out)
-        if cluster > 1 and reduction != "argmax":
-            waiting = 2 if width < UNROLL * lanes else 1
-            vector = waiting * (axis.taps / cluster + axis.stride + SCAN_CYCLES)
-            walks.append((axis.out * ceil_div(width, lanes) * vector, "scan"))
+        if width == 1 and taps >= lanes:
+            across = SHARED_ACROSS_LANES_CYCLES if axis.out == 1 else ACROSS_LANES_CYCLES
+            walks.append((axis.out * (taps / lanes + across), Walk.WITHIN))
+        cluster = min(taps // max(axis.stride, 1), axis.out)  # windows that share a scan
+        if cluster > 1 and how != Reduction.ARGMAX:
+            slowdown = SCAN_CHAIN_SLOWDOWN if _is_narrow(kernels, width) else 1
+            vector = slowdown * (taps / cluster + axis.stride + SCAN_CYCLES)
+            walks.append((axis.out * ceil_div(width, lanes) * vector, Walk.SCAN))
     return min(walks)
 
 
-def _route(geometry: Geometry, transposed: int | None, fused: int | None, lanes: int, reduction: str) -> Route:
-    rows, axes, channels = geometry
-    reading = MEMORY_CYCLES * rows * channels * math.prod(min(axis.size, axis.out * axis.taps) for axis in axes) / lanes
+def _transposing_cycles(rows: int, sweeps: tuple[Sweep, ...], channels: int, lanes: int) -> float:
+    """To move `rows` into the lanes before these sweeps, and back after them."""
+    inputs = channels * math.prod(sweep.axis.size for sweep in sweeps)
+    outputs = channels * math.prod(sweep.axis.out for sweep in sweeps)
+    squares = ceil_div(rows, lanes) * sum(ceil_div(columns, lanes) for columns in (inputs, outputs) if columns > 1)
+    takes_planes = any(sweep.axis.size > 1 for sweep in sweeps[1:])
+    spilling = 1 + inputs * lanes / _CACHED_ELEMENTS if takes_planes else 1
+    is_ragged = any(sweep.reach(sweep.axis.out, sweep.most_taps) < sweep.axis.size for sweep in sweeps[1:])
+    return TRANSPOSE_CYCLES * lanes * squares * spilling * (RAGGED_SLOWDOWN if is_ragged else 1)
+
+
+def _route(kernels: Kernels, pooling: Pooling, transposed: int | None, fused: int | None, how: Reduction) -> Route:
+    rows, sweeps, channels, lanes = pooling.planes, pooling.sweeps, pooling.channels, kernels.lanes
+    pixels_read = math.prod(min(sweep.axis.size, sweep.axis.out * sweep.most_taps) for sweep in sweeps)
+    reading = MEMORY_CYCLES * rows * channels * pixels_read / lanes
     passes, walks = [], []
-    for at, axis in enumerate(axes):
-        later = math.prod(each.size for each in axes[at + 1 :])
+    for at, sweep in enumerate(sweeps):
         if at == transposed:
-            columns = axis.size * later * channels, channels * math.prod(each.out for each in axes[at:])
-            blocks = ceil_div(rows, lanes) * sum(ceil_div(count, lanes) for count in columns if count > 1)
-            spilling = 1 + (later > 1) * columns[0] * lanes / CACHED_ELEMENTS  # whole planes are transposed
-            # Rows that windows do not read to the end are transposed one by one.
-            is_ragged = any(each.reach(each.out, each.taps) < each.size for each in axes[at + 1 :])
-            passes.append(TRANSPOSE_CYCLES * lanes * blocks * spilling * (RAGGED_SLOWDOWN if is_ragged else 1))
+            passes.append(_transposing_cycles(rows, sweeps[at:], channels, lanes))
             rows, channels = 1, channels * rows
-        cycles, walk = _best_walk(
-            axis, later * channels, axes[at - 1] if at - 1 == fused else Windows(), lanes, reduction
-        )
-        if axis.pooled and at != fused:
-            is_short = at - 1 == fused and transposed is None and axis.out * later * channels < 2 * lanes
+        width, is_fused = channels * math.prod(later.axis.size for later in sweeps[at + 1 :]), at - 1 == fused
+        cycles, walk = _best_walk(kernels, sweep, width, sweeps[at - 1] if is_fused else Sweep(), how)
+        if sweep.pooled and at != fused:
+            is_short = is_fused and transposed is None and sweep.axis.out * width < 2 * lanes
             passes.append(rows * cycles * (SHORT_FUSED_SLOWDOWN if is_short else 1))
         walks.append(walk)
-        rows *= axis.out
-    # The first pass works while it waits for memory.
-    return Route(math.hypot(passes[0], reading) + sum(passes[1:]), transposed, fused, tuple(walks))
+        rows *= sweep.axis.out
+    cycles = math.hypot(passes[0], reading) + sum(passes[1:])  # the first pass works while it waits for memory
+    return Route(cycles=cycles, transposed_axis=transposed, fused_axis=fused, walks=tuple(walks))
 
 
-def routes(geometry: Geometry, lanes: int, reduction: str) -> Iterator[Route]:
-    pooled = [at for at, axis in enumerate(geometry.axes) if axis.pooled]
-    transposable = pooled if geometry.channels < 2 * lanes else []
+def routes(kernels: Kernels, pooling: Pooling, how: Reduction) -> Iterator[Route]:
+    pooled = [at for at, sweep in enumerate(pooling.sweeps) if sweep.pooled]
+    transposable = pooled if pooling.channels < 2 * kernels.lanes else []  # more channels fill vectors as they are
     for transposed, fused in product([None, *transposable], [None, *(at for at in pooled if at + 1 in pooled)]):
         if fused is None or transposed != fused + 1:
-            yield _route(geometry, transposed, fused, lanes, reduction)
+            yield _route(kernels, pooling, transposed, fused, how)

@@ -1,0 +1,163 @@
+# How a norm's data is divided. x is (samples, outer, channels, inner), and a row is one place on `outer`.
+#
+# A band is a range of one sample's channels, and has a table of their terms. A box is a band, or one of its parts.
+# It assumes that a box of columns has whole planes, and that rows are joined only if the band has every channel.
+from libc.string cimport memcpy, memset
+
+from common.activation cimport Activation
+from common.integers cimport ceil_div
+from common.storage cimport Storage
+from common.vector cimport LANES, out_of_line, real, v_all, v_store
+from norm.box cimport Arrays, Box, Table
+from norm.channels cimport Moments, StatsArrays
+from norm.map cimport map_columns, map_planes
+from norm.parameter cimport Parameters
+from norm.sums cimport sum_columns, sum_planes
+
+cdef enum:  # the fields of Table and Moments
+    TERM_ARRAYS = 3
+    SUM_ARRAYS = 2
+    MOMENT_ARRAYS = 5
+
+cdef struct NormPlan:
+    Py_ssize_t outer, channels, inner
+    Py_ssize_t band_size, sample_bands, bands  # channels in a band, bands in a sample, and bands in all
+    Py_ssize_t part_rows, part_length, parts_of_a_row, parts
+    Py_ssize_t round_bands  # that all threads standardise together
+    Py_ssize_t task_boxes  # that one task of an affine maps
+    bint by_column
+    Py_ssize_t joined_rows  # how many rows count as one row of columns
+    Py_ssize_t channel_room, column_room  # entries in tables
+    Storage storage
+    Activation activation
+    bint threaded
+
+cdef struct Job:
+    const NormPlan* plan
+    Arrays arrays
+    Parameters parameters
+    StatsArrays stats
+    Py_ssize_t first_band  # of a round
+    char* shared  # in a round, each band's workspace and the sums of its parts
+
+cdef struct Workspace:
+    Table channels, columns
+    Moments moments
+
+
+cdef inline void* take(char** memory, Py_ssize_t size) noexcept nogil:
+    memory[0] += size
+    return memory[0] - size
+
+
+cdef inline Table take_table(char** memory, Py_ssize_t room) noexcept nogil:
+    cdef real* terms = <real*>take(memory, TERM_ARRAYS * room * sizeof(real))
+    cdef double* sums = <double*>take(memory, SUM_ARRAYS * room * sizeof(double))
+    return Table(shift=terms, gain=terms + room, bias=terms + 2 * room, sum=sums, squares=sums + room)
+
+
+cdef inline Workspace workspace(const Job* job, char* memory) noexcept nogil:
+    cdef Workspace space
+    cdef Py_ssize_t room = job.plan.channel_room
+    cdef double* moments = <double*>take(&memory, MOMENT_ARRAYS * room * sizeof(double))
+    space.moments = Moments(offset=moments, var=moments + room, invstd=moments + 2 * room, first=moments + 3 * room,
+                            second=moments + 4 * room)
+    space.channels = take_table(&memory, room)
+    space.columns = take_table(&memory, job.plan.column_room)
+    return space
+
+
+cdef inline Py_ssize_t workspace_bytes(const Job* job) noexcept nogil:
+    cdef Py_ssize_t entry = TERM_ARRAYS * sizeof(real) + SUM_ARRAYS * sizeof(double)
+    return job.plan.channel_room * (MOMENT_ARRAYS * sizeof(double) + entry) + job.plan.column_room * entry
+
+
+cdef inline Py_ssize_t first_channel(const Job* job, Py_ssize_t band) noexcept nogil:
+    """Counted through all samples."""
+    cdef const NormPlan* plan = job.plan
+    return band // plan.sample_bands * plan.channels + band % plan.sample_bands * plan.band_size
+
+
+cdef inline Box band_box(const Job* job, Py_ssize_t band) noexcept nogil:
+    cdef const NormPlan* plan = job.plan
+    cdef Py_ssize_t sample = band // plan.sample_bands, channel = band % plan.sample_bands * plan.band_size
+    cdef Py_ssize_t row_step = plan.channels * plan.inner
+    return Box(start=sample * plan.outer * row_step + channel * plan.inner, rows=plan.outer,
+               channels=min(plan.band_size, plan.channels - channel), length=plan.inner, row_step=row_step,
+               channel_step=plan.inner)
+
+
+cdef inline Box part_box(const Job* job, Py_ssize_t band, Py_ssize_t part) noexcept nogil:
+    cdef Box box = band_box(job, band)
+    cdef Py_ssize_t row = part // job.plan.parts_of_a_row * job.plan.part_rows
+    cdef Py_ssize_t done = part % job.plan.parts_of_a_row * job.plan.part_length
+    box.start += row * box.row_step + done
+    box.rows = min(job.plan.part_rows, box.rows - row)
+    box.length = min(job.plan.part_length, box.length - done)
+    return box
+
+
+cdef inline out_of_line spread(const Job* job, const real* channels, Py_ssize_t count, real* columns) noexcept nogil:
+    """Give each column its channel's value."""
+    cdef Py_ssize_t i, j, inner = job.plan.inner, width = count * inner, joined_width = width * job.plan.joined_rows
+    if inner == 1:
+        memcpy(columns, channels, count * sizeof(real))
+    else:
+        for i in range(count):
+            for j in range(ceil_div(inner, LANES)):
+                v_store(columns + i * inner + j * LANES, v_all(channels[i]))
+    while width < joined_width:
+        memcpy(columns + width, columns, min(width, joined_width - width) * sizeof(real))
+        width *= 2
+
+
+cdef inline out_of_line collect(const Job* job, double* columns, Py_ssize_t count, double* channels) noexcept nogil:
+    """Give each channel the sum of its columns."""
+    cdef Py_ssize_t i, j, inner = job.plan.inner, width = count * inner
+    for i in range(1, job.plan.joined_rows):
+        for j in range(width):
+            columns[j] += columns[i * width + j]
+    for j in range(inner):
+        for i in range(count):
+            channels[i] += columns[i * inner + j]
+
+
+ctypedef void (*BoxLoop)(const Arrays* arrays, Box box, const Table* table) noexcept nogil
+
+
+cdef inline void over_columns(const Job* job, Box box, const Table* table, BoxLoop loop) noexcept nogil:
+    cdef Py_ssize_t width = box.channels * box.length, rows = box.rows // job.plan.joined_rows
+    cdef Py_ssize_t left = box.rows - rows * job.plan.joined_rows, step = box.row_step * job.plan.joined_rows
+    loop(&job.arrays,
+         Box(start=box.start, rows=rows, channels=1, length=width * job.plan.joined_rows, row_step=step,
+             channel_step=0), table)
+    if left:
+        loop(&job.arrays,
+             Box(start=box.start + rows * step, rows=1, channels=1, length=width * left, row_step=0, channel_step=0),
+             table)
+
+
+cdef inline out_of_line sum_box(const Job* job, Box box, const Table* channels, const Table* columns) noexcept nogil:
+    memset(channels.sum, 0, box.channels * sizeof(double))
+    memset(channels.squares, 0, box.channels * sizeof(double))
+    if not job.plan.by_column:
+        sum_planes(&job.arrays, box, channels)
+        return
+    spread(job, channels.shift, box.channels, columns.shift)
+    memset(columns.sum, 0, SUM_ARRAYS * job.plan.column_room * sizeof(double))
+    over_columns(job, box, columns, sum_columns)
+    collect(job, columns.sum, box.channels, channels.sum)
+    collect(job, columns.squares, box.channels, channels.squares)
+
+
+cdef inline out_of_line map_box(const Job* job, Box box, const Table* channels, const Table* columns,
+                                bint fresh) noexcept nogil:
+    """Unless `fresh`, the table of columns is already this band's."""
+    if not job.plan.by_column:
+        map_planes(&job.arrays, box, channels)
+        return
+    if fresh:
+        spread(job, channels.shift, box.channels, columns.shift)
+        spread(job, channels.gain, box.channels, columns.gain)
+        spread(job, channels.bias, box.channels, columns.bias)
+    over_columns(job, box, columns, map_columns)

@@ -1,0 +1,153 @@
+# The last pass of a norm: `y = activation((x - shift) * gain + bias + residual)`.
+#
+# A floor is applied as the values are stored. For any other activation they gather in a small buffer, which `finish`
+# empties. Short planes that follow each other in memory share the buffer, so they reach it as whole vectors.
+# y may be the very memory of x or of the residual. `by_column`, `storage`, `end` and `vectors` are constants.
+from common.activation cimport RELU, floor_of, floored, is_floor
+from common.epilogue cimport Finishing, finish
+from common.storage cimport NATIVE, Storage, element, for_storage, load, store
+from common.vector cimport LANES, out_of_line, real, v_all, v_fma, v_load, v_store, vec
+from norm.box cimport UNROLL, Arrays, Box, Table
+
+cdef enum:
+    BUFFERED = 512  # elements: they stay in the nearest cache, and repay the call of `finish`
+    LONG_ROW = 4 * UNROLL * LANES  # worth aligning and unrolling
+
+cdef enum Ending:
+    NOTHING
+    FLOOR
+    ADD_AND_FLOOR
+
+cdef struct Terms:
+    vec shift, gain, bias
+    real floor
+
+
+cdef inline vec mapped(const Arrays* arrays, Py_ssize_t at, Py_ssize_t count, Terms terms, const Table* table,
+                       Py_ssize_t column, bint by_column, Storage storage, Ending end) noexcept nogil:
+    if by_column:
+        terms.shift = v_load(table.shift + column)
+        terms.gain = v_load(table.gain + column)
+        terms.bias = v_load(table.bias + column)
+    cdef vec value = v_fma(load(arrays.x, at + column, count, storage) - terms.shift, terms.gain, terms.bias)
+    if end == ADD_AND_FLOOR:
+        value = value + load(arrays.residual, at + column, count, storage)
+    return value if end == NOTHING else floored(value, terms.floor)
+
+
+cdef inline void map_vectors(const Arrays* arrays, Py_ssize_t at, Py_ssize_t column, int vectors, Py_ssize_t spacing,
+                             Terms terms, const Table* table, bint by_column, Storage storage,
+                             Ending end) noexcept nogil:
+    """All are read before any is written, so they may overlap even where y is an input."""
+    cdef vec[UNROLL] values
+    cdef int v
+    for v in range(vectors):
+        values[v] = mapped(arrays, at, LANES, terms, table, column + v * spacing, by_column, storage, end)
+    for v in range(vectors):
+        store(arrays.y, at + column + v * spacing, values[v], LANES, storage)
+
+
+cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length, Terms terms, const Table* table,
+                         bint by_column, Storage storage, Ending end) noexcept nogil:
+    cdef Py_ssize_t column = 0
+    if length < LANES:
+        store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, storage, end), length, storage)
+        return
+    if length > LONG_ROW:
+        if not by_column:  # align the stores: a large result starts on a cache line
+            column = 2 * LANES - (at & (LANES - 1))
+            map_vectors(arrays, at, 0, 2, column - LANES, terms, table, by_column, storage, end)
+        while length - column > (UNROLL + 1) * LANES:
+            map_vectors(arrays, at, column, UNROLL, LANES, terms, table, by_column, storage, end)
+            column += UNROLL * LANES
+    while length - column > 2 * LANES:
+        map_vectors(arrays, at, column, 1, 0, terms, table, by_column, storage, end)
+        column += LANES
+    map_vectors(arrays, at, column, 2, length - LANES - column, terms, table, by_column, storage, end)
+
+
+cdef inline Terms terms_of(const Table* table, Py_ssize_t channel, real floor) noexcept nogil:
+    cdef Terms terms
+    terms.shift = v_all(table.shift[channel])
+    terms.gain = v_all(table.gain[channel])
+    terms.bias = v_all(table.bias[channel])
+    terms.floor = floor
+    return terms
+
+
+cdef inline void map_typed(Arrays arrays, Box box, Table table, bint by_column, Storage storage,
+                           Ending end) noexcept nogil:
+    cdef Py_ssize_t row, channel, at
+    cdef real floor = floor_of(arrays.activation)
+    for row in range(box.rows):
+        at = box.start + row * box.row_step
+        for channel in range(1 if by_column else box.channels):
+            map_row(&arrays, at + channel * box.channel_step, box.length, terms_of(&table, channel, floor), &table,
+                    by_column, storage, end)
+
+
+cdef inline void map_stored(Arrays arrays, Box box, Table table, bint by_column, Storage storage) noexcept nogil:
+    if arrays.residual:
+        map_typed(arrays, box, table, by_column, storage, ADD_AND_FLOOR)
+    elif arrays.activation.kind == RELU:
+        map_typed(arrays, box, table, by_column, storage, FLOOR)
+    else:
+        map_typed(arrays, box, table, by_column, storage, NOTHING)
+
+
+cdef inline void finish_buffer(const Arrays* arrays, const real* buffer, Py_ssize_t at,
+                               Py_ssize_t count) noexcept nogil:
+    cdef const char* residual = element(arrays.residual, at, arrays.storage) if arrays.residual else NULL
+    finish(Finishing(values=buffer, values_stride=count, values_storage=NATIVE, residual=residual,
+                     y=element(arrays.y, at, arrays.storage), y_stride=count, lines=1, length=count,
+                     storage=arrays.storage, activation=arrays.activation))
+
+
+cdef inline void map_to_buffer(const Arrays* arrays, Py_ssize_t at, Py_ssize_t column, Py_ssize_t count, Terms terms,
+                               const Table* table, real* to, bint by_column, Storage storage) noexcept nogil:
+    """The last vector overlaps the one before it. A lone one may spill."""
+    cdef Py_ssize_t done, last = max(count - LANES, 0)
+    for done from 0 <= done < last by LANES:
+        v_store(to + done, mapped(arrays, at, LANES, terms, table, column + done, by_column, storage, NOTHING))
+    v_store(to + last, mapped(arrays, at, count, terms, table, column + last, by_column, storage, NOTHING))
+
+
+cdef inline void map_buffered(Arrays arrays, Box box, Table table, bint by_column, Storage storage) noexcept nogil:
+    cdef real[BUFFERED + LANES] buffer
+    cdef Py_ssize_t row, channel, column, at, count
+    cdef Py_ssize_t start = box.start, held = 0  # the buffer stands for y[start:start + held]
+    for row in range(box.rows):
+        for channel in range(1 if by_column else box.channels):
+            at = box.start + row * box.row_step + channel * box.channel_step
+            for column from 0 <= column < box.length by BUFFERED:
+                count = min(box.length - column, <Py_ssize_t>BUFFERED)
+                if held + count > BUFFERED or start + held != at + column:
+                    finish_buffer(&arrays, buffer, start, held)
+                    start, held = at + column, 0
+                map_to_buffer(&arrays, at, column, count, terms_of(&table, channel, 0), &table, &buffer[held],
+                              by_column, storage)
+                held += count
+    finish_buffer(&arrays, buffer, start, held)
+
+
+cdef inline out_of_line map_any_activation(const Arrays* arrays, Box box, const Table* table,
+                                           bint by_column) noexcept nogil:
+    if by_column:
+        for_storage(arrays.storage, map_buffered, arrays[0], box, table[0], True)
+    else:
+        for_storage(arrays.storage, map_buffered, arrays[0], box, table[0], False)
+
+
+cdef inline void map_any(const Arrays* arrays, Box box, const Table* table, bint by_column) noexcept nogil:
+    if is_floor(arrays.activation):
+        for_storage(arrays.storage, map_stored, arrays[0], box, table[0], by_column)
+    else:
+        map_any_activation(arrays, box, table, by_column)
+
+
+cdef inline out_of_line map_planes(const Arrays* arrays, Box box, const Table* table) noexcept nogil:
+    map_any(arrays, box, table, False)
+
+
+cdef inline out_of_line map_columns(const Arrays* arrays, Box box, const Table* table) noexcept nogil:
+    map_any(arrays, box, table, True)

@@ -1,0 +1,39 @@
+"""Watches the CPU's planners, and changes their limits."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from ndnn._ops import norm, pool_plan
+
+MEMOS = pool_plan.plan_fixed, pool_plan.plan_adaptive, norm._plan_affine, norm._plan_standardize
+
+
+@contextmanager
+def replanned(module, maker, **changes):
+    """Plan afresh with some of a planner's names changed, and yield a list of what its `maker` returns."""
+    plans, make = [], getattr(module, maker)
+
+    def record(*arguments):
+        plans.append(make(*arguments))
+        return plans[-1]
+
+    with mock.patch.multiple(module, **{maker: record}, **changes):
+        try:
+            for memo in MEMOS:
+                memo.cache_clear()
+            yield plans
+        finally:
+            for memo in MEMOS:
+                memo.cache_clear()
+
+
+def vectors_of(lanes):
+    """What a planner reads of a compiled module, for an instruction set that this CPU may lack."""
+    return SimpleNamespace(lanes=lanes, unroll=4)
+
+
+def normal(shape, dtype=np.float32):
+    return np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
