@@ -19,6 +19,7 @@ from processes import python
 X, ONES, WEIGHT = np.ones((2, 4, 6, 6), np.float32), np.ones(4), np.ones((4, 4, 3, 3))
 UNIT = ndnn.ConvBN(WEIGHT, scale=ONES, bias=ONES, mean=ONES, var=ONES, padding=1)
 REQUIRED = {"x": X, "weight": WEIGHT, "kernel_size": 2, "output_size": 2, "conv1": UNIT, "conv2": UNIT}
+REQUIRED |= {"activation": "tanh"}
 REQUIRED |= dict.fromkeys(("scale", "mean", "var"), ONES)
 
 
@@ -64,7 +65,7 @@ REFUSED = {
     ),
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
     "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
-    "activation": ([True, np.maximum], ["tanh", ""]),
+    "activation": ([True, np.maximum], ["mish", "", "ReLU", ("relu", 0.1), ("leaky_relu", np.nan)]),
     "data_format": ([1, list("NCHW")], ["NCL", "", "NCWH", "NHWCC", "CNHW"]),
     "epsilon": (["1e-5", None, 1j, ONES], [-1e-9, np.nan, np.inf, 10**400]),
     "momentum": (["0.9", None], [-0.1, 1.1, np.nan]),

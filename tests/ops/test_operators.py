@@ -8,10 +8,10 @@ import pytest
 import ndnn
 import reference
 from accuracy import FLOATS, assert_close
-from cases import LAYERS, check, drawn, each_function
+from cases import GENERATORS, LAYERS, check, drawn, each_function
 
 
-@each_function
+@pytest.mark.parametrize("name", GENERATORS)
 @drawn(80)
 def test_function(device, draw, name):
     draw.case(name).check(device)
@@ -129,11 +129,17 @@ def test_paddle_pooling_of_an_empty_axis(device, how):
 @drawn(4)
 def test_empty_batch(device, draw, name):
     case = draw.case(name)
+    if name == "activate":
+        case.arguments["x"] = case.arguments["x"][None]
     x, names = case.arguments["x"], (case.arguments.get("data_format") or "N").upper()
     if not names.startswith(("N", "ANY")):
         case.arguments["data_format"] = "N" + names
     case.arguments["x"] = (x if names.startswith(("N", "ANY")) and (x.ndim > 1 or name != "fc") else x[None])[:0]
     case.arguments.pop("residual", None)
+    if name == "affine_channel":  # a gate has a row for each sample
+        case.arguments |= {
+            key: case.arguments[key][:0] for key in ("scale", "bias") if np.ndim(case.arguments[key]) == 2
+        }
     case.check(device, prepared=draw.flag())
 
 

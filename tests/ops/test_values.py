@@ -97,8 +97,9 @@ def assert_fill_stays_in_its_windows(device, case, where, fill, prepared):
     x[where] = fill
     y, expected = device.call(case.function(prepared), **case.arguments), case.expected()
     few = 1.0 if clean.sum() < 32 else 0.0
-    assert_close(y[clean], expected[clean], magnitude=few)
-    assert_close(y[~clean], expected[~clean], magnitude=abs(fill) if np.isfinite(fill) and y[~clean].size < 32 else 1.0)
+    assert_close(y[clean], expected[clean], magnitude=max(few, case.activation_input(clean)))
+    few = abs(fill) if np.isfinite(fill) and y[~clean].size < 32 else 1.0
+    assert_close(y[~clean], expected[~clean], magnitude=max(few, case.activation_input(~clean)))
 
 
 def fills(dtype):

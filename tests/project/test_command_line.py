@@ -488,5 +488,5 @@ def test_info_needs_no_extra():
     bare = "import sys; sys.modules.update(dict.fromkeys(['cupy', 'PIL', 'huggingface_hub', 'safetensors', 'tqdm']))"
     version, isa, threads, gpu = run("info", before=bare, NDNN_ISA="baseline", OMP_NUM_THREADS="3").stdout.splitlines()
     assert (version, isa) == (f"ndnn {ndnn.__version__}", "instruction set: baseline")
-    assert threads == ("threads: 3" if ndnn._cpu.team.has_openmp else "threads: 1 (built without OpenMP)")
+    assert threads == ("threads: 3" if ndnn._cpu.compiled.threads.has_openmp else "threads: 1 (built without OpenMP)")
     assert gpu == "GPU: none (CuPy is not installed)"

@@ -27,13 +27,16 @@ def assert_close(actual, expected, bound=None, magnitude=0.0):
     assert error <= bound * largest, f"an error of {error:.3g} in a result that reaches {largest:.3g}"
 
 
-def assert_matches(actual, expected, dtype, bound=None, magnitude=0.0):
-    """As `assert_close`, for the whole result of a call on data of `dtype`: records, indices and types too."""
+def assert_matches(actual, expected, dtype, bound=None, magnitude=0.0, activation_input=0.0):
+    """As `assert_close`, for the whole result of a call on data of `dtype`: records, indices and types too.
+
+    `activation_input` is a further floor for the main result alone, which is the first of a tuple.
+    """
     if expected is None:
         assert actual is None
     elif isinstance(expected, tuple):
-        for pair in zip(actual, expected, strict=True):
-            assert_matches(*pair, dtype, bound, magnitude)
+        for place, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_matches(*pair, dtype, bound, magnitude, 0.0 if place else activation_input)
     elif isinstance(expected, SimpleNamespace):
         for field, value in vars(expected).items():
             is_statistic = field not in ("input", "output") and not isinstance(value, SimpleNamespace)
@@ -45,4 +48,6 @@ def assert_matches(actual, expected, dtype, bound=None, magnitude=0.0):
     else:
         assert actual.dtype == dtype
         # Random terms can cancel by luck in each of a few results, but hardly in each of many.
-        assert_close(actual, expected, bound, magnitude if expected.size < 32 else magnitude / 10)
+        assert_close(
+            actual, expected, bound, max(magnitude if expected.size < 32 else magnitude / 10, activation_input)
+        )

@@ -1,0 +1,72 @@
+"""One call, and its comparison with the reference."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+
+import numpy as np
+
+import ndnn
+import reference
+from accuracy import BOUNDS, assert_matches
+
+LAYERS = {"fc": ndnn.FC, "conv": ndnn.Conv, "resnet_basic_block": ndnn.ResNetBasicBlock}
+
+
+@dataclass(repr=False)
+class Case:
+    """A function's name and its arguments, by keyword."""
+
+    name: str
+    arguments: dict
+
+    def __repr__(self):
+        def describe(value):
+            if isinstance(value, ndnn.ConvBN):
+                return repr(Case("ConvBN", vars(value)))
+            return f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else repr(value)
+
+        return f"{self.name}({', '.join(f'{key}={describe(value)}' for key, value in self.arguments.items())})"
+
+    def function(self, prepared=False):
+        def through_layer(x, **arguments):
+            late = {key: arguments.pop(key) for key in ("residual", "out") if key in arguments}
+            return LAYERS[self.name](**arguments)(x, **late)
+
+        return through_layer if prepared and self.name in LAYERS else attrgetter(self.name)(ndnn)
+
+    def expected(self):
+        with np.errstate(all="ignore"):
+            return attrgetter(self.name)(reference)(**self.arguments)
+
+    def activation_input(self, where=...):
+        """The largest finite magnitude that goes into a fused activation at `where`. Its bound is a fraction of that.
+
+        It is 0 for ReLU and for `activate`, which the tests hold to a fraction of the result alone.
+        """
+        is_fused = self.name in ndnn.__all__ and self.name != "activate"
+        if not is_fused or self.arguments.get("activation") in (None, "relu"):
+            return 0.0
+        plain = Case(self.name, self.arguments | {"activation": None}).expected()
+        values = (plain[0] if isinstance(plain, tuple) else plain)[where]
+        return np.abs(values[np.isfinite(values)]).max(initial=0)
+
+    def verify(self, actual, expected=None, magnitude=1.0):
+        dtype = self.arguments["x"].dtype.type
+        bound = 0 if self.is_maximum else 2 * BOUNDS[dtype] if "block" in self.name else None
+        expected = self.expected() if expected is None else expected
+        assert_matches(actual, expected, dtype, bound, magnitude, self.activation_input())
+
+    def check(self, device, prepared=False, put=None, magnitude=1.0):
+        self.verify(device.call(self.function(prepared), put=put, **self.arguments), magnitude=magnitude)
+
+    @property
+    def is_maximum(self):
+        return "max" in self.name or self.arguments.get("pooling_type") == "max"
+
+
+def check(device, name, x, **arguments):
+    """Compare one call, and its prepared layer if it has one, with the reference. No sum may cancel."""
+    case = Case(name, {"x": x, **arguments})
+    expected = case.expected()
+    for prepared in [False, True][: 1 + (name in LAYERS)]:
+        case.verify(device.call(case.function(prepared), **case.arguments), expected, magnitude=0.0)
