@@ -12,8 +12,8 @@ from .cases import Case
 from .contenders import CONTENDERS, OURS
 from .data import Array
 from .floor import Limits
-from .reference import excess
 from .results import Row
+from .verify import excess
 from .workers import Bench, Worker, WorkerError
 
 PEER_ALLOWANCE = 10  # a less accurate peer still counts

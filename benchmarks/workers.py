@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from . import reference
+from . import verify
 from .cases import Case
 from .contenders import CONTENDERS, Call
 from .data import Array, Data
@@ -37,7 +37,7 @@ class Bench:
         return count_work(self._case, self._data)
 
     def expected(self) -> Array:
-        return reference.expected(self._case, self._data)
+        return verify.expected(self._case, self._data)
 
     def build(self, name: str) -> bool:
         """Whether the contender can run the case."""

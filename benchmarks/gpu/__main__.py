@@ -31,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def commands(step: str, options: argparse.Namespace) -> list[list[str]]:
-    python, tests = sys.executable, ["-q", "--tb=short", "--backend=cuda", "--ignore=tests/test_dask.py"]
+    python, tests = sys.executable, ["-q", "--tb=short", "--backend=cuda", "--ignore=tests/project/test_dask.py"]
     if step == "build":
         return [[python, "setup.py", "--quiet", "build_ext", "--inplace"]]
     if step == "test":

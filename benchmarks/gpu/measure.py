@@ -15,7 +15,7 @@ from ..cases import Case
 from ..contenders.torch_eager import LAST_FORMATS, program
 from ..data import Data
 from ..floor import count_work
-from ..reference import DEPTH_ALLOWANCE, TOLERANCE
+from ..verify import bound
 from .cases import reads_of_x, x_bytes
 from .programs import ndnn_program, with_parameters
 
@@ -112,7 +112,7 @@ class Bench:
             torch_tf32=torch_seconds(tf32=True) if work.operations and case.dtype == "float32" else None,
             copy=(work.read + work.written + (reads_of_x(case) - 1) * x.nbytes) / self.copy_bandwidth,
             host=host_seconds(call, x, _WALL_CALLS if wall_clock else 1),
-            excess=error.item() / (TOLERANCE[case.dtype] * DEPTH_ALLOWANCE.get(case.op, 1)),
+            excess=error.item() / bound(case),
         )
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ from benchmarks.cases import FIXED, TARGETS, case
 from benchmarks.data import Data
 from benchmarks.floor import count_work
 from benchmarks.fresh import fresh_cases
-from benchmarks.reference import excess, expected
+from benchmarks.verify import excess, expected
 from benchmarks.results import Results, Row
 
 from ndnn._core.types import FLOAT32
