@@ -3,48 +3,59 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 IN_VENV = PATH="$(abspath $(BIN)):$$PATH"
 CYTHON := $(wildcard pyx/*/*.pyx pyx/*/*.pxd)
-SOURCES := pyproject.toml setup.py $(CYTHON) $(wildcard pyx/*/*.h)
+# setup.py knows what changed. These builds keep their symbols, so they stay apart from a wheel's.
+COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace --build-lib build/in-place
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
+QUICK_TESTS := $(addprefix tests/ops/test_,operators.py activations.py values.py arrays.py) \
+  $(filter-out %/test_memory.py %/test_threads.py,$(wildcard tests/cpu/test_*.py))
 
-.PHONY: build test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo
+.PHONY: build quick test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/built: $(SOURCES) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[models]"
+# Puts pkg/ on the path and installs the build tools, but compiles nothing.
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	NDNN_BUILD_ISAS=none $(BIN)/pip install --quiet --editable ".[models,build]"
 	$(BIN)/python -m compileall -q pkg
 	touch $@
 
-# $(VENV)/extra-NAME installs one extra of pyproject.toml without building again.
-$(VENV)/extra-%: pyproject.toml | $(VENV)/built
+# $(VENV)/extra-NAME installs one extra of pyproject.toml.
+$(VENV)/extra-%: $(VENV)/installed
 	$(BIN)/python -c "import importlib.metadata as m; \
 	  print(*(r.partition(';')[0] for r in m.requires('ndnn') if r.endswith('extra == \"$*\"')), sep='\n')" > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
 	touch $@
 
-build: $(VENV)/built
+build: $(VENV)/installed
+	NDNN_BUILD_ISAS="$${NDNN_BUILD_ISAS:-native}" $(COMPILE)
 
-demo: $(VENV)/built
+# After an edit, on this CPU's best instruction set alone. For example: make quick ARGS="-k pool"
+quick: $(VENV)/extra-test
+	NDNN_BUILD_ISAS=best $(COMPILE)
+	$(PYTEST) --quiet --exitfirst --backend=best --effort=0.3 $(QUICK_TESTS) $(ARGS)
+
+demo: build
 	$(BIN)/python -m ndnn classify --time
 
-test: $(VENV)/built $(VENV)/extra-test
-	$(BIN)/pytest --ignore tests/cuda
+test: build $(VENV)/extra-test
+	$(PYTEST) --ignore tests/cuda
 
 # The CUDA back end with no GPU: NVRTC, and the emulator in both thread orders.
-test-cuda: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-nvrtc
-	$(BIN)/pytest --backend=emulator --backend=emulator-reversed
+test-cuda: build $(VENV)/extra-test $(VENV)/extra-nvrtc
+	$(PYTEST) --backend=emulator --backend=emulator-reversed
 
-test-peers: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-peers
+test-peers: build $(VENV)/extra-test $(VENV)/extra-peers
 	$(BIN)/pytest -m peers
 
 # Arrays of over 2**31 elements, and 100,000 generated calls.
-test-slow: $(VENV)/built $(VENV)/extra-test
+test-slow: build $(VENV)/extra-test
 	$(BIN)/pytest -m slow
 
-sanitize: $(VENV)/extra-test $(VENV)/extra-package
+sanitize: $(VENV)/extra-test
 	$(IN_VENV) scripts/sanitize $(ARGS)
 
-lint: $(VENV)/built $(VENV)/extra-lint
+lint: $(VENV)/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(IN_VENV) cython-lint $(CYTHON)
@@ -57,18 +68,18 @@ $(VENV)/peers: $(VENV)/extra-bench
 	touch $@
 
 # For example: make bench ARGS="conv pool --seed 1 --check"
-bench: $(VENV)/built $(VENV)/peers
+bench: build $(VENV)/peers
 	$(BIN)/python -m benchmarks --output build/bench/cpu $(ARGS)
 
 # Ways of use that could be far slower than a close neighbour. For example: make bench-cliffs ARGS=long_windows
-bench-cliffs: $(VENV)/built $(VENV)/peers
+bench-cliffs: build $(VENV)/peers
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)
 
 # With the environment's own Python, which must have the packages that docs/gpu.md lists.
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
-bench-toy: $(VENV)/built
+bench-toy: build
 	$(BIN)/python -m benchmarks --toy
 	$(BIN)/python -m benchmarks --toy --seed 1
 

@@ -1,10 +1,14 @@
 """Compile each Cython kernel module once for every instruction set and compute type."""
 
 import copy
+import ctypes
+import itertools
 import os
 import platform
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy
@@ -12,11 +16,16 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
+from setuptools.modified import newer_group
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 TARGET = os.environ.get("_PYTHON_HOST_PLATFORM") or platform.machine()  # the first is set when cross-compiling
 ISA_FLAGS = {"baseline": []} | ({"avx2": AVX2, "avx512": AVX512} if TARGET.endswith("x86_64") else {})
+WANTED_ISAS = os.environ.get("NDNN_BUILD_ISAS", "").strip() or " ".join(ISA_FLAGS)
+# Of the instruction sets that this CPU has, narrowest first, those that each of these words stands for.
+NATIVE_CHOICES = {"native": slice(None), "best": slice(-1, None)}
+JOBS = min(os.cpu_count() or 1, 8)
 FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast"]
 FLAGS += ["-Wno-unused-function"]  # Cython writes conversions of nested structs in both directions
 EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
@@ -33,10 +42,15 @@ DIRECTIVES = {
     "binding": False,
     "auto_pickle": False,
 }
+ISA_PROBE = """
+#define _GNU_SOURCE
+#include "runtime/platform.h"
+int count_isas(void) { return HAS_AVX2 ? 2 + HAS_AVX512 : 1; }
+"""
 
 
-def translate(source: Path) -> Extension:
-    extension = Extension(
+def module(source: Path) -> Extension:
+    return Extension(
         f"ndnn._cpu.compiled.{source.stem}",
         [str(source)],
         include_dirs=["pyx", numpy.get_include()],
@@ -46,52 +60,84 @@ def translate(source: Path) -> Extension:
         ],
         extra_compile_args=FLAGS + EXTRA_FLAGS,
         extra_link_args=EXTRA_FLAGS.copy(),
-        depends=[str(header) for header in Path("pyx").rglob("*.h")],
+        depends=["setup.py", *map(str, Path("pyx").rglob("*.h"))],
     )
-    return cythonize(extension, build_dir="build/cython", include_path=["pyx"], compiler_directives=DIRECTIVES)[0]
+
+
+def short_name(extension: Extension) -> str:
+    return extension.name.rpartition(".")[2]
 
 
 def variant(generic: Extension, isa: str, bits: int) -> Extension:
-    stem = generic.name.rpartition(".")[2]
+    stem = short_name(generic)
     extension = copy.deepcopy(generic)
     extension.name += f"_{isa}_f{bits}"
+    extension.isa = isa
     extension.define_macros += [("REAL_BITS", str(bits)), (f"PyInit_{stem}", f"PyInit_{stem}_{isa}_f{bits}")]
     extension.extra_compile_args += KERNEL_FLAGS + ISA_FLAGS[isa]
     return extension
 
 
 def extensions() -> list[Extension]:
-    isas = os.environ.get("NDNN_BUILD_ISAS", "").split() or ISA_FLAGS
+    if WANTED_ISAS == "none":
+        return []
+    isas = list(ISA_FLAGS) if WANTED_ISAS in NATIVE_CHOICES else WANTED_ISAS.split()
     if not ISA_FLAGS.keys() >= set(isas):
-        sys.exit(f"NDNN_BUILD_ISAS is {' '.join(isas)!r}; expected some of: {' '.join(ISA_FLAGS)}")
-    modules = {source.stem: translate(source) for source in sorted(Path("pyx").rglob("*.pyx"))}
-    shared = [modules.pop(name) for name in BUILT_ONCE]
-    return [*shared, *(variant(module, isa, bits) for module in modules.values() for isa in isas for bits in (32, 64))]
+        sys.exit(f"NDNN_BUILD_ISAS is {WANTED_ISAS!r}; expected native, best, none or some of: {' '.join(ISA_FLAGS)}")
+    modules = cythonize(
+        [module(source) for source in sorted(Path("pyx").rglob("*.pyx"))],
+        nthreads=JOBS,
+        build_dir="build/cython",
+        include_path=["pyx"],
+        compiler_directives=DIRECTIVES,
+    )
+    shared = [each for each in modules if short_name(each) in BUILT_ONCE]
+    kernels = [each for each in modules if each not in shared]
+    return [*(variant(each, isa, bits) for each in kernels for isa in isas for bits in (32, 64)), *shared]
 
 
 class BuildVariants(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
+        self.parallel = self.parallel or JOBS
         if not self.inplace and "-g" not in EXTRA_FLAGS:  # developers' builds keep their symbols
             for extension in self.extensions:
                 extension.extra_link_args.append("-Wl,-x" if sys.platform == "darwin" else "-s")
 
     def build_extensions(self) -> None:
-        runtime = self.extensions[0]
-        compile_flags, link_flags = self.openmp_flags()
-        runtime.extra_compile_args += compile_flags
-        runtime.extra_link_args += link_flags
-        if self.builds("int probe;\n", GCC_FLAGS, []):
-            for extension in self.extensions[len(BUILT_ONCE) :]:
-                extension.extra_compile_args += GCC_FLAGS
+        if WANTED_ISAS in NATIVE_CHOICES:
+            isas = self.native_isas()[NATIVE_CHOICES[WANTED_ISAS]]
+            self.extensions = [each for each in self.extensions if short_name(each) in BUILT_ONCE or each.isa in isas]
+        gcc_flags = GCC_FLAGS if self.builds("int probe;\n", GCC_FLAGS, []) else []
+        for extension in self.extensions:
+            if short_name(extension) == "threads":
+                compile_flags, link_flags = self.openmp_flags()
+                extension.extra_compile_args += compile_flags
+                extension.extra_link_args += link_flags
+            elif short_name(extension) not in BUILT_ONCE:
+                extension.extra_compile_args += gcc_flags
+        # With the longest sources first, the jobs end at about the same time.
+        self.extensions.sort(key=lambda each: -os.path.getsize(each.sources[0]))
+        self.stale = [each for each in self.extensions if self.is_stale(each)]
+        self.started = itertools.count(1)
         super().build_extensions()
 
+    def is_stale(self, extension: Extension) -> bool:
+        built = self.get_ext_fullpath(extension.name)
+        return self.force or newer_group(extension.sources + extension.depends, built, "newer")
+
     def build_extension(self, extension: Extension) -> None:
+        if extension in self.stale:
+            print(f"[{next(self.started)}/{len(self.stale)}] Compiling {short_name(extension)}\n", end="", flush=True)
         # Variants share a C file, so each needs its own folder of objects.
         builder = copy.copy(self)
         builder.build_temp = os.path.join(self.build_temp, extension.name)
         build_ext.build_extension(builder, extension)
+
+    def native_isas(self) -> list[str]:
+        """The instruction sets that this CPU has, by the test that ndnn makes at import."""
+        with self.library(ISA_PROBE, ["-Ipyx"], []) as path:
+            return list(ISA_FLAGS)[: ctypes.CDLL(path).count_isas()]
 
     def openmp_flags(self) -> tuple[list[str], list[str]]:
         """The compiler's and the linker's flags for OpenMP, or none if it is unwanted or unavailable."""
@@ -104,17 +150,24 @@ class BuildVariants(build_ext):
         return [], []
 
     def builds(self, source: str, compile_flags: list[str], link_flags: list[str]) -> bool:
+        try:
+            with self.library(source, compile_flags, link_flags):
+                return True
+        except (CompileError, LinkError):
+            return False
+
+    @contextmanager
+    def library(self, source: str, compile_flags: list[str], link_flags: list[str]) -> Iterator[str]:
+        """The path of a temporary shared library that is built from C source."""
         with tempfile.TemporaryDirectory() as folder:
-            probe = Path(folder, "probe.c")
+            probe, path = Path(folder, "probe.c"), os.path.join(folder, "probe.so")
             probe.write_text(source)
-            try:
-                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=compile_flags)
-                self.compiler.link_shared_object(objects, str(Path(folder, "probe.so")), extra_postargs=link_flags)
-            except (CompileError, LinkError):
-                return False
-        return True
+            objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=compile_flags)
+            self.compiler.link_shared_object(objects, path, extra_postargs=link_flags)
+            yield path
 
 
-if sys.platform == "darwin":  # a universal Python would give x86 flags to the Arm compiler
-    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildVariants})
+if __name__ == "__main__":  # Cython's worker processes may import this file
+    if sys.platform == "darwin":  # a universal Python would give x86 flags to the Arm compiler
+        os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+    setup(ext_modules=extensions(), cmdclass={"build_ext": BuildVariants})

@@ -8,6 +8,7 @@ import pytest
 import backends
 import ndnn
 from cases import Draw
+from ndnn._cpu.compiled.cpu import supported_isas
 
 hypothesis.settings.register_profile(
     "ndnn", deadline=None, database=None, derandomize=True, suppress_health_check=list(hypothesis.HealthCheck)
@@ -21,7 +22,8 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         choices=backends.NAMES,
-        help="a back end for the operator suite; repeatable (default: each instruction set and GPU at hand)",
+        type=lambda name: supported_isas[-1] if name == "best" else name,
+        help="a back end, or 'best' for the widest instruction set; repeatable (default: each set and GPU at hand)",
     )
     group.addoption("--effort", type=float, default=1.0, help="multiply the number of generated cases")
     group.addoption("--seed", type=int, default=0, help="generate other cases")
