@@ -3,7 +3,12 @@
 `python tests/smoke.py` checks whichever ndnn is installed. scripts/check and cibuildwheel run it.
 """
 
+import sys
+from pathlib import Path
+
 import numpy as np
+
+sys.path.insert(0, str(Path(__file__).with_name("support")))
 
 import ndnn
 import reference
@@ -22,6 +27,8 @@ def check(dtype):
         if layer:
             assert_matches(layer(*arguments, **options)(x), expected, dtype)
 
+    for activation in reference.ACTIVATIONS:
+        compare("activate", 3 * normal(131), activation, residual=normal(131))
     for rows in (1, 37):
         for weight in (normal(70, 83), normal(83, 70).T):
             compare("fc", normal(rows, 70), weight, normal(83), activation="relu", layer=ndnn.FC)
@@ -30,12 +37,13 @@ def check(dtype):
         for kernel, stride, groups in [(3, 1, 1), (3, 2, 1), (1, 1, 1), (5, 1, 12), (3, 1, 36)]:
             weight = normal(36, 36 // groups, kernel, kernel)
             compare("conv", x, weight, normal(36), stride=stride, padding=1, groups=groups, layer=ndnn.Conv, **layout)
+        compare("conv", x, normal(36, 36, 3, 3), activation="silu", layer=ndnn.Conv, **layout)
         compare("max_pool", x, 3, 2, 1, **layout)
         compare("max_pool", x, 2, return_indices=True, **layout)
         compare("avg_pool", x, 3, 1, 1, **layout)
         compare("adaptive_avg_pool", x, 1, **layout)
         compare("adaptive_max_pool", x, 4, **layout)
-        compare("affine_channel", x, normal(36), normal(36), **layout)
+        compare("affine_channel", x, normal(2, 36), normal(36), activation="gelu", residual=x, **layout)
         compare("instance_norm", x, normal(36), normal(36), return_stats=True, **layout)
         compare("batch_norm_training", x, normal(36), normal(36) ** 2, activation="relu", **layout)
 

@@ -10,7 +10,7 @@ import pytest
 import ndnn
 import reference
 from accuracy import BOUNDS, FLOATS, assert_close
-from cases import Draw, check
+from cases import Case, Draw, check
 from ndnn._core import arrays as _arrays
 from ndnn._core.epilogue import PLAIN
 from ndnn._core.geometry import three_axes, window_axis
@@ -97,6 +97,55 @@ def test_every_scheme_is_right_and_keeps_outliers_in_their_windows(
         assert np.abs(y - expected)[~touched].max() <= BOUNDS[dtype] * expected.max(), scheme
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("convolution", CONVOLUTIONS, ids=str)
+def test_every_scheme_activates_once_after_the_residual(
+    cpu, monkeypatch, fresh_plans, convolution, channels_last, dtype
+):
+    """A NaN sends Winograd's tiles through their repair. The residual is `out` itself, as in a block."""
+    channels, outputs, groups, kernel, stride, dilation, sizes = convolution
+    draw = Draw(random.Random(0), dtype=dtype)
+    x, spatial = draw.array((2, channels, *sizes), 3), "DHW"[-len(sizes) :] if len(sizes) > 1 else "L"
+    x[1].flat[x[1].size // 2 + 5] = np.nan
+    arguments = {
+        "x": np.moveaxis(x, 1, -1).copy() if channels_last else x,
+        "weight": draw.weight(outputs, channels // groups, kernel),
+        "bias": draw.array(outputs),
+        "data_format": f"N{spatial}C" if channels_last else f"NC{spatial}",
+    } | {"stride": stride, "dilation": dilation, "groups": groups, "padding": "same"}
+    plain = reference.conv(**arguments)
+    residual = draw.array(plain.shape)
+
+    def call():
+        out = residual.copy()
+        return (
+            ndnn.conv(**arguments, activation="silu", residual=out, out=out),
+            cpu.conv(**arguments, activation=("leaky_relu", -0.5)),
+        )
+
+    expected = reference.activate(plain + residual, "silu"), reference.activate(plain, ("leaky_relu", -0.5))
+    for results, _ in under_each_scheme(monkeypatch, fresh_plans, call):
+        for y, right, before in zip(results, expected, (plain + residual, plain), strict=True):
+            assert_close(y, right, magnitude=np.nanmax(np.abs(before)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+def test_every_depthwise_scheme_activates_in_place(cpu, monkeypatch, fresh_plans, data_format, dtype):
+    draw = Draw(random.Random(0), dtype=dtype)
+    x = draw.array((2, 21, 21, 21), 3)
+    options = {"weight": draw.weight(21, 1, (3, 3)), "groups": 21, "padding": 1, "data_format": data_format}
+    case = Case("conv", options | {"x": x, "residual": x, "activation": "hardswish"})
+
+    def call():
+        y = x.copy()
+        return ndnn.conv(**case.arguments | {"x": y, "residual": y}, out=y)
+
+    for y, _ in under_each_scheme(monkeypatch, fresh_plans, call):
+        case.verify(y)
+
+
 def test_the_planner_chooses_every_method(cpu):
     kernels, chosen = conv_kernels.load(_arrays.CPU, FLOAT32), set()
     shapes = [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
@@ -150,7 +199,13 @@ def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh
     for rows, depth, columns in [(1, 700, 515), (5, 9000, 70), (13, 300, 131), (200, 70, 88), (90, 5000, 3)]:
         for order in "CF":
             weight = np.asarray(draw.array((depth, columns), depth**-0.5), order=order)
-            check(cpu, "fc", draw.array((rows, depth)), weight=weight, bias=draw.array(columns))
+            arguments = {"x": draw.array((rows, depth)), "weight": weight, "bias": draw.array(columns)}
+            check(cpu, "fc", **arguments)
+            for activation in ("relu", "gelu"):
+                case = Case("fc", arguments | {"activation": activation, "residual": draw.array((rows, columns))})
+                for prepared in (False, True):
+                    out = case.arguments["residual"].copy()
+                    case.verify(case.function(prepared)(**case.arguments | {"residual": out}, out=out))
     in_place = set() if dtype == np.float16 else {"IN_PLACE"}
     assert run == {"PACKED", "PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | in_place
 

@@ -91,6 +91,8 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
     out = {"out": np.full_like(y[0] if isinstance(y, tuple) else y, 7)} if "out" in parameters(name) else {}
     for error, values in zip((TypeError, ValueError), REFUSED[argument], strict=True):
         for value in values:
+            if name == "activate" and argument == "x" and np.isscalar(value) and error is ValueError:
+                continue  # it takes any shape
             case = valid(name, **out | {argument: value})
             for prepared in (False, True):
                 with pytest.raises(error, match=rf"(?s)(?=.*\b{argument}\b).*; (expected|pass|name its axes)"):
@@ -209,10 +211,11 @@ def test_a_conv_bn_is_no_weight():
 def test_numpy_s_error_settings_do_not_reach_our_arithmetic(cpu, name, dtype, factor):
     optional = {"bias": ONES, "scale": ONES, "residual": X, "padding": 1, "use_global_stats": True, "find_max": True}
     case = valid(name, **{key: value for key, value in optional.items() if key in parameters(name)})
+    if name == "fc":
+        case.arguments["residual"] = X[..., :4]
     arguments = map_arrays(lambda array: np.full(array.shape, factor), case.arguments)
-    batches = [len(X)] + [0] * ("residual" not in arguments or name == "batch_norm_training")
     for prepared in (False, True):
-        for batch in batches:
+        for batch in (len(X), 0):
             changes = {"x": case.arguments["x"][:batch].astype(dtype)} | ({} if batch else {"residual": None})
             changes = {key: value for key, value in changes.items() if key in arguments}
             with np.errstate(all="ignore"):

@@ -48,7 +48,9 @@ def read_only(array):
 @drawn(12)
 def test_any_view_works_as_a_copy_does(device, draw, name):
     forms = views(device) + [read_only] * device.is_cpu
-    draw.case(name).check(device, draw.flag(), put=lambda array: draw.pick(*forms)(array))
+    draw.case(name).check(
+        device, draw.flag(), put=lambda array: (draw.pick(*forms) if array.ndim else device.put)(array)
+    )
 
 
 def test_broadcast_views(cpu, draw):
@@ -77,7 +79,8 @@ def result_shape(expected):
 def test_out_with_any_strides(device, draw, name):
     case = draw.case(name)
     expected = case.expected()
-    out = draw.pick(device.put, *views(device))(np.full(result_shape(expected), np.nan, draw.dtype))
+    shape = result_shape(expected)
+    out = draw.pick(device.put, *views(device) * bool(shape))(np.full(shape, np.nan, draw.dtype))
     case.verify(call_with_out(device, case, map_arrays(device.put, case.arguments), out, draw.flag()), expected)
 
 
@@ -88,7 +91,7 @@ def test_out_may_overlap_any_input(device, draw, name):
     map_arrays(lambda array: inputs.append(array) if array.dtype == draw.dtype else None, case.arguments)
     shared, expected = draw.pick(case.arguments["x"], *inputs), case.expected()
     shape = result_shape(expected)
-    size = np.prod(shape)
+    size = np.prod(shape, dtype=int)
     start = size + draw.pick(0, 0, 1, -1, shared.size - 1, 1 - size)
     memory = device.put(np.pad(shared.ravel(), size + 1)[1:])
     moved = memory[size : size + shared.size].reshape(shared.shape)

@@ -88,7 +88,7 @@ def test_a_pickle_holds_only_plain_parameters(device, draw, name):
 
     class Plain(pickle.Unpickler):
         def find_class(self, module, name):
-            assert module.startswith("numpy") or name == type(layer).__name__
+            assert module.startswith("numpy") or (module, name) == ("ndnn", type(layer).__name__)
             return super().find_class(module, name)
 
     assert type(Plain(io.BytesIO(fresh)).load()) is type(layer)
@@ -118,6 +118,16 @@ def test_pickles_of_the_first_release_load(draw):
     assert_close(fc(x), reference.fc(x, w[..., 0], w[0, :, 0], activation="relu"))
     assert_close(conv(x), reference.conv(x, w, [1, 2], stride=2, padding=[(1, 2)], data_format="NLC"))
     assert_close(block(x), reference.resnet_basic_block(x, unit, unit, unit, epsilon=0.5))
+
+
+def test_pickles_of_the_first_release_load_before_ndnn_is_imported():
+    script = f"""
+        import pathlib, pickle
+        layers = pickle.loads(pathlib.Path({str(STORED)!r}).read_bytes())
+        import ndnn
+        print([type(layer) for layer in layers] == [ndnn.FC, ndnn.Conv, ndnn.ResNetBasicBlock])
+    """
+    assert python(script) == "True"
 
 
 def test_a_pickle_of_a_later_format_is_refused():

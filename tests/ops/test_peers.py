@@ -64,7 +64,11 @@ class Peer:
 
     def epilogue(self, y, activation=None, residual=None, **_):
         y = y if residual is None else y + residual
-        return self.functional.relu(y) if activation else y
+        name, *slope = activation if isinstance(activation, tuple) else [activation]
+        return self.activation(y, name, *slope) if name else y
+
+    def activation(self, y, name, *slope):
+        return getattr(self.functional, name)(y, *slope)
 
     def conv(self, x, weight, bias=None, *, stride, padding, dilation, groups, **rest):
         padded = np.pad(x.numpy(), [(0, 0)] * 2 + pads(x, list(weight.shape[2:]), stride, padding, dilation))
@@ -93,19 +97,28 @@ class Peer:
 
 
 class Torch(Peer):
-    def fc(self, x, weight, bias, activation, in_num_col_dims, padding_weights):
+    def activation(self, y, name, *slope):
+        if name == "gelu_tanh":
+            return self.functional.gelu(y, approximate="tanh")
+        return super().activation(y, name, *slope)
+
+    def activate(self, x, **epilogue):
+        return self.epilogue(x, **epilogue)
+
+    def fc(self, x, weight, bias, activation, residual, in_num_col_dims, padding_weights):
         y = self.functional.linear(
             x.flatten(in_num_col_dims or -1), (weight[:-4, :-4] if padding_weights else weight).T
         )
-        return self.epilogue(y, activation, None if bias is None else bias.ravel())
+        return self.epilogue(y if bias is None else y + bias.ravel(), activation, residual)
 
-    def affine_channel(self, x, scale, bias, **_):
-        scale, bias = self.scale_and_bias(x.shape[1], scale, bias)
-        return self.library.addcmul(bias, x.movedim(1, -1), scale).movedim(-1, 1)
+    def affine_channel(self, x, scale, bias, **rest):
+        scale, bias = (each[(..., *[None] * (x.ndim - 2))] for each in self.scale_and_bias(x.shape[1], scale, bias))
+        return self.epilogue(self.library.addcmul(bias, x, scale), **rest)
 
-    def instance_norm(self, x, scale, bias, epsilon, **_):
+    def instance_norm(self, x, scale, bias, epsilon, **rest):
         hypothesis.assume(math.prod(x.shape[2:]) > 1)
-        return self.functional.instance_norm(x, None, None, *self.scale_and_bias(x.shape[1], scale, bias), eps=epsilon)
+        y = self.functional.instance_norm(x, None, None, *self.scale_and_bias(x.shape[1], scale, bias), eps=epsilon)
+        return self.epilogue(y, **rest)
 
     def batch_norm(self, x, mean, var, scale, bias, epsilon, momentum=None, **rest):
         training, count, old = momentum is not None, x.numel() // x.shape[1], var * (momentum or 0)
@@ -138,16 +151,24 @@ class Torch(Peer):
 
 
 class Paddle(Peer):
-    def fc(self, x, weight, bias, activation, in_num_col_dims, padding_weights):
-        hypothesis.assume(x.ndim > 1 and (bias is not None or not activation))
-        options = "in_num_col_dims", in_num_col_dims or x.ndim - 1, "activation_type", activation or ""
-        return self.library._legacy_C_ops.fc(x, weight, bias, *options, "padding_weights", padding_weights)
+    def activation(self, y, name, *slope):
+        hypothesis.assume(name == "relu")  # PyTorch vouches for the others
+        return super().activation(y, name)
 
-    def affine_channel(self, x, scale, bias, **_):
-        return self.library._C_ops.affine_channel(x, *self.scale_and_bias(x.shape[1], scale, bias), "NCHW")
+    def fc(self, x, weight, bias, activation, residual, in_num_col_dims, padding_weights):
+        hypothesis.assume(x.ndim > 1)
+        is_fused = activation == "relu" and bias is not None and residual is None
+        options = "in_num_col_dims", in_num_col_dims or x.ndim - 1, "activation_type", "relu" if is_fused else ""
+        y = self.library._legacy_C_ops.fc(x, weight, bias, *options, "padding_weights", padding_weights)
+        return y if is_fused else self.epilogue(y, activation, residual)
 
-    def instance_norm(self, x, scale, bias, epsilon, **_):
-        return self.library._legacy_C_ops.instance_norm(x, scale, bias, "epsilon", epsilon)[0]
+    def affine_channel(self, x, scale, bias, **rest):
+        scale, bias = self.scale_and_bias(x.shape[1], scale, bias)
+        hypothesis.assume(scale.ndim == bias.ndim == 1)
+        return self.epilogue(self.library._C_ops.affine_channel(x, scale, bias, "NCHW"), **rest)
+
+    def instance_norm(self, x, scale, bias, epsilon, **rest):
+        return self.epilogue(self.library._legacy_C_ops.instance_norm(x, scale, bias, "epsilon", epsilon)[0], **rest)
 
     def batch_norm(self, x, mean, var, scale, bias, epsilon, momentum=None, **rest):
         stored = momentum is None
@@ -210,6 +231,12 @@ def test_pytorch_agrees(device, draw, name, torch):
 @drawn(100, elements=10_000)
 def test_paddle_agrees(device, draw, name, paddle):
     compare(Paddle(paddle), draw, name)
+
+
+@pytest.mark.parametrize("activation", [*reference.ACTIVATIONS, ("leaky_relu", 0.2)], ids=str)
+def test_pytorch_has_the_same_activations(activation, torch):
+    x = np.linspace(-12, 12, 4801)
+    assert_agree(ndnn.activate(x, activation), Torch(torch).activate(torch.tensor(x), activation=activation))
 
 
 def test_tensors_of_pytorch_and_paddle(draw, torch, paddle):
