@@ -42,4 +42,4 @@ __all__ = [
     "set_num_threads",
 ]
 
-keep_pickles_loading(FC, Conv, ResNetBasicBlock)
+keep_pickles_loading(FC, Conv, ConvBN, ResNetBasicBlock)

@@ -130,6 +130,13 @@ def test_pickles_of_the_first_release_load_before_ndnn_is_imported():
     assert python(script) == "True"
 
 
+def test_a_conv_bn_pickles_under_its_public_name_and_loads_under_its_first(draw):
+    unit = draw.unit(2, 2, [1])
+    text = pickle.dumps(unit, protocol=0)
+    assert text.count(b"ndnn") == text.count(b"cndnn\nConvBN\n") == 1
+    np.testing.assert_equal(vars(pickle.loads(text.replace(b"cndnn\n", b"cndnn._block\n"))), vars(unit))
+
+
 def test_a_pickle_of_a_later_format_is_refused():
     layer = ndnn.FC(np.eye(2))
     with pytest.raises(ValueError, match="upgrade ndnn"):

@@ -13,8 +13,8 @@ from .types import WIDE, Array, DType
 from .weights import Memo, Weights
 
 PICKLE_FORMAT = 1
-# Where the pickles of version 0.1.0 look for each layer. Later ones name the public module.
-_FORMER_MODULES = {"FC": "ndnn._fc", "Conv": "ndnn._conv", "ResNetBasicBlock": "ndnn._block"}
+# Where the pickles of version 0.1.0 look for each class. Later ones name the public module.
+_FORMER_MODULES = {"FC": "ndnn._fc", "Conv": "ndnn._conv", "ResNetBasicBlock": "ndnn._block", "ConvBN": "ndnn._block"}
 
 
 class StoredWeights:
@@ -68,10 +68,9 @@ class Layer:
         raise NotImplementedError
 
 
-def keep_pickles_loading(*layers: type[Layer]) -> None:
-    """Make new pickles name these layers as `ndnn.Name`, and let old ones find them where they used to be."""
-    for layer in layers:
-        layer.__module__ = "ndnn"
-        if former := _FORMER_MODULES.get(layer.__name__):
-            sys.modules[former] = ModuleType(former)
-            setattr(sys.modules[former], layer.__name__, layer)
+def keep_pickles_loading(*classes: type) -> None:
+    """Make new pickles name these classes as `ndnn.Name`, and let old ones find them where they used to be."""
+    for cls in classes:
+        cls.__module__ = "ndnn"
+        if former := _FORMER_MODULES.get(cls.__name__):
+            setattr(sys.modules.setdefault(former, ModuleType(former)), cls.__name__, cls)
