@@ -69,7 +69,7 @@ def outcome(seed):
         return "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
     case.arguments["x"] = np.asarray(case.arguments["x"])
     y = result[0] if isinstance(result, tuple) else result
-    if max(y.shape) >= min(HUGE) // 2:  # more windows than the reference can list
+    if max(y.shape, default=0) >= min(HUGE) // 2:  # more windows than the reference can list
         assert y.size == case.arguments["x"].size == 0
     else:
         case.verify(result)
