@@ -86,7 +86,10 @@ def first_calls() -> Iterator[Comparison]:
         return statistics.median(times)
 
     weight = normal(32, 32, 3, 3)
-    calls = {"Conv": ndnn.Conv(weight, padding=1), "conv": lambda x: ndnn.conv(x, weight, padding=1)}
+    calls: dict[str, Callable[[Array], Any]] = {
+        "Conv": ndnn.Conv(weight, padding=1),
+        "conv": lambda x: ndnn.conv(x, weight, padding=1),
+    }
     seconds = {name: median_first_call(call) for name, call in calls.items()}
     peer = median_first_call(lambda x: torch.conv2d(torch.from_numpy(x), torch.from_numpy(weight), padding=1))
     for name, own in seconds.items():

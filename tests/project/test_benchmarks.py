@@ -11,8 +11,8 @@ from benchmarks.cases import FIXED, TARGETS, case
 from benchmarks.data import Data
 from benchmarks.floor import count_work
 from benchmarks.fresh import fresh_cases
-from benchmarks.verify import excess, expected
 from benchmarks.results import Results, Row
+from benchmarks.verify import excess, expected
 
 from ndnn._core.types import FLOAT32
 from ndnn._cpu.compiled.conv import load
