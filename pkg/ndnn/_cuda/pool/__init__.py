@@ -26,17 +26,9 @@ _TILE_WIDTHS = {7: 4, 4: 2, 1: 1}  # by the least taps across: wide windows that
 _OUTPUTS_WORTH_TILES = 256
 
 
-def _simplified(problem: PoolProblem) -> PoolProblem:
-    """The same windows, as fixed ones where they are regular, and on one axis where they take everything."""
-    axes, adaptive = problem.axes, problem.adaptive
-    if adaptive and not any(axis.size % axis.out for axis in axes):
-        axes, adaptive = tuple(Axis(size, out, size // out, size // out) for size, out, *_ in axes), False
-    if not adaptive and all(axis._replace(stride=1) == Axis(axis.size, 1, axis.size) for axis in axes):
-        pixels = math.prod(axis.size for axis in axes)
-        axes = Axis(), Axis(), Axis(pixels, 1, pixels)
-    elif problem.inner > 1:
-        axes = upright(axes)
-    return problem._replace(axes=axes, adaptive=adaptive)
+def _upright(problem: PoolProblem) -> PoolProblem:
+    is_global = all(axis._replace(stride=1) == Axis(size=axis.size, kernel=axis.size) for axis in problem.axes)
+    return problem._replace(axes=upright(problem.axes)) if problem.inner > 1 and not is_global else problem
 
 
 def _outputs(problem: PoolProblem) -> int:
@@ -168,7 +160,7 @@ def _plan_teams(device: CudaDevice, problem: PoolProblem, absolute: bool = False
 
 
 def plan(device: CudaDevice, problem: PoolProblem) -> Kernel:
-    problem = _simplified(problem)
+    problem = _upright(problem)
     if _suits_tiles(device, problem):
         return _plan_tiles(device, problem)
     if pyramid.pays(device, problem):
