@@ -1,6 +1,6 @@
 """Fast neural-network kernels on NumPy and CuPy arrays."""
 
-from . import models
+from . import grad, models
 from ._core.conv_bn import ConvBN
 from ._core.layers import keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
@@ -8,6 +8,7 @@ from ._ops.activation import activate
 from ._ops.block import ResNetBasicBlock, resnet_basic_block
 from ._ops.block_training import resnet_basic_block_training
 from ._ops.conv import Conv, conv
+from ._ops.conv_transpose import ConvTranspose, conv_transpose
 from ._ops.fc import FC, fc, pad_weights
 from ._ops.norm import affine_channel, batch_norm, batch_norm_training, instance_norm
 from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
@@ -19,6 +20,7 @@ __all__ = [
     "FC",
     "Conv",
     "ConvBN",
+    "ConvTranspose",
     "ResNetBasicBlock",
     "activate",
     "adaptive_avg_pool",
@@ -28,8 +30,10 @@ __all__ = [
     "batch_norm",
     "batch_norm_training",
     "conv",
+    "conv_transpose",
     "fc",
     "get_num_threads",
+    "grad",
     "instance_norm",
     "max_pool",
     "max_pool2d_with_index",
@@ -42,4 +46,4 @@ __all__ = [
     "set_num_threads",
 ]
 
-keep_pickles_loading(FC, Conv, ResNetBasicBlock)
+keep_pickles_loading(FC, Conv, ConvTranspose, ResNetBasicBlock)

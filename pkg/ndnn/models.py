@@ -15,9 +15,11 @@ from ._core.layers import Layer, StoredWeights
 from ._core.options import memoised
 from ._core.types import Array, DType, Shape
 from ._ops.block import plan_block
-from ._ops.conv import ConvPlan, Filters, check_filters, plan_conv, store_unit
+from ._ops.conv import ConvPlan, plan_conv
 from ._ops.fc import FC
+from ._ops.filters import Filters, check_filters
 from ._ops.pool import adaptive_avg_pool, max_pool
+from ._ops.units import store_unit
 
 __all__ = ["ResNet"]
 

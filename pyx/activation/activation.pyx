@@ -1,6 +1,6 @@
-"""`activate`: the epilogue alone, over equal stretches of flat arrays."""
+"""`activate`: the epilogue alone, and its gradient, over equal stretches of flat arrays."""
 from common.activation cimport Activation
-from common.epilogue cimport Finishing, finish
+from common.epilogue cimport Finishing, FinishingGradient, finish, finish_gradient
 from common.integers cimport ceil_div
 from common.storage cimport Storage, element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
@@ -11,10 +11,11 @@ cdef struct Plan:
     Py_ssize_t size, task_size
     Storage storage
     Activation activation
-    bint threaded
+    bint from_result, threaded
 
 cdef struct Job:
     const Plan* plan
+    const void* dy
     const void* x
     const void* residual
     void* y
@@ -31,12 +32,28 @@ cdef void activate_task(const void* context, Py_ssize_t index, Worker* worker) n
                      activation=job.plan.activation))
 
 
+cdef void gradient_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Storage storage = job.plan.storage
+    cdef Py_ssize_t start = index * job.plan.task_size
+    cdef const void* residual = element(job.residual, start, storage) if job.residual else NULL
+    cdef Py_ssize_t length = min(job.plan.task_size, job.plan.size - start)
+    finish_gradient(FinishingGradient(
+        dy=element(job.dy, start, storage), values=element(job.x, start, storage), values_storage=storage,
+        residual=residual, dx=element(job.y, start, storage), dx_storage=storage, length=length, storage=storage,
+        activation=job.plan.activation, from_result=job.plan.from_result))
+
+
 cdef class Activate:
     cdef Plan plan
 
     def __init__(self, Plan plan):
         self.plan = plan
 
-    def __call__(self, x, residual, y, /):
-        cdef Job job = Job(plan=&self.plan, x=address(x), residual=address(residual), y=address(y))
+    def forward(self, x, residual, y, /):
+        cdef Job job = Job(plan=&self.plan, dy=NULL, x=address(x), residual=address(residual), y=address(y))
         run_tasks(activate_task, &job, ceil_div(self.plan.size, self.plan.task_size), 0, self.plan.threaded)
+
+    def backward(self, dy, values, residual, dx, /):
+        cdef Job job = Job(plan=&self.plan, dy=address(dy), x=address(values), residual=address(residual), y=address(dx))
+        run_tasks(gradient_task, &job, ceil_div(self.plan.size, self.plan.task_size), 0, self.plan.threaded)

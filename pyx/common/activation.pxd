@@ -1,8 +1,8 @@
-# The activations, each written once. NaN stays NaN, and an infinity gives the function's limit.
+# The activations and their derivatives, each written once. NaN stays NaN, and an infinity gives the function's limit.
 from libc.math cimport INFINITY
 
-from common.elementary cimport EXP_OVERFLOW, clip, normal_tail, v_exp, v_tanh
-from common.vector cimport real, v_abs, v_all, v_fma, v_greater, v_max, v_min, v_select, vec
+from common.elementary cimport EXP_OVERFLOW, clip, normal_tail, v_exp, v_exp_of_negative, v_tanh
+from common.vector cimport real, v_abs, v_all, v_at_least, v_fma, v_greater, v_max, v_min, v_select, vec
 
 cdef enum Kind:  # as in ndnn._core.epilogue.Activation
     IDENTITY
@@ -27,6 +27,7 @@ cdef extern from *:
     """
     void for_activation(Kind kind, ...) noexcept nogil  # calls a loop with its arguments, and the kind as a constant
     const real GELU_GAIN "1.5957691216057308"  # 2 * sqrt(2 / pi)
+    const real NORMAL_PEAK "0.3989422804014327"  # 1 / sqrt(2 * pi)
     const real GELU_CUBIC "0.044715"
     const real GELU_IS_FLAT "40"  # beyond this on either side, both GELUs are ReLU to the last bit
 
@@ -88,3 +89,47 @@ cdef inline vec activated(vec v, real slope, Kind kind) noexcept nogil:
     if kind == HARDSWISH:
         return floored(v, -3) * hardsigmoid(v)
     return v
+
+
+cdef inline vec logistic_slope(vec v) noexcept nogil:
+    cdef vec e = v_exp_of_negative(-v_abs(v)), sum = v_all(1) + e
+    return e / (sum * sum)
+
+
+cdef inline vec gated_slope(vec logit, vec gain) noexcept nogil:
+    """The derivative of `v * sigmoid(logit)`, where `gain` is `v` times the logit's derivative."""
+    cdef vec e = v_exp_of_negative(-v_abs(logit)), share = v_all(1) / (v_all(1) + e)
+    return share * v_fma(gain * e, share, v_select(v_greater(logit, v_all(0)), v_all(1), e))
+
+
+cdef inline vec unless_outside(vec dy, vec v, real low, real high) noexcept nogil:
+    return v_select(v_at_least(v_all(low), v) | v_at_least(v, v_all(high)), v_all(0), dy)
+
+
+cdef inline vec through_activation(vec dy, vec v, real slope, bint from_result, Kind kind) noexcept nogil:
+    """`dy` times the derivative at `v`, or where the result is `v`. Corners and NaN are treated as in PyTorch."""
+    cdef vec tail, density
+    if kind == RELU:
+        return v_select(v_at_least(v_all(0), v), v_all(0), dy)
+    if kind == RELU6:
+        return unless_outside(dy, v, 0, 6)
+    if kind == LEAKY_RELU:
+        return v_select(v_greater(v, v_all(0)), dy, dy * v_all(slope))
+    if kind == SIGMOID:
+        return dy * (v * (v_all(1) - v) if from_result else logistic_slope(v))
+    if kind == TANH:
+        return dy * ((v_all(1) - v) * (v_all(1) + v) if from_result else v_all(4) * logistic_slope(v + v))
+    if kind == SILU:
+        return dy * gated_slope(v, clip(v, -EXP_OVERFLOW, EXP_OVERFLOW))
+    if kind == GELU:
+        v = clip(v, -GELU_IS_FLAT, GELU_IS_FLAT)
+        tail, density = normal_tail(v_abs(v)), v_exp_of_negative(v_all(-0.5) * v * v) * v_all(NORMAL_PEAK)
+        return dy * v_fma(v, density, v_select(v_greater(v, v_all(0)), v_all(1) - tail, tail))
+    if kind == GELU_TANH:
+        v = clip(v, -GELU_IS_FLAT, GELU_IS_FLAT)
+        return dy * gated_slope(gelu_logit(v), v * v_fma(v * v, v_all(3 * GELU_GAIN * GELU_CUBIC), v_all(GELU_GAIN)))
+    if kind == HARDSIGMOID:
+        return unless_outside(dy * v_all(1.0 / 6), v, 0 if from_result else -3, 1 if from_result else 3)
+    if kind == HARDSWISH:
+        return v_select(v_at_least(v, v_all(3)), dy, unless_outside(dy * v_fma(v, v_all(1.0 / 3), v_all(0.5)), v, -3, 3))
+    return dy

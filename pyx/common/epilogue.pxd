@@ -1,7 +1,7 @@
 # The end of a kernel, `y = activation(values + residual)`, as one routine for a tile that is still in cache.
 #
 # Kernels apply a floor themselves. For any other activation they leave their values in scratch, and call `finish`.
-from common.activation cimport Activation, Kind, activated, for_activation
+from common.activation cimport Activation, Kind, activated, for_activation, through_activation
 from common.storage cimport Storage, load, store
 from common.vector cimport LANES, out_of_line, vec
 
@@ -46,3 +46,50 @@ cdef inline out_of_line finish(Finishing f) noexcept nogil:
     if f.length == f.values_stride == f.y_stride:  # one long line has only one ragged end
         f.lines, f.length = 1, f.lines * f.length
     for_activation(f.activation.kind, finish_as, &f)
+
+
+cdef struct FinishingGradient:  # of `length` elements
+    const void* dy
+    const void* values  # what went into the activation, less the residual; or with `from_result`, what came out
+    Storage values_storage
+    const void* residual  # stored as dy, or NULL
+    void* dx  # may be the very memory of any of them
+    Storage dx_storage
+    Py_ssize_t length
+    Storage storage
+    Activation activation
+    bint from_result
+
+
+cdef inline void read_gradient(const FinishingGradient* g, Py_ssize_t at, Py_ssize_t count, vec* dy,
+                               vec* value) noexcept nogil:
+    dy[0], value[0] = load(g.dy, at, count, g.storage), load(g.values, at, count, g.values_storage)
+    if g.residual:
+        value[0] = value[0] + load(g.residual, at, count, g.storage)
+
+
+cdef inline out_of_line read_gradient_part(const FinishingGradient* g, Py_ssize_t at, vec* pair) noexcept nogil:
+    read_gradient(g, at, g.length - at, pair, pair + 1)
+
+
+cdef inline out_of_line write_gradient_part(const FinishingGradient* g, Py_ssize_t at, vec dx) noexcept nogil:
+    store(g.dx, at, dx, g.length - at, g.dx_storage)
+
+
+cdef inline void finish_gradient_as(const FinishingGradient* shared, int kind) noexcept nogil:
+    cdef FinishingGradient g = shared[0]
+    cdef Py_ssize_t at, whole = g.length // LANES * LANES
+    cdef vec dy, value
+    cdef vec[2] part
+    for at from 0 <= at < whole by LANES:
+        read_gradient(&g, at, LANES, &dy, &value)
+        store(g.dx, at, through_activation(dy, value, g.activation.slope, g.from_result, <Kind>kind), LANES,
+              g.dx_storage)
+    if whole < g.length:
+        read_gradient_part(shared, whole, part)
+        write_gradient_part(shared, whole, through_activation(part[0], part[1], g.activation.slope, g.from_result,
+                                                              <Kind>kind))
+
+
+cdef inline out_of_line finish_gradient(FinishingGradient g) noexcept nogil:
+    for_activation(g.activation.kind, finish_gradient_as, &g)

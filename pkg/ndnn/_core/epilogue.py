@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 from .options import real
+from .types import WIDE, DType
 
 ActivationName: TypeAlias = "str | tuple[str, float] | None"  # as users give it
 
@@ -29,9 +30,18 @@ class Activation(IntEnum):
     HARDSWISH = 10
 
 
+_MONOTONIC = Activation.RELU, Activation.RELU6, Activation.LEAKY_RELU, Activation.HARDSIGMOID  # and piecewise linear
+
+
 class Epilogue(NamedTuple):
     activation: Activation = Activation.IDENTITY
     slope: float = 0.0  # of LEAKY_RELU, and never 0 there
+
+    def is_told_by_result(self, dtype: DType) -> bool:
+        """Whether the activation's derivative follows from its result, as stored, so that its input is not needed."""
+        if self.activation in (Activation.SIGMOID, Activation.TANH):
+            return dtype == WIDE[dtype]  # `1 - y` would magnify a coarser rounding past the bound
+        return self.activation in _MONOTONIC and self.slope >= 0
 
 
 PLAIN, RELU = Epilogue(), Epilogue(Activation.RELU)

@@ -68,8 +68,8 @@ def _for_each_axis(name: str, value: Frozen, rank: int) -> tuple[Frozen, ...]:
     return value
 
 
-def per_axis(name: str, value: Frozen, rank: int) -> tuple[int, ...]:
-    return tuple(bounded(name, item, 1) for item in _for_each_axis(name, value, rank))
+def per_axis(name: str, value: Frozen, rank: int, least: int = 1) -> tuple[int, ...]:
+    return tuple(bounded(name, item, least) for item in _for_each_axis(name, value, rank))
 
 
 def padding_per_axis(value: Frozen, rank: int, name: str = "padding") -> tuple[tuple[int, int] | None, ...]:

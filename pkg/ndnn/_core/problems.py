@@ -11,6 +11,7 @@ and overlaps no input. A residual has the result's layout, and the result may be
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from .epilogue import Epilogue
@@ -45,9 +46,29 @@ class FCProblem(NamedTuple):
     columns: int
     epilogue: Epilogue
     prepared: bool  # whether the weights serve many calls, so that work on them is free
+    x_transposed: bool = False  # if so, the memory of x is a dense (depth, rows)
+    wide_result: bool = False  # if so, y is of the compute type, and there is no residual
 
     def kernel(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         """`epilogue(x @ weight + bias)`."""
+
+
+class PaddingMode(IntEnum):
+    """As in `numpy.pad`, at any width. Only ZEROS comes with an empty axis."""
+
+    ZEROS = 0
+    REFLECT = 1
+    SYMMETRIC = 2
+    EDGE = 3
+    WRAP = 4
+
+
+class Placement(NamedTuple):
+    """Output `i` of an axis goes to element `start + i * step` of an axis of y that has `size`."""
+
+    size: int
+    start: int = 0
+    step: int = 1
 
 
 class ConvProblem(NamedTuple):
@@ -56,14 +77,38 @@ class ConvProblem(NamedTuple):
     in_channels: int  # at least 1, though a padded axis may have size 0
     out_channels: int
     groups: int
-    axes: Axes
+    axes: Axes  # with zero padding, `before` and `after` may be negative, which skips inputs
     x_channels_last: bool
     y_channels_last: bool
     epilogue: Epilogue
     prepared: bool
+    padding_mode: PaddingMode = PaddingMode.ZEROS
+    # For each axis, if the outputs fill only part of y, as a phase of a transposed convolution does. The rest of y is
+    # left alone, and the residual is read at the same places.
+    placements: tuple[Placement, ...] | None = None
 
     def kernel(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         """`epilogue(correlate(x, weight) * scale + bias)`."""
+
+
+class WeightGradientProblem(NamedTuple):
+    conv: ConvProblem  # whose epilogue plays no part, and which has no placements
+
+    def kernel(self, x: Array, dy: Array, dweight: Array, /) -> None:
+        """`dweight` is (out, in / groups, *kernel), in the compute type. Its bits depend on no thread count."""
+
+
+class FoldPaddingProblem(NamedTuple):
+    """The adjoint of padding, on arrays of (outer, depth, height, width, inner)."""
+
+    dtype: DType
+    outer: int
+    axes: Axes  # only `size`, `before` and `after` count
+    inner: int
+    mode: PaddingMode  # not ZEROS
+
+    def kernel(self, padded: Array, folded: Array, /) -> None:
+        """Each element becomes the sum of itself and of the padding that repeats it."""
 
 
 class ActivationProblem(NamedTuple):
@@ -73,6 +118,19 @@ class ActivationProblem(NamedTuple):
 
     def kernel(self, x: Array, residual: Array | None, y: Array, /) -> None:
         """`epilogue(x)`. `y` may be the very memory of `x`."""
+
+
+class ActivationGradientProblem(NamedTuple):
+    dtype: DType
+    size: int
+    epilogue: Epilogue
+    from_result: bool  # only if `epilogue.is_told_by_result`
+
+    def kernel(self, dy: Array, values: Array, residual: Array | None, dx: Array, /) -> None:
+        """`dy` times the derivative at `values + residual`, or with `from_result` where the result is `values`.
+
+        Where the activation is flat, that is 0 whatever `dy` holds. `dx` may be the very memory of an input.
+        """
 
 
 class NormShape(NamedTuple):
@@ -147,6 +205,14 @@ class StandardizeProblem(NamedTuple):
 
         `scale` and `bias` are (channels,). `running` comes only with `stats`.
         """
+
+
+class ChannelSumProblem(NamedTuple):
+    dtype: DType
+    shape: NormShape  # of one sample
+
+    def kernel(self, x: Array, sums: Array, /) -> None:
+        """`sums` is (channels,), in the compute type. It is the gradient of a product's bias."""
 
 
 class FoldNormProblem(NamedTuple):

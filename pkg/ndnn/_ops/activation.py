@@ -1,14 +1,16 @@
-"""An activation by itself."""
+"""An activation by itself, and the gradient of any operator's activation."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from .._core.arrays import deliver, result, take_input, take_residual
 from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import ActivationName, Epilogue, check_activation
+from .._core.epilogue import PLAIN, Activation, ActivationName, Epilogue, check_activation
+from .._core.gradients import take_exactly, take_result
 from .._core.options import memoised
-from .._core.problems import ActivationProblem
+from .._core.problems import ActivationGradientProblem, ActivationProblem
 from .._core.types import Array, DType, Shape
 
 
@@ -50,3 +52,79 @@ def activate(x: Array, activation: ActivationName, *, residual: Array | None = N
     if kernel:
         kernel(x, residual, y)
     return deliver(device, y, out)
+
+
+@memoised
+def _plan_gradient(device: Device, size: int, dtype: DType, epilogue: Epilogue, from_result: bool) -> Kernel | None:
+    problem = ActivationGradientProblem(dtype=dtype, size=size, epilogue=epilogue, from_result=from_result)
+    return make_kernel(device, problem) if size else None
+
+
+def _times_derivative(
+    device: Device, dy: Array, epilogue: Epilogue, from_result: bool, values: Array, residual: Array | None, dx: Array
+) -> Array:
+    if kernel := _plan_gradient(device, dy.size, dy.dtype, epilogue, from_result):
+        kernel(dy, values, residual, dx)
+    return dx
+
+
+def copied(device: Device, array: Array) -> Array:
+    """A new array, for a gradient that is `dy` itself."""
+    copy = device.empty(array.shape, array.dtype)
+    if kernel := _plan(device, array.shape, array.dtype, PLAIN):
+        kernel(array, None, copy)
+    return copy
+
+
+def before_activation(
+    device: Device, dy: Array, epilogue: Epilogue, y: Array | None, forward: Callable[[Epilogue], Array]
+) -> Array:
+    """The gradient of what went into an operator's activation: `dy` itself if there is none, or else a new array.
+
+    `y` is the operator's result, if the user gave it. `forward` runs the operator into a new array.
+    """
+    if epilogue == PLAIN:
+        return dy
+    from_result = epilogue.is_told_by_result(dy.dtype)
+    if from_result and y is not None:
+        return _times_derivative(device, dy, epilogue, True, y, None, device.empty(dy.shape, dy.dtype))
+    values = forward(epilogue if from_result else PLAIN)  # so that `result=` changes no bit
+    return _times_derivative(device, dy, epilogue, from_result, values, None, values)
+
+
+def activate_gradient(
+    dy: Array, x: Array, activation: ActivationName, *, residual: Array | None = None, result: Array | None = None
+) -> Array:
+    """Compute the gradient of `ndnn.activate` for `x`, which is also that for `residual`.
+
+    Parameters
+    ----------
+    dy : array
+        The gradient of the result, with its shape and type.
+    x, activation, residual
+        As in `ndnn.activate`. At a corner, the derivative is PyTorch's: 0 for ReLU at 0.
+    result : array, optional
+        What `ndnn.activate` returned.
+
+    Returns
+    -------
+    array
+        With the shape and type of `x`.
+
+    Examples
+    --------
+    >>> ndnn.grad.activate(np.ones(3), np.array([-1.0, 0.0, 1.0]), "relu")
+    array([0., 0., 1.])
+    """
+    device, x = take_input(x)
+    shape, dtype, epilogue = x.shape, x.dtype, check_activation(activation)
+    dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
+    residual, dx = take_residual(device, residual, shape, dtype), device.empty(shape, dtype)
+    # A rounded result could lie on the other side of a corner than the input, which is at hand.
+    if (
+        y is not None
+        and epilogue.activation in (Activation.SIGMOID, Activation.TANH)
+        and epilogue.is_told_by_result(dtype)
+    ):
+        return _times_derivative(device, dy, epilogue, True, y, None, dx)
+    return _times_derivative(device, dy, epilogue, False, x, residual, dx)

@@ -14,7 +14,9 @@ from .._core.layers import Layer
 from .._core.options import check_epsilon, memoised, text
 from .._core.types import Array, DType, Shape
 from .._core.weights import Weights
-from .conv import ConvPlan, Filters, check_unit, fold_norm, plan_conv, private_unit, read_input, store_unit
+from .conv import ConvPlan, plan_conv
+from .filters import Filters, read_input
+from .units import check_unit, fold_norm, private_unit, store_unit
 
 
 def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:

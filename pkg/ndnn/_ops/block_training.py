@@ -15,7 +15,8 @@ from .._core.problems import AbsMaxProblem
 from .._core.types import FLOAT64, WIDE, Array, DType
 from .._core.weights import Weights
 from .block import check_units, plan_block
-from .conv import ConvPlan, read_input
+from .conv import ConvPlan
+from .filters import read_input
 from .norm import BatchStats, batch_norm, batch_norm_training
 
 

@@ -5,38 +5,24 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .._core.arrays import CPU, adopt, check_shape, deliver, host_copy, result, take_channels, take_input, take_residual
-from .._core.conv_bn import ConvBN, UnitArrays
+from .._core.conv_bn import ConvBN
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
-from .._core.geometry import Layout, check_format, format_advice, read_layout, three_axes, window_axis, window_rank
+from .._core.geometry import Layout, check_format, three_axes, window_axis
 from .._core.layers import Layer, StoredWeights
 from .._core.options import (
     Frozen,
     Ints,
     Padding,
-    bounded,
     check_epsilon,
-    freeze,
-    integer,
     memoised,
-    padding_per_axis,
-    per_axis,
     text,
 )
-from .._core.problems import ConvProblem, FoldNormProblem
-from .._core.types import FLOAT64, WIDE, Array, DType, Shape
+from .._core.problems import ConvProblem, PaddingMode
+from .._core.types import WIDE, Array, DType, Shape
 from .._core.weights import Weights
-
-
-class Filters(NamedTuple):
-    """All of a convolution that is known without `x`, checked."""
-
-    name: str  # what errors call the weight
-    shape: Shape
-    stride: Shape
-    padding: tuple[tuple[int, int] | None, ...]
-    dilation: Shape
-    groups: int
+from .filters import Filters, check_filters, check_padding_mode, freeze_window, misfit, read_input
+from .units import check_unit, private_unit, store_unit
 
 
 class ConvPlan(NamedTuple):
@@ -50,94 +36,32 @@ class ConvPlan(NamedTuple):
         return y
 
 
-def freeze_window(stride: Ints, padding: Padding, dilation: Ints, groups: int) -> dict[str, Frozen]:
-    return {
-        "stride": freeze("stride", stride),
-        "padding": freeze("padding", padding),
-        "dilation": freeze("dilation", dilation),
-        "groups": groups if type(groups) is int else integer("groups", groups),
-    }
-
-
-@memoised
-def check_filters(name: str, shape: Shape, stride: Frozen, padding: Frozen, dilation: Frozen, groups: int) -> Filters:
-    rank = len(shape) - 2
-    if not 1 <= rank <= 3 or 0 in shape:
-        raise ValueError(
-            f"{name} has shape {shape}; expected (out_channels, in_channels / groups, *kernel), "
-            "with 1 to 3 kernel axes and none empty"
-        )
-    owner = name.removesuffix("weight")  # such as "conv1."
-    if shape[0] % bounded(f"{owner}groups", groups, 1):
-        raise ValueError(f"{owner}groups is {groups}; expected a divisor of the {shape[0]} output channels of {name}")
-    strides, dilations = per_axis(f"{owner}stride", stride, rank), per_axis(f"{owner}dilation", dilation, rank)
-    paddings = padding_per_axis(padding, rank, f"{owner}padding")
-    return Filters(name=name, shape=shape, stride=strides, padding=paddings, dilation=dilations, groups=groups)
-
-
-def check_unit(device: Device, name: str, unit: ConvBN) -> tuple[UnitArrays, Filters]:
-    label = f"{name}.weight"
-    weight = adopt(device, label, unit.weight)
-    filters = check_filters(label, weight.shape, **freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups))
-    channels = filters.shape[0]
-    arrays = UnitArrays(
-        weight=weight,
-        mean=take_channels(device, f"{name}.mean", unit.mean, channels),
-        var=take_channels(device, f"{name}.var", unit.var, channels),
-        scale=None if unit.scale is None else take_channels(device, f"{name}.scale", unit.scale, channels),
-        bias=None if unit.bias is None else take_channels(device, f"{name}.bias", unit.bias, channels),
+def describe_conv(
+    x: Layout, dtype: DType, filters: Filters, *, channels_last: bool, epilogue: Epilogue, prepared: bool
+) -> tuple[ConvProblem, Layout]:
+    """The problem, and the layout of its result, which is `channels_last` or not, whichever `x` is."""
+    if why := misfit(x, filters):
+        raise ValueError(why)
+    windows = zip(x.spatial, filters.shape[2:], filters.stride, filters.dilation, filters.padding, strict=True)
+    axes = [window_axis(filters.name, *window) for window in windows]
+    is_padded = any(axis.before or axis.after for axis in axes)
+    if filters.padding_mode and not x.pixels:
+        raise ValueError(f"x has shape {x.shape}; expected an element on each spatial axis for padding_mode to repeat")
+    y = x.resized(filters.out_channels, axes)._replace(channels_last=channels_last)
+    problem = ConvProblem(
+        dtype=dtype,
+        batch=x.batch,
+        in_channels=x.channels,
+        out_channels=y.channels,
+        groups=filters.groups,
+        axes=three_axes(axes),
+        x_channels_last=x.channels_last,
+        y_channels_last=channels_last,
+        epilogue=epilogue,
+        prepared=prepared,
+        padding_mode=filters.padding_mode if is_padded else PaddingMode.ZEROS,
     )
-    return arrays, filters
-
-
-def private_unit(name: str, unit: ConvBN) -> ConvBN:
-    fields = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
-    for field in UnitArrays._fields:
-        value = getattr(unit, field)
-        fields[field] = None if value is None else host_copy(f"{name}.{field}", value)
-    return ConvBN(**fields)
-
-
-@memoised
-def _plan_fold(device: Device, channels: int, dtype: DType) -> Kernel:
-    return make_kernel(device, FoldNormProblem(dtype=dtype, channels=channels))
-
-
-def fold_norm(device: Device, unit: UnitArrays, epsilon: float, dtype: DType) -> tuple[Array, Array]:
-    """The scale and bias, in the compute type of `dtype`, that stand for a unit's norm."""
-    shape, wide = unit.mean.shape, WIDE[dtype]
-    scale, bias = device.empty(shape, wide), device.empty(shape, wide)
-    _plan_fold(device, shape[0], wide)(unit.mean, unit.var, unit.scale, unit.bias, epsilon, scale, bias)
-    return scale, bias
-
-
-def store_unit(unit: UnitArrays, epsilon: float) -> StoredWeights:
-    """A unit of private host arrays, with its norm folded."""
-    return StoredWeights(unit.weight, *fold_norm(CPU, unit, epsilon, FLOAT64))
-
-
-def _misfit(x: Layout, filters: Filters) -> str | None:
-    """Why `filters` is not for the axes and channels of `x`, if it is not."""
-    out_channels, group_channels, *kernel = filters.shape
-    if len(kernel) != len(x.spatial):
-        return f"{filters.name} has shape {filters.shape}; expected {len(x.spatial)} kernel axes, as x has"
-    if group_channels * filters.groups != x.channels:
-        return (
-            f"{filters.name} has shape {filters.shape} and groups is {filters.groups}, for {group_channels * filters.groups} "
-            f"input channels; expected the {x.channels} that its input has"
-        )
-    if out_channels > 1 and not x.has_channels:
-        return f"data_format has no C; expected one, as {filters.name} has {out_channels} output channels"
-    return None
-
-
-def read_input(shape: Shape, data_format: str | None, filters: Filters) -> Layout:
-    """Name the axes of a user's `x`, which `filters` is to read."""
-    x = read_layout(shape, data_format, least_rank=3)
-    if why := _misfit(x, filters):
-        window_rank(x)  # with no spatial axis, the weight is not to blame
-        raise ValueError(why + format_advice(x, lambda other: not _misfit(other, filters)))
-    return x
+    return problem, y
 
 
 def plan_conv(
@@ -150,25 +74,7 @@ def plan_conv(
     epilogue: Epilogue,
     prepared: bool,
 ) -> ConvPlan:
-    """Plan a convolution whose result is `channels_last` or not, whichever `x` is."""
-    if why := _misfit(x, filters):
-        raise ValueError(why)
-    out_channels, _, *kernel = filters.shape
-    windows = zip(x.spatial, kernel, filters.stride, filters.dilation, filters.padding, strict=True)
-    axes = [window_axis(filters.name, *window) for window in windows]
-    y = x.resized(out_channels, axes)._replace(channels_last=channels_last)
-    problem = ConvProblem(
-        dtype=dtype,
-        batch=x.batch,
-        in_channels=x.channels,
-        out_channels=y.channels,
-        groups=filters.groups,
-        axes=three_axes(axes),
-        x_channels_last=x.channels_last,
-        y_channels_last=channels_last,
-        epilogue=epilogue,
-        prepared=prepared,
-    )
+    problem, y = describe_conv(x, dtype, filters, channels_last=channels_last, epilogue=epilogue, prepared=prepared)
     return ConvPlan(layout=y, shape=y.shape, kernel=make_kernel(device, problem) if x.batch else None)
 
 
@@ -199,6 +105,7 @@ def conv(
     *,
     stride: Ints = 1,
     padding: Padding = 0,
+    padding_mode: str = "zeros",
     dilation: Ints = 1,
     groups: int = 1,
     activation: ActivationName = None,
@@ -217,6 +124,8 @@ def conv(
     bias : array of shape (out_channels,), optional
     stride, dilation : int or one for each axis
     padding : int, one for each axis, a (before, after) pair for each axis, "valid" or "same"
+    padding_mode : {"zeros", "reflect", "symmetric", "edge", "wrap"}
+        What the padding holds, as in `numpy.pad`.
     groups : int
     activation : str or ("leaky_relu", slope), optional
         As in `activate`.
@@ -239,7 +148,8 @@ def conv(
     """
     device, x = take_input(x)
     weight = adopt(device, "weight", weight)
-    filters = check_filters("weight", weight.shape, **freeze_window(stride, padding, dilation, groups))
+    window = freeze_window(stride, padding, dilation, groups)
+    filters = check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode))
     plan = _plan(
         device, x.shape, x.dtype, text("data_format", data_format), filters, check_activation(activation), False
     )
@@ -255,7 +165,7 @@ class Conv(Layer):
 
     Parameters
     ----------
-    weight, bias, stride, padding, dilation, groups, activation, data_format
+    weight, bias, stride, padding, padding_mode, dilation, groups, activation, data_format
         As in `conv`.
 
     Examples
@@ -274,16 +184,24 @@ class Conv(Layer):
         *,
         stride: Ints = 1,
         padding: Padding = 0,
+        padding_mode: str = "zeros",
         dilation: Ints = 1,
         groups: int = 1,
         activation: ActivationName = None,
         data_format: str | None = None,
     ) -> None:
-        self._prepare(weight, bias, activation, data_format, **freeze_window(stride, padding, dilation, groups))
+        window = freeze_window(stride, padding, dilation, groups)
+        self._prepare(weight, bias, activation, data_format, padding_mode=padding_mode, **window)
 
     @classmethod
     def from_conv_bn(
-        cls, unit: ConvBN, *, epsilon: float = 1e-5, activation: ActivationName = None, data_format: str | None = None
+        cls,
+        unit: ConvBN,
+        *,
+        epsilon: float = 1e-5,
+        activation: ActivationName = None,
+        padding_mode: str = "zeros",
+        data_format: str | None = None,
     ) -> Conv:
         """Make one layer of a convolution and its batch norm, which is folded in float64.
 
@@ -293,7 +211,7 @@ class Conv(Layer):
             Its arrays are copied.
         epsilon : float
             As in `batch_norm`.
-        activation, data_format
+        activation, padding_mode, data_format
             As in `conv`.
 
         Returns
@@ -312,7 +230,14 @@ class Conv(Layer):
         arrays, _ = check_unit(CPU, "unit", private_unit("unit", unit))
         folded = store_unit(arrays, check_epsilon(epsilon))
         window = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
-        layer = cls(folded.weight, folded.bias, activation=activation, data_format=data_format, **window)
+        layer = cls(
+            folded.weight,
+            folded.bias,
+            activation=activation,
+            padding_mode=padding_mode,
+            data_format=data_format,
+            **window,
+        )
         # The scale stays apart from the weight, as their product may be out of float16's range.
         layer._arguments["scale"] = folded.scale
         layer._weights = StoredWeights(layer._weights.weight, folded.scale, layer._weights.bias)
@@ -325,10 +250,14 @@ class Conv(Layer):
         activation: ActivationName,
         data_format: str | None,
         scale: Array | None = None,
+        padding_mode: str = "zeros",
         **window: Frozen,
     ) -> None:
         weight = host_copy("weight", weight)
-        self._filters, self._epilogue = check_filters("weight", weight.shape, **window), check_activation(activation)
+        self._filters, self._epilogue = (
+            check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode)),
+            check_activation(activation),
+        )
         self._format = check_format(data_format)
         if bias is not None:
             bias = check_shape("bias", host_copy("bias", bias), weight.shape[:1])
@@ -337,6 +266,7 @@ class Conv(Layer):
             "weight": weight,
             "bias": bias,
             "activation": activation_name(self._epilogue),
+            "padding_mode": padding_mode,
             "data_format": data_format,
         } | window
         if scale is not None:

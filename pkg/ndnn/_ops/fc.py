@@ -1,19 +1,22 @@
-"""The fully connected operator."""
+"""The fully connected operator, and its gradients."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from .._core.arrays import adopt, adopt_anywhere, deliver, filled, host_copy, result, take_input, take_residual
+from .._core.arrays import adopt, adopt_anywhere, check_input, deliver, filled, host_copy, result, take_residual
 from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
-from .._core.geometry import check_result_size
+from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
+from .._core.geometry import Layout, check_result_size
+from .._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
 from .._core.layers import Layer, StoredWeights
 from .._core.options import flag, integer, memoised
 from .._core.problems import FCProblem
 from .._core.types import WIDE, Array, DType, Shape
 from .._core.weights import Weights
+from .activation import before_activation, copied
+from .bias import bias_gradient
 
 _WEIGHT_PADDING = 4
 _WHY_TRANSPOSE = ": weight is (in, out) here, and (out, in) in PyTorch"
@@ -58,15 +61,32 @@ def _kept_axes(in_num_col_dims: Any) -> int | None:
 
 
 @memoised
-def _plan(
-    device: Device,
-    shape: Shape,
-    dtype: DType,
-    weight_shape: Shape,
-    kept: int | None,
-    epilogue: Epilogue,
-    prepared: bool,
-) -> tuple[Shape, Kernel | None]:
+def _plan_product(device: Device, problem: FCProblem) -> Kernel | None:
+    """None for an empty result."""
+    dtype, rows, columns = problem.dtype, problem.rows, problem.columns
+    if problem.depth or not rows * columns:
+        return make_kernel(device, problem) if rows * columns else None
+    kernel = make_kernel(device, problem._replace(depth=1, prepared=False))
+
+    def empty_sum(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        zeros = Weights(filled(device, (1, columns), dtype, 0), None, weights.bias)
+        kernel(filled(device, (rows, 1), dtype, 0), zeros, residual, y)
+
+    return empty_sum
+
+
+def _take_rows(x: Any, kept: int | None) -> tuple[Device, Array, bool]:
+    """The device, `x`, and whether that is a transposed matrix, which kernels read in place. Any other is dense."""
+    device, x, dtype = check_input(x)
+    if x.ndim == 2 and kept in (None, 1) and not x.flags.c_contiguous and device.is_ready(x.T):
+        return device, x, True
+    return device, device.dense(x, dtype), False
+
+
+def _describe(
+    shape: Shape, dtype: DType, weight_shape: Shape, kept: int | None, epilogue: Epilogue, prepared: bool
+) -> tuple[FCProblem, Shape]:
+    """The problem, and the shape of its result."""
     if not shape:
         raise ValueError("x has shape (); expected at least one axis")
     if kept is None:
@@ -79,19 +99,23 @@ def _plan(
             f"weight is for K = {depth}, N = {columns}; expected K = {math.prod(shape[kept:])}, "
             f"as x has shape {shape} and in_num_col_dims is {kept}{_weight_advice(shape, kept, depth, columns)}"
         )
-    y_shape = check_result_size((*shape[:kept], columns))
-    if rows * columns == 0:
-        return y_shape, None
     problem = FCProblem(dtype=dtype, rows=rows, depth=depth, columns=columns, epilogue=epilogue, prepared=prepared)
-    if depth:
-        return y_shape, make_kernel(device, problem)
+    return problem, check_result_size((*shape[:kept], columns))
 
-    def empty_sum(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
-        zeros = Weights(filled(device, (1, columns), dtype, 0), None, weights.bias)
-        kernel = make_kernel(device, problem._replace(depth=1, prepared=False))
-        kernel(filled(device, (rows, 1), dtype, 0), zeros, residual, y)
 
-    return y_shape, empty_sum
+@memoised
+def _plan(
+    device: Device,
+    shape: Shape,
+    dtype: DType,
+    weight_shape: Shape,
+    kept: int | None,
+    epilogue: Epilogue,
+    prepared: bool,
+    transposed: bool,
+) -> tuple[Shape, Kernel | None]:
+    problem, y_shape = _describe(shape, dtype, weight_shape, kept, epilogue, prepared)
+    return y_shape, _plan_product(device, problem._replace(x_transposed=transposed))
 
 
 def fc(
@@ -110,7 +134,7 @@ def fc(
     Parameters
     ----------
     x : array
-        float16, float32 or float64. Its trailing axes are flattened to ``K``.
+        float16, float32 or float64. Its trailing axes are flattened to ``K``. A transposed matrix is read in place.
     weight : array of shape (K, N)
         A transposed view, such as ``torch_weight.T``, is read in place.
     bias : array of shape (N,) or (1, N), optional
@@ -134,12 +158,11 @@ def fc(
     >>> ndnn.fc(np.array([1.0, 2.0]), [[1, -1], [1, -1]], [0.5, 0.5], activation="relu")
     array([3.5, 0. ])
     """
-    device, x = take_input(x)
+    kept = _kept_axes(in_num_col_dims)
+    device, x, transposed = _take_rows(x, kept)
     dtype = x.dtype
     weight = _unpadded(adopt(device, "weight", weight), padding_weights)
-    shape, kernel = _plan(
-        device, x.shape, dtype, weight.shape, _kept_axes(in_num_col_dims), check_activation(activation), False
-    )
+    shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, check_activation(activation), False, transposed)
     if bias is not None:
         bias = device.dense(_check_bias(adopt(device, "bias", bias), shape[-1]), WIDE[dtype])
     weight = device.matrix(weight, dtype)
@@ -222,11 +245,84 @@ class FC(Layer):
         }
 
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
-        device, x = take_input(x)
+        device, x, transposed = _take_rows(x, self._kept)
         dtype = x.dtype
-        shape, kernel = _plan(device, x.shape, dtype, self._weight_shape, self._kept, self._epilogue, True)
+        shape, kernel = _plan(device, x.shape, dtype, self._weight_shape, self._kept, self._epilogue, True, transposed)
         residual = take_residual(device, residual, shape, dtype)
         y = result(device, out, shape, dtype, (x,), (residual,))
         if kernel:
             kernel(x, self._weights.on(device, dtype), residual, y)
         return deliver(device, y, out)
+
+
+def fc_gradient(
+    dy: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    in_num_col_dims: int | None = None,
+    padding_weights: bool = False,
+    result: Array | None = None,
+    wrt: Wrt = None,
+) -> ProductGradients:
+    """Compute the gradients of `ndnn.fc`. A padded weight's padding gets zeros.
+
+    Parameters
+    ----------
+    dy : array
+        The gradient of the result, with its shape and type.
+    x, weight, bias, activation, residual, in_num_col_dims, padding_weights
+        As in `ndnn.fc`.
+    result : array, optional
+        What the forward call returned. With most activations, that saves running it again.
+    wrt : str or tuple of str, optional
+        The fields that are wanted. By default, all.
+
+    Returns
+    -------
+    record
+        ``x``, ``weight``, ``bias`` and ``residual``, each with its argument's shape, or None. Those of the parameters
+        are float32, or float64 for float64 data.
+
+    Examples
+    --------
+    >>> g = ndnn.grad.fc(np.ones((1, 1)), np.array([[2.0, 3.0]]), [[5], [7]], [0])
+    >>> g.x, g.weight.T, g.bias
+    (array([[5., 7.]]), array([[2., 3.]]), array([1.]))
+    """
+    kept, epilogue = _kept_axes(in_num_col_dims), check_activation(activation)
+    device, x, transposed = _take_rows(x, kept)
+    dtype, weight = x.dtype, _unpadded(adopt(device, "weight", weight), padding_weights)
+    forward, shape = _describe(x.shape, dtype, weight.shape, kept, PLAIN, False)
+    rows, depth, columns = forward.rows, forward.depth, forward.columns
+    wanted = wanted_fields(wrt, x=x, weight=weight, bias=bias, residual=residual)
+    dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
+    if bias is not None:
+        bias = device.dense(_check_bias(adopt(device, "bias", bias), columns), WIDE[dtype])
+    weight, residual = device.matrix(weight, dtype), take_residual(device, residual, shape, dtype)
+
+    def multiply(problem: FCProblem, left: Array, right: Weights, added: Array | None, shape: Shape) -> Array:
+        product = device.empty(shape, WIDE[dtype] if problem.wide_result else dtype)
+        if kernel := _plan_product(device, problem):
+            kernel(left, right, added, product)
+        return product
+
+    def run_forward(epilogue: Epilogue) -> Array:
+        problem = forward._replace(epilogue=epilogue, x_transposed=transposed)
+        return multiply(problem, x, Weights(weight, None, bias), residual, shape)
+
+    dz = before_activation(device, dy, epilogue if wanted else PLAIN, y, run_forward)
+    dx = dweight = dbias = None
+    if "x" in wanted:
+        dx = multiply(forward._replace(depth=columns, columns=depth), dz, Weights(weight.T, None, None), None, x.shape)
+    if "weight" in wanted:
+        problem = forward._replace(rows=depth, depth=rows, x_transposed=not transposed, wide_result=True)
+        dweight = multiply(problem, x, Weights(dz.reshape(rows, columns), None, None), None, weight.shape)
+        dweight = pad_weights(dweight) if padding_weights else dweight
+    if bias is not None and "bias" in wanted:
+        dbias = bias_gradient(device, dz, Layout(rows, columns, ()), bias.shape)
+    dresidual = (copied(device, dy) if dz is dy else dz) if "residual" in wanted else None
+    return ProductGradients(x=dx, weight=dweight, bias=dbias, residual=dresidual)

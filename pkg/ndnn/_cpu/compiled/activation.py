@@ -14,11 +14,17 @@ class Plan(TypedDict):
     task_size: int
     storage: int
     activation: Activation
+    from_result: bool
     threaded: bool
 
 
+class Activate(Protocol):
+    forward: Kernel
+    backward: Kernel
+
+
 class Kernels(Protocol):
-    def Activate(self, plan: Plan, /) -> Kernel: ...
+    def Activate(self, plan: Plan, /) -> Activate: ...
 
 
 def load(cpu: Cpu, dtype: DType) -> Kernels:

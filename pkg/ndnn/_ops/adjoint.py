@@ -1,0 +1,113 @@
+"""The adjoint of a convolution, which is both its input gradient and a transposed convolution.
+
+With a stride of 2, the even elements of x meet only the even taps, and the odd elements only the odd ones. So each of
+these phases gets its gradient from an ordinary convolution of stride 1, by its own taps in reverse order, and writes it
+to every second element of the result. No zeros are inserted, and each device's convolution serves as it is.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._core.device import Device, Kernel, make_kernel
+from .._core.epilogue import PLAIN
+from .._core.geometry import Layout, ceil_div
+from .._core.problems import AffineProblem, Axis, ConvProblem, Placement
+from .._core.types import Array
+from .._core.weights import Memo, Weights
+from .norm import norm_shape
+
+
+class _AxisPhase(NamedTuple):
+    taps: slice  # of the convolution's filter, last first
+    axis: Axis
+    placement: Placement
+
+
+def _axis_phases(axis: Axis) -> Iterator[_AxisPhase]:
+    """Those that some tap reaches. Taps that are `period` apart reach the same one."""
+    stride, dilation = axis.stride, axis.dilation
+    period = stride // math.gcd(stride, dilation)
+    for first_tap in range(min(period, axis.kernel)):
+        taps = range(first_tap, axis.kernel, period)[::-1]
+        start = (first_tap * dilation - axis.before) % stride
+        if start < axis.size:
+            phase = Axis(
+                size=axis.out,
+                out=ceil_div(axis.size - start, stride),
+                kernel=len(taps),
+                dilation=period * dilation // stride if len(taps) > 1 else 1,
+                before=(taps[0] * dilation - axis.before - start) // stride,
+            )
+            yield _AxisPhase(
+                taps=slice(taps[0], None, -period),
+                axis=phase._replace(after=phase.out - 1 + phase.span - phase.size - phase.before),
+                placement=Placement(size=axis.size, start=start, step=stride if phase.out > 1 else 1),
+            )
+
+
+class Phase(NamedTuple):
+    taps: tuple[slice, ...]
+    kernel: Kernel
+
+
+class Adjoint:
+    """The kernels that take the layout of a convolution's result back to that of its input, with zero padding.
+
+    The epilogue of `conv`, and whether it is prepared, are those of the adjoint.
+    """
+
+    def __init__(self, device: Device, conv: ConvProblem) -> None:
+        self._device, self._conv, self._phases = device, conv, []
+        pixels, covered = math.prod(axis.size for axis in conv.axes), 0
+        for axes in itertools.product(*map(_axis_phases, conv.axes)) if conv.batch else ():
+            outputs = math.prod(each.axis.out for each in axes)
+            problem = conv._replace(
+                in_channels=conv.out_channels,
+                out_channels=conv.in_channels,
+                axes=tuple(each.axis for each in axes),
+                x_channels_last=conv.y_channels_last,
+                y_channels_last=conv.x_channels_last,
+                placements=tuple(each.placement for each in axes) if outputs < pixels else None,
+            )
+            self._phases.append(Phase(taps=tuple(each.taps for each in axes), kernel=make_kernel(device, problem)))
+            covered += outputs
+        self.has_gaps = bool(conv.batch) and covered < pixels  # elements that no tap reaches
+        if self.has_gaps:
+            shape = norm_shape(Layout(conv.batch, conv.in_channels, (pixels,), conv.x_channels_last), per_sample=False)
+            self._finish_gaps = make_kernel(
+                device, AffineProblem(dtype=conv.dtype, shape=shape, epilogue=conv.epilogue)
+            )
+
+    def _phase_weights(self, weights: Weights, phase: Phase) -> Weights:
+        """The convolution's weight with the phase's taps, and with each group's inputs and outputs exchanged."""
+        conv = self._conv
+        shape = conv.groups, -1, conv.in_channels // conv.groups, *(axis.kernel for axis in conv.axes)
+        view = weights.weight.reshape(shape).transpose(0, 2, 1, 3, 4, 5)[(..., *phase.taps)]
+        weight = self._device.dense(view, conv.dtype)
+        if weights.packed is None:
+            return Weights(weight, None, weights.bias)
+        return Weights(self._device.store(self._device.download(weight)), None, weights.bias, Memo())
+
+    def run_phases(self, dy: Array, weights: Weights, residual: Array | None, dx: Array) -> None:
+        """Write all of `dx` but the gaps. With `dx` as the residual and no epilogue, that adds to it."""
+        for phase in self._phases:
+            if weights.packed is None:
+                own = self._phase_weights(weights, phase)
+            else:
+                key = tuple((taps.start, taps.step) for taps in phase.taps)
+                own = weights.packed.get(key, self._phase_weights, weights, phase)
+            phase.kernel(dy, own, residual, dx)
+
+    def run(self, dy: Array, weights: Weights, residual: Array | None, dx: Array) -> Array:
+        """If there are gaps, `dx` must not overlap the residual."""
+        if self.has_gaps:
+            with self._device.selected():
+                dx.fill(0)
+            if weights.bias is not None or residual is not None or self._conv.epilogue != PLAIN:
+                self._finish_gaps(dx, None, None, None, weights.bias, 0.0, residual, dx)
+        self.run_phases(dy, weights, residual, dx)
+        return dx

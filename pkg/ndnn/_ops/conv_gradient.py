@@ -1,0 +1,228 @@
+"""The gradients of convolution and of transposed convolution, which are the same three products in other roles."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+from .._core.arrays import adopt, filled, take_channels, take_input, take_residual
+from .._core.device import Device, Kernel, make_kernel
+from .._core.epilogue import PLAIN, ActivationName, Epilogue, check_activation
+from .._core.geometry import Layout
+from .._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
+from .._core.options import Ints, Padding, freeze, memoised, text
+from .._core.problems import ConvProblem, FoldPaddingProblem, PaddingMode, WeightGradientProblem
+from .._core.types import WIDE, Array, DType, Shape
+from .._core.weights import Weights
+from .activation import before_activation, copied
+from .adjoint import Adjoint
+from .bias import bias_gradient
+from .conv import describe_conv
+from .conv_transpose import check_output_padding, describe_transposed
+from .filters import Filters, check_filters, check_padding_mode, freeze_window, read_input
+
+
+class Products:
+    """A convolution, its adjoint, and its weight's gradient. Each is planned when it is first needed."""
+
+    def __init__(self, device: Device, conv: ConvProblem) -> None:
+        self._device, self._conv = device, conv
+        self._kernels: dict[Epilogue, Kernel] = {}
+        self._adjoints: dict[Epilogue, Adjoint] = {}
+
+    def convolve(self, x: Array, weights: Weights, residual: Array | None, shape: Shape, epilogue: Epilogue) -> Array:
+        y = self._device.empty(shape, x.dtype)
+        if y.size:
+            if epilogue not in self._kernels:
+                self._kernels[epilogue] = make_kernel(self._device, self._conv._replace(epilogue=epilogue))
+            self._kernels[epilogue](x, weights, residual, y)
+        return y
+
+    def adjoint(self, epilogue: Epilogue = PLAIN) -> Adjoint:
+        """With any other padding than zeros, that of the convolution of the padded x."""
+        if epilogue not in self._adjoints:
+            conv = self._conv._replace(epilogue=epilogue, padding_mode=PaddingMode.ZEROS)
+            if self._conv.padding_mode:
+                axes = (
+                    axis._replace(size=axis.before + axis.size + axis.after, before=0, after=0) for axis in conv.axes
+                )
+                conv = conv._replace(axes=tuple(axes))
+            self._adjoints[epilogue] = Adjoint(self._device, conv)
+        return self._adjoints[epilogue]
+
+    def transpose(self, dy: Array, weights: Weights, residual: Array | None, shape: Shape, epilogue: Epilogue) -> Array:
+        conv, dx = self._conv, self._device.empty(shape, dy.dtype)
+        if not (conv.padding_mode and dx.size):
+            return self.adjoint(epilogue).run(dy, weights, residual, dx)
+        pixels = math.prod(axis.before + axis.size + axis.after for axis in conv.axes)
+        padded = self._device.empty((conv.batch * conv.in_channels * pixels,), dy.dtype)
+        self._fold(self.adjoint().run(dy, weights, None, padded), dx)
+        return dx
+
+    @cached_property
+    def _fold(self) -> Kernel:
+        conv = self._conv
+        inner = conv.in_channels if conv.x_channels_last else 1
+        outer = conv.batch * conv.in_channels // inner
+        problem = FoldPaddingProblem(dtype=conv.dtype, outer=outer, axes=conv.axes, inner=inner, mode=conv.padding_mode)
+        return make_kernel(self._device, problem)
+
+    @cached_property
+    def _weight_kernel(self) -> Kernel:
+        return make_kernel(self._device, WeightGradientProblem(conv=self._conv))
+
+    def weight_gradient(self, x: Array, dy: Array, shape: Shape) -> Array:
+        if not x.size:
+            return filled(self._device, shape, WIDE[x.dtype], 0)
+        dweight = self._device.empty(shape, WIDE[x.dtype])
+        self._weight_kernel(x, dy, dweight)
+        return dweight
+
+
+@memoised
+def plan_products(
+    device: Device, shape: Shape, dtype: DType, data_format: str | None, filters: Filters, extras: Shape = ()
+) -> tuple[Products, Layout]:
+    """And the layout of the operator's result."""
+    x = read_input(shape, data_format, filters)
+    if filters.transposed:
+        conv, y = describe_transposed(x, dtype, filters, extras, PLAIN, prepared=False)
+    else:
+        conv, y = describe_conv(x, dtype, filters, channels_last=x.channels_last, epilogue=PLAIN, prepared=False)
+    return Products(device, conv), y
+
+
+def _gradients(
+    device: Device,
+    dy: Any,
+    x: Array,
+    weight: Array,
+    bias: Any,
+    residual: Any,
+    filters: Filters,
+    extras: Shape,
+    activation: ActivationName,
+    data_format: str | None,
+    result: Any,
+    wrt: Wrt,
+) -> ProductGradients:
+    dtype, epilogue = x.dtype, check_activation(activation)
+    products, layout = plan_products(device, x.shape, dtype, text("data_format", data_format), filters, extras)
+    shape, wanted = layout.shape, wanted_fields(wrt, x=x, weight=weight, bias=bias, residual=residual)
+    dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
+    if bias is not None:
+        bias = take_channels(device, "bias", bias, layout.channels, WIDE[dtype])
+    weight, residual = device.dense(weight, dtype), take_residual(device, residual, shape, dtype)
+    forward, backward = products.convolve, products.transpose
+    if filters.transposed:
+        forward, backward = backward, forward
+
+    def run_forward(epilogue: Epilogue) -> Array:
+        return forward(x, Weights(weight, None, bias), residual, shape, epilogue)
+
+    dz = before_activation(device, dy, epilogue if wanted else PLAIN, y, run_forward)
+    conv_x, conv_dy = (dz, x) if filters.transposed else (x, dz)
+    return ProductGradients(
+        bias=bias_gradient(device, dz, layout, bias.shape) if "bias" in wanted else None,
+        weight=products.weight_gradient(conv_x, conv_dy, weight.shape) if "weight" in wanted else None,
+        x=backward(dz, Weights(weight, None, None), None, x.shape, PLAIN) if "x" in wanted else None,
+        residual=(copied(device, dy) if dz is dy else dz) if "residual" in wanted else None,
+    )
+
+
+def conv_gradient(
+    dy: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    padding_mode: str = "zeros",
+    dilation: Ints = 1,
+    groups: int = 1,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    data_format: str | None = None,
+    result: Array | None = None,
+    wrt: Wrt = None,
+) -> ProductGradients:
+    """Compute the gradients of `ndnn.conv`.
+
+    Parameters
+    ----------
+    dy : array
+        The gradient of the result, with its shape and type.
+    x, weight, bias, stride, padding, padding_mode, dilation, groups, activation, residual, data_format
+        As in `ndnn.conv`.
+    result : array, optional
+        What the forward call returned. With most activations, that saves running it again.
+    wrt : str or tuple of str, optional
+        The fields that are wanted. By default, all.
+
+    Returns
+    -------
+    record
+        ``x``, ``weight``, ``bias`` and ``residual``, each with its argument's shape, or None. Those of the parameters
+        are float32, or float64 for float64 data.
+
+    Examples
+    --------
+    >>> g = ndnn.grad.conv(np.ones(2), np.arange(6.0), [[[1, 2, 3]]], stride=2, data_format="L")
+    >>> g.x, g.weight
+    (array([1., 2., 4., 2., 3., 0.]), array([[[2., 4., 6.]]]))
+    """
+    device, x = take_input(x)
+    weight, window = adopt(device, "weight", weight), freeze_window(stride, padding, dilation, groups)
+    filters = check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode))
+    return _gradients(device, dy, x, weight, bias, residual, filters, (), activation, data_format, result, wrt)
+
+
+def conv_transpose_gradient(
+    dy: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    output_padding: Ints = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    data_format: str | None = None,
+    result: Array | None = None,
+    wrt: Wrt = None,
+) -> ProductGradients:
+    """Compute the gradients of `ndnn.conv_transpose`.
+
+    Parameters
+    ----------
+    dy : array
+        The gradient of the result, with its shape and type.
+    x, weight, bias, stride, padding, output_padding, dilation, groups, activation, residual, data_format
+        As in `ndnn.conv_transpose`.
+    result : array, optional
+        What the forward call returned. With most activations, that saves running it again.
+    wrt : str or tuple of str, optional
+        The fields that are wanted. By default, all.
+
+    Returns
+    -------
+    record
+        ``x``, ``weight``, ``bias`` and ``residual``, each with its argument's shape, or None. Those of the parameters
+        are float32, or float64 for float64 data.
+
+    Examples
+    --------
+    >>> g = ndnn.grad.conv_transpose(np.arange(4.0), np.ones(2), [[[1, 10]]], stride=2, data_format="L")
+    >>> g.x, g.weight
+    (array([10., 32.]), array([[[2., 4.]]]))
+    """
+    device, x = take_input(x)
+    weight = adopt(device, "weight", weight)
+    filters = check_filters("weight", weight.shape, **freeze_window(stride, padding, dilation, groups), transposed=True)
+    extras = check_output_padding(freeze("output_padding", output_padding), filters)
+    return _gradients(device, dy, x, weight, bias, residual, filters, extras, activation, data_format, result, wrt)

@@ -1,0 +1,121 @@
+"""The checks that convolutions share, of all that is known without `x` and of how `x` fits it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .._core.geometry import Layout, format_advice, read_layout, window_rank
+from .._core.options import (
+    Frozen,
+    Ints,
+    Padding,
+    bounded,
+    freeze,
+    integer,
+    memoised,
+    padding_per_axis,
+    per_axis,
+    text,
+)
+from .._core.problems import PaddingMode
+from .._core.types import Shape
+
+_MODES = {mode.name.lower(): mode for mode in PaddingMode}
+_PYTORCH_MODES = {"replicate": "edge", "circular": "wrap", "constant": "zeros"}
+
+
+class Filters(NamedTuple):
+    """All of a convolution that is known without `x`, checked."""
+
+    name: str  # what errors call the weight
+    shape: Shape
+    stride: Shape
+    padding: tuple[tuple[int, int] | None, ...]
+    dilation: Shape
+    groups: int
+    padding_mode: PaddingMode = PaddingMode.ZEROS
+    transposed: bool = False  # if so, the weight is that of the convolution whose adjoint this is
+
+    @property
+    def in_channels(self) -> int:
+        return self.shape[0] if self.transposed else self.shape[1] * self.groups
+
+    @property
+    def out_channels(self) -> int:
+        return self.shape[1] * self.groups if self.transposed else self.shape[0]
+
+
+def check_padding_mode(name: Any) -> PaddingMode:
+    if text("padding_mode", name) in _MODES:
+        return _MODES[name]
+    advice = f". {name!r} is called {_PYTORCH_MODES[name]!r} here" if name in _PYTORCH_MODES else ""
+    raise ValueError(f"padding_mode is {name!r}; expected one of {', '.join(map(repr, _MODES))}{advice}")
+
+
+def freeze_window(stride: Ints, padding: Padding, dilation: Ints, groups: int) -> dict[str, Frozen]:
+    return {
+        "stride": freeze("stride", stride),
+        "padding": freeze("padding", padding),
+        "dilation": freeze("dilation", dilation),
+        "groups": groups if type(groups) is int else integer("groups", groups),
+    }
+
+
+@memoised
+def check_filters(
+    name: str,
+    shape: Shape,
+    stride: Frozen,
+    padding: Frozen,
+    dilation: Frozen,
+    groups: int,
+    padding_mode: PaddingMode = PaddingMode.ZEROS,
+    transposed: bool = False,
+) -> Filters:
+    rank, (first, second) = len(shape) - 2, ("in", "out") if transposed else ("out", "in")
+    if not 1 <= rank <= 3 or 0 in shape:
+        raise ValueError(
+            f"{name} has shape {shape}; expected ({first}_channels, {second}_channels / groups, *kernel), "
+            "with 1 to 3 kernel axes and none empty"
+        )
+    owner = name.removesuffix("weight")  # such as "conv1."
+    if shape[0] % bounded(f"{owner}groups", groups, 1):
+        raise ValueError(
+            f"{owner}groups is {groups}; expected a divisor of the {shape[0]} {first}put channels of {name}"
+        )
+    strides, dilations = per_axis(f"{owner}stride", stride, rank), per_axis(f"{owner}dilation", dilation, rank)
+    paddings = padding_per_axis(padding, rank, f"{owner}padding")
+    return Filters(
+        name=name,
+        shape=shape,
+        stride=strides,
+        padding=paddings,
+        dilation=dilations,
+        groups=groups,
+        padding_mode=padding_mode,
+        transposed=transposed,
+    )
+
+
+def misfit(x: Layout, filters: Filters) -> str | None:
+    """Why `filters` is not for the axes and channels of `x`, if it is not."""
+    out_channels = filters.out_channels
+    if len(filters.shape) - 2 != len(x.spatial):
+        return f"{filters.name} has shape {filters.shape}; expected {len(x.spatial)} kernel axes, as x has"
+    if filters.in_channels != x.channels:
+        return (
+            f"{filters.name} has shape {filters.shape} and groups is {filters.groups}, for {filters.in_channels} "
+            f"input channels; expected the {x.channels} that its input has"
+        )
+    if out_channels > 1 and not x.has_channels:
+        return f"data_format has no C; expected one, as {filters.name} has {out_channels} output channels"
+    return None
+
+
+def read_input(shape: Shape, data_format: str | None, filters: Filters) -> Layout:
+    """Name the axes of a user's `x`, which `filters` is to read."""
+    x = read_layout(shape, data_format, least_rank=3)
+    if why := misfit(x, filters):
+        window_rank(x)  # with no spatial axis, the weight is not to blame
+        raise ValueError(why + format_advice(x, lambda other: not misfit(other, filters)))
+    return x
