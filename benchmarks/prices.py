@@ -24,7 +24,7 @@ from ndnn._cpu.compiled import conv_search
 from ndnn._cpu.compiled.conv import Kernels, load
 from ndnn._cpu.conv import choice as conv_choice
 from ndnn._cpu.conv import prices as conv_prices
-from ndnn._cpu.conv import with_long_rows
+from ndnn._cpu.conv.forward import with_long_rows
 from ndnn._cpu.conv.scheme import Scheme
 from ndnn._cpu.conv.tables import compile_scheme
 from ndnn._cpu.conv.weights import Packer

@@ -1,12 +1,13 @@
 # Copies between users' arrays and scratch. On the way in they widen and gather; on the way out they apply the
 # epilogue. Either way they can transpose. Writes to scratch are whole vectors, so they spill past a line's end:
 # fill scratch in ascending order, and leave a vector to spare.
+from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from common.activation cimport Activation, floor_of, floored, is_floor
+from common.activation cimport IDENTITY, Activation, floor_of, floored, is_floor
 from common.epilogue cimport Finishing, finish
 from common.integers cimport round_up
-from common.storage cimport NATIVE, Storage, for_storage, is_float16, load, load_one, store
+from common.storage cimport NATIVE, Storage, element, for_storage, is_float16, load, load_one, store, store_one
 from common.vector cimport (LANES, likely, opaque_index, out_of_line, real, transpose, v_all, v_evens, v_fma, v_load,
                             v_store, vec)
 
@@ -178,6 +179,39 @@ cdef inline void move_out(Move m, const Epilogue* e, bint transposed, bint chann
     affine.residual, m.target, m.target_stride = NULL, e.spare, m.length
     move_floored(m, &affine, transposed, channels_last, NATIVE)
     finish(rest)
+
+
+cdef inline void add_spread(real* values, const void* array, Py_ssize_t step, Py_ssize_t count,
+                            Storage storage) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        values[i] += load_one(array, i * step, storage)
+
+
+cdef inline void store_spread(const real* values, void* array, Py_ssize_t step, Py_ssize_t count,
+                              Storage storage) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        store_one(array, i * step, values[i], storage)
+
+
+cdef inline out_of_line spread_out(Move m, Py_ssize_t step, const Epilogue* e, bint transposed,
+                                   Storage storage) noexcept nogil:
+    """As `move_out` with channels first, to every `step`th element of the target's lines. It needs the spare room."""
+    cdef Epilogue affine = e[0]
+    cdef Move gathered = m
+    cdef Py_ssize_t line, size = m.lines * m.length
+    affine.residual, affine.floor, gathered.target, gathered.target_stride = NULL, -INFINITY, e.spare, m.length
+    move_floored(gathered, &affine, transposed, False, NATIVE)
+    for line in range(m.lines if e.residual else 0):
+        for_storage(storage, add_spread, e.spare + line * m.length,
+                    element(e.residual, line * m.target_stride, storage), step, m.length)
+    if e.activation.kind != IDENTITY:
+        finish(Finishing(values=e.spare, values_stride=0, values_storage=NATIVE, residual=NULL, y=e.spare, y_stride=0,
+                         lines=1, length=size, storage=NATIVE, activation=e.activation))
+    for line in range(m.lines):
+        for_storage(storage, store_spread, e.spare + line * m.length,
+                    element(m.target, line * m.target_stride, storage), step, m.length)
 
 
 cdef inline void fill_lines(real* target, Py_ssize_t stride, Py_ssize_t lines, Py_ssize_t length,

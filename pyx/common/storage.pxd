@@ -4,7 +4,7 @@
 # so that every other type's branch is compiled away.
 from libc.stdint cimport uint16_t
 
-from common.vector cimport (LANES, h_load, h_load_part, h_store, h_store_part, real, v_lane, v_load, v_load_part,
+from common.vector cimport (LANES, h_load, h_load_part, h_store, h_store_part, real, v_all, v_lane, v_load, v_load_part,
                             v_narrow, v_store, v_store_part, v_widen, vec)
 
 cdef extern from "numpy/ndarraytypes.h" nogil:
@@ -55,3 +55,10 @@ cdef inline void store(void* array, Py_ssize_t at, vec v, Py_ssize_t count, Stor
 
 cdef inline real load_one(const void* array, Py_ssize_t at, Storage storage) noexcept nogil:
     return v_lane(load(array, at, 1, storage), 0) if is_float16(storage) else (<const real*>array)[at]
+
+
+cdef inline void store_one(void* array, Py_ssize_t at, real value, Storage storage) noexcept nogil:
+    if is_float16(storage):
+        store(array, at, v_all(value), 1, storage)
+    else:
+        (<real*>array)[at] = value

@@ -128,3 +128,12 @@ cdef inline vec sum_each(vec* rows) noexcept nogil:
         add_halves(rows, 2)
     add_halves(rows, 1)
     return rows[0]
+
+
+cdef inline void add_compensated(vec* total, vec* lost, vec term) noexcept nogil:
+    """Kahan's summation. What an infinite total has lost is NaN, and is dropped."""
+    cdef vec before = total[0]
+    term = term + lost[0]
+    total[0] = before + term
+    term = term - (total[0] - before)
+    lost[0] = v_select(v_equal(term, term), term, v_all(0))

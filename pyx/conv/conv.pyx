@@ -8,16 +8,19 @@ from common.move cimport fill_lines
 from common.storage cimport element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from conv.box cimport emit, list_rows, locate_box, stage
+from conv.box cimport emit, list_rows, locate_box, source_of
 from conv.depthwise cimport SHARING_TAPS, convolve_depthwise, convolve_staged_depthwise
 from conv.fetch cimport MOST_FETCHED, list_input, list_output
+from conv.fold cimport FoldJob, FoldPlan, fold_task
 from conv.guard cimport find_suspects, gain_for, mend_suspects
 from conv.hand_made cimport looks_hand_made
 from conv.pack cimport PackJob, pack_mixed_panel, pack_panel
 from conv.plan cimport Box, ConvJob, ConvPlan, Filters, box_length, tap_count
 from conv.planar cimport convolve_planar, convolve_sliding
 from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, STAGED_DEPTHWISE, WIDTH, WINOGRAD
-from conv.winograd cimport BETWEEN, input_transform_box, output_transform_box, point
+from conv.stage cimport stage
+from conv.weight_gradient cimport PART_STRETCH, GradientJob, GradientPlan, Parts, add_parts_task, weight_gradient_task
+from conv.winograd cimport BETWEEN, OF_OUTPUT, input_transform_box, output_side_box, point
 from product.dot cimport Dots, dots
 from product.tile cimport PANEL, TILE_ROWS, WIDEST, Fetch, Product, Run, multiply, packed_product
 
@@ -85,7 +88,8 @@ cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first
     for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
         p.a, p.c = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride, products + index * stride
         multiply(&p, job.point_depths[index], plan.chunk)
-    output_transform_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride, <real*>(scratch + plan.scratch.between))
+    output_side_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride,
+                    <real*>(scratch + plan.scratch.between), OF_OUTPUT)
     mend_suspects(job, box, first, channels, scratch)
 
 
@@ -98,7 +102,7 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
         box.staged = <const real*>job.x + box.first[WIDTH] * plan.filters.channels
         return
     box.staged = staged
-    stage(job, box, staged)
+    stage(source_of(job, box), box, staged)
     if plan.method == DOTS:
         gather_windows(job, box, scratch)
     if plan.method == WINOGRAD:
@@ -201,3 +205,30 @@ def pack(Filters filters, weight, packed, bint threaded, scale=None, height_mix=
 
 def is_hand_made(Filters filters, weight):
     return looks_hand_made(&filters, address(weight))
+
+
+cdef class WeightGradient:
+    cdef GradientPlan plan
+    cdef tuple tables
+
+    def __init__(self, GradientPlan plan, runs, point_depths, slot_order, height_mix, width_mix, slot_gains):
+        self.plan, self.tables = plan, (runs, point_depths, slot_order, height_mix, width_mix, slot_gains)
+
+    def __call__(self, x, dy, parts, levels, /):
+        runs, point_depths, slot_order, height_mix, width_mix, slot_gains = self.tables
+        cdef GradientJob job = GradientJob(
+            plan=&self.plan, runs=<Run*>address(runs), point_depths=<Py_ssize_t*>address(point_depths),
+            slot_order=<Py_ssize_t*>address(slot_order), height_mix=<real*>address(height_mix),
+            width_mix=<real*>address(width_mix), slot_gains=<real*>address(slot_gains), x=address(x), dy=address(dy),
+            parts=<real*>address(parts), levels=<real*>address(levels))
+        run_tasks(weight_gradient_task, &job, self.plan.tasks, self.plan.scratch.end, self.plan.patch.threaded)
+
+
+def add_parts(parts, total, bint threaded, /):
+    cdef Parts job = Parts(parts=<real*>address(parts), count=len(parts), size=total.size, total=<real*>address(total))
+    run_tasks(add_parts_task, &job, ceil_div(job.size, PART_STRETCH), 0, threaded)
+
+
+def fold_padding(FoldPlan plan, padded, folded, /):
+    cdef FoldJob job = FoldJob(plan=&plan, padded=address(padded), folded=address(folded))
+    run_tasks(fold_task, &job, plan.tasks, plan.scratch_bytes, plan.tasks > 1)

@@ -76,7 +76,7 @@ cdef class Search:
     cdef void add_depthwise(self, Scheme plain) noexcept:
         cdef Py_ssize_t groups = self.problem.groups, panel = self.target.panel, widest = self.target.widest
         cdef Py_ssize_t together = even_part(groups, MOST_DEPTHWISE_GROUPS, panel)
-        if self.problem.x_channels_last and self.problem.y_channels_last:
+        if self.problem.x_channels_last and self.problem.y_channels_last and self.problem.pads_with_zeros:
             self.add(with_groups(with_axis(plain, WIDTH, 1, widest), DEPTHWISE, min(together, groups), together))
         else:
             self.add(with_groups(with_axis(plain, HEIGHT, 1, widest), STAGED_DEPTHWISE, min(panel, groups), panel))
@@ -188,6 +188,14 @@ cdef class Search:
         cdef Scheme scheme = self.smallest[index]
         while steps and self.grow(&scheme):
             steps -= 1
+        return self.described(scheme)
+
+    def filled(self, int index, double rows, double most_bytes):
+        """The scheme of one form, with its box grown until its product has so many rows, or it is that large."""
+        cdef Scheme scheme = self.smallest[index]
+        cdef Estimate cost = estimate(&self.problem, &self.target, &self.prices, &scheme)
+        while cost.rows < rows and cost.scratch_bytes < most_bytes and self.grow(&scheme):
+            cost = estimate(&self.problem, &self.target, &self.prices, &scheme)
         return self.described(scheme)
 
     cdef dict described(self, Scheme scheme):

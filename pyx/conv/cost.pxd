@@ -18,7 +18,7 @@ cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
     double own_cache, shared_cache
 
 cdef struct Estimate:
-    double cycles, scratch_bytes
+    double cycles, scratch_bytes, rows
     double roomy_bytes  # a box with more scratch than this gains nothing by growing
     Py_ssize_t chunk
 
@@ -163,6 +163,7 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
     s.inputs, s.outputs = scheme.box_groups * problem.channels, scheme.box_groups * problem.outputs
     s.depth, s.vectors = slot_count(scheme) * problem.channels, ceil(s.outputs / s.lanes)
     s.tasks = ceil(s.outputs / scheme.task_outputs)
+    result.rows = s.rows
     s.chunk = result.chunk = longest_chunk(&s)
     cdef double in_use = s.rows * s.depth if scheme.method == DOTS else s.points * s.operand * s.inputs
     in_use = target.itemsize * (in_use + (s.points * s.rows + s.pixels) * scheme.task_outputs)

@@ -8,7 +8,7 @@ from common.storage cimport NATIVE, Storage, element, for_storage, load
 from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch, real, v_all, v_fma, v_load,
                             v_once, v_store, vec)
 from conv.box cimport staged_pixel
-from conv.plan cimport Box, ConvJob, ConvPlan, tap_count
+from conv.plan cimport Box, ConvJob, ConvPlan, placed_pixel, tap_count, y_pixels
 from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
 from product.tile cimport PANEL, WIDEST, clear_sums, store_sums
 
@@ -162,7 +162,6 @@ cdef inline TapGroup* group_window(const ConvPlan* plan, Py_ssize_t n, Py_ssize_
 
 cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
-    cdef const AxisScheme* h = &plan.axes[HEIGHT]
     cdef const AxisScheme* w = &plan.axes[WIDTH]
     cdef Py_ssize_t n, z, y, x, channels = plan.filters.groups, taps = tap_count(&plan.filters)
     cdef TapGroup* row = <TapGroup*>(scratch + plan.scratch.row_at)
@@ -173,7 +172,8 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
     d.sliding = Sliding(x=element(job.x, box.group, plan.filters.storage), groups=NULL, groups_end=NULL,
                        x_step=w.window.stride * channels, weight_step=w.window.stride * PANEL)
     d.channels = round_up(box.groups, LANES)
-    d.y, d.y_step, d.y_ahead, e.residual = job.y, channels, w.window.out * channels, job.residual
+    d.y, d.y_step, e.residual = job.y, plan.placements[WIDTH].step * channels, job.residual
+    d.y_ahead = (placed_pixel(plan, 0, 1, 0) - placed_pixel(plan, 0, 0, 0)) * channels
     for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
         for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
             for x from box.first[WIDTH] <= x < box.first[WIDTH] + box.count[WIDTH] by WIDEST:
@@ -182,7 +182,7 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
                 for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
                     d.sliding.groups_end = group_window(plan, n, z, y, row, window)
                     d.x_ahead = (d.sliding.groups_end - 1).x_at + w.window.size * channels
-                    d.y_at = (((n * plan.axes[DEPTH].window.out + z) * h.window.out + y) * w.window.out + x) * channels + box.group
+                    d.y_at = (n * y_pixels(plan) + placed_pixel(plan, z, y, x)) * channels + box.group
                     for_storage(plan.filters.storage, depthwise_channels, d, e, job.packed + box.group * taps, taps,
                                 box.groups)
 

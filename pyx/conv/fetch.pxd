@@ -1,9 +1,10 @@
 # Lists the cache lines of users' arrays that a task is about to need, so that memory works while the product runs.
 from common.storage cimport Storage, element
 from common.vector cimport CACHE_LINE, out_of_line
-from conv.box cimport locate_box, staged_length
+from conv.box cimport locate_box
 from conv.plan cimport Box, ConvJob, ConvPlan
 from conv.scheme cimport AXES, AxisScheme
+from conv.stage cimport staged_length
 from product.tile cimport Fetch
 
 cdef enum:
@@ -73,7 +74,7 @@ cdef inline out_of_line list_input(Fetch* fetch, const ConvJob* job, Py_ssize_t 
     for a in range(AXES):
         axis = &plan.axes[a]
         origin = box.first[a] * axis.window.stride - axis.window.before
-        reach = (axis.segments - 1) * axis.segment_step + (staged_length(plan, &box, a) - 1) * axis.step + 1
+        reach = (axis.segments - 1) * axis.segment_step + (staged_length(plan.axes, &box, a) - 1) * axis.step + 1
         if reach > 2 * axis.segments * axis.length:  # most of it is never read
             return
         r.size[a], r.first[a] = axis.window.size, max(origin, 0)

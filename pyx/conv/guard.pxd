@@ -6,6 +6,7 @@
 from libc.math cimport INFINITY, ilogb, ldexp
 from libc.string cimport memcpy
 
+from common.axis cimport ZEROS
 from common.integers cimport round_up
 from common.move cimport fill_lines
 from common.storage cimport NATIVE, Storage, load
@@ -89,13 +90,14 @@ cdef inline bint keep_inner(const ConvPlan* plan, const Box* box, const real* en
     """Copy the energies with those of outer pixels set to 0, if the box has any such."""
     cdef const AxisScheme* axis
     cdef Py_ssize_t a, segment, i, at, start, k
-    cdef bint found = False
+    cdef bint is_zero, found = False
     for a in range(DEPTH, AXES):
         axis = &plan.axes[a]
         for segment in range(axis.segments):
             for i in range(axis.length):
                 at = box.first[a] * axis.window.stride - axis.window.before + segment * axis.segment_step + i * axis.step
-                if axis.inner_start <= at < axis.inner_stop or not 0 <= at < axis.window.size:
+                is_zero = plan.padding_mode == ZEROS and not 0 <= at < axis.window.size
+                if is_zero or axis.inner_start <= at < axis.inner_stop:
                     continue
                 if not found:
                     memcpy(inner, energy, pixels * sizeof(real))

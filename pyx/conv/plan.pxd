@@ -1,8 +1,9 @@
 # What a convolution's tasks are told: the plan of its shapes, the arrays of one call, and the box in hand.
 from common.activation cimport Activation
+from common.axis cimport PaddingMode
 from common.storage cimport Storage
 from common.vector cimport real
-from conv.scheme cimport AXES, AxisScheme, Method
+from conv.scheme cimport AXES, DEPTH, HEIGHT, WIDTH, AxisScheme, Method
 from product.tile cimport Run
 
 cdef struct Filters:
@@ -15,8 +16,13 @@ cdef struct Scratch:  # offsets in bytes; ndnn._cpu.conv.tables says what each h
     Py_ssize_t spectrum, products, between, energy, suspects, panels
     Py_ssize_t end
 
+cdef struct Placement:  # output i goes to element start + i * step of an axis of y that has `size`
+    Py_ssize_t size, start, step
+
 cdef struct ConvPlan:
     AxisScheme[AXES] axes
+    Placement[AXES] placements
+    PaddingMode padding_mode
     Filters filters
     Activation activation
     Method method
@@ -57,6 +63,18 @@ cdef struct Box:
 
 cdef inline Py_ssize_t tap_count(const Filters* f) noexcept nogil:
     return f.depth * f.height * f.width
+
+
+cdef inline Py_ssize_t placed_pixel(const ConvPlan* plan, Py_ssize_t z, Py_ssize_t y, Py_ssize_t x) noexcept nogil:
+    """Where an output goes in one channel of one sample of y."""
+    cdef const Placement* d = &plan.placements[DEPTH]
+    cdef const Placement* h = &plan.placements[HEIGHT]
+    cdef const Placement* w = &plan.placements[WIDTH]
+    return ((d.start + z * d.step) * h.size + h.start + y * h.step) * w.size + w.start + x * w.step
+
+
+cdef inline Py_ssize_t y_pixels(const ConvPlan* plan) noexcept nogil:
+    return plan.placements[DEPTH].size * plan.placements[HEIGHT].size * plan.placements[WIDTH].size
 
 
 cdef inline Py_ssize_t box_length(const AxisScheme* axis) noexcept nogil:

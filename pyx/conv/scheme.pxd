@@ -21,6 +21,7 @@ cdef struct Problem:
     Axis[AXES] windows
     Py_ssize_t groups, channels, outputs  # the last two within a group
     bint x_channels_last, y_channels_last, prepared
+    bint pads_with_zeros
     bint is_float32  # float16 is computed in float32, but has a wider bound
     bint widens  # whether x is stored in another type than it is computed in
 

@@ -9,13 +9,18 @@ from libc.math cimport sqrt
 
 from common.integers cimport round_up
 from common.vector cimport LANES, REAL_BITS, opaque, out_of_line, real, v_all, v_fma, v_load, v_store, vec
-from conv.box cimport staged_length
 from conv.plan cimport Box, ConvPlan
 from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
+from conv.stage cimport staged_length
 
 cdef enum:
     MOST_POINTS = 8
     BETWEEN = 12288 // (REAL_BITS // 8)  # elements between the two transforms that the nearest cache has room for
+
+cdef enum Transform:
+    OF_INPUT
+    OF_OUTPUT
+    OF_GRADIENT
 
 cdef struct Lines:  # `count` transforms of `length` elements, in whole vectors
     const real* source
@@ -91,14 +96,39 @@ cdef inline void output_transform_vector(const real* source, Py_ssize_t source_s
         v_store(target + i * target_step, total)
 
 
-cdef inline void transform_sized(Lines t, int size, int tile) noexcept nogil:
+cdef inline void gradient_transform_vector(const real* source, Py_ssize_t source_step, real* target,
+                                           Py_ssize_t target_step, int size, int tile) noexcept nogil:
+    """The output transform's transpose, which evaluates a tile of gradients as a polynomial."""
+    cdef vec[MOST_POINTS] both  # each pair's even and odd terms
+    cdef double[MOST_POINTS] power
+    cdef vec value
+    cdef int i, pair, pairs = size // 2 - 1
+    for i in range(size - 1):
+        value = v_load(source + i * source_step)
+        for pair in range(pairs):
+            power[pair] = power[pair] * point(size, pair) if i else 1
+            both[2 * pair + i % 2] = (v_all(power[pair]) * value if i < 2
+                                      else v_fma(v_all(power[pair]), value, both[2 * pair + i % 2]))
+        if i == 0:
+            v_store(target, value)
+        elif i == tile - 1:
+            break
+    v_store(target + (size - 1) * target_step, value)
+    for pair in range(pairs):
+        v_store(target + (2 * pair + 1) * target_step, both[2 * pair] + both[2 * pair + 1])
+        v_store(target + (2 * pair + 2) * target_step, both[2 * pair] - both[2 * pair + 1])
+
+
+cdef inline void transform_sized(Lines t, int size, int tile, Transform which) noexcept nogil:
     cdef Py_ssize_t line, at
     cdef const real* source
     cdef real* target
     for line in range(t.count):
         for at from 0 <= at < t.length by LANES:
             source, target = opaque(t.source + at), <real*>opaque(t.target + at)
-            if tile:
+            if which == OF_GRADIENT:
+                gradient_transform_vector(source, t.source_step, target, t.target_step, size, tile)
+            elif which == OF_OUTPUT:
                 output_transform_vector(source, t.source_step, target, t.target_step, size, tile)
             else:
                 input_transform_vector(source, t.source_step, target, t.target_step, size)
@@ -106,28 +136,42 @@ cdef inline void transform_sized(Lines t, int size, int tile) noexcept nogil:
         t.target += t.target_stride
 
 
-cdef inline void transform(Lines t, int size, int tile) noexcept nogil:
+cdef inline void transform(Lines t, int size, int tile, Transform which) noexcept nogil:
     if size == 6:
-        transform_sized(t, 6, tile)
+        transform_sized(t, 6, tile, which)
     elif size == 4:
-        transform_sized(t, 4, tile)
+        transform_sized(t, 4, tile, which)
     else:
-        transform_sized(t, 8, tile)
+        transform_sized(t, 8, tile, which)
 
 
 cdef inline out_of_line input_transform(Lines t, int size) noexcept nogil:
-    transform(t, size, 0)
+    transform(t, size, 0, OF_INPUT)
 
 
 cdef inline out_of_line output_transform(Lines t, int size, int tile) noexcept nogil:
-    transform(t, size, max(tile, 2))
+    transform(t, size, max(tile, 2), OF_OUTPUT)
+
+
+cdef inline out_of_line gradient_transform(Lines t, int size, int tile) noexcept nogil:
+    transform(t, size, max(tile, 2), OF_GRADIENT)
+
+
+cdef inline void output_side_transform(Lines t, const AxisScheme* axis, Transform which) noexcept nogil:
+    """From points to outputs as `t` has it, or for a gradient the other way."""
+    if which == OF_OUTPUT:
+        output_transform(t, axis.points, axis.tile)
+    else:
+        gradient_transform(Lines(source=t.target, source_step=t.target_step, source_stride=t.target_stride,
+                                 target=<real*>t.source, target_step=t.source_step, target_stride=t.source_stride,
+                                 count=t.count, length=t.length), axis.points, axis.tile)
 
 
 cdef inline Py_ssize_t transformed_count(const ConvPlan* plan, const Box* box, int a) noexcept nogil:
     """The tiles along an axis, or its staged elements if it is computed directly."""
     if plan.axes[a].points > 1:
         return box.units[a] + plan.axes[a].pieces - 1
-    return (plan.axes[a].segments - 1) * plan.axes[a].length + staged_length(plan, box, a)
+    return (plan.axes[a].segments - 1) * plan.axes[a].length + staged_length(plan.axes, box, a)
 
 
 cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, Py_ssize_t tiles, Py_ssize_t item) noexcept nogil:
@@ -175,36 +219,44 @@ cdef inline out_of_line input_transform_box(const ConvPlan* plan, const Box* box
                         spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels, between)
 
 
-cdef inline out_of_line output_transform_row(const ConvPlan* plan, const Box* box, const real* source, Py_ssize_t point_stride, real* target,
-                       Py_ssize_t pixel, real* between) noexcept nogil:
-    """Turn one row of tiles' products into sums: across, then down."""
+cdef inline void output_side_row(const ConvPlan* plan, const Box* box, real* points, Py_ssize_t point_stride,
+                                 real* outputs, Py_ssize_t pixel, real* between, Transform which) noexcept nogil:
+    """Turn one row of tiles' products into sums, across and then down; or their gradients the other way."""
     cdef const AxisScheme* h = &plan.axes[HEIGHT]
     cdef const AxisScheme* w = &plan.axes[WIDTH]
-    cdef Py_ssize_t down = h.unit_rows * box.padded[WIDTH] * pixel
-    cdef Py_ssize_t item = w.unit_rows * pixel, tiles, length, i, done = 0
-    cdef real* line
+    cdef Py_ssize_t item = w.unit_rows * pixel, tiles, i, done = 0
+    cdef Lines across, down = Lines(source=points, source_step=point_stride, source_stride=0, target=outputs,
+                                    target_step=h.unit_rows * box.padded[WIDTH] * pixel, target_stride=0, count=1,
+                                    length=box.padded[WIDTH] * pixel)
     if w.points == 1:
-        output_transform(Lines(source=source, source_step=point_stride, source_stride=0, target=target, target_step=down, target_stride=0, count=1, length=box.padded[WIDTH] * pixel), h.points, h.tile)
+        output_side_transform(down, h, which)
         return
     cdef Py_ssize_t strip = strip_tiles(plan, box.units[WIDTH], item)
     while done < box.units[WIDTH]:
         tiles = min(strip, box.units[WIDTH] - done)
-        length = tiles * w.tile * item
+        down.length = tiles * w.tile * item
+        down.source, down.source_step, down.target = between, down.length | LANES, outputs
+        if h.points > 1 and which == OF_GRADIENT:
+            output_side_transform(down, h, which)
+        across = Lines(source=points, source_step=point_stride, source_stride=item, target=outputs, target_step=item,
+                       target_stride=w.tile * item, count=tiles, length=item)
         for i in range(h.points):
-            line = between + i * (length | LANES) if h.points > 1 else target
-            output_transform(Lines(source=source + i * w.points * point_stride, source_step=point_stride, source_stride=item, target=line, target_step=item, target_stride=w.tile * item, count=tiles, length=item), w.points, w.tile)
-        if h.points > 1:
-            output_transform(Lines(source=between, source_step=length | LANES, source_stride=0, target=target, target_step=down, target_stride=0, count=1, length=length), h.points, h.tile)
+            if h.points > 1:
+                across.target = between + i * down.source_step
+            output_side_transform(across, w, which)
+            across.source += w.points * point_stride
+        if h.points > 1 and which == OF_OUTPUT:
+            output_side_transform(down, h, which)
         done += tiles
-        source += tiles * item
-        target += length
+        points += tiles * item
+        outputs += down.length
 
 
-cdef inline out_of_line output_transform_box(const ConvPlan* plan, const Box* box, const real* products, Py_ssize_t point_stride,
-                       real* sums, Py_ssize_t pixel, real* between) noexcept nogil:
+cdef inline out_of_line output_side_box(const ConvPlan* plan, const Box* box, real* points, Py_ssize_t point_stride,
+                                        real* outputs, Py_ssize_t pixel, real* between, Transform which) noexcept nogil:
     cdef const AxisScheme* h = &plan.axes[HEIGHT]
     cdef Py_ssize_t row, y, across = box.units[WIDTH] * plan.axes[WIDTH].unit_rows
     for row in range(box.rows // across):
         y = row // h.unit_rows * h.unit + row % h.unit_rows
-        output_transform_row(plan, box, products + row * across * pixel, point_stride, sums + y * box.padded[WIDTH] * pixel,
-                     pixel, between)
+        output_side_row(plan, box, points + row * across * pixel, point_stride,
+                        outputs + y * box.padded[WIDTH] * pixel, pixel, between, which)

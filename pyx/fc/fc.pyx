@@ -36,7 +36,8 @@ cdef struct FCPlan:
     Py_ssize_t rows, depth, columns, box_rows, box_columns, box_depth, chunk, slab
     Py_ssize_t copy_stride  # of the rows of x copied to scratch, or 0 to read them in place
     Reading reading
-    Storage storage
+    Storage storage, y_storage
+    bint x_transposed  # then it is always copied
     Activation activation
     bint threaded
     Scratch scratch
@@ -133,7 +134,10 @@ cdef void sum_slab(const FCJob* job, const Box* b, Py_ssize_t start, Py_ssize_t 
     for i in range(b.rows):
         row_at[i] = i * a_stride
     if plan.copy_stride:
-        if worker.memo != at:
+        if worker.memo != at and plan.x_transposed:
+            move_in(plain_move(element(job.x, start * plan.rows + b.row, plan.storage), plan.rows,
+                               worker.scratch + plan.scratch.copy, a_stride, b.rows, depth), True, plan.storage)
+        elif worker.memo != at:
             move_in(plain_move(p.a, plan.depth, worker.scratch + plan.scratch.copy, a_stride, b.rows, depth), False,
                     plan.storage)
         worker.memo, p.a = at, <const real*>(worker.scratch + plan.scratch.copy)
@@ -162,8 +166,8 @@ cdef void finish_box(const FCJob* job, const Box* b, char* scratch) noexcept nog
     cdef Epilogue e = box_epilogue(job, b, scratch)
     cdef Py_ssize_t at = b.row * plan.columns + b.column
     e.residual = element(job.residual, at, plan.storage) if job.residual else NULL
-    move_out(plain_move(b.sums, b.stride, element(job.y, at, plan.storage), plan.columns, b.rows, b.columns), &e,
-             False, True, plan.storage)
+    move_out(plain_move(b.sums, b.stride, element(job.y, at, plan.y_storage), plan.columns, b.rows, b.columns), &e,
+             False, True, plan.y_storage)
 
 
 cdef void sum_and_finish(const FCJob* job, const Box* b, Worker* worker) noexcept nogil:
@@ -185,7 +189,7 @@ cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcep
     cdef Box b = locate_box(plan, index, worker.scratch)
     cdef double* totals = <double*>(worker.scratch + plan.scratch.totals)
     cdef Py_ssize_t i, start, first = b.part * plan.box_depth, stop = min(first + plan.box_depth, plan.depth)
-    if (plan.slab == plan.depth and b.columns == b.stride and plan.reading != DOTS and plan.storage == NATIVE
+    if (plan.slab == plan.depth and b.columns == b.stride and plan.reading != DOTS and plan.y_storage == NATIVE
             and is_floor(plan.activation) and not job.residual):
         sum_and_finish(job, &b, worker)
         return

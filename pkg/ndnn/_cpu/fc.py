@@ -107,7 +107,9 @@ def _box(kernels: Kernels, problem: FCProblem, reading: Reading) -> _Box:
     cycles = (rows + _STREAMING_ROWS) * depth * ceil_div(columns, lanes) // 2 + 2 * rows * columns // lanes
     threaded, dots = cycles > _THREADED_CYCLES, reading == Reading.DOTS
     rows_clash = depth * dtype.itemsize % _CLASHING_STRIDE == 0 and rows > kernels.tile_rows
-    copies_x = dtype != WIDE[dtype] or (rows_clash and columns > _COLUMNS_WORTH_A_COPY and not dots)
+    copies_x = (
+        problem.x_transposed or dtype != WIDE[dtype] or (rows_clash and columns > _COLUMNS_WORTH_A_COPY and not dots)
+    )
     most = _limits(kernels, problem, reading, copies_x)
 
     box_rows = min(even_part(rows, most.rows, _ROW_UNIT), rows)
@@ -150,6 +152,8 @@ def _kernel(kernels: Kernels, problem: FCProblem, reading: Reading) -> FC:
         copy_stride=copy_stride,
         reading=reading,
         storage=problem.dtype.num,
+        y_storage=(WIDE[problem.dtype] if problem.wide_result else problem.dtype).num,
+        x_transposed=problem.x_transposed,
         activation=activation_of(problem.epilogue),
         threaded=box.threaded,
         scratch=scratch,

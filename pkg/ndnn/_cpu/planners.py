@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from .._core import problems
 from .._core.device import Planners
-from . import activation, conv, fc, norm, pool
+from . import activation, fc, norm, pool
+from .conv import fold, forward, weight_gradient
 
 PLANNERS: Planners = {
     problems.AbsMaxProblem: norm.plan_abs_max,
     problems.ActivationGradientProblem: activation.plan_gradient,
     problems.ActivationProblem: activation.plan,
     problems.AffineProblem: norm.plan_affine,
-    problems.ConvProblem: conv.plan,
+    problems.ConvProblem: forward.plan,
     problems.FCProblem: fc.plan,
     problems.FoldNormProblem: norm.plan_fold,
+    problems.FoldPaddingProblem: fold.plan,
     problems.PoolProblem: pool.plan,
     problems.StandardizeProblem: norm.plan_standardize,
+    problems.WeightGradientProblem: weight_gradient.plan,
 }

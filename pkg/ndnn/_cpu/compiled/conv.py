@@ -20,6 +20,8 @@ class Filters(TypedDict):
 
 class ConvPlan(TypedDict):
     axes: list[dict[str, Any]]
+    placements: list[dict[str, int]]
+    padding_mode: int
     filters: Filters
     activation: Activation
     method: int
@@ -38,6 +40,36 @@ class ConvPlan(TypedDict):
     point_stride: int
     window_stride: int
     scratch: dict[str, int]
+
+
+class GradientPlan(TypedDict):
+    patch: ConvPlan
+    filters: Filters
+    is_depthwise: bool
+    patch_channels: int
+    patch_outputs: int
+    boxes: int
+    parts: int
+    tasks: int
+    flushed_chunks: int
+    dy_point_stride: int
+    scratch: dict[str, int]
+
+
+class FoldPlan(TypedDict):
+    axes: list[dict[str, int]]
+    mode: int
+    storage: int
+    inner: int
+    rows: int
+    task_rows: int
+    task_width: int
+    tasks: int
+    scratch_bytes: int
+
+
+class WeightGradient(Protocol):
+    def __call__(self, x: Array, dy: Array, parts: Array, levels: Array, /) -> None: ...
 
 
 class Conv(Protocol):
@@ -70,6 +102,12 @@ class Kernels(Protocol):
     def __hash__(self) -> int: ...
 
     def Conv(self, plan: ConvPlan, /, *tables: Array) -> Conv: ...
+
+    def WeightGradient(self, plan: GradientPlan, /, *tables: Array) -> WeightGradient: ...
+
+    def add_parts(self, parts: Array, total: Array, threaded: bool, /) -> None: ...
+
+    def fold_padding(self, plan: FoldPlan, padded: Array, folded: Array, /) -> None: ...
 
     def pack(self, filters: Filters, weight: Array, packed: Array, threaded: bool, /, *winograd: Array) -> None: ...
 

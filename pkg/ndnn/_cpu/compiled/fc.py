@@ -31,6 +31,8 @@ class FCPlan(TypedDict):
     copy_stride: int
     reading: Reading
     storage: int
+    y_storage: int
+    x_transposed: bool
     activation: Activation
     threaded: bool
     scratch: dict[str, int]

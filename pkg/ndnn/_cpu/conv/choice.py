@@ -42,6 +42,7 @@ class Search:
             "windows": [axis._asdict() for axis in (Axis(problem.batch, problem.batch), *problem.axes)],
             "channels": problem.in_channels // problem.groups,
             "outputs": problem.out_channels // problem.groups,
+            "pads_with_zeros": not problem.padding_mode,
             "is_float32": problem.dtype == FLOAT32,
             "widens": problem.dtype == FLOAT16,
         }
@@ -60,6 +61,10 @@ class Search:
 
     def cycles(self, form: Form) -> float:
         return self._search.cycles(self.forms.index(form))
+
+    def filled(self, form: Form, rows: int, most_bytes: float) -> Scheme:
+        """The form's scheme, with a box whose product has about so many rows, if they fit."""
+        return Scheme.from_search(self._search.filled(self.forms.index(form), rows, most_bytes))
 
     def grown(self, index: int, steps: int) -> Scheme:
         """The scheme of `forms[index]`, with a box that is so many steps larger than its smallest."""
@@ -96,7 +101,9 @@ def _filters_only(problem: ConvProblem) -> ConvProblem:
         Axis(kernel=axis.kernel, stride=axis.stride, dilation=axis.dilation) if axis.kernel > 1 else Axis()
         for axis in problem.axes
     )
-    return problem._replace(batch=1, axes=(depth, width, height) if width.kernel == 1 else (depth, height, width))
+    return problem._replace(
+        batch=1, placements=None, axes=(depth, width, height) if width.kernel == 1 else (depth, height, width)
+    )
 
 
 def choose(kernels: Kernels, problem: ConvProblem, winograd: bool = True) -> Scheme:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._core.epilogue import Activation
 from ..._core.geometry import ceil_div
-from ..._core.problems import ConvProblem
+from ..._core.problems import ConvProblem, Placement
 from ..._core.types import WIDE
 from ..compiled import activation_of
 from ..compiled.conv import Conv, ConvPlan, Kernels
@@ -32,7 +32,7 @@ def _window(offsets: Iterable[Iterable[int]]) -> list[int]:
     return [sum(parts) for parts in itertools.product(*offsets)]
 
 
-class _Tables:
+class Tables:
     def __init__(self, kernels: Kernels, problem: ConvProblem, scheme: Scheme) -> None:
         self.kernels, self.problem, self.scheme = kernels, problem, scheme
         self.itemsize, self.channels = WIDE[problem.dtype].itemsize, problem.in_channels // problem.groups
@@ -114,8 +114,13 @@ class _Tables:
         return self.scheme.box_groups * self.channels * pixels
 
     def has_fixed_padding(self) -> bool:
-        is_padded = any(axis.before or axis.after for axis in self.problem.axes)
+        is_padded = any(axis.before or axis.after for axis in self.problem.axes) and not self.problem.padding_mode
         return is_padded and all(axis.box_units == axis.units for axis in self.scheme.axes[1:])
+
+    def needs_spare(self) -> bool:
+        """Whether values pass through scratch once more on their way to y."""
+        problem = self.problem
+        return problem.epilogue.activation > Activation.RELU or bool(problem.placements and not problem.y_channels_last)
 
     def scratch(self) -> dict[str, int]:
         kernels, scheme, lanes, channels = self.kernels, self.scheme, self.kernels.lanes, self.channels
@@ -123,9 +128,7 @@ class _Tables:
         taps = math.prod(map(len, self.taps))
         planar, stages = scheme.method == Method.PLANAR, scheme.method != Method.DEPTHWISE
         item = max(width.interleave * channels, width.unit_rows * outputs)
-        spare_pixels = (self.pixels if stages else kernels.widest) * (
-            self.problem.epilogue.activation > Activation.RELU
-        )
+        spare_pixels = (self.pixels if stages else kernels.widest) * (self.needs_spare())
         reals = {
             "staged": stages * self.staged_size(),
             "sums": stages * outputs * (self.pixels + kernels.widest * (lanes if planar else 1)),
@@ -159,34 +162,39 @@ class _Tables:
         size = problem.batch * (problem.in_channels * x_plane + problem.out_channels * y_plane)
         planes = (x_plane, problem.x_channels_last), (y_plane, problem.y_channels_last)
         clashes = any(plane % _CLASHING_STRIDE == 0 and not last for plane, last in planes)
-        if self.scheme.points == 1 or size < _FETCHED_FROM or clashes:
+        if self.scheme.points == 1 or size < _FETCHED_FROM or clashes or problem.placements:
             return 0
         chunks = sum(ceil_div(len(pixels) * self.channels, self.chunk) for pixels in self.by_point)
         return ceil_div(self.rows, kernels.tile_rows) * ceil_div(self.scheme.task_outputs, kernels.panel) * chunks
 
+    def plan(self, threaded: bool) -> ConvPlan:
+        problem, scheme = self.problem, self.scheme
+        placements = problem.placements or [Placement(axis.out) for axis in problem.axes]
+        return ConvPlan(
+            axes=[axis.as_struct() for axis in scheme.axes],
+            placements=[placement._asdict() for placement in (Placement(problem.batch), *placements)],
+            padding_mode=problem.padding_mode,
+            filters=filter_sizes(problem),
+            activation=activation_of(problem.epilogue),
+            method=scheme.method,
+            x_channels_last=problem.x_channels_last,
+            y_channels_last=problem.y_channels_last,
+            threaded=threaded,
+            in_place=scheme.in_place,
+            box_groups=scheme.box_groups,
+            task_outputs=scheme.task_outputs,
+            chunk=self.chunk,
+            fetching_tiles=self.fetching_tiles(),
+            tap_groups=len(self.tap_groups()) if scheme.slides else 0,
+            padded_once=self.staged_size() * self.has_fixed_padding(),
+            panel_depth=scheme.slots * self.channels,
+            plane_stride=self.plane_stride,
+            point_stride=self.point_stride,
+            window_stride=odd_lines(scheme.slots * self.channels, self.itemsize),
+            scratch=self.scratch(),
+        )
+
 
 def compile_scheme(kernels: Kernels, problem: ConvProblem, scheme: Scheme, threaded: bool) -> Conv:
-    made = _Tables(kernels, problem, scheme)
-    tables = [np.array(table, np.intp) for table in made.tables()]
-    plan = ConvPlan(
-        axes=[axis.as_struct() for axis in scheme.axes],
-        filters=filter_sizes(problem),
-        activation=activation_of(problem.epilogue),
-        method=scheme.method,
-        x_channels_last=problem.x_channels_last,
-        y_channels_last=problem.y_channels_last,
-        threaded=threaded,
-        in_place=scheme.in_place,
-        box_groups=scheme.box_groups,
-        task_outputs=scheme.task_outputs,
-        chunk=made.chunk,
-        fetching_tiles=made.fetching_tiles(),
-        tap_groups=len(tables[0]) * scheme.slides,
-        padded_once=made.staged_size() * made.has_fixed_padding(),
-        panel_depth=scheme.slots * made.channels,
-        plane_stride=made.plane_stride,
-        point_stride=made.point_stride,
-        window_stride=odd_lines(scheme.slots * made.channels, made.itemsize),
-        scratch=made.scratch(),
-    )
-    return kernels.Conv(plan, *tables)
+    made = Tables(kernels, problem, scheme)
+    return kernels.Conv(made.plan(threaded), *[np.array(table, np.intp) for table in made.tables()])

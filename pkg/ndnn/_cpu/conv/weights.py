@@ -33,7 +33,7 @@ def filter_sizes(problem: ConvProblem) -> Filters:
     )
 
 
-def _mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
+def mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
     """(slots, taps): each slot is one phase of the filter, evaluated at a point and scaled for interpolation."""
     kernel, stride = scheme.window.kernel, scheme.window.stride
     if scheme.points == 1:
@@ -48,7 +48,7 @@ def _mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
     return np.array([row * (tap_slots == slot) for row, slots in by_point for slot in slots])
 
 
-def _slot_order(scheme: Scheme) -> Array:
+def slot_order(scheme: Scheme) -> Array:
     """Where each (depth, height, width) slot goes, for those of one point to be together."""
     points = [[point for point, slots in enumerate(axis.slots_by_point()) for _ in slots] for axis in scheme.axes[1:]]
     keys = [height * scheme.axes[3].points + width for _, height, width in itertools.product(*points)]
@@ -72,8 +72,8 @@ class Packer:
     @cached_property
     def _mixes(self) -> tuple[Array, ...]:
         """Winograd's matrices for the height and the width, and the order of the slots."""
-        matrices = (_mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
-        return *matrices, _slot_order(self._scheme)
+        matrices = (mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
+        return *matrices, slot_order(self._scheme)
 
     def __call__(self, weights: Weights) -> tuple[Array | None, Array | None]:
         """The packed weights are None if they are unfit for Winograd."""

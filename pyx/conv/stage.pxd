@@ -1,0 +1,111 @@
+# Staging copies what a box reads into scratch: padded, in the compute type, and in the layout that its method wants.
+# It fills scratch in ascending order, as moves spill past the end of a line.
+from common.axis cimport ZEROS, PaddingMode, repeated_element
+from common.integers cimport ceil_div
+from common.move cimport Move, fill_lines, move_in, plain_move
+from common.storage cimport Storage, element
+from common.vector cimport out_of_line, real
+from conv.plan cimport Box, box_length
+from conv.scheme cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
+
+cdef struct Source:
+    const AxisScheme* axes
+    const void* array
+    Storage storage
+    bint channels_last
+    Py_ssize_t all_channels, first_channel, channels  # of the array, and those that are staged
+    PaddingMode padding_mode
+    Py_ssize_t pixel  # elements of scratch from one pixel to the next
+    Py_ssize_t plane_stride  # from one channel to the next if they are staged as planes, or else 0
+    bint is_clear  # whether scratch already has zeros where the padding goes
+
+
+cdef inline Py_ssize_t staged_length(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+    return axes[a].length - (box_length(&axes[a]) - box.padded[a]) * axes[a].advance
+
+
+cdef inline void clear_pixels(const Source* s, real* target, Py_ssize_t pixels) noexcept nogil:
+    if s.is_clear or not pixels:
+        return
+    if s.plane_stride:
+        fill_lines(target, s.plane_stride, s.channels, pixels, 0)
+    else:
+        fill_lines(target, 0, 1, pixels * s.pixel, 0)
+
+
+cdef inline void copy_pixels(const Source* s, const void* row, Py_ssize_t first, Py_ssize_t count,
+                             real* target) noexcept nogil:
+    """Stage so many pixels of a row, a step apart."""
+    cdef const AxisScheme* axis = &s.axes[WIDTH]
+    cdef Move m = plain_move(element(row, first * (s.all_channels if s.channels_last else 1), s.storage),
+                             axis.step * s.all_channels, target, s.pixel, count, s.channels)
+    if not s.channels_last:
+        m.source_stride = s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * axis.window.size
+        m.step = axis.step
+    if s.plane_stride:
+        m.target_stride, m.lines, m.length = s.plane_stride, s.channels, count
+    elif s.channels_last and m.source_stride == s.channels == s.pixel:
+        m.target_stride, m.lines, m.length = 0, 1, count * s.channels
+    move_in(m, (s.plane_stride > 0) == s.channels_last, s.storage)
+
+
+cdef inline out_of_line repeat_pixels(const Source* s, const void* row, Py_ssize_t first, Py_ssize_t count,
+                                      real* target) noexcept nogil:
+    cdef const AxisScheme* axis = &s.axes[WIDTH]
+    cdef Py_ssize_t i
+    for i in range(count):
+        copy_pixels(s, row, repeated_element(first + i * axis.step, axis.window.size, s.padding_mode), 1,
+                    target + i * s.pixel)
+
+
+cdef inline void pad_pixels(const Source* s, const void* row, Py_ssize_t first, Py_ssize_t count,
+                            real* target) noexcept nogil:
+    if s.padding_mode == ZEROS:
+        clear_pixels(s, target, count)
+    else:
+        repeat_pixels(s, row, first, count, target)
+
+
+cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* row, real* target) noexcept nogil:
+    """NULL is a row of zeros."""
+    cdef const AxisScheme* axis = &s.axes[WIDTH]
+    cdef Py_ssize_t segment, low, high, length = staged_length(s.axes, box, WIDTH)
+    cdef Py_ssize_t origin = box.first[WIDTH] * axis.window.stride - axis.window.before
+    for segment in range(axis.segments):
+        low = high = 0
+        if row and origin < axis.window.size:
+            low = min(ceil_div(-origin, axis.step), length) if origin < 0 else 0
+            high = max(low, min(ceil_div(axis.window.size - origin, axis.step), length))
+        pad_pixels(s, row, origin, low, target)
+        if low < high:
+            copy_pixels(s, row, origin + low * axis.step, high - low, target + low * s.pixel)
+        pad_pixels(s, row, origin + high * axis.step, length - high, target + high * s.pixel)
+        origin += axis.segment_step
+        target += axis.length * s.pixel
+
+
+cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const void* source, Py_ssize_t stride,
+                                   real* target) noexcept nogil:
+    """Stage along axis `a`, whose elements are `stride` apart in the array, and the axes after it."""
+    cdef const AxisScheme* axis = &s.axes[a]
+    cdef Py_ssize_t segment, i, at, pitch = axis.pitch * s.pixel, inner = s.all_channels if s.channels_last else 1
+    cdef Py_ssize_t origin = box.first[a] * axis.window.stride - axis.window.before
+    cdef const void* part
+    cdef int later
+    for later in range(a + 2, AXES):
+        inner *= s.axes[later].window.size
+    for segment in range(axis.segments):
+        for i in range(staged_length(s.axes, box, a)):
+            at = repeated_element(origin + segment * axis.segment_step + i * axis.step, axis.window.size,
+                                  s.padding_mode)
+            part = element(source, at * stride, s.storage) if source and at >= 0 else NULL
+            if a == HEIGHT:
+                stage_row(s, box, part, target + (segment * axis.length + i) * pitch)
+            else:
+                stage_axis(s, box, a + 1, part, inner, target + (segment * axis.length + i) * pitch)
+
+
+cdef inline void stage(Source s, const Box* box, real* staged) noexcept nogil:
+    cdef Py_ssize_t pixels = s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * s.axes[WIDTH].window.size
+    stage_axis(&s, box, BATCH, element(s.array, s.first_channel * (1 if s.channels_last else pixels), s.storage),
+               pixels * s.all_channels, staged)

@@ -1,0 +1,104 @@
+# The micro-kernel's transpose: a tile of C += A.T @ B in registers, as a sum of outer products.
+#
+# A is the very operand of tile.pxd, whose rows start anywhere and are scattered over runs. Here those rows are the
+# terms of the sum, and each element of a run makes a row of C. C comes in panels, as B does there.
+from common.vector cimport CACHE_LINE, LANES, opaque, out_of_line, prefetch, prefetch_far, real, vec
+from product.tile cimport PANEL, PANEL_VECTORS, TILE_ROWS, Run, add_rows, add_term, clear_sums, store_sums
+
+cdef struct Outer:
+    const real* a
+    const Py_ssize_t* row_at
+    Py_ssize_t terms  # at least one, and few enough that their sum is accurate
+    const Run* runs
+    Py_ssize_t rows  # of C: the runs' lengths together
+    const real* b
+    Py_ssize_t b_step, vectors
+    real* c
+    Py_ssize_t panel_stride
+    bint add
+    const char* a_ahead  # the operands of the next product, to fetch meanwhile
+    const char* b_ahead
+    Py_ssize_t a_rate, b_rate  # cache lines for each tile
+
+
+cdef inline void outer_tile(const Outer* p, const real* start, const real* b, real* c, int rows,
+                            int vectors) noexcept nogil:
+    cdef vec[TILE_ROWS * PANEL_VECTORS] sums
+    cdef const real* a[TILE_ROWS]
+    cdef const Py_ssize_t* row_at = p.row_at
+    cdef const Py_ssize_t* stop = row_at + p.terms
+    cdef const real* row
+    cdef Py_ssize_t b_step = p.b_step
+    cdef int i
+    clear_sums(sums, rows * vectors)
+    for i in range(rows * PANEL * <int>sizeof(real) // CACHE_LINE):
+        prefetch(<const char*>c + i * CACHE_LINE)
+    while True:
+        row = opaque(start + row_at[0])
+        for i in range(rows):
+            a[i] = row + i
+        add_term(sums, a, 0, b, 0, rows, vectors)
+        b += b_step
+        row_at += 1
+        if row_at == stop:
+            break
+    if p.add:
+        add_rows(sums, rows, vectors, c, PANEL)
+    store_sums(sums, rows, vectors, c, PANEL)
+
+
+cdef inline void outer_rows(const Outer* p, const real* a, const real* b, real* c, int rows,
+                            int vectors) noexcept nogil:
+    if PANEL_VECTORS == 4 and vectors == 4:
+        outer_tile(p, a, b, c, rows, 4)
+    elif PANEL_VECTORS == 4 and vectors == 3:
+        outer_tile(p, a, b, c, rows, 3)
+    elif vectors == 2:
+        outer_tile(p, a, b, c, rows, 2)
+    else:
+        outer_tile(p, a, b, c, rows, 1)
+
+
+cdef inline void outer_any_tile(const Outer* p, const real* a, const real* b, real* c, int rows,
+                                int vectors) noexcept nogil:
+    if rows == 6:
+        outer_rows(p, a, b, c, 6, vectors)
+    elif rows == 5:
+        outer_rows(p, a, b, c, 5, vectors)
+    elif rows == 4:
+        outer_rows(p, a, b, c, 4, vectors)
+    elif rows == 3:
+        outer_rows(p, a, b, c, 3, vectors)
+    elif rows == 2:
+        outer_rows(p, a, b, c, 2, vectors)
+    else:
+        outer_rows(p, a, b, c, 1, vectors)
+
+
+cdef inline const char* fetch_lines(const char* line, Py_ssize_t count) noexcept nogil:
+    cdef const char* stop = line + count * CACHE_LINE
+    while line < stop:
+        prefetch_far(line)
+        line += CACHE_LINE
+    return line
+
+
+cdef inline out_of_line multiply_outer(Outer p) noexcept nogil:
+    """A panel of B stays in the nearest cache while A passes by."""
+    cdef const Run* run
+    cdef Py_ssize_t vector, row, done, left
+    cdef int rows, vectors
+    cdef real* c
+    for vector from 0 <= vector < p.vectors by PANEL_VECTORS:
+        vectors = min(p.vectors - vector, <Py_ssize_t>PANEL_VECTORS)
+        run, row, c = p.runs, 0, p.c + vector // PANEL_VECTORS * p.panel_stride
+        while row < p.rows:
+            done = 0
+            while done < run.length:
+                left = run.length - done
+                rows = TILE_ROWS if left >= 2 * TILE_ROWS else left if left <= TILE_ROWS else (left + 1) // 2
+                p.a_ahead, p.b_ahead = fetch_lines(p.a_ahead, p.a_rate), fetch_lines(p.b_ahead, p.b_rate)
+                outer_any_tile(&p, p.a + run.start + done, p.b + vector * LANES, c + (row + done) * PANEL, rows, vectors)
+                done += rows
+            row += run.length
+            run += 1
