@@ -80,7 +80,8 @@ cdef inline void stage_operands(const GradientJob* job, const Patch* patch, cons
         all_channels=f.groups * f.outputs, first_channel=patch.group * f.outputs + patch.first_output,
         channels=patch.outputs, padding_mode=ZEROS, pixel=conv.filters.outputs, plane_stride=0, is_clear=False)
     stage(source, box, <real*>(scratch + plan.scratch.dy))
-    source.axes, source.array, source.channels_last = &conv.axes[0], job.x, conv.x_channels_last
+    source.axes = &conv.axes[0]
+    source.array, source.channels_last = job.x, conv.x_channels_last
     source.padding_mode, source.pixel = conv.padding_mode, conv.filters.channels
     if not plan.is_depthwise:
         source.all_channels, source.channels = f.groups * f.channels, patch.channels

@@ -1,0 +1,5 @@
+"""Each operator's gradients, under the signatures of ndnn.grad. Each is derived by hand, and needs no `result`."""
+
+from .activation import *
+from .conv import *
+from .fc import *
