@@ -5,7 +5,7 @@
 from libc.stdint cimport uint16_t, uint64_t
 from libc.string cimport memcpy
 
-from common.vector cimport (LANES, h_load, h_load_part, h_store, h_store_part, real, v_lane, v_load, v_load_part,
+from common.vector cimport (LANES, h_load, h_load_part, h_store, h_store_part, real, v_all, v_lane, v_load, v_load_part,
                             v_narrow, v_store, v_store_part, v_widen, vec)
 
 cdef extern from "numpy/ndarraytypes.h" nogil:
@@ -87,3 +87,10 @@ cdef inline void load_doubles(const void* array, Py_ssize_t at, Py_ssize_t count
             to[i] = (<const float*>array)[at + i]
     elif storage == NPY_DOUBLE:
         memcpy(to, <const double*>array + at, count * sizeof(double))
+
+
+cdef inline void store_one(void* array, Py_ssize_t at, real value, Storage storage) noexcept nogil:
+    if is_float16(storage):
+        store(array, at, v_all(value), 1, storage)
+    else:
+        (<real*>array)[at] = value

@@ -178,6 +178,31 @@ cdef class Standardize(Planned):
             job.first_band += self.plan.round_bands
 
 
+cdef void channel_sum_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Workspace space = workspace(job, worker.scratch)
+    cdef Py_ssize_t band = index // job.plan.parts, part = index % job.plan.parts
+    cdef Box box = part_box(job, band, part)
+    memset(space.channels.shift, 0, job.plan.channel_room * sizeof(real))
+    space.channels.sum = <double*>job.shared + part * job.plan.bands * job.plan.band_size + band * job.plan.band_size
+    sum_box(job, box, &space.channels, &space.columns)
+
+
+cdef class ChannelSum(Planned):
+    def __call__(self, x, sums, /):
+        cdef Job job = self.job_for(x, None, None, 0, None, None)
+        cdef Py_ssize_t part, channel, pitch = self.plan.bands * self.plan.band_size
+        shared = empty(self.plan.parts * pitch)
+        cdef double* parts = <double*>address(shared)
+        job.shared = <char*>parts
+        run_tasks(channel_sum_task, &job, self.plan.bands * self.plan.parts, workspace_bytes(&job), self.plan.threaded)
+        for part in range(1, self.plan.parts):
+            for channel in range(self.plan.channels):
+                parts[channel] += parts[part * pitch + channel]
+        for channel in range(self.plan.channels):
+            (<real*>address(sums))[channel] = parts[channel]
+
+
 cdef enum:
     FOLDED_TOGETHER = 256  # channels, whose parameters fit on the stack
 

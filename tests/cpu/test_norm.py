@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from replanning import normal, replanned, vectors_of
 
 import ndnn
 from accuracy import FLOATS, assert_close
@@ -13,6 +12,7 @@ from ndnn._core.epilogue import PLAIN
 from ndnn._core.problems import AbsMaxProblem, NormShape, StandardizeProblem
 from ndnn._core.types import FLOAT32, WIDE
 from ndnn._cpu import norm
+from replanning import normal, replanned, vectors_of
 
 NORMS = ["affine_channel", "batch_norm", "instance_norm", "batch_norm_training"]
 

@@ -6,13 +6,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from replanning import normal, replanned, vectors_of
 
 from cases import check, drawn
 from ndnn._core.problems import Axis, PoolProblem
 from ndnn._core.types import FLOAT32, FLOAT64
 from ndnn._cpu import pool
 from ndnn._cpu.pool import route
+from replanning import normal, replanned, vectors_of
 
 POOLS = ["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool"]
 LARGEST = 2**31 - 1

@@ -12,7 +12,13 @@ import backends
 import ndnn
 
 ROOT = Path(__file__).parents[2]
-PUBLIC = {name: getattr(module, name) for module in (ndnn, ndnn.models) for name in module.__all__ if name != "models"}
+MODULES = {"": ndnn, "models.": ndnn.models, "grad.": ndnn.grad}
+PUBLIC = {
+    prefix + name: getattr(module, name)
+    for prefix, module in MODULES.items()
+    for name in module.__all__
+    if f"{name}." not in MODULES
+}
 
 
 def run_session(text, name, namespace):
@@ -50,4 +56,4 @@ def test_page(blocks, tmp_path, monkeypatch):
 
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    assert [name for name in PUBLIC if not re.search(rf"\b{name}\(", text)] == []
+    assert [name for name in PUBLIC if not re.search(rf"\b{name.removeprefix('grad.')}\(", text)] == []

@@ -9,8 +9,16 @@ from __future__ import annotations
 import math
 
 from .._core.device import Kernel
+from .._core.epilogue import PLAIN
 from .._core.geometry import ceil_div
-from .._core.problems import AbsMaxProblem, AffineProblem, FoldNormProblem, NormShape, StandardizeProblem
+from .._core.problems import (
+    AbsMaxProblem,
+    AffineProblem,
+    ChannelSumProblem,
+    FoldNormProblem,
+    NormShape,
+    StandardizeProblem,
+)
 from .compiled import Cpu, activation_of
 from .compiled.norm import Kernels, NormPlan, load
 from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
@@ -110,6 +118,14 @@ def plan_affine(cpu: Cpu, problem: AffineProblem) -> Kernel:
 def plan_standardize(cpu: Cpu, problem: StandardizeProblem) -> Kernel:
     kernels = load(cpu, problem.dtype)
     return kernels.Standardize(divide(kernels, problem))
+
+
+def plan_channel_sum(cpu: Cpu, problem: ChannelSumProblem) -> Kernel:
+    """It is a norm's first pass alone."""
+    kernels = load(cpu, problem.dtype)
+    return kernels.ChannelSum(
+        divide(kernels, StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN))
+    )
 
 
 def plan_fold(cpu: Cpu, problem: FoldNormProblem) -> Kernel:

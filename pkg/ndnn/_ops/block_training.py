@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from .._core.problems import AbsMaxProblem
 from .._core.types import FLOAT64, WIDE, Array, DType
 from .._core.weights import Weights
 from .block import check_units, plan_block
-from .conv import ConvPlan, read_input
+from .conv import ConvPlan
+from .filters import read_input
 from .norm import BatchStats, batch_norm, batch_norm_training
 
 
@@ -118,7 +120,12 @@ def resnet_basic_block_training(
         output = step.run(source, Weights(weight, None, None), None, device.empty(step.shape, dtype))
         norm = output, unit.mean, unit.var, unit.scale, unit.bias
         out = None if residual is x else residual  # the shortcut's result is needed no more
-        options = {"activation": activation, "residual": residual, "data_format": data_format, "out": out}
+        options: dict[str, Any] = {
+            "activation": activation,
+            "residual": residual,
+            "data_format": data_format,
+            "out": out,
+        }
         if use_global_stats:
             y, stats = batch_norm(*norm, epsilon=epsilon, **options), _stored_stats(device, unit, epsilon, WIDE[dtype])
         else:

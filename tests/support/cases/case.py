@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from operator import attrgetter
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -9,7 +10,12 @@ import ndnn
 import reference
 from accuracy import BOUNDS, assert_matches
 
-LAYERS = {"fc": ndnn.FC, "conv": ndnn.Conv, "resnet_basic_block": ndnn.ResNetBasicBlock}
+LAYERS = {
+    "fc": ndnn.FC,
+    "conv": ndnn.Conv,
+    "conv_transpose": ndnn.ConvTranspose,
+    "resnet_basic_block": ndnn.ResNetBasicBlock,
+}
 
 
 @dataclass(repr=False)
@@ -52,9 +58,28 @@ class Case:
 
     def verify(self, actual, expected=None, magnitude=1.0):
         dtype = self.arguments["x"].dtype.type
+        if self.name.startswith("grad."):
+            self._verify_gradient(actual, self.expected() if expected is None else expected, dtype, magnitude)
+            return
         bound = 0 if self.is_maximum else 2 * BOUNDS[dtype] if "block" in self.name else None
         expected = self.expected() if expected is None else expected
         assert_matches(actual, expected, dtype, bound, magnitude, self.activation_input())
+
+    def _verify_gradient(self, actual, expected, dtype, magnitude):
+        """A parameter's gradient sums many terms. If it has few elements, all those sums may cancel by luck."""
+        bound = BOUNDS[dtype] * (4 if "block" in self.name else 2 if "norm" in self.name else 1)
+
+        def compare(field, got, want):
+            if isinstance(want, SimpleNamespace):
+                for name, part in vars(want).items():
+                    compare(name, getattr(got, name), part)
+            elif field in ("x", "residual") or want is None:
+                assert_matches(got, want, dtype, bound, magnitude)
+            else:
+                terms = max(self.arguments["dy"].size // max(len(np.atleast_1d(want)), 1), 1) if want.size < 32 else 1
+                assert_matches(got, want, np.promote_types(dtype, np.float32), bound, magnitude * terms**0.5)
+
+        compare("x", actual, expected)
 
     def check(self, device, prepared=False, put=None, magnitude=1.0):
         self.verify(device.call(self.function(prepared), put=put, **self.arguments), magnitude=magnitude)

@@ -1,5 +1,6 @@
-"""Valid calls of `conv`."""
+"""Valid calls of `conv` and `conv_transpose`."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -9,8 +10,7 @@ import reference
 from .draw import generates
 
 
-@generates("conv")
-def conv(draw):
+def _zero_padded(draw):
     rank, style = draw.rank(), draw.pick("3x3", "any", "pointwise", "depthwise", "grouped")
     kernel = {"3x3": 3, "pointwise": 1}.get(style) or draw.each_axis(rank, 3, 1, 2, 4, *[5, 7][: 3 - rank])
     stride, dilation = (
@@ -41,4 +41,37 @@ def conv(draw):
         "padding": padding,
         "dilation": dilation,
         "groups": groups,
+    }
+
+
+@generates("conv")
+def conv(draw):
+    mode = draw.pick("zeros", "zeros", draw.pick("reflect", "symmetric", "edge", "wrap"))
+    return _zero_padded(draw) | ({} if mode == "zeros" else {"padding_mode": mode})
+
+
+@generates("conv_transpose")
+def conv_transpose(draw):
+    """The adjoint of a drawn convolution."""
+    while True:
+        arguments = _zero_padded(draw)
+        rank = arguments["weight"].ndim - 2
+        limits = map(max, *(reference.per_axis(arguments[key], rank) for key in ("stride", "dilation")))
+        window = {key: arguments[key] for key in ("stride", "padding", "dilation", "groups")}
+        extras = 0 if window["padding"] == "same" else tuple(map(draw.random.randrange, limits))
+        data, restore = reference.standard(arguments["x"], arguments["data_format"])
+        weight, kernel = arguments["weight"], arguments["weight"].shape[2:]
+        outs = reference.conv_taps(data.shape[2:], kernel, **window).outs
+        with contextlib.suppress(reference.Refused):  # the padding may leave nothing
+            sizes = reference.transposed_taps(outs, kernel, output_padding=extras, **window).sizes
+            break
+    channels, terms = data.shape[1], len(weight) // window["groups"] * math.prod(kernel)
+    return {
+        "x": draw.array(restore(np.empty((len(data), len(weight), *outs))).shape),
+        "data_format": arguments["data_format"],
+        "weight": draw.parameter(weight.shape, terms**-0.5),
+        "bias": draw.optional(channels),
+        "output_padding": extras,
+        **window,
+        **draw.epilogue(restore(np.empty((len(data), channels, *sizes))).shape),
     }

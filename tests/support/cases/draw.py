@@ -19,6 +19,7 @@ LENGTHS = [
     *(edge + step for edge in (24, 32, 48, 64, 96, 128, 256, 384, 512, 1024, 4096, 2**15) for step in (-1, 0, 1)),
 ]
 GENERATORS = {}
+DIFFERENTIABLE = {}  # other generators for the gradients, where an operator's own calls would be ill-conditioned
 
 
 def generates(name):

@@ -19,7 +19,7 @@ def fc(draw):
     weight = draw.parameter((depth, columns), depth**-0.5)
     weight = np.pad(weight, (0, 4 * padded), constant_values=np.nan)
     return {
-        "x": draw.array(shape),
+        "x": draw.pick(np.ascontiguousarray, np.asfortranarray)(draw.array(shape)),
         "weight": draw.pick(np.ascontiguousarray, np.asfortranarray)(weight),
         "bias": draw.optional(draw.pick((columns,), (1, columns))),
         **draw.epilogue((*shape[: -1 if kept is None else kept], columns)),

@@ -3,6 +3,7 @@
 Arguments are trusted, except that an unknown activation, or windows that do not fit, raise `Refused`.
 """
 
+from . import grad as grad
 from .activation import *
 from .block import *
 from .common import *

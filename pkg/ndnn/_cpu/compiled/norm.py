@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol, TypedDict
 
+from ..._core.device import Kernel
 from ..._core.problems import Running, StatsArrays
 from ..._core.types import Array, DType
 from . import Activation, Cpu, variant
@@ -68,6 +69,8 @@ class Kernels(Protocol):
     def Affine(self, plan: NormPlan, /) -> Affine: ...
 
     def Standardize(self, plan: NormPlan, /) -> Standardize: ...
+
+    def ChannelSum(self, plan: NormPlan, /) -> Kernel: ...
 
     def fold(
         self,

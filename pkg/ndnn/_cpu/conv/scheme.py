@@ -76,7 +76,8 @@ class Scheme(NamedTuple):
     @classmethod
     def from_search(cls, fields: dict[str, Any]) -> Scheme:
         axes = tuple([AxisScheme(**axis | {"window": Axis(**axis["window"])}) for axis in fields["axes"]])
-        return cls(**fields | {"method": Method(fields["method"]), "axes": axes})
+        fields.update(method=Method(fields["method"]), axes=axes)
+        return cls(**fields)
 
     @property
     def points(self) -> int:
