@@ -101,9 +101,11 @@ def _plan_fixed(
     return plan_fixed(device, shape, dtype, data_format, *window, ceil_mode, how)
 
 
-def _pool(
+def paddle_plan(
+    device: Device,
+    shape: Shape,
+    dtype: DType,
     rank: int,
-    x: Array,
     kernel_size: Ints,
     strides: Ints,
     paddings: Padding,
@@ -114,8 +116,8 @@ def _pool(
     global_pooling: bool,
     adaptive: bool,
     padding_algorithm: str,
-) -> Array:
-    device, x, dtype = check_input(x)
+) -> PoolPlan:
+    """The plan for the options of `pool2d` or `pool3d`, as the user gave them."""
     average, algorithm, data_format = _read_names(
         text("pooling_type", pooling_type),
         text("padding_algorithm", padding_algorithm),
@@ -124,13 +126,31 @@ def _pool(
     exclusive = flag("exclusive", exclusive)
     size, adaptive = _kernel(kernel_size, global_pooling, adaptive)
     if adaptive:
-        plan = _plan_adaptive(device, x.shape, dtype, data_format, rank, size, AVERAGE if average else MAX)
-    else:
-        how = MAX if not average else AVERAGE if exclusive else INCLUSIVE_AVERAGE
-        padding = freeze("paddings", paddings) if algorithm == "EXPLICIT" else algorithm
-        window = size, freeze("strides", strides), padding, 1, flag("ceil_mode", ceil_mode)
-        plan = _plan_fixed(device, x.shape, dtype, data_format, rank, *window, how)
-    return run_plan(device, plan, device.dense(x, dtype), None)
+        return _plan_adaptive(device, shape, dtype, data_format, rank, size, AVERAGE if average else MAX)
+    how = MAX if not average else AVERAGE if exclusive else INCLUSIVE_AVERAGE
+    padding = freeze("paddings", paddings) if algorithm == "EXPLICIT" else algorithm
+    window = size, freeze("strides", strides), padding, 1, flag("ceil_mode", ceil_mode)
+    return _plan_fixed(device, shape, dtype, data_format, rank, *window, how)
+
+
+def with_index_plan(
+    device: Device,
+    shape: Shape,
+    dtype: DType,
+    kernel_size: Ints,
+    strides: Ints,
+    paddings: Padding,
+    dilations: Ints,
+    global_pooling: bool,
+    adaptive: bool,
+    ceil_mode: bool,
+) -> PoolPlan:
+    """The plan for the options of `max_pool2d_with_index`, as the user gave them."""
+    size, adaptive = _kernel(kernel_size, global_pooling, adaptive)
+    if adaptive:
+        return _plan_adaptive(device, shape, dtype, None, 2, size, MAX_WITH_INDICES)
+    window = size, freeze("strides", strides), freeze("paddings", paddings), freeze("dilations", dilations)
+    return _plan_fixed(device, shape, dtype, None, 2, *window, flag("ceil_mode", ceil_mode), MAX_WITH_INDICES)
 
 
 def pool2d(
@@ -177,8 +197,11 @@ def pool2d(
     >>> ndnn.pool2d(np.arange(8.0).reshape(1, 1, 2, 4), 2, 2, pooling_type="avg")
     array([[[[2.5, 4.5]]]])
     """
+    device, x, dtype = check_input(x)
     window = kernel_size, strides, paddings, ceil_mode, exclusive
-    return _pool(2, x, *window, data_format, pooling_type, global_pooling, adaptive, padding_algorithm)
+    kind = pooling_type, global_pooling, adaptive, padding_algorithm
+    plan = paddle_plan(device, x.shape, dtype, 2, *window, data_format, *kind)
+    return run_plan(device, plan, device.dense(x, dtype), None)
 
 
 def pool3d(
@@ -214,8 +237,11 @@ def pool3d(
     >>> ndnn.pool3d(np.arange(8.0).reshape(1, 1, 2, 2, 2), 1, global_pooling=True)
     array([[[[[7.]]]]])
     """
+    device, x, dtype = check_input(x)
     window = kernel_size, strides, paddings, ceil_mode, exclusive
-    return _pool(3, x, *window, data_format, pooling_type, global_pooling, adaptive, padding_algorithm)
+    kind = pooling_type, global_pooling, adaptive, padding_algorithm
+    plan = paddle_plan(device, x.shape, dtype, 3, *window, data_format, *kind)
+    return run_plan(device, plan, device.dense(x, dtype), None)
 
 
 def max_pool2d_with_index(
@@ -251,10 +277,6 @@ def max_pool2d_with_index(
     (array([[[[9.]]]]), array([[[[1]]]], dtype=int32))
     """
     device, x, dtype = check_input(x)
-    size, adaptive = _kernel(kernel_size, global_pooling, adaptive)
-    if adaptive:
-        plan = _plan_adaptive(device, x.shape, dtype, None, 2, size, MAX_WITH_INDICES)
-    else:
-        window = size, freeze("strides", strides), freeze("paddings", paddings), freeze("dilations", dilations)
-        plan = _plan_fixed(device, x.shape, dtype, None, 2, *window, flag("ceil_mode", ceil_mode), MAX_WITH_INDICES)
+    window = kernel_size, strides, paddings, dilations
+    plan = with_index_plan(device, x.shape, dtype, *window, global_pooling, adaptive, ceil_mode)
     return run_plan(device, plan, device.dense(x, dtype), None)

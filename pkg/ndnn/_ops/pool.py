@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._core.arrays import check_input
+from .._core.device import Device
 from .._core.options import Ints, Padding, flag, freeze, text
-from .._core.types import Array
-from .pool_plan import AVERAGE, INCLUSIVE_AVERAGE, MAX, MAX_WITH_INDICES, Reduction, plan_adaptive, plan_fixed, run_plan
+from .._core.types import Array, DType, Shape
+from .pool_plan import (
+    AVERAGE,
+    INCLUSIVE_AVERAGE,
+    MAX,
+    MAX_WITH_INDICES,
+    PoolPlan,
+    Reduction,
+    plan_adaptive,
+    plan_fixed,
+    run_plan,
+)
 
 
-def _pool_fixed(
-    x: Any,
+def fixed_plan(
+    device: Device,
+    shape: Shape,
+    dtype: DType,
     kernel_size: Ints,
     stride: Ints | None,
     padding: Padding,
@@ -19,13 +30,12 @@ def _pool_fixed(
     ceil_mode: bool,
     data_format: str | None,
     how: Reduction,
-    out: Any,
-) -> Array:
-    device, x, dtype = check_input(x)
+) -> PoolPlan:
+    """The plan for the options of `max_pool` or `avg_pool`, as the user gave them."""
     size = freeze("kernel_size", kernel_size)
-    plan = plan_fixed(
+    return plan_fixed(
         device,
-        x.shape,
+        shape,
         dtype,
         text("data_format", data_format),
         size,
@@ -35,14 +45,14 @@ def _pool_fixed(
         flag("ceil_mode", ceil_mode),
         how,
     )
-    return run_plan(device, plan, device.dense(x, dtype), out)
 
 
-def _pool_adaptive(x: Any, output_size: Ints, data_format: str | None, how: Reduction, out: Any) -> Array:
-    device, x, dtype = check_input(x)
+def adaptive_plan(
+    device: Device, shape: Shape, dtype: DType, output_size: Ints, data_format: str | None, how: Reduction
+) -> PoolPlan:
+    """The plan for the options of adaptive pooling, as the user gave them."""
     size = freeze("output_size", output_size)
-    plan = plan_adaptive(device, x.shape, dtype, text("data_format", data_format), size, how)
-    return run_plan(device, plan, device.dense(x, dtype), out)
+    return plan_adaptive(device, shape, dtype, text("data_format", data_format), size, how)
 
 
 def max_pool(
@@ -87,7 +97,9 @@ def max_pool(
     (array([[5., 7.]]), array([[5, 7]], dtype=int32))
     """
     how = MAX_WITH_INDICES if flag("return_indices", return_indices) else MAX
-    return _pool_fixed(x, kernel_size, stride, padding, dilation, ceil_mode, data_format, how, out)
+    device, x, dtype = check_input(x)
+    plan = fixed_plan(device, x.shape, dtype, kernel_size, stride, padding, dilation, ceil_mode, data_format, how)
+    return run_plan(device, plan, device.dense(x, dtype), out)
 
 
 def avg_pool(
@@ -123,7 +135,9 @@ def avg_pool(
     array([2., 5.])
     """
     how = AVERAGE if flag("exclusive", exclusive) else INCLUSIVE_AVERAGE
-    return _pool_fixed(x, kernel_size, stride, padding, dilation, ceil_mode, data_format, how, out)
+    device, x, dtype = check_input(x)
+    plan = fixed_plan(device, x.shape, dtype, kernel_size, stride, padding, dilation, ceil_mode, data_format, how)
+    return run_plan(device, plan, device.dense(x, dtype), out)
 
 
 def adaptive_max_pool(
@@ -154,7 +168,9 @@ def adaptive_max_pool(
     array([2., 4.])
     """
     how = MAX_WITH_INDICES if flag("return_indices", return_indices) else MAX
-    return _pool_adaptive(x, output_size, data_format, how, out)
+    device, x, dtype = check_input(x)
+    plan = adaptive_plan(device, x.shape, dtype, output_size, data_format, how)
+    return run_plan(device, plan, device.dense(x, dtype), out)
 
 
 def adaptive_avg_pool(
@@ -177,4 +193,6 @@ def adaptive_avg_pool(
     >>> ndnn.adaptive_avg_pool(np.arange(4.0).reshape(1, 1, 2, 2), 1)
     array([[[[1.5]]]])
     """
-    return _pool_adaptive(x, output_size, data_format, AVERAGE, out)
+    device, x, dtype = check_input(x)
+    plan = adaptive_plan(device, x.shape, dtype, output_size, data_format, AVERAGE)
+    return run_plan(device, plan, device.dense(x, dtype), out)

@@ -31,6 +31,7 @@ class PoolPlan(NamedTuple):
     shape: Shape
     kernel: Kernel | None
     indices: bool
+    problem: PoolProblem | None = None  # None where there is nothing to pool
 
 
 def _every_window_has_data(axis: Axis) -> bool:
@@ -72,7 +73,9 @@ def _plan(device: Device, x: Layout, dtype: DType, axes: Sequence[Axis], adaptiv
         exclusive=how.exclusive,
         indices=how.indices,
     )
-    return PoolPlan(shape, make_kernel(device, problem) if outer * inner else None, how.indices)
+    if not outer * inner:
+        return PoolPlan(shape, None, how.indices)
+    return PoolPlan(shape, make_kernel(device, problem), how.indices, problem)
 
 
 @memoised
