@@ -1,0 +1,1 @@
+"""Programs on ndnn's public interface. Run one with `python examples/NAME.py`, or copy it."""
