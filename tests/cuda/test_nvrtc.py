@@ -81,6 +81,7 @@ def activations(new):
     gelu, dtype = {"activation": "gelu"}, new(1).dtype
     for activation in ("relu", "gelu"):
         ndnn.activate(new(1001), activation)
+        ndnn.grad.activate(new(1001), new(1001), activation)
     ndnn.fc(new(1, 512), new(512, 1000), **gelu)
     ndnn.fc(new(1024, 1024), new(1024, 1024), **gelu)
     for x, options in [(new(8, 64, 128, 128), {}), (new(8, 64, 171, 171), {}), (new(64, 28, 28, 256), LAST)]:

@@ -1,4 +1,6 @@
-"""The activations, each written once, and `activate`. NaN stays NaN, and an infinity gives the function's limit.
+"""The activations and their derivatives, each written once, with `activate` and its gradient.
+
+NaN stays NaN, and an infinity gives the function's limit. A derivative treats corners and NaN as PyTorch does.
 
 A kernel that ends in an activation is compiled in at most two variants. One has only the identity and ReLU, which cost
 a comparison. The other, with ANY_ACTIVATION, calls a function that chooses at run time, once for each vector. So a
@@ -14,7 +16,8 @@ import struct
 from .._core.device import Kernel
 from .._core.epilogue import Activation, Epilogue
 from .._core.geometry import ceil_div
-from .._core.problems import ActivationProblem
+from .._core.problems import ActivationGradientProblem, ActivationProblem
+from .._core.types import DType
 from .runtime.device import CudaDevice
 from .runtime.launch import BURST, ELEMENTWISE_THREADS, Launch, Sizes, widest_vector
 
@@ -23,6 +26,7 @@ _KINDS = f"enum Kind {{ {', '.join(f'{kind.name} = {kind.value}' for kind in Act
 _FORMULAS = r"""
 constexpr Wide FLAT = 2000;  // below -FLAT, whatever tends to 0 is 0 in every type
 constexpr double GELU_GAIN = 1.5957691216057308, GELU_CUBIC = 0.044715;  // the first is 2 * sqrt(2 / pi)
+constexpr double NORMAL_PEAK = 0.3989422804014327;                      // 1 / sqrt(2 * pi)
 constexpr Wide GELU_TAIL = 6;  // below -GELU_TAIL, exp magnifies float32's roundings of the logit towards the bound
 
 // These keep NaN, as fmax and fmin would not.
@@ -39,18 +43,59 @@ DEVICE Wide times_sigmoid(Wide factor, Wide logit) {
 // (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u. This is 2 * u.
 template <class Number>
 DEVICE Number gelu_logit(Number v) { return v * (v * v * Number(GELU_GAIN * GELU_CUBIC) + Number(GELU_GAIN)); }
+DEVICE Wide gelu_tanh_logit(Wide v) { return v < -GELU_TAIL ? Wide(gelu_logit<double>(v)) : gelu_logit(v); }
 
-// Where one factor tends to 0, the other is kept finite.
-DEVICE Wide relu6(Wide v) { return clipped(v, 0, 6); }
-DEVICE Wide leaky_relu(Wide v, Wide slope) { return v > 0 ? v : v * slope; }
-DEVICE Wide sigmoid(Wide v) { return times_sigmoid(1, v); }
-DEVICE Wide silu(Wide v) { return times_sigmoid(floored(v, -FLAT), v); }
-DEVICE Wide gelu(Wide v) { return floored(v, -FLAT) * normcdf(v); }  // 1 + erf would cancel for negative v
-DEVICE Wide gelu_tanh(Wide v) {
-  return times_sigmoid(floored(v, -FLAT), v < -GELU_TAIL ? Wide(gelu_logit<double>(v)) : gelu_logit(v));
+// The derivative of `v * sigmoid(logit)`, where `gain` is `v` times the logit's derivative.
+DEVICE Wide gated_derivative(Wide logit, Wide gain) {
+  const Wide root = exp(Wide(fabs(logit)) / -2), share = 1 / (1 + root * root);
+  return share * (logit > 0 ? 1 + gain * root * root * share : (1 + gain * share) * root * root);
 }
+
+// Where an activation is flat, its gradient is 0 whatever `dy` holds.
+DEVICE Wide unless_outside(Wide dy, Wide v, Wide low, Wide high) { return (v <= low) | (v >= high) ? Wide(0) : dy; }
+
+// Each activation, and then `dy` times its derivative: at `v`, or with `from_result` where its result is `v`. Where one
+// factor tends to 0, the other is kept finite.
+DEVICE Wide relu6(Wide v) { return clipped(v, 0, 6); }
+DEVICE Wide through_relu6(Wide dy, Wide v) { return unless_outside(dy, v, 0, 6); }
+
+DEVICE Wide leaky_relu(Wide v, Wide slope) { return v > 0 ? v : v * slope; }
+DEVICE Wide through_leaky_relu(Wide dy, Wide v, Wide slope) { return v > 0 ? dy : dy * slope; }
+
+DEVICE Wide sigmoid(Wide v) { return times_sigmoid(1, v); }
+DEVICE Wide through_sigmoid(Wide dy, Wide v, bool from_result) {
+  if (from_result) return dy * (v * (1 - v));
+  const Wide power = exp(-Wide(fabs(v)));
+  return dy * (power / ((1 + power) * (1 + power)));
+}
+
+DEVICE Wide through_tanh(Wide dy, Wide v, bool from_result) {
+  return dy * (from_result ? (1 - v) * (1 + v) : through_sigmoid(4, 2 * v, false));
+}
+
+DEVICE Wide silu(Wide v) { return times_sigmoid(floored(v, -FLAT), v); }
+DEVICE Wide through_silu(Wide dy, Wide v) { return dy * gated_derivative(v, clipped(v, -FLAT, FLAT)); }
+
+DEVICE Wide gelu(Wide v) { return floored(v, -FLAT) * normcdf(v); }  // 1 + erf would cancel for negative v
+DEVICE Wide through_gelu(Wide dy, Wide v) {
+  return dy * (normcdf(v) + clipped(v, -FLAT, FLAT) * Wide(NORMAL_PEAK) * exp(v * v / -2));
+}
+
+DEVICE Wide gelu_tanh(Wide v) { return times_sigmoid(floored(v, -FLAT), gelu_tanh_logit(v)); }
+DEVICE Wide through_gelu_tanh(Wide dy, Wide v) {
+  v = clipped(v, -FLAT, FLAT);
+  return dy * gated_derivative(gelu_tanh_logit(v), v * (v * v * Wide(3 * GELU_GAIN * GELU_CUBIC) + Wide(GELU_GAIN)));
+}
+
 DEVICE Wide hardsigmoid(Wide v) { return relu6(v + 3) * Wide(1.0 / 6); }
+DEVICE Wide through_hardsigmoid(Wide dy, Wide v, bool from_result) {
+  return unless_outside(dy * Wide(1.0 / 6), v, from_result ? 0 : -3, from_result ? 1 : 3);
+}
+
 DEVICE Wide hardswish(Wide v) { return floored(v, -3) * hardsigmoid(v); }
+DEVICE Wide through_hardswish(Wide dy, Wide v) {
+  return v >= 3 ? dy : unless_outside(dy * (v * Wide(1.0 / 3) + Wide(0.5)), v, -3, 3);
+}
 
 template <int N>
 __device__ __noinline__ Vector<Wide, N> any_activation(Vector<Wide, N> v, int kind, Wide slope) {
@@ -68,40 +113,95 @@ __device__ __noinline__ Vector<Wide, N> any_activation(Vector<Wide, N> v, int ki
   return v;
 }
 
+template <int N>
+__device__ __noinline__ Vector<Wide, N> through_any_activation(Vector<Wide, N> dy, Vector<Wide, N> v, int kind,
+                                                               Wide slope, bool from_result) {
+  switch (kind) {
+    case RELU6: EACH(i, N) dy.at[i] = through_relu6(dy.at[i], v.at[i]); break;
+    case LEAKY_RELU: EACH(i, N) dy.at[i] = through_leaky_relu(dy.at[i], v.at[i], slope); break;
+    case SIGMOID: EACH(i, N) dy.at[i] = through_sigmoid(dy.at[i], v.at[i], from_result); break;
+    case TANH: EACH(i, N) dy.at[i] = through_tanh(dy.at[i], v.at[i], from_result); break;
+    case SILU: EACH(i, N) dy.at[i] = through_silu(dy.at[i], v.at[i]); break;
+    case GELU: EACH(i, N) dy.at[i] = through_gelu(dy.at[i], v.at[i]); break;
+    case GELU_TANH: EACH(i, N) dy.at[i] = through_gelu_tanh(dy.at[i], v.at[i]); break;
+    case HARDSIGMOID: EACH(i, N) dy.at[i] = through_hardsigmoid(dy.at[i], v.at[i], from_result); break;
+    case HARDSWISH: EACH(i, N) dy.at[i] = through_hardswish(dy.at[i], v.at[i]); break;
+  }
+  return dy;
+}
+
+DEVICE Wide slope_of(const Sizes& p) {
+  return Wide(as<double>(Vector<unsigned, 2>{{unsigned(p.activation.slope_low), unsigned(p.activation.slope_high)}}));
+}
+
 // The launch's activation of N values, rounded to the storage type.
 template <int N>
 DEVICE Vector<T, N> activated(const Sizes& p, Vector<Wide, N> v) {
-  if constexpr (ANY_ACTIVATION) {
-    const Vector<unsigned, 2> slope = {{unsigned(p.activation.slope_low), unsigned(p.activation.slope_high)}};
-    v = any_activation(v, p.activation.kind, Wide(as<double>(slope)));
-  } else {
-    EACH(i, N) v.at[i] = (p.activation.kind != IDENTITY) & (v.at[i] < 0) ? Wide(0) : v.at[i];
-  }
+  if constexpr (ANY_ACTIVATION) v = any_activation(v, p.activation.kind, slope_of(p));
+  else EACH(i, N) v.at[i] = (p.activation.kind != IDENTITY) & (v.at[i] < 0) ? Wide(0) : v.at[i];
   Vector<T, N> rounded;
   EACH(i, N) rounded.at[i] = T(v.at[i]);
   return rounded;
+}
+
+// `dy` times the derivative of the launch's activation: at `v`, or with `from_result` where its result is `v`.
+template <int N>
+DEVICE Vector<Wide, N> through_activation(const Sizes& p, Vector<Wide, N> dy, const Vector<Wide, N>& v,
+                                          bool from_result) {
+  if constexpr (ANY_ACTIVATION) dy = through_any_activation(dy, v, p.activation.kind, slope_of(p), from_result);
+  else EACH(i, N) dy.at[i] = (p.activation.kind != IDENTITY) & (v.at[i] <= 0) ? Wide(0) : dy.at[i];
+  return dy;
 }
 """
 
 ACTIVATION = _KINDS + _FORMULAS
 
-_ACTIVATE = r"""
+_BURSTS = r"""
 // A thread has BURST vectors, a block's width apart, and loads them all before it uses the first. The arrays start at
-// whole vectors, but may end inside one. y may be x or the residual.
-KERNEL(THREADS) activate(const Sizes p, const T* x, const T* residual, T* y) {
-  Index at[BURST];
+// whole vectors, but may end inside one. The result may be any of the inputs.
+struct Burst {
+  Index size, at[BURST];
   bool inside[BURST];
-  EACH(b, BURST) at[b] = ((Index(blockIdx.x) * BURST + b) * THREADS + threadIdx.x) * VECTOR, inside[b] = at[b] < p.size;
   Vector<T, VECTOR> values[BURST], residuals[BURST];
-  load_all<true>(values, x, p.size, at, inside);
-  load_all<true>(residuals, residual, p.size, at, inside);
-  EACH(b, BURST) if (inside[b]) {
+
+  DEVICE Burst(const Sizes& p, const T* x, const T* residual) : size(p.size) {
+    EACH(b, BURST) at[b] = ((Index(blockIdx.x) * BURST + b) * THREADS + threadIdx.x) * VECTOR, inside[b] = at[b] < size;
+    load_all<true>(values, x, size, at, inside);
+    load_all<true>(residuals, residual, size, at, inside);
+  }
+
+  DEVICE Vector<Wide, VECTOR> sums(int b, bool with_residual) const {
     Vector<Wide, VECTOR> sums;
     EACH(i, VECTOR) sums.at[i] = values[b].at[i];
-    if (residual) EACH(i, VECTOR) sums.at[i] += Wide(residuals[b].at[i]);
-    const Vector<T, VECTOR> result = activated(p, sums);
-    if (at[b] + VECTOR <= p.size) store(y + at[b], result);
-    else EACH(i, VECTOR) if (at[b] + i < p.size) y[at[b] + i] = result.at[i];
+    if (with_residual) EACH(i, VECTOR) sums.at[i] += Wide(residuals[b].at[i]);
+    return sums;
+  }
+
+  DEVICE void write(T* y, int b, const Vector<T, VECTOR>& result) const {
+    if (at[b] + VECTOR <= size) store(y + at[b], result);
+    else EACH(i, VECTOR) if (at[b] + i < size) y[at[b] + i] = result.at[i];
+  }
+};
+"""
+
+_ACTIVATE = r"""
+KERNEL(THREADS) activate(const Sizes p, const T* x, const T* residual, T* y) {
+  const Burst burst(p, x, residual);
+  EACH(b, BURST) if (burst.inside[b]) burst.write(y, b, activated(p, burst.sums(b, residual != nullptr)));
+}
+"""
+
+_ACTIVATE_GRADIENT = r"""
+KERNEL(THREADS) activate_gradient(const Sizes p, const T* dy, const T* values, const T* residual, T* dx) {
+  const Burst burst(p, values, residual);
+  Vector<T, VECTOR> gradients[BURST];
+  load_all<true>(gradients, dy, p.size, burst.at, burst.inside);
+  EACH(b, BURST) if (burst.inside[b]) {
+    Vector<Wide, VECTOR> wide;
+    EACH(i, VECTOR) wide.at[i] = gradients[b].at[i];
+    wide = through_activation(p, wide, burst.sums(b, residual != nullptr), p.from_result);
+    EACH(i, VECTOR) gradients[b].at[i] = T(wide.at[i]);
+    burst.write(dx, b, gradients[b]);
   }
 }
 """
@@ -117,17 +217,27 @@ def activation_sizes(epilogue: Epilogue) -> Sizes:
     return {"activation": {"kind": epilogue.activation, "slope_low": low, "slope_high": high}}
 
 
-def plan(device: CudaDevice, problem: ActivationProblem) -> Kernel:
-    vector = widest_vector(problem.dtype)
-    constants = {"THREADS": ELEMENTWISE_THREADS, "BURST": BURST, "VECTOR": vector}
+def _in_bursts(
+    device: CudaDevice, name: str, source: str, dtype: DType, size: int, epilogue: Epilogue, **sizes: int
+) -> Launch:
+    vector = widest_vector(dtype)
     return Launch(
         device,
-        "activate",
-        ACTIVATION + _ACTIVATE,
-        problem.dtype,
-        blocks=ceil_div(problem.size, ELEMENTWISE_THREADS * BURST * vector),
+        name,
+        ACTIVATION + _BURSTS + source,
+        dtype,
+        blocks=ceil_div(size, ELEMENTWISE_THREADS * BURST * vector),
         threads=ELEMENTWISE_THREADS,
-        reach=problem.size,
-        constants=constants | activation_constants(problem.epilogue),
-        sizes={"size": problem.size, **activation_sizes(problem.epilogue)},
+        reach=size,
+        constants={"THREADS": ELEMENTWISE_THREADS, "BURST": BURST, "VECTOR": vector, **activation_constants(epilogue)},
+        sizes={"size": size, **sizes, **activation_sizes(epilogue)},
     )
+
+
+def plan(device: CudaDevice, problem: ActivationProblem) -> Kernel:
+    return _in_bursts(device, "activate", _ACTIVATE, problem.dtype, problem.size, problem.epilogue)
+
+
+def plan_gradient(device: CudaDevice, problem: ActivationGradientProblem) -> Kernel:
+    dtype, size, epilogue, from_result = problem.dtype, problem.size, problem.epilogue, problem.from_result
+    return _in_bursts(device, "activate_gradient", _ACTIVATE_GRADIENT, dtype, size, epilogue, from_result=from_result)

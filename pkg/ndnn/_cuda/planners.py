@@ -8,6 +8,7 @@ from . import activation, conv, fc, norm, pool
 
 PLANNERS: Planners = {
     problems.AbsMaxProblem: pool.plan_abs_max,
+    problems.ActivationGradientProblem: activation.plan_gradient,
     problems.ActivationProblem: activation.plan,
     problems.AffineProblem: norm.plan_affine,
     problems.ConvProblem: conv.plan,
