@@ -34,8 +34,9 @@ _MOST_PARTS_BYTES, _FEWEST_PARTS = 4 << 20, 2  # so many are allowed however lar
 _WINOGRAD_ROWS, _DIRECT_ROWS = 56, 2048  # in a box. Each box reads and writes all the sums, which Winograd has many of.
 # Terms in a register, and such chunks in the sums. Winograd's transforms magnify what those round off.
 _CHUNK, _FLUSHED_CHUNKS, _FLUSHED_WINOGRAD_CHUNKS = 128, 32, 12
-# The most by which unpacking may shrink the largest magnitude. On ordinary data it hardly does.
-_MOST_CANCELLATION = {FLOAT16: 64, FLOAT32: 4, FLOAT64: 64}
+# The most by which unpacking may shrink the largest magnitude. On random data that is up to 5 for float32's
+# forms, and each unit of it costs up to 8e-7 there.
+_MOST_CANCELLATION = {FLOAT16: 256, FLOAT32: 8, FLOAT64: 256}
 
 # Cycles for each vector of the sums, when a box adds to it and when it is flushed, and for each vector of a part.
 _ADDING, _UNMIXING, _WRITING = 4, 6, 12

@@ -1,0 +1,76 @@
+"""Every way that the CPU can compute a weight's gradient is right, and keeps to its memory."""
+
+import random
+import tracemalloc
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ndnn
+import reference
+from accuracy import FLOATS, assert_close
+from cases import Draw
+from ndnn._cpu.conv import weight_gradient
+from ndnn._ops.conv_gradient import plan_products
+from processes import in_fresh_process, unsanitized
+
+# Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
+CONVOLUTIONS = [
+    (37, 70, 1, (3, 3), 1, 1, (17, 22)),
+    (3, 24, 1, (7, 7), 2, 1, (23, 38)),
+    (128, 33, 1, (3, 3), 2, 1, (9, 10)),
+    (10, 18, 2, (3, 5), 1, (2, 3), (21, 27)),
+    (70, 70, 70, (3, 5), (1, 2), 1, (19, 21)),
+    (5, 9, 1, (9, 13), 1, 1, (20, 31)),
+    (6, 17, 1, (3, 2, 3), (2, 1, 1), 1, (7, 9, 13)),
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans():
+    plan_products.cache_clear()
+    yield
+    plan_products.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("convolution", CONVOLUTIONS, ids=str)
+def test_every_form_is_right_with_any_patch_and_parts(cpu, convolution, dtype):
+    channels, outputs, groups, kernel, stride, dilation, sizes = convolution
+    draw, choices, by_form = Draw(random.Random(0), dtype=dtype), weight_gradient._choices, {}
+    x, weight = draw.array((5, channels, *sizes)), np.ones((outputs, channels // groups, *kernel))
+    options = {"stride": stride, "dilation": dilation, "groups": groups, "padding": "same", "wrt": "weight"}
+    dy = draw.array(reference.conv(x, weight, **{key: options[key] for key in options if key != "wrt"}).shape)
+    expected = reference.grad.conv(dy, x, weight, **options).weight
+
+    def listed(*arguments):
+        for choice in choices(*arguments):
+            by_form.setdefault(tuple(axis.points for axis in choice.scheme.axes), []).append(choice)
+            yield choice
+
+    with mock.patch.object(weight_gradient, "_choices", listed):
+        ndnn.grad.conv(dy, x, weight, **options)
+    assert len(by_form) > 1 or groups == channels
+    for each in by_form.values():
+        plan_products.cache_clear()
+        with mock.patch.object(weight_gradient, "_choices", side_effect=[[draw.pick(*each)]]):  # and no second try
+            actual = ndnn.grad.conv(dy, x, weight, **options).weight
+        assert_close(actual, expected, 1e-5 if dtype is np.float16 else None)
+
+
+def working_memory(batch, channels, side, stride):
+    ndnn.set_num_threads(1)
+    x, weight = np.ones((batch, channels, side, side), np.float32), np.ones((channels, channels, 3, 3), np.float32)
+    dy = np.ones((batch, channels, side // stride, side // stride), np.float32)
+    tracemalloc.start()
+    options = {"stride": stride, "padding": 1, "padding_mode": "edge", "activation": "silu"}
+    g = ndnn.grad.conv(dy, x, weight, weight[0, :, 0, 0], **options)
+    allowed = g.x.nbytes + g.weight.nbytes + 2 * x.nbytes + 4 * weight.nbytes
+    return tracemalloc.get_traced_memory()[1] - allowed
+
+
+@unsanitized
+@pytest.mark.parametrize("shape", [(4, 64, 56, 1), (40, 64, 56, 1), (20, 512, 8, 1), (20, 512, 8, 2)], ids=str)
+def test_working_memory_is_bounded(shape):
+    assert in_fresh_process(working_memory, *shape) <= 16 * 2**20
