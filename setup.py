@@ -33,7 +33,7 @@ EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 # Arrays of vectors stay in registers only if their loops are unrolled, and not made calls to memset.
 GCC_FLAGS = ["-fno-tree-loop-distribute-patterns", "--param=max-completely-peeled-insns=2000"]
-BUILT_ONCE = "threads", "arrays", "cpu", "conv_search"  # they have no vectors; the first alone needs OpenMP
+BUILT_ONCE = "threads", "arrays", "cpu", "conv_search"  # they need no wide vectors; the first alone needs OpenMP
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,
@@ -114,6 +114,8 @@ class BuildVariants(build_ext):
                 compile_flags, link_flags = self.openmp_flags()
                 extension.extra_compile_args += compile_flags
                 extension.extra_link_args += link_flags
+            elif short_name(extension) == "arrays":  # its copy is a kernel
+                extension.extra_compile_args += KERNEL_FLAGS + gcc_flags
             elif short_name(extension) not in BUILT_ONCE:
                 extension.extra_compile_args += gcc_flags
         # With the longest sources first, the jobs end at about the same time.

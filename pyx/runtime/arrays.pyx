@@ -9,6 +9,9 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from libc.string cimport memcpy, memmove, memset
 
 from common.integers cimport round_up
+from common.tasks cimport TaskRunner, import_task_runner
+from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, join_axes
+from runtime.copy_loops cimport Loop
 
 from numpy import errstate
 
@@ -34,6 +37,7 @@ cdef enum:
     RECYCLED_FROM = 262144
     IDLE_ALLOCATIONS = 8
     IDLE_BYTES = 268435456
+    THREADED_BOXES = 6  # of a copy, that repay a second thread
 
 cdef struct Allocation:  # stands just before an array's data
     void* start
@@ -42,6 +46,7 @@ cdef struct Allocation:  # stands just before an array's data
 cdef Allocation[IDLE_ALLOCATIONS] idle  # oldest first
 cdef int idle_count = 0
 cdef size_t idle_bytes = 0
+cdef TaskRunner run_tasks = NULL  # imported on first use, as ndnn itself must have been imported by then
 # NumPy's own, which asks for huge pages.
 cdef PyDataMemAllocator system = (<PyDataMem_Handler*>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler,
                                                                            "mem_handler")).allocator
@@ -120,13 +125,11 @@ recycling.allocator = PyDataMemAllocator(ctx=NULL, malloc=allocate_data, calloc=
 cdef object handler = PyCapsule_New(&recycling, "mem_handler", NULL)
 
 
-def empty(tuple shape, cnp.dtype dtype):
+cdef allocate(int rank, cnp.npy_intp* lengths, cnp.dtype dtype):
     """A new array. A large one starts on a cache line, so that vectors do not straddle two."""
-    cdef cnp.npy_intp[64] lengths
-    cdef int axis, rank = len(shape)
     cdef double size = dtype.itemsize
+    cdef int axis
     for axis in range(rank):
-        lengths[axis] = shape[axis]
         size *= lengths[axis]
     if size < ALIGNED_FROM:
         return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
@@ -135,6 +138,47 @@ def empty(tuple shape, cnp.dtype dtype):
         return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
     finally:
         PyDataMem_SetHandler(usual)
+
+
+def empty(tuple shape, cnp.dtype dtype):
+    cdef cnp.npy_intp[64] lengths
+    cdef int axis
+    for axis in range(len(shape)):
+        lengths[axis] = shape[axis]
+    return allocate(len(shape), lengths, dtype)
+
+
+cdef bint is_copyable(cnp.ndarray array, int type_num) noexcept:
+    """Whether `copy_strided` can take the array as one of this type."""
+    return (cnp.PyArray_TYPE(array) == type_num and cnp.PyArray_ISNOTSWAPPED(array) and cnp.PyArray_ISNUMBER(array)
+            and cnp.PyArray_ITEMSIZE(array) <= 8 and cnp.PyArray_SIZE(array) > 0)
+
+
+cdef int copy_strided(cnp.ndarray source, cnp.ndarray target) except -1:
+    global run_tasks
+    cdef Copy job
+    cdef Py_ssize_t axis, box, boxes
+    job.source, job.target = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(target)
+    job.size, job.rank = cnp.PyArray_ITEMSIZE(source), 0
+    for axis in reversed(range(cnp.PyArray_NDIM(source))):
+        add_axis(&job, Loop(count=cnp.PyArray_DIM(source, axis), source=cnp.PyArray_STRIDE(source, axis),
+                            target=cnp.PyArray_STRIDE(target, axis)))
+    join_axes(&job)
+    boxes = cut_into_boxes(&job)
+    if boxes < THREADED_BOXES:
+        for box in range(boxes):
+            copy_box(&job, box, NULL)
+        return 0
+    if not run_tasks:
+        run_tasks = import_task_runner()
+    return run_tasks(copy_box, &job, boxes, 0, True)
+
+
+def copy(cnp.ndarray source, cnp.ndarray target):
+    if is_copyable(source, cnp.PyArray_TYPE(target)) and cnp.PyArray_ISNOTSWAPPED(target):
+        copy_strided(source, target)
+    else:
+        target[...] = source
 
 
 cdef converted(cnp.ndarray array, cnp.dtype dtype, str order):
@@ -154,7 +198,11 @@ def is_ready(value):
 def dense(cnp.ndarray array, cnp.dtype dtype):
     if cnp.PyArray_TYPE(array) == dtype.type_num and cnp.PyArray_ISCARRAY_RO(array):
         return array
-    return converted(array, dtype, "C")
+    if not is_copyable(array, dtype.type_num):
+        return converted(array, dtype, "C")
+    copied = allocate(cnp.PyArray_NDIM(array), cnp.PyArray_DIMS(array), dtype)
+    copy_strided(array, copied)
+    return copied
 
 
 def matrix(cnp.ndarray array, cnp.dtype dtype):

@@ -253,6 +253,5 @@ def _check_out(out: Array, shape: Shape, dtype: DType) -> None:
 def deliver(device: Device, y: Array, out: Any) -> Array:
     if out is None or out is y:
         return y
-    with device.selected():
-        out[...] = y
+    device.copy(y, out)
     return out

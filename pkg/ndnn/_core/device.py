@@ -53,6 +53,9 @@ class Device(Hashable, Protocol):
 
     def empty(self, shape: Shape, dtype: DType, /) -> Array: ...
 
+    def copy(self, source: Array, target: Array, /) -> None:
+        """Between arrays of one shape and type, with any strides, that do not overlap."""
+
     def dense(self, array: Array, dtype: DType, /) -> Array:
         """`array` itself if it is dense and of that type, or else a copy that is."""
 

@@ -29,6 +29,7 @@ class CpuDevice:
     planners = PLANNERS
     is_ready = staticmethod(arrays.is_ready)
     empty = staticmethod(arrays.empty)
+    copy = staticmethod(arrays.copy)
     dense = staticmethod(arrays.dense)
     matrix = staticmethod(arrays.matrix)
 

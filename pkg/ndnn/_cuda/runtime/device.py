@@ -118,6 +118,10 @@ class CudaDevice:
     def is_dense(self, array: Array) -> bool:
         return array.flags.c_contiguous and not array.data.ptr % VECTOR_BYTES and array.dtype.isnative
 
+    def copy(self, source: Array, target: Array, /) -> None:
+        with self._device:
+            target[...] = source
+
     def dense(self, array: Array, dtype: DType, /) -> Array:
         if array.dtype == dtype and array.flags.c_contiguous and not array.data.ptr % VECTOR_BYTES:
             return array

@@ -1,0 +1,42 @@
+/* Shuffles of 16 bytes, which every CPU has. `size` is that of an element, and must be a constant. */
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+typedef uint8_t bytes16 __attribute__((vector_size(16)));
+typedef uint16_t bytes16_by2 __attribute__((vector_size(16)));
+typedef uint32_t bytes16_by4 __attribute__((vector_size(16)));
+typedef uint64_t bytes16_by8 __attribute__((vector_size(16)));
+#define SHUFFLER static inline __attribute__((always_inline))
+
+#define LIST_2(f, i, n, k) f(i, n, k), f(i + 1, n, k)
+#define LIST_4(f, i, n, k) LIST_2(f, i, n, k), LIST_2(f, i + 2, n, k)
+#define LIST_8(f, i, n, k) LIST_4(f, i, n, k), LIST_4(f, i + 4, n, k)
+#define LIST_16(f, i, n, k) LIST_8(f, i, n, k), LIST_8(f, i + 8, n, k)
+#ifdef __clang__
+#define PICK(type, n, f, k) (bytes16)__builtin_shufflevector((type)a, (type)b, LIST_##n(f, 0, n, k))
+#else
+#define PICK(type, n, f, k) (bytes16)__builtin_shuffle((type)a, (type)b, (type){LIST_##n(f, 0, n, k)})
+#endif
+#define PICK_BY_SIZE(f, k) \
+    (size == 1 ? PICK(bytes16, 16, f, k) : size == 2 ? PICK(bytes16_by2, 8, f, k) \
+     : size == 4 ? PICK(bytes16_by4, 4, f, k) : PICK(bytes16_by8, 2, f, k))
+#define IN_TURN(i, n, k) ((i) / 2 + (i) % 2 * n + k * n / 2)
+#define EVERY_SECOND(i, n, k) (2 * (i) + k)
+#define BACKWARDS(i, n, k) (n - 1 - (i))
+
+SHUFFLER bytes16 b_load(const char *p) { bytes16 v; memcpy(&v, p, sizeof v); return v; }
+SHUFFLER void b_store(char *p, bytes16 v) { memcpy(p, &v, sizeof v); }
+SHUFFLER bytes16 b_zip_low(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(IN_TURN, 0); }
+SHUFFLER bytes16 b_zip_high(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(IN_TURN, 1); }
+SHUFFLER bytes16 b_evens(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(EVERY_SECOND, 0); }
+SHUFFLER bytes16 b_odds(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(EVERY_SECOND, 1); }
+
+/* SSE2 cannot shuffle bytes freely, so shifts finish the job for small elements. */
+SHUFFLER bytes16 b_reversed(bytes16 a, int size) {
+    bytes16 b = a;
+    a = size == 8 ? PICK(bytes16_by8, 2, BACKWARDS, 0) : PICK(bytes16_by4, 4, BACKWARDS, 0);
+    if (size <= 2) a = (bytes16)((bytes16_by4)a << 16 | (bytes16_by4)a >> 16);
+    if (size == 1) a = (bytes16)((bytes16_by2)a << 8 | (bytes16_by2)a >> 8);
+    return a;
+}

@@ -1,0 +1,236 @@
+# A copy between two arrays of one shape and any strides.
+#
+# The arrays are cut into boxes that fit the nearest cache, and have long runs in both. So a box can take its axes in
+# whatever order suits the inner loops. It assumes that the arrays do not overlap, and that elements have 1, 2, 4 or 8 bytes.
+from common.integers cimport ceil_div, even_part
+from common.tasks cimport Worker
+from runtime.copy_loops cimport VECTOR, Loop, copy_few_channels, copy_lines, copy_squares, has_vectors
+
+cdef enum:
+    MOST_AXES = 64  # NumPy's
+    BOX_BYTES = 16384
+    SOURCE_RUN = 256  # bytes that a box takes in the source's order, before it grows in the target's
+    LONG_SIDE = 32  # elements; a transposition's side takes in further axes until it has as many
+    LONGEST_SIDE = 1024  # elements; the other side then has a vector at most
+    SHORT_LINE = 12  # elements; a line of fewer single ones does not repay its loop
+
+cdef struct Copy:
+    const char* source
+    char* target
+    int size, rank
+    Loop[MOST_AXES] axes  # in the target's order, innermost first
+    Py_ssize_t[MOST_AXES] box
+
+cdef struct Side:  # axes of a box that make one contiguous run, of the source or of the target
+    Py_ssize_t count
+    Py_ssize_t[LONGEST_SIDE] offsets  # of each of its elements, in the other array
+
+cdef enum Method:
+    LINES
+    SQUARES
+    TO_PLANES
+    FROM_PLANES
+
+cdef struct Inner:  # the inner loops of a box
+    Method method
+    Loop line, lines  # the second runs along the channels, for planes
+    Side in_source, in_target  # for squares
+
+
+cdef inline Py_ssize_t distance(Py_ssize_t step) noexcept nogil:
+    return max(step, -step)
+
+
+cdef inline void add_axis(Copy* copy, Loop axis) noexcept nogil:
+    cdef int at = copy.rank
+    if axis.count == 1:
+        return
+    if axis.target < 0:
+        copy.source += (axis.count - 1) * axis.source
+        copy.target += (axis.count - 1) * axis.target
+        axis.source, axis.target = -axis.source, -axis.target
+    while at and copy.axes[at - 1].target > axis.target:
+        copy.axes[at] = copy.axes[at - 1]
+        at -= 1
+    copy.axes[at] = axis
+    copy.rank += 1
+
+
+cdef inline void join_axes(Copy* copy) noexcept nogil:
+    """Leave as few as the strides allow, and at least one."""
+    cdef int at, last = 0
+    cdef Loop* axes = copy.axes
+    if not copy.rank:
+        axes[0] = Loop(count=1, source=0, target=0)
+    for at in range(1, copy.rank):
+        if (axes[at].source == axes[last].count * axes[last].source
+                and axes[at].target == axes[last].count * axes[last].target):
+            axes[last].count *= axes[at].count
+        else:
+            last += 1
+            axes[last] = axes[at]
+    copy.rank = last + 1
+
+
+cdef inline Py_ssize_t cut_into_boxes(Copy* copy) noexcept nogil:
+    """Choose the box, and tell how many there are."""
+    cdef Py_ssize_t others, most, boxes = 1, taken = copy.size
+    cdef int at, nearest
+    for at in range(copy.rank):
+        copy.box[at] = 1
+    while 2 * taken <= SOURCE_RUN:
+        nearest = -1
+        for at in range(copy.rank):
+            if copy.box[at] == 1 < copy.axes[at].count and (
+                    nearest < 0 or distance(copy.axes[at].source) < distance(copy.axes[nearest].source)):
+                nearest = at
+        if nearest < 0:
+            break
+        copy.box[nearest] = min(copy.axes[nearest].count, SOURCE_RUN // taken)
+        taken *= copy.box[nearest]
+    for at in range(copy.rank):
+        others = taken // copy.box[at]
+        most = BOX_BYTES // others
+        if copy.axes[at].count <= most:
+            copy.box[at] = copy.axes[at].count
+        elif most >= VECTOR:
+            copy.box[at] = even_part(copy.axes[at].count, most - most % VECTOR, VECTOR)
+        else:
+            copy.box[at] = most
+        taken = others * copy.box[at]
+        boxes *= ceil_div(copy.axes[at].count, copy.box[at])
+    return boxes
+
+
+cdef inline Loop take(Loop* axis) noexcept nogil:
+    """Leave no more of an axis to the outer loops."""
+    cdef Loop taken = axis[0]
+    axis.count = 1
+    return taken
+
+
+cdef inline Loop* longest(Loop* axes, int rank) noexcept nogil:
+    cdef int at, best = 0
+    for at in range(1, rank):
+        if axes[at].count > axes[best].count:
+            best = at
+    return &axes[best]
+
+
+cdef inline Loop* with_step(Loop* axes, int rank, Py_ssize_t step, bint in_source) noexcept nogil:
+    cdef int at
+    for at in range(rank):
+        if axes[at].count > 1 and step == (axes[at].source if in_source else axes[at].target):
+            return &axes[at]
+    return NULL
+
+
+cdef inline bint extend(Side* side, Loop* axes, int rank, bint in_source, int size) noexcept nogil:
+    """Take in the axis that continues a short side, if there is one."""
+    cdef Loop* found = with_step(axes, rank, side.count * size, in_source)
+    cdef Py_ssize_t i, step
+    if not found or side.count >= LONG_SIDE or side.count * found.count > LONGEST_SIDE:
+        return False
+    step = found.target if in_source else found.source
+    if side.count == 1:
+        for i in range(found.count):
+            side.offsets[i] = i * step
+    else:
+        for i in range(side.count, side.count * found.count):
+            side.offsets[i] = side.offsets[i - side.count] + step
+    side.count *= take(found).count
+    return True
+
+
+cdef inline bint find_squares(Inner* inner, Loop* axes, int rank, int size) noexcept nogil:
+    cdef Loop[MOST_AXES] rest
+    cdef int at
+    for at in range(rank):
+        rest[at] = axes[at]
+    inner.in_source.count = inner.in_target.count = 1
+    while True:  # the shorter side has the first pick
+        if inner.in_source.count < inner.in_target.count and extend(&inner.in_source, rest, rank, True, size):
+            continue
+        if not (extend(&inner.in_target, rest, rank, False, size) or extend(&inner.in_source, rest, rank, True, size)):
+            break
+    if min(inner.in_source.count, inner.in_target.count) * size < VECTOR:
+        return False
+    for at in range(rank):
+        axes[at] = rest[at]
+    return True
+
+
+cdef inline bint are_interleaved(const Loop* channels, const Loop* pixels, Py_ssize_t step, int size) noexcept nogil:
+    return step == channels.count * size < VECTOR and pixels.count * size >= 2 * VECTOR
+
+
+cdef inline void choose_inner(Inner* inner, Loop* axes, int rank, int size) noexcept nogil:
+    """It takes the axes that it covers out of `axes`."""
+    cdef Loop* read = with_step(axes, rank, size, True)
+    cdef Loop* written = &axes[0]
+    if read and read != written and written.target == size:
+        if are_interleaved(read, written, written.source, size):
+            inner.method, inner.line, inner.lines = TO_PLANES, take(written), take(read)
+            return
+        if are_interleaved(written, read, read.target, size):
+            inner.method, inner.line, inner.lines = FROM_PLANES, take(read), take(written)
+            return
+        if find_squares(inner, axes, rank, size):
+            inner.method = SQUARES
+            return
+    inner.method = LINES
+    inner.line = take(written if written.count >= SHORT_LINE or has_vectors(written[0], size) else longest(axes, rank))
+    inner.lines = take(&axes[1] if rank > 1 and axes[1].count >= SHORT_LINE else longest(axes, rank))
+
+
+cdef inline void run_inner(const Inner* inner, const char* source, char* target, int size) noexcept nogil:
+    if inner.method == LINES:
+        copy_lines(source, target, inner.lines, inner.line, size)
+    elif inner.method == SQUARES:
+        copy_squares(source, target, inner.in_target.offsets, inner.in_target.count, inner.in_source.offsets,
+                     inner.in_source.count, size)
+    elif inner.method == TO_PLANES:
+        copy_few_channels(source, target, inner.line.count, inner.lines.target, inner.lines.count, True, size)
+    else:
+        copy_few_channels(source, target, inner.line.count, inner.lines.source, inner.lines.count, False, size)
+
+
+cdef inline void copy_box(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const Copy* copy = <const Copy*>context
+    cdef const char* source = copy.source
+    cdef char* target = copy.target
+    cdef Loop[MOST_AXES] axes
+    cdef Py_ssize_t[MOST_AXES] done
+    cdef Py_ssize_t boxes, start
+    cdef Inner inner
+    cdef int at
+    for at in range(max(copy.rank, 1)):  # which tells the compiler that there is a first axis
+        axes[at], done[at] = copy.axes[at], 0
+        if copy.box[at] < axes[at].count:
+            boxes = ceil_div(axes[at].count, copy.box[at])
+            start = index % boxes * copy.box[at]
+            index //= boxes
+            axes[at].count = min(copy.box[at], axes[at].count - start)
+            source += start * axes[at].source
+            target += start * axes[at].target
+    choose_inner(&inner, axes, copy.rank, copy.size)
+    at = 0
+    while at < copy.rank:
+        if copy.size == 1:
+            run_inner(&inner, source, target, 1)
+        elif copy.size == 2:
+            run_inner(&inner, source, target, 2)
+        elif copy.size == 4:
+            run_inner(&inner, source, target, 4)
+        else:
+            run_inner(&inner, source, target, 8)
+        at = 0
+        while at < copy.rank and done[at] + 1 == axes[at].count:
+            source -= done[at] * axes[at].source
+            target -= done[at] * axes[at].target
+            done[at] = 0
+            at += 1
+        if at < copy.rank:
+            done[at] += 1
+            source += axes[at].source
+            target += axes[at].target

@@ -1,0 +1,184 @@
+# The inner loops of a strided copy: lines, and transpositions.
+#
+# Steps are in bytes. Where vectors do not divide a length, the last one overlaps the one before it, so nothing outside
+# the arrays' elements is written. It assumes that `size`, an element's, is a constant.
+from libc.string cimport memcpy
+
+cdef extern from "runtime/bytes16.h" nogil:
+    ctypedef long bytes16  # to Cython, a scalar
+    bytes16 b_load(const char* p)
+    void b_store(char* p, bytes16 v)
+    bytes16 b_zip_low(bytes16 a, bytes16 b, int size)
+    bytes16 b_zip_high(bytes16 a, bytes16 b, int size)
+    bytes16 b_evens(bytes16 a, bytes16 b, int size)
+    bytes16 b_odds(bytes16 a, bytes16 b, int size)
+    bytes16 b_reversed(bytes16 v, int size)
+
+cdef enum:
+    VECTOR = 16  # bytes
+    LONG_LINE = 256  # bytes that repay a call to memcpy
+
+cdef struct Loop:  # a count, and the steps in both arrays
+    Py_ssize_t count, source, target
+
+
+cdef inline void copy_ends(const char* source, char* target, Loop lines, Py_ssize_t length, int piece) noexcept nogil:
+    """Contiguous lines of one to two pieces."""
+    for _ in range(lines.count):
+        memcpy(target, source, piece)
+        memcpy(target + length - piece, source + length - piece, piece)
+        source += lines.source
+        target += lines.target
+
+
+cdef inline void copy_contiguous(const char* source, char* target, Loop lines, Py_ssize_t length) noexcept nogil:
+    """Lines of `length` bytes, at least 2."""
+    cdef Py_ssize_t at
+    if length <= 4:
+        copy_ends(source, target, lines, length, 2)
+    elif length <= 8:
+        copy_ends(source, target, lines, length, 4)
+    elif length <= VECTOR:
+        copy_ends(source, target, lines, length, 8)
+    else:
+        for _ in range(lines.count):
+            if length >= LONG_LINE:
+                memcpy(target, source, length)
+            else:
+                for at from 0 <= at < length - VECTOR by VECTOR:
+                    b_store(target + at, b_load(source + at))
+                b_store(target + length - VECTOR, b_load(source + length - VECTOR))
+            source += lines.source
+            target += lines.target
+
+
+cdef inline void copy_reversed(const char* source, char* target, Loop lines, Py_ssize_t length,
+                               int size) noexcept nogil:
+    """Lines of `length` bytes, at least a vector, that run backwards in the source."""
+    cdef Py_ssize_t at, last = length - VECTOR
+    source += size - VECTOR
+    for _ in range(lines.count):
+        for at from 0 <= at < last by VECTOR:
+            b_store(target + at, b_reversed(b_load(source - at), size))
+        b_store(target + last, b_reversed(b_load(source - last), size))
+        source += lines.source
+        target += lines.target
+
+
+cdef inline void copy_alternate(const char* source, char* target, Loop lines, Py_ssize_t length,
+                                int size) noexcept nogil:
+    """Lines of `length` bytes, more than a vector, from every second element."""
+    cdef Py_ssize_t at, last = length - VECTOR
+    for _ in range(lines.count):
+        for at from 0 <= at < last by VECTOR:
+            b_store(target + at, b_evens(b_load(source + 2 * at), b_load(source + 2 * at + VECTOR), size))
+        at = 2 * last - size  # the array may end with the last element that is wanted
+        b_store(target + last, b_odds(b_load(source + at), b_load(source + at + VECTOR), size))
+        source += lines.source
+        target += lines.target
+
+
+cdef inline void copy_elements(const char* source, char* target, Loop lines, Loop line, int size) noexcept nogil:
+    cdef const char* reading
+    cdef char* writing
+    cdef Py_ssize_t i, j
+    for j in range(lines.count):
+        reading, writing = source + j * lines.source, target + j * lines.target
+        for _ in range(line.count >> 2):
+            for i in range(4):
+                memcpy(writing + i * line.target, reading + i * line.source, size)
+            reading += 4 * line.source
+            writing += 4 * line.target
+        for i in range(line.count & 3):
+            memcpy(writing + i * line.target, reading + i * line.source, size)
+
+
+cdef inline bint has_vectors(Loop line, int size) noexcept nogil:
+    """Whether `copy_lines` takes this line by more than an element at a time."""
+    if line.target != size or line.count == 1:
+        return False
+    return line.source == size or (line.source == -size and line.count * size >= VECTOR) or (
+        line.source == 2 * size and line.count * size > VECTOR)
+
+
+cdef inline void copy_lines(const char* source, char* target, Loop lines, Loop line, int size) noexcept nogil:
+    if not has_vectors(line, size):
+        copy_elements(source, target, lines, line, size)
+    elif line.source == size:
+        copy_contiguous(source, target, lines, line.count * size)
+    elif line.source < 0:
+        copy_reversed(source, target, lines, line.count * size, size)
+    else:
+        copy_alternate(source, target, lines, line.count * size, size)
+
+
+cdef inline void riffle(bytes16* vectors, int pairs, int rows, bint undo, int size) noexcept nogil:
+    """Transpose the matrix in `pairs` pairs of vectors. It has `rows` rows, a power of two; or with `undo`, columns.
+
+    Interleaving the two halves doubles each element's position, modulo the last. A transposition multiplies it by `rows`.
+    """
+    cdef bytes16[2 * VECTOR] before
+    cdef int i, step
+    for step in range(5):
+        if 1 << step < rows:
+            for i in range(pairs):
+                before[2 * i], before[2 * i + 1] = vectors[2 * i], vectors[2 * i + 1]
+            for i in range(pairs):
+                if undo:
+                    vectors[i] = b_evens(before[2 * i], before[2 * i + 1], size)
+                    vectors[pairs + i] = b_odds(before[2 * i], before[2 * i + 1], size)
+                else:
+                    vectors[2 * i] = b_zip_low(before[i], before[pairs + i], size)
+                    vectors[2 * i + 1] = b_zip_high(before[i], before[pairs + i], size)
+
+
+cdef inline void copy_squares(const char* source, char* target, const Py_ssize_t* source_rows, Py_ssize_t height,
+                              const Py_ssize_t* target_rows, Py_ssize_t width, int size) noexcept nogil:
+    """Transpose a matrix of at least a vector each way. The tables say where each row starts."""
+    cdef bytes16[VECTOR] square
+    cdef char* rows[VECTOR]
+    cdef Py_ssize_t i, top, left = 0, lanes = VECTOR // size
+    while left < width:
+        left = min(left, width - lanes)
+        for i in range(lanes):
+            rows[i] = target + target_rows[left + i]
+        top = 0
+        while top < height:
+            top = min(top, height - lanes)
+            for i in range(lanes):
+                square[i] = b_load(source + left * size + source_rows[top + i])
+            riffle(square, lanes // 2, lanes, False, size)
+            for i in range(lanes):
+                b_store(rows[i] + top * size, square[i])
+            top += lanes
+        left += lanes
+
+
+cdef inline void copy_channels(const char* source, char* target, Py_ssize_t pixels, Py_ssize_t pitch, int channels,
+                               bint to_planes, int size) noexcept nogil:
+    """Between interleaved channels and planes that lie `pitch` apart, two vectors of pixels at a time."""
+    cdef bytes16[2 * VECTOR] vectors
+    cdef Py_ssize_t i, at = 0, length = pixels * size
+    while at < length:
+        at = min(at, length - 2 * VECTOR)
+        for i in range(2 * channels):
+            vectors[i] = b_load(source + (at * channels + i * VECTOR if to_planes
+                                          else at + (i >> 1) * pitch + (i & 1) * VECTOR))
+        riffle(vectors, channels, 2 * VECTOR // size, not to_planes, size)
+        for i in range(2 * channels):
+            b_store(target + (at + (i >> 1) * pitch + (i & 1) * VECTOR if to_planes else at * channels + i * VECTOR),
+                    vectors[i])
+        at += 2 * VECTOR
+
+
+cdef inline void copy_few_channels(const char* source, char* target, Py_ssize_t pixels, Py_ssize_t pitch, int channels,
+                                   bint to_planes, int size) noexcept nogil:
+    """Fewer than fill a vector. The usual counts are constants, which keeps the vectors in registers."""
+    if channels == 2 and size <= 4:
+        copy_channels(source, target, pixels, pitch, 2, to_planes, size)
+    elif channels == 3 and size <= 4:
+        copy_channels(source, target, pixels, pitch, 3, to_planes, size)
+    elif channels == 4 and size <= 2:
+        copy_channels(source, target, pixels, pitch, 4, to_planes, size)
+    elif size <= 2:
+        copy_channels(source, target, pixels, pitch, channels, to_planes, size)

@@ -1,0 +1,53 @@
+"""The strided copy behind the CPU's `dense` and `deliver`."""
+
+import numpy as np
+import pytest
+
+from ndnn._core.arrays import CPU
+
+pytestmark = pytest.mark.usefixtures("cpu")
+each_size = pytest.mark.parametrize("element", ["u1", "u2", "u4", "u8"])
+LENGTHS = 1, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 70, 300, 1500
+
+
+def random_shape(rng):
+    while np.prod(shape := rng.choice(LENGTHS, rng.integers(1, 6))) > 60_000:
+        pass
+    return shape
+
+
+def random_view(rng, shape):
+    """The shape of an array, and a function that gives a view of it with the axes `shape`."""
+    order, is_sliced = rng.permutation(len(shape)), rng.random() < 0.5
+    steps = [rng.choice([1, 1, 1, -1, -1, 2, -2, 3]) if is_sliced else 1 for _ in shape]
+    spans = [(length - 1) * abs(step) + 1 for length, step in zip(shape, steps, strict=True)]
+    whole = [span + (is_sliced and rng.random() < 0.3) for span in spans]
+    crop, stride = tuple(map(slice, spans)), tuple(slice(None, None, step) for step in steps)
+    return [whole[axis] for axis in order], lambda array: array.transpose(np.argsort(order))[crop][stride]
+
+
+def random_array(rng, shape, element):
+    return np.frombuffer(rng.bytes(np.prod(shape) * np.dtype(element).itemsize), element).reshape(shape)
+
+
+@each_size
+def test_dense_copies_any_view(element):
+    rng = np.random.default_rng(0)
+    for _ in range(400):
+        shape, view = random_view(rng, random_shape(rng))
+        source = view(random_array(rng, shape, element))
+        copied = CPU.dense(source, source.dtype)
+        assert copied.flags.c_contiguous
+        assert np.array_equal(copied, source), (source.shape, source.strides)
+
+
+@each_size
+def test_copy_writes_only_the_elements_of_its_target(element):
+    rng = np.random.default_rng(1)
+    for _ in range(200):
+        source = random_array(rng, random_shape(rng), element)
+        shape, view = random_view(rng, source.shape)
+        memory, expected = np.zeros((2, *shape), element)
+        view(expected)[...] = source
+        CPU.copy(source, view(memory))
+        assert np.array_equal(memory, expected), (source.shape, view(memory).strides)
