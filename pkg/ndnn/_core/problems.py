@@ -207,6 +207,41 @@ class StandardizeProblem(NamedTuple):
         """
 
 
+class KnownMoments(NamedTuple):
+    """What a norm normalised by. With none of the arrays, it was a channel affine.
+
+    The moments of `x` itself are a `mean` and an `invstd` from StatsArrays. Stored ones are as in AffineProblem.
+    """
+
+    mean: Array | None = None
+    var: Array | None = None
+    invstd: Array | None = None
+    epsilon: float = 0.0
+
+
+class GradientArrays(NamedTuple):
+    """Where a norm's gradients go, if they are wanted. The parameters' are (samples, channels), in the compute type."""
+
+    x: Array | None = None
+    scale: Array | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+
+
+class NormGradientProblem(NamedTuple):
+    dtype: DType
+    shape: NormShape
+    group: int = 1  # neighbouring channels that share their moments
+
+    def kernel(
+        self, dy: Array, x: Array, y: Array | None, moments: KnownMoments, scale: Array | None, out: GradientArrays, /
+    ) -> None:
+        """`y` is given if the norm ended in ReLU, and masks `dy`. `out.x` may be the very memory of either.
+
+        The rounding of x's own `mean` costs no accuracy, and an infinite `invstd` counts as 0, as it did in the norm.
+        """
+
+
 class ChannelSumProblem(NamedTuple):
     dtype: DType
     shape: NormShape  # of one sample

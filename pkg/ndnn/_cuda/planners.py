@@ -5,15 +5,18 @@ from __future__ import annotations
 from .._core import problems
 from .._core.device import Planners
 from . import activation, conv, fc, norm, pool
+from .norm import gradient as norm_gradient
 
 PLANNERS: Planners = {
     problems.AbsMaxProblem: pool.plan_abs_max,
     problems.ActivationGradientProblem: activation.plan_gradient,
     problems.ActivationProblem: activation.plan,
     problems.AffineProblem: norm.plan_affine,
+    problems.ChannelSumProblem: norm_gradient.plan_channel_sum,
     problems.ConvProblem: conv.plan,
     problems.FCProblem: fc.plan,
     problems.FoldNormProblem: norm.plan_fold,
+    problems.NormGradientProblem: norm_gradient.plan_gradient,
     problems.PoolProblem: pool.plan,
     problems.StandardizeProblem: norm.plan_standardize,
 }

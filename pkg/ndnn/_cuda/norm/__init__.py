@@ -17,11 +17,10 @@ from ..runtime.device import CudaDevice
 from ..runtime.launch import BURST, Divisor, Launch, widest_vector
 from ..runtime.teams import LARGEST_TEAM, Teams, lanes_in_a_line, power_of_two, vectors_over
 from . import source
+from .walk import MAP_THREADS, USUAL_HELD, Walk, parameter_formats, walk_to_map, walk_to_sum
 
 _MOMENTS_WORDS = 4  # float64 fields in the kernels' Moments
-_THREADS = 128  # in a block of `affine`: few, since each holds its share of x in registers
-_PER_SAMPLE = 1  # as in the kernels' Parameters
-_MOST_HELD, _USUAL_HELD = 4, 2  # bursts in one thread's registers; with the second, a block leaves room for another
+_MOST_HELD = 4  # bursts in one thread's registers
 # The most threads in a team, and bursts in each, where several channels or masks crowd the registers.
 _ROOM = {  # by (type, channels last, ragged)
     (FLOAT16, True, False): (LARGEST_TEAM // 2, 4),
@@ -29,85 +28,12 @@ _ROOM = {  # by (type, channels last, ragged)
     (FLOAT32, True, False): (LARGEST_TEAM, 2),
 }
 _SECTORS_IN_A_LINE = CACHE_LINE // SECTOR_BYTES
-_Problem: TypeAlias = AffineProblem | StandardizeProblem
-
-
-def _formats(channels: int, mean: Array | None, var: Array | None, scale: Array | None, bias: Array | None) -> int:
-    """A hexadecimal digit for each, as the kernels' Parameters reads them."""
-    formats = 0
-    for array in mean, var, scale, bias:
-        formats <<= 4
-        if array is not None:
-            formats |= array.itemsize | (_PER_SAMPLE if array.size > channels else 0)
-    return formats
-
-
-class _Walk:
-    """How teams cover `x`: along rows of all channels, or else along each channel's runs."""
-
-    def __init__(self, device: CudaDevice, problem: _Problem, rows: int = 0, most_lanes: int = 0) -> None:
-        """Unless `rows` is 0, so many of them are joined into one, which lets vectors fit a few channels, as in RGB."""
-        dtype, shape = problem.dtype, problem.shape
-        samples, outer, channels, inner = shape.samples, shape.outer, shape.channels, shape.inner
-        size, row_size = samples * outer * channels * inner, channels * inner * max(rows, 1)
-        vector = widest_vector(dtype)
-        if rows:
-            vector, slots = math.gcd(vector, row_size), 1
-            lanes = most_lanes or lanes_in_a_line(dtype, vector)
-            self._work = device, samples, outer // rows, row_size // vector, lanes
-        else:
-            slots = vectors_over(inner, vector, aligned=inner % vector == 0)
-            self._work = device, samples * channels, outer * slots, 1, 1
-        self._dtype, self._epilogue, self.reach = dtype, problem.epilogue, size
-        self.ragged = not rows and inner % vector > 0
-        self._constants = {
-            "VECTOR": vector,
-            "ALONG_CHANNELS": rows > 0,
-            "RAGGED": self.ragged,
-            "HELD": 1,
-            "RESIDUAL": 0,
-            **activation_constants(PLAIN),
-        }
-        self.sizes = {
-            "size": size,
-            "sample_size": outer * channels * inner,
-            "row_size": row_size,
-            "channels": Divisor(channels),
-            "inner": Divisor(inner),
-            "slots": Divisor(slots),
-            **activation_sizes(problem.epilogue),
-        }
-
-    def teams(self, least: int = 1) -> Teams:
-        return Teams.whole(*self._work, least=least)
-
-    def launch(self, name: str, code: str, teams: Teams, **constants: int) -> Launch:
-        return teams.launch(name, code, self._dtype, self.reach, self._constants | constants, self.sizes)
-
-    def launches(self, name: str, code: str, teams: Teams, **constants: int) -> list[Launch]:
-        """For a kernel that writes y: without a residual, and with one."""
-        constants |= activation_constants(self._epilogue)
-        return [self.launch(name, code, teams, RESIDUAL=residual, **constants) for residual in (False, True)]
-
-
-def _rows_to_join(problem: _Problem, multiple: int) -> int:
-    """As many as go towards a row of a multiple of so many elements."""
-    return math.gcd(multiple // math.gcd(multiple, problem.shape.channels * problem.shape.inner), problem.shape.outer)
 
 
 def plan_affine(device: CudaDevice, problem: AffineProblem) -> Kernel:
     """Its kernel also takes a `mean` of (samples, channels), which the norms need."""
-    vector, inner = widest_vector(problem.dtype), problem.shape.inner
-    shape, channels = problem.shape, problem.shape.channels
-    rows = _rows_to_join(problem, WARP * vector)
-    short_and_ragged = inner % vector and inner < WARP * vector and problem.shape.outer >= rows * BURST
-    if inner == 1 or (short_and_ragged and rows * problem.shape.channels * inner % vector == 0):
-        walk, held = _Walk(device, problem, rows, WARP), _USUAL_HELD  # to repay the maps of several channels
-    else:
-        # As samples, runs are taken in the order of memory.
-        in_order = shape if shape.samples > 1 else shape._replace(samples=shape.outer, outer=1)
-        walk, held = _Walk(device, problem._replace(shape=in_order)), 1
-    launches = walk.launches("affine", source.AFFINE, walk.teams().split(held * BURST, _THREADS), HELD=held)
+    channels, (walk, held) = problem.shape.channels, walk_to_map(device, problem)
+    launches = walk.launches("affine", source.AFFINE, walk.teams().split(held * BURST, MAP_THREADS), HELD=held)
 
     def affine(
         x: Array,
@@ -120,7 +46,7 @@ def plan_affine(device: CudaDevice, problem: AffineProblem) -> Kernel:
         y: Array,
         /,
     ) -> None:
-        formats = _formats(channels, mean, var, scale, bias)
+        formats = parameter_formats(channels, mean, var, scale, bias)
         launches[residual is not None](x, residual, y, mean, var, scale, bias, formats, epsilon)
 
     return affine
@@ -128,12 +54,11 @@ def plan_affine(device: CudaDevice, problem: AffineProblem) -> Kernel:
 
 def _plan_in_three_launches(device: CudaDevice, problem: StandardizeProblem) -> Callable[..., None]:
     """Partial moments, their merge, and the map."""
-    rows = _rows_to_join(problem, widest_vector(problem.dtype)) if problem.shape.inner == 1 else 0
-    walk = _Walk(device, problem, rows)
+    walk = walk_to_sum(device, problem)
     teams = walk.teams().split_to_fill()
     planes, parts, wide = (
         problem.shape.samples * problem.shape.channels,
-        teams.splits * max(rows, 1),
+        teams.splits * max(walk.rows, 1),
         WIDE[problem.dtype],
     )
     measure = walk.launch("partial_moments", source.PARTIAL_MOMENTS, teams)
@@ -155,7 +80,7 @@ def _plan_in_three_launches(device: CudaDevice, problem: StandardizeProblem) -> 
 def _plan_in_one_launch(device: CudaDevice, problem: StandardizeProblem) -> list[Launch] | None:
     """If a team's registers can hold whole channels."""
     last = problem.shape.inner == 1
-    walk = _Walk(device, problem, rows=int(last))
+    walk = Walk(device, problem, rows=int(last))
     teams = walk.teams(least=1 if last else BURST)
     threads, most_held = _ROOM.get((problem.dtype, last, walk.ragged), (LARGEST_TEAM, _MOST_HELD))
     lanes, most_vectors = teams.lanes, threads * most_held * BURST
@@ -163,7 +88,7 @@ def _plan_in_one_launch(device: CudaDevice, problem: StandardizeProblem) -> list
         lanes //= 2
     if lanes * teams.steps > most_vectors:
         return None
-    enough = power_of_two(ceil_div(teams.steps, min(most_held, _USUAL_HELD) * BURST))
+    enough = power_of_two(ceil_div(teams.steps, min(most_held, USUAL_HELD) * BURST))
     members = min(max(teams.members, enough), threads // lanes)
     held = power_of_two(ceil_div(teams.steps, members * BURST))
     teams = teams._replace(lanes=lanes, members=members)
@@ -188,7 +113,7 @@ def plan_standardize(device: CudaDevice, problem: StandardizeProblem) -> Kernel:
         batch = (stats.mean, stats.var, stats.invstd) if stats else (None, None, None)
         updated = (running.new_mean, running.new_var, running.momentum) if running else (None, None, 0.0)
         mean, var = (running.old_mean, running.old_var) if running else (None, None)
-        formats = _formats(problem.shape.channels, mean, var, scale, bias)
+        formats = parameter_formats(problem.shape.channels, mean, var, scale, bias)
         launches[residual is not None](x, residual, y, *batch, *updated, mean, var, scale, bias, formats, epsilon)
 
     return standardize
@@ -201,10 +126,10 @@ def plan_fold(device: CudaDevice, problem: FoldNormProblem) -> Kernel:
         "fold_norm",
         source.FOLD_NORM,
         problem.dtype,
-        blocks=ceil_div(channels, _THREADS),
-        threads=_THREADS,
+        blocks=ceil_div(channels, MAP_THREADS),
+        threads=MAP_THREADS,
         reach=channels,
-        constants={"THREADS": _THREADS},
+        constants={"THREADS": MAP_THREADS},
         sizes={"channels": channels},
     )
 
@@ -218,6 +143,15 @@ def plan_fold(device: CudaDevice, problem: FoldNormProblem) -> Kernel:
         folded_bias: Array,
         /,
     ) -> None:
-        launch(folded_scale, folded_bias, mean, var, scale, bias, _formats(channels, mean, var, scale, bias), epsilon)
+        launch(
+            folded_scale,
+            folded_bias,
+            mean,
+            var,
+            scale,
+            bias,
+            parameter_formats(channels, mean, var, scale, bias),
+            epsilon,
+        )
 
     return fold

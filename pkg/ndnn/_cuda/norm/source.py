@@ -7,7 +7,7 @@ overhang if RAGGED.
 
 from ..activation import ACTIVATION
 
-_PARAMETERS = r"""
+PARAMETERS = r"""
 enum Parameter { MEAN, VAR, SCALE, BIAS };
 
 // Per-channel arrays of any float type. `formats` has a hexadecimal digit for each: its element's bytes, or 0 if it is
@@ -59,7 +59,7 @@ struct Map {
 };
 """
 
-_WALK = (
+WALK = (
     ACTIVATION
     + r"""
 constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
@@ -73,6 +73,12 @@ struct Walk : Share {
       channel[c] = p.channels.peel(ALONG_CHANNELS ? number : sample);
     }
     origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner.value);
+  }
+
+  // Where its first channel's result goes, in an array of (samples, splits, columns).
+  DEVICE Index partial_at(const Sizes& p) const {
+    const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
+    return (sample * p.splits.value + split) * columns + (ALONG_CHANNELS ? column * OWN : channel[0]);
   }
 };
 
@@ -91,6 +97,11 @@ struct Burst {
   }
 
   DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner.value; }
+
+  DEVICE void write(const Sizes& p, int b, T* array, const Vector<T, VECTOR>& values) const {
+    if (has(p, b, 0) && has(p, b, VECTOR - 1)) store(array + at[b], values);
+    else EACH(i, VECTOR) if (has(p, b, i)) array[at[b] + i] = values.at[i];
+  }
 };
 
 // A thread's whole share of x, in registers: HELD bursts.
@@ -121,9 +132,7 @@ struct Held {
           const Wide mapped = (Wide(values[h][b].at[i]) - map.shift) * map.scale + map.bias;
           sums.at[i] = RESIDUAL ? mapped + Wide(residuals[b].at[i]) : mapped;
         }
-        const Vector<T, VECTOR> result = activated(p, sums);
-        if (where.has(p, b, 0) && where.has(p, b, VECTOR - 1)) store(y + where.at[b], result);
-        else EACH(i, VECTOR) if (where.has(p, b, i)) y[where.at[b] + i] = result.at[i];
+        where.write(p, b, y, activated(p, sums));
       }
     }
   }
@@ -220,8 +229,8 @@ DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, cons
 """
 
 AFFINE = (
-    _PARAMETERS
-    + _WALK
+    PARAMETERS
+    + WALK
     + r"""
 // A thread loads its share of x, works out its channels' maps in float64 while the loads are on their way, and applies
 // them. Its share must fit in HELD bursts.
@@ -289,8 +298,8 @@ struct Measure {
 """
 
 STANDARDIZE = (
-    _PARAMETERS
-    + _WALK
+    PARAMETERS
+    + WALK
     + _MOMENTS
     + _MEASURE
     + r"""
@@ -315,8 +324,8 @@ KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T
 )
 
 PARTIAL_MOMENTS = (
-    _PARAMETERS
-    + _WALK
+    PARAMETERS
+    + WALK
     + _MOMENTS
     + _MEASURE
     + r"""
@@ -334,16 +343,13 @@ KERNEL(LARGEST_TEAM) partial_moments(const Sizes p, const T* __restrict__ x, voi
     }
     measure.end_pass(p, pass);
   }
-  const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
-  const Index column = ALONG_CHANNELS ? walk.column * OWN : walk.channel[0];
-  const Index at = (walk.sample * p.splits.value + walk.split) * columns + column;
-  if (walk.leader) EACH(c, OWN) static_cast<Moments*>(partial)[at + c] = measure.moments[c];
+  if (walk.leader) EACH(c, OWN) static_cast<Moments*>(partial)[walk.partial_at(p) + c] = measure.moments[c];
 }
 """
 )
 
 MERGE_MOMENTS = (
-    _PARAMETERS
+    PARAMETERS
     + _MOMENTS
     + r"""
 // From `partial`, which is (samples, steps, channels), to the statistics and each channel's map. A team has a channel.
@@ -382,7 +388,7 @@ KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partia
 )
 
 FOLD_NORM = (
-    _PARAMETERS
+    PARAMETERS
     + r"""
 // A thread folds one channel's norm into a scale and a bias, in float64.
 KERNEL(THREADS) fold_norm(const Sizes p, Wide* scales, Wide* biases, PARAMETER_LIST) {
