@@ -1,6 +1,6 @@
 """Fast neural-network kernels on NumPy and CuPy arrays."""
 
-from . import grad, models
+from . import grad
 from ._core.conv_bn import ConvBN
 from ._core.layers import keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
@@ -13,6 +13,9 @@ from ._ops.fc import FC, fc, pad_weights
 from ._ops.norm import affine_channel, batch_norm, batch_norm_training, instance_norm
 from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
 from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+
+# isort: split
+from . import models  # last, since it uses the names above
 
 __version__ = "0.1.0"
 

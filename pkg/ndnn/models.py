@@ -1,45 +1,53 @@
-"""Whole networks, built from ndnn's operators."""
+"""Whole networks. They compute with ndnn's public layers alone, and share only argument checks and pickling."""
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ._core.arrays import host_copy, take_input
-from ._core.conv_bn import UnitArrays
-from ._core.device import Device
-from ._core.epilogue import RELU
-from ._core.geometry import Layout, ceil_div
-from ._core.layers import Layer, StoredWeights
-from ._core.options import memoised
-from ._core.types import Array, DType, Shape
-from ._ops.block import plan_block
-from ._ops.conv import ConvPlan, plan_conv
-from ._ops.fc import FC
-from ._ops.filters import Filters, check_filters
-from ._ops.pool import adaptive_avg_pool, max_pool
-from ._ops.units import store_unit
+import numpy as np
+
+from . import FC, Conv, ConvBN, ResNetBasicBlock, adaptive_avg_pool, max_pool
+from ._core.arrays import check_input, host_copy
+from ._core.layers import Layer
+from ._core.types import Array, Shape
 
 __all__ = ["ResNet"]
 
-_EPSILON = 1e-5
-_WIDTHS = (64, 128, 256, 512)
-_RESNET18_DEPTHS, _RESNET34_DEPTHS = (2, 2, 2, 2), (3, 4, 6, 3)
 _NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 _FIRST_KEY = "conv1.weight"
 _PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
+_STEM_VALUES = 16  # in the stem's result for each pixel of x: 64 channels at a stride of 2
+_PART_BYTES = (
+    8 << 20
+)  # of the stem's result, for the images that the CPU takes through the first stage at once
 
 
-class _Unit(NamedTuple):
-    filters: Filters
-    weights: StoredWeights
+class _Bottleneck(NamedTuple):
+    narrow: Conv
+    spatial: Conv
+    widen: Conv
+    shortcut: Conv | None
+
+    def __call__(self, x: Array) -> Array:
+        hidden = self.spatial(self.narrow(x))
+        if self.shortcut is None:
+            return self.widen(hidden, residual=x)
+        skip = self.shortcut(x)
+        return self.widen(hidden, residual=skip, out=skip)
+
+
+_Block = ResNetBasicBlock | _Bottleneck
+
+
+def _layer(unit: ConvBN, activation: str | None = "relu") -> Conv:
+    return Conv.from_conv_bn(unit, activation=activation, data_format="NHWC")
 
 
 def _naming_advice(state_dict: Mapping[str, Any]) -> str:
-    """A sentence to end an error with, if the arrays seem to be there under other names."""
-    if _FIRST_KEY in state_dict:
-        return ""
+    """A sentence to end an error with, if the first array seems to be there under another name."""
     for key in state_dict:
         name = str(key)
         if "embedder.embedder." in name:
@@ -48,7 +56,7 @@ def _naming_advice(state_dict: Mapping[str, Any]) -> str:
                 f"such as {_FIRST_KEY!r}: use a checkpoint from one of those"
             )
         if name.endswith(f".{_FIRST_KEY}") and "layer" not in name:
-            return f". Remove the prefix {name.removesuffix(_FIRST_KEY)!r} from its keys"
+            return f". Only some of its keys have the prefix {name.removesuffix(_FIRST_KEY)!r}: pass those alone"
     for key, value in state_dict.items():
         if isinstance(value, Mapping) and any(str(name).endswith(_FIRST_KEY) for name in value):
             return f". Pass state_dict[{key!r}], which holds them"
@@ -65,7 +73,7 @@ def _axes_advice(shape: Shape) -> str:
 
 
 class _StateReader:
-    """Copies the arrays of a state dict as they are asked for, and refuses what is missing or left over."""
+    """Makes layers of a state dict, in the order in which they run, and refuses what is missing or left over."""
 
     def __init__(self, state_dict: Mapping[str, Any]) -> None:
         if isinstance(state_dict, str | os.PathLike):
@@ -75,67 +83,102 @@ class _StateReader:
             )
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict is a {type(state_dict).__name__}; expected a mapping from names to arrays")
-        self._source = state_dict
-        self.copies: dict[str, Array] = {}
+        keys = [key for key in state_dict if isinstance(key, str) and key.endswith(_PARAMETER_SUFFIXES)]
+        shared = os.path.commonprefix(keys)  # noqa: RUF071, as these are no paths
+        self._source, self._prefix = state_dict, shared[: shared.rfind(".") + 1]
+        self._unread = dict.fromkeys(key.removeprefix(self._prefix) for key in keys)  # an ordered set
+        self._channels = 3  # of the result of the layers so far
+        if _FIRST_KEY not in self._unread:
+            advice = _naming_advice(state_dict)
+            raise ValueError(f"state_dict has no {_FIRST_KEY!r}; expected the keys of a plain ResNet{advice}")
 
-    def array(self, key: str, shape: tuple[int | None, ...]) -> Array:
-        if key not in self._source:
-            advice = _naming_advice(self._source)
-            raise ValueError(f"state_dict has no {key!r}; expected the keys of a ResNet-18 or ResNet-34{advice}")
-        array = self.copies[key] = host_copy(f"state_dict[{key!r}]", self._source[key])
-        if array.ndim != len(shape) or any(
-            want not in (got, None) for got, want in zip(array.shape, shape, strict=True)
-        ):
-            raise ValueError(f"state_dict[{key!r}] has shape {array.shape}; expected {shape}, as in ResNet-18 or -34")
-        return array
+    def stem(self) -> Conv:
+        unit = self._unit("conv1", "bn1", self._channels, kernel=7, stride=2)
+        self._channels = len(unit.weight)
+        return _layer(unit)
 
-    def unit(self, conv: str, norm: str, in_channels: int, out_channels: int, kernel: int, stride: int) -> _Unit:
-        weight = self.array(f"{conv}.weight", (out_channels, in_channels, kernel, kernel))
-        arrays = {field: self.array(f"{norm}.{key}", (out_channels,)) for field, key in _NORM_KEYS.items()}
-        filters = check_filters(f"{conv}.weight", weight.shape, stride, kernel // 2, 1, 1)
-        return _Unit(filters, store_unit(UnitArrays(weight, **arrays), _EPSILON))
+    def stages(self) -> list[list[_Block]]:
+        stages: list[list[_Block]] = []
+        while not stages or self._has(f"layer{len(stages) + 1}"):
+            stage = f"layer{len(stages) + 1}"
+            blocks = [self._block(f"{stage}.0", stride=2 if stages else 1)]
+            while self._has(f"{stage}.{len(blocks)}"):
+                blocks.append(self._block(f"{stage}.{len(blocks)}", stride=1))
+            stages.append(blocks)
+        return stages
 
-    def block(self, name: str, in_channels: int, width: int) -> list[_Unit]:
-        stride = width // in_channels
-        units = [
-            self.unit(f"{name}.conv1", f"{name}.bn1", in_channels, width, 3, stride),
-            self.unit(f"{name}.conv2", f"{name}.bn2", width, width, 3, 1),
-        ]
-        if stride > 1:
-            units.append(self.unit(f"{name}.downsample.0", f"{name}.downsample.1", in_channels, width, 1, stride))
-        return units
+    def head(self) -> FC | None:
+        if not self._has("fc"):
+            return None
+        weight = self._array("fc.weight", ("classes", self._channels))
+        return FC(weight.T, self._array("fc.bias", weight.shape[:1], "fc.weight"))
 
     def check_all_read(self) -> None:
-        for key in self._source:
-            if key not in self.copies and str(key).endswith(_PARAMETER_SUFFIXES):
-                raise ValueError(f"state_dict has {key!r}; expected only the parameters of a ResNet-18 or ResNet-34")
+        for key in self._unread:
+            raise ValueError(f"state_dict has {self._prefix + key!r}; expected only the parameters of a plain ResNet")
 
+    def _has(self, module: str) -> bool:
+        return any(key.startswith(f"{module}.") for key in self._unread)
 
-def _images_at_a_time(device: Device, shape: Shape, dtype: DType) -> int:
-    """The first stage has the largest activations and the smallest weights, so it gains from staying in cache."""
-    if len(shape) != 4 or shape[1] != 3 or 0 in shape[2:]:
-        raise ValueError(f"x has shape {shape}; expected (N, 3, H, W){_axes_advice(shape)}")
-    return max(device.cached_bytes // (shape[2] * shape[3] * _WIDTHS[0] // 4 * dtype.itemsize), 1)
+    def _array(self, key: str, shape: tuple[int | str, ...], fitting: str = "") -> Array:
+        """A word in `shape` stands for any length but 0. An error names `fitting` as the source of the others."""
+        name = self._prefix + key
+        if key not in self._unread:
+            raise ValueError(f"state_dict has no {name!r}; expected the keys of a plain ResNet")
+        del self._unread[key]
+        array = host_copy(f"state_dict[{name!r}]", self._source[name])
+        lengths = zip(array.shape, shape, strict=False)
+        if array.ndim != len(shape) or not all(got if isinstance(want, str) else got == want for got, want in lengths):
+            why = f"to fit {self._prefix + fitting!r}" if fitting else "as in a plain ResNet"
+            expected = str(shape).replace("'", "")
+            raise ValueError(f"state_dict[{name!r}] has shape {array.shape}; expected {expected}, {why}")
+        return array
 
+    def _unit(
+        self,
+        conv: str,
+        norm: str,
+        inputs: int,
+        outputs: int | str = "outputs",
+        *,
+        kernel: int,
+        stride: int = 1,
+        may_group: bool = False,
+    ) -> ConvBN:
+        key = f"{conv}.weight"
+        weight = self._array(key, (outputs, f"{inputs} / groups" if may_group else inputs, kernel, kernel))
+        groups, spare = divmod(inputs, weight.shape[1])
+        if spare or len(weight) % groups:
+            raise ValueError(
+                f"state_dict[{self._prefix + key!r}] has shape {weight.shape}; "
+                f"expected equal groups of its outputs and of {inputs} inputs, as in a plain ResNet"
+            )
+        arrays = {field: self._array(f"{norm}.{name}", weight.shape[:1], key) for field, name in _NORM_KEYS.items()}
+        return ConvBN(weight, **arrays, stride=stride, padding=kernel // 2, groups=groups)
 
-@memoised
-def _plan_stem(device: Device, shape: Shape, dtype: DType, filters: Filters) -> ConvPlan:
-    x = Layout(shape[0], 3, shape[2:])
-    return plan_conv(device, x, dtype, filters, channels_last=True, epilogue=RELU, prepared=True)
+    def _block(self, name: str, stride: int) -> _Block:
+        inputs = self._channels
 
+        def unit(index: int, **window: Any) -> ConvBN:
+            unit = self._unit(f"{name}.conv{index}", f"{name}.bn{index}", self._channels, **window)
+            self._channels = len(unit.weight)
+            return unit
 
-def _run_blocks(device: Device, blocks: list[list[_Unit]], x: Array, y: Array | None = None) -> Array:
-    """Run channels-last blocks. The last one writes to `y`, if that is given."""
-    for units in blocks:
-        layout = Layout(x.shape[0], x.shape[3], x.shape[1:3], channels_last=True)
-        plan = plan_block(device, layout, x.dtype, tuple([unit.filters for unit in units]), True)
-        target = y if y is not None and units is blocks[-1] else device.empty(plan.conv2.shape, x.dtype)
-        x = plan.run(device, x, [unit.weights.on(device, x.dtype) for unit in units], target)
-    return x
+        def shortcut() -> ConvBN | None:
+            if stride == 1 and inputs == self._channels and not self._has(f"{name}.downsample"):
+                return None
+            conv, norm = f"{name}.downsample.0", f"{name}.downsample.1"
+            return self._unit(conv, norm, inputs, self._channels, kernel=1, stride=stride)
+
+        if not (self._has(f"{name}.conv3") or self._has(f"{name}.bn3")):
+            return ResNetBasicBlock(unit(1, kernel=3, stride=stride), unit(2, kernel=3), shortcut(), data_format="NHWC")
+        narrow, spatial, widen = unit(1, kernel=1), unit(2, kernel=3, stride=stride, may_group=True), unit(3, kernel=1)
+        skip = shortcut()
+        return _Bottleneck(_layer(narrow), _layer(spatial), _layer(widen), skip and _layer(skip, activation=None))
 
 
 class ResNet(Layer):
-    """ResNet-18 or ResNet-34, as a prepared layer.
+    """A ResNet, wide ResNet or ResNeXt of any depth, as a prepared layer.
 
     ``model(x, *, out=None)`` takes normalised images ``(N, 3, H, W)`` of any size, and gives ``(N, classes)`` logits
     on the device of `x`.
@@ -143,16 +186,17 @@ class ResNet(Layer):
     Parameters
     ----------
     state_dict : mapping from str to array
-        Under torchvision's and timm's key names. The arrays are copied. Keys that are no parameter, such as
-        ``num_batches_tracked``, are ignored.
+        Under torchvision's and timm's key names, after any prefix that they all share. The shapes give the
+        architecture. The arrays are copied. Keys that are no parameter, such as ``num_batches_tracked``, are ignored.
 
     Examples
     --------
     >>> from huggingface_hub import hf_hub_download
     >>> from safetensors.numpy import load_file
     >>> model = ndnn.models.ResNet(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    >>> model(np.zeros((1, 3, 224, 224), np.float32)).shape
-    (1, 1000)
+    >>> x = np.zeros((1, 3, 224, 224), np.float32)
+    >>> model(x).shape, model.features(x).shape
+    ((1, 1000), (1, 512))
     """
 
     _derived = "_stem", "_stages", "_head"
@@ -160,38 +204,54 @@ class ResNet(Layer):
     def __init__(self, state_dict: Mapping[str, Any]) -> None:
         self._prepare(state_dict)
 
-    def _prepare(self, state_dict: Mapping[str, Any]) -> None:
-        reader = _StateReader(state_dict)
-        channels = _WIDTHS[0]
-        self._stem = reader.unit("conv1", "bn1", 3, channels, 7, 2)
-        self._stages: list[list[list[_Unit]]] = []
-        depths = _RESNET34_DEPTHS if "layer1.2.conv1.weight" in state_dict else _RESNET18_DEPTHS
-        for stage, (width, depth) in enumerate(zip(_WIDTHS, depths, strict=True), 1):
-            self._stages.append([])
-            for index in range(depth):
-                self._stages[-1].append(reader.block(f"layer{stage}.{index}", channels, width))
-                channels = width
-        weight = reader.array("fc.weight", (None, channels))
-        self._head = FC(weight.T, reader.array("fc.bias", weight.shape[:1]), in_num_col_dims=1)
-        reader.check_all_read()
-        self._arguments = {"state_dict": reader.copies}
+    def _prepare(self, state_dict: Any = None, layers: Any = None) -> None:
+        """A pickle holds `layers`, so that the weights are kept once. One from version 0.1.0 holds `state_dict`."""
+        if layers is None:
+            reader = _StateReader(state_dict)
+            layers = reader.stem(), reader.stages(), reader.head()
+            reader.check_all_read()
+        self._stem, self._stages, self._head = layers
+        self._arguments = {"layers": layers}
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        device, x = take_input(x)
-        images = _images_at_a_time(device, x.shape, x.dtype)
-        if len(x) <= images:
-            features = self._first_stage(device, x)
-        else:
-            height, width = (ceil_div(size, 4) for size in x.shape[2:])
-            features = device.empty((len(x), height, width, _WIDTHS[0]), x.dtype)
-            for start in range(0, len(x), images):
-                self._first_stage(device, x[start : start + images], features[start : start + images])
-        for blocks in self._stages[1:]:
-            features = _run_blocks(device, blocks, features)
-        return self._head(adaptive_avg_pool(features, 1, data_format="NHWC"), out=out)
+        if self._head is None:
+            raise ValueError("state_dict had no 'fc.weight', so the model gives no logits; call model.features(x)")
+        return self._head(self.features(x), out=out)
 
-    def _first_stage(self, device: Device, x: Array, y: Array | None = None) -> Array:
-        stem = _plan_stem(device, x.shape, x.dtype, self._stem.filters)
-        x = stem.run(x, self._stem.weights.on(device, x.dtype), None, device.empty(stem.shape, x.dtype))
-        x = max_pool(x, 3, 2, 1, data_format="NHWC")
-        return _run_blocks(device, self._stages[0], x, y)
+    def features(self, x: Array) -> Array:
+        """Compute the embedding that the classifier reads. The state dict need not have had ``fc``.
+
+        Parameters
+        ----------
+        x : array of shape (N, 3, H, W)
+            Normalised images.
+
+        Returns
+        -------
+        array of shape (N, channels)
+            The last block's result, averaged over its pixels.
+        """
+        _, x, _ = check_input(x)
+        if x.ndim != 4 or x.shape[1] != 3 or 0 in x.shape[2:]:
+            raise ValueError(f"x has shape {x.shape}; expected (N, 3, H, W){_axes_advice(x.shape)}")
+        x = _in_cached_parts(self._first_stage, x)
+        for block in itertools.chain(*self._stages[1:]):
+            x = block(x)
+        return adaptive_avg_pool(x, 1, data_format="NHWC").reshape(len(x), x.shape[3])
+
+    def _first_stage(self, x: Array) -> Array:
+        x = max_pool(self._stem(x.transpose(0, 2, 3, 1)), 3, 2, 1, data_format="NHWC")
+        for block in self._stages[0]:
+            x = block(x)
+        return x
+
+
+def _in_cached_parts(stage: Callable[[Array], Array], x: Array) -> Array:
+    """The first stage has the largest activations and the smallest weights, so the CPU gains from a few images at once.
+
+    A GPU gains more from having the whole batch to fill it.
+    """
+    images = max(_PART_BYTES // (x.shape[2] * x.shape[3] * _STEM_VALUES * x.itemsize), 1)
+    if len(x) <= images or not isinstance(x, np.ndarray):
+        return stage(x)
+    return np.concatenate([stage(x[start : start + images]) for start in range(0, len(x), images)])

@@ -284,7 +284,6 @@ def test_a_long_thin_image_is_not_scaled_whole(tmp_path):
         ("empty.jpg", "not an image"),
         ("cut.jpg", "truncated"),
         ("float.tif", "32-bit"),
-        (".", "directory"),
     ],
 )
 def test_a_bad_photo_is_one_line(command, folder, photo, name, words):
@@ -294,6 +293,55 @@ def test_a_bad_photo_is_one_line(command, folder, photo, name, words):
     os.truncate(folder / "cut.jpg", 20_000)
     photo.convert("F").save(folder / "float.tif")
     assert_one_line(command(folder / name, "--model", folder), folder / name, words)
+
+
+def test_a_folder_stands_for_the_photos_in_it_and_below(command, folder, photo):
+    shown = ["a.JPG", "b.png", "2020/c.webp", "2021/may/d.tif"]
+    for name in [*shown, "._a.jpg", ".thumbnails/a.png", "album.pdf"]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        photo.resize((60, 40)).save(folder / name)
+    (folder / "2020" / "loop").symlink_to(folder)
+    done = command(folder, SAMPLE, "--model", folder, "--top", 1)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines()[::2] == [*(str(folder / name) for name in shown), SAMPLE]
+
+
+def test_a_folder_with_no_readable_photo_is_one_line(command, folder):
+    assert_one_line(command(folder, "--model", folder), folder, "no file named as an image")
+    (folder / "phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    assert_one_line(command(folder, "--model", folder), "phone.HEIC", "format")
+
+
+@pytest.mark.parametrize(("top", "count"), [(1, 1), (2, 2), (1000, 3)])
+def test_json_has_a_line_for_each_photo_with_what_the_text_has(command, folder, top, count):
+    odd = shutil.copy(SAMPLE, folder / 'caf\xe9 "1"\n.png')
+    done = command(SAMPLE, odd, "--model", folder, "--top", top, "--json", *["--time"] * (top == 1))
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert (first["photo"], second["photo"]) == (SAMPLE, str(odd))
+    assert (len(first["top"]), first["top"][0]["class_index"]) == (count, 1)
+    assert ("ms a photo" in done.stderr) == (top == 1)
+    lines = [f"  {guess['probability']:6.1%}  {guess['label']}" for guess in first["top"]]
+    assert command("--model", folder, "--top", top).stdout.splitlines() == [SAMPLE, *lines]
+
+
+@pytest.mark.parametrize("top", ["0", "-1", "1.5", "all"])
+def test_a_bad_count_is_named(command, capsys, top):
+    with pytest.raises(SystemExit, match="2"):
+        command("--top", top)
+    assert "--top: expected a whole number" in capsys.readouterr().err
+
+
+def test_resnet50_names_the_sample(command):
+    assert command("--model", "timm/resnet50.a1_in1k", "--top", 1).stdout.endswith("%  espresso\n")
+
+
+def test_a_prefix_changes_nothing_and_a_missing_classifier_is_one_line(command, folder, three_classes):
+    (folder / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
+    save_file({f"module.{key}": array for key, array in three_classes.items()}, folder / "prefixed.safetensors")
+    done = command("--model", folder / "prefixed.safetensors")
+    assert (done.returncode, done.stdout) == (0, command("--model", folder).stdout)
+    save_file({key: array for key, array in three_classes.items() if "fc." not in key}, folder / "body.safetensors")
+    assert_one_line(command("--model", folder / "body.safetensors"), "no classifier")
 
 
 def test_a_bad_photo_does_not_stop_the_others(command, folder, monkeypatch):
@@ -419,7 +467,7 @@ def test_a_checkpoint_of_transformers_is_named(command, tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"layer1.0.conv1.weight": np.zeros((64, 64, 1, 1), np.float32)}, "ResNet-18"),
+        ({"layer1.0.conv1.weight": np.zeros((64, 64, 1, 1), np.float32)}, "plain ResNet"),
         ({"fc.bias": np.full(3, np.nan, np.float32)}, "NaN"),
     ],
 )

@@ -105,7 +105,10 @@ def load_checkpoint(name: str) -> Checkpoint:
         model = ResNet(state_dict)
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot use {name}: {error}") from None
-    classes, labels = len(state_dict["fc.bias"]), config.labels
+    classes = next((len(array) for key, array in state_dict.items() if key.endswith("fc.bias")), None)
+    if classes is None:
+        raise UserError(f"cannot use {name}: it has no classifier, fc.weight and fc.bias, so it gives no labels")
+    labels = config.labels
     with _blaming(config_path):
         config.check_weights(state_dict, classes)
     if not labels and classes == IMAGENET_CLASSES:

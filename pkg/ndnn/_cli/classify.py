@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import logging
 import os
 import sys
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -21,9 +23,8 @@ from ..models import ResNet
 from .checkpoint import load_checkpoint
 from .errors import UserError
 from .info import count_gpus
-from .photos import Preprocessing
+from .photos import Preprocessing, find_photos
 
-TOP = 5
 BATCH = 16
 MOST_DECODERS = 4  # each holds a whole photo
 
@@ -63,32 +64,45 @@ def _logits(model: ResNet, device: str, batch: Array) -> Array:
     return model(cupy.asarray(batch)).get()
 
 
-def _ranking(path: str, logits: Array, labels: Sequence[str]) -> str:
+class _Guess(NamedTuple):
+    label: str
+    class_index: int
+    probability: float
+
+
+def _guesses(path: str, logits: Array, labels: Sequence[str], top: int) -> list[_Guess]:
     if not np.isfinite(logits).all():
         raise UserError(f"the model gave NaN or infinity for {path}: its weights or configuration are damaged")
     odds = np.exp(logits - logits.max())
-    best = np.argsort(-logits, kind="stable")[:TOP]
+    probabilities = odds / odds.sum()
+    best = np.argsort(-logits, kind="stable")[:top].tolist()
+    return [_Guess(str(labels[index]), index, float(probabilities[index])) for index in best]
+
+
+def _as_text(path: str, guesses: Sequence[_Guess]) -> str:
     printable = path.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
-    return "\n".join([printable, *(f"  {odds[index] / odds.sum():6.1%}  {labels[index]}" for index in best)])
+    return "\n".join([printable, *(f"  {guess.probability:6.1%}  {guess.label}" for guess in guesses)])
 
 
-def classify(paths: Sequence[str], model_name: str, device: str, timed: bool) -> int:
+def _as_json(path: str, guesses: Sequence[_Guess]) -> str:
+    return json.dumps({"photo": path, "top": [guess._asdict() for guess in guesses]})
+
+
+def classify(paths: Sequence[str], model_name: str, device: str, *, top: int, as_json: bool, timed: bool) -> int:
     """Print each photo's labels, and give the exit status."""
     warnings.filterwarnings("ignore", module="PIL")  # about metadata that we do not use
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs each retry
-    paths = paths or [sample_photo()]
-    for path in paths:
-        if not os.path.exists(path):
-            raise UserError(f"cannot read {path}: no such file")
+    paths = [photo for path in paths or [sample_photo()] for photo in find_photos(path)]
     if device == "cuda":
         count_gpus()
     model, preprocessing, labels = load_checkpoint(model_name)
-    done = 0
+    describe, done = _as_json if as_json else _as_text, 0
     for names, batch in _batches(paths, preprocessing):
         rows = zip(names, _logits(model, device, batch), strict=True)
-        tqdm.write("\n".join(_ranking(name, logits, labels) for name, logits in rows), sys.stdout)
+        tqdm.write("\n".join(describe(name, _guesses(name, logits, labels, top)) for name, logits in rows), sys.stdout)
         done += len(names)
     if timed and done:
         seconds = min(timeit.repeat(partial(_logits, model, device, batch), number=1, repeat=10))
-        print(f"{seconds / len(batch) * 1e3:.1f} ms a photo on {device}, in a batch of {len(batch)} (best of 10)")
+        timing = f"{seconds / len(batch) * 1e3:.1f} ms a photo on {device}, in a batch of {len(batch)} (best of 10)"
+        print(timing, file=sys.stderr if as_json else sys.stdout)
     return int(done < len(paths))

@@ -18,7 +18,7 @@ LONGEST_QUOTE = 60  # characters of a bad value that an error repeats
 _PLAIN_RESNET = re.compile(
     r"(?:(?:tv|ssl|swsl|ig|gluon)_)?(?:resnet(\d+)(?:_v1b)?|wide_resnet(\d+)_\d+|resnext(\d+)_\d+x\d+d)(?:\..+)?"
 )
-_BLOCK_CONV = re.compile(r"layer\d+\.\d+\.conv\d\.weight")
+_BLOCK_CONV = re.compile(r"(?:.*\.)?layer\d+\.\d+\.conv\d\.weight")
 # These act only in training, or show in the weights' shapes.
 _HARMLESS_MODEL_ARGS = (
     *("drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last"),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
@@ -14,6 +16,7 @@ from .errors import UserError, reason
 
 CROP_MODES = "center", "squash", "border"
 DRAFT_MARGIN = 4  # a large JPEG is decoded at a smaller scale, down to this many times the size needed
+_UNREAD_SUFFIXES = ".heic", ".heif"  # phones' photos, which Pillow lacks: better reported than left out in silence
 _TIFF_SIGNED, _TIFF_WHITE_IS_ZERO = 2, 0
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,6 +30,28 @@ _TO_UPRIGHT = {
 
 # Pillow takes a JPEG for no image at all if its resolution tag is one byte long. The command has no use for that tag.
 JpegImagePlugin.JpegImageFile._read_dpi_from_exif = lambda self: None  # type: ignore[method-assign]
+
+
+def find_photos(path: str) -> list[str]:
+    """A file itself, or the images in a folder and its subfolders, by name. Hidden ones are left out."""
+
+    def refuse(error: OSError) -> NoReturn:
+        raise UserError(f"cannot read {error.filename}: {reason(error)}")
+
+    if not os.path.exists(path):
+        raise UserError(f"cannot read {path}: no such file")
+    if not os.path.isdir(path):
+        return [path]
+    formats = Image.registered_extensions()
+    suffixes = *(key for key in formats if Image.MIME.get(formats[key], "").startswith("image/")), *_UNREAD_SUFFIXES
+    photos = []
+    for folder, subfolders, names in os.walk(path, onerror=refuse):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        visible = sorted(name for name in names if not name.startswith("."))
+        photos += [os.path.join(folder, name) for name in visible if name.lower().endswith(suffixes)]
+    if not photos:
+        raise UserError(f"the folder {path} holds no file named as an image, such as photo.jpg")
+    return photos
 
 
 @dataclass(frozen=True)

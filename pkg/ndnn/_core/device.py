@@ -25,7 +25,6 @@ class Device(Hashable, Protocol):
     """The memory of one device. There is one object for each, so it serves as a key."""
 
     name: str  # "cpu", "cuda:0"
-    cached_bytes: int  # a model takes a batch in parts whose activations are about this large
     planners: Planners
 
     def selected(self) -> AbstractContextManager[Any]:

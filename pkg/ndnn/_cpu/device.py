@@ -10,7 +10,6 @@ import numpy as np
 
 from .._core.types import Array
 from .compiled import arrays, cpu
-from .machine import SHARED_CACHE
 from .planners import PLANNERS
 
 
@@ -25,7 +24,6 @@ def _chosen_isa() -> str:
 
 class CpuDevice:
     name = "cpu"
-    cached_bytes = SHARED_CACHE // 4  # a layer has two such activations and its weights there
     planners = PLANNERS
     is_ready = staticmethod(arrays.is_ready)
     empty = staticmethod(arrays.empty)

@@ -27,8 +27,6 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class CudaDevice:
-    cached_bytes = 2**62  # a model takes its batch whole: filling the device matters more than the cache
-
     def __init__(self, index: int, planners: Planners) -> None:
         self.index, self.name, self.planners = index, f"cuda:{index}", planners
         self._device = cupy.cuda.Device(index)
