@@ -1,7 +1,8 @@
 # A copy between two arrays of one shape and any strides.
 #
 # The arrays are cut into boxes that fit the nearest cache, and have long runs in both. So a box can take its axes in
-# whatever order suits the inner loops. It assumes that the arrays do not overlap, and that elements have 1, 2, 4 or 8 bytes.
+# whatever order suits the inner loops.
+# It assumes that the arrays do not overlap, and that elements have 1, 2, 4 or 8 bytes.
 from common.integers cimport ceil_div, even_part
 from common.tasks cimport Worker
 from runtime.copy_loops cimport VECTOR, Loop, copy_few_channels, copy_lines, copy_squares, has_vectors

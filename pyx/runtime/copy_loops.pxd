@@ -115,7 +115,7 @@ cdef inline void copy_lines(const char* source, char* target, Loop lines, Loop l
 cdef inline void riffle(bytes16* vectors, int pairs, int rows, bint undo, int size) noexcept nogil:
     """Transpose the matrix in `pairs` pairs of vectors. It has `rows` rows, a power of two; or with `undo`, columns.
 
-    Interleaving the two halves doubles each element's position, modulo the last. A transposition multiplies it by `rows`.
+    Zipping the two halves doubles each element's position, modulo the last. Transposing multiplies it by `rows`.
     """
     cdef bytes16[2 * VECTOR] before
     cdef int i, step

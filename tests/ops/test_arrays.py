@@ -14,6 +14,7 @@ from accuracy import assert_close
 from backends import map_arrays
 from cases import LAYERS, NAMES, check, drawn, each_function
 from ndnn._core import arrays as _arrays
+from ndnn._core.geometry import read_layout
 
 each_function_with_out = pytest.mark.parametrize(
     "name", [name for name in NAMES if "out" in inspect.signature(getattr(ndnn, name)).parameters]
@@ -51,6 +52,35 @@ def test_any_view_works_as_a_copy_does(device, draw, name):
     draw.case(name).check(
         device, draw.flag(), put=lambda array: (draw.pick(*forms) if array.ndim else device.put)(array)
     )
+
+
+def permuted(device, array, order):
+    """The array on the device, with its axes in that order in memory."""
+    return device.put(array.transpose(order).copy()).transpose(tuple(map(int, np.argsort(order))))
+
+
+@pytest.mark.parametrize("name", ["conv", "resnet_basic_block"])
+@drawn(12)
+def test_convolutions_of_a_view_of_the_other_layout(device, draw, name):
+    case = draw.case(name)
+    x = case.arguments["x"]
+    layout = read_layout(x.shape, case.arguments["data_format"])
+    view = permuted(device, x, layout.other_order() if layout.has_channels else range(x.ndim))
+    case.check(device, draw.flag(), put=lambda array: view if array is x else device.put(array))
+
+
+@pytest.mark.parametrize(("data_format", "order"), [("NCHW", (0, 2, 3, 1)), ("NHWC", (0, 3, 1, 2))])
+def test_convolutions_read_the_other_layout_in_place(cpu, draw, data_format, order):
+    x, unit = permuted(cpu, draw.array((2, 8, 8, 8)), order), draw.unit(8, 8, [1, 1])
+
+    def dense(array, dtype, copy=_arrays.CPU.dense):
+        assert not np.shares_memory(array, x)
+        return copy(array, dtype)
+
+    with mock.patch.object(_arrays.CPU, "dense", dense):
+        check(cpu, "conv", x, weight=unit.weight, data_format=data_format)
+        for shortcut in (unit, None):
+            check(cpu, "resnet_basic_block", x, conv1=unit, conv2=unit, shortcut=shortcut, data_format=data_format)
 
 
 def test_broadcast_views(cpu, draw):

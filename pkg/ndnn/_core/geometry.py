@@ -46,6 +46,19 @@ class Layout(NamedTuple):
     def pixels(self) -> int:
         return math.prod(self.spatial)
 
+    def swapped(self) -> Layout:
+        """With the channels at the other end."""
+        return self._replace(channels_last=not self.channels_last)
+
+    def other_order(self) -> Shape:
+        """The axes, in the order that `swapped` has them."""
+        order = list(range(len(self.shape)))
+        if self.channels_last:
+            order.insert(self.has_batch, order.pop())
+        else:
+            order.append(order.pop(self.has_batch))
+        return tuple(order)
+
     def resized(self, channels: int, axes: Sequence[Axis]) -> Layout:
         """The layout of the result of windows along `axes`."""
         layout = self._replace(channels=channels, spatial=tuple(axis.out for axis in axes))

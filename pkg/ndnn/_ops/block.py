@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._core.arrays import CPU, deliver, result, take_input
+from .._core.arrays import CPU, check_input, deliver, result
 from .._core.conv_bn import ConvBN, UnitArrays
 from .._core.device import Device
 from .._core.epilogue import PLAIN, RELU, Epilogue
@@ -15,7 +15,7 @@ from .._core.options import check_epsilon, memoised, text
 from .._core.types import Array, DType, Shape
 from .._core.weights import Weights
 from .conv import ConvPlan, plan_conv
-from .filters import Filters, read_input
+from .filters import Filters, in_either_layout, read_input
 from .units import check_unit, fold_norm, private_unit, store_unit
 
 
@@ -41,38 +41,59 @@ class BlockPlan(NamedTuple):
     conv1: ConvPlan
     conv2: ConvPlan
     shortcut: ConvPlan | None
+    x_order: Shape | None  # if x comes in the other layout, the order of its axes that gives the result's
 
     def run(self, device: Device, x: Array, weights: Sequence[Weights], y: Array) -> Array:
         hidden = self.conv1.run(x, weights[0], None, device.empty(self.conv1.shape, x.dtype))
-        skip = self.shortcut.run(x, weights[2], None, y) if self.shortcut else x
+        skip = x
+        if self.shortcut:
+            skip = self.shortcut.run(x, weights[2], None, y)
+        elif self.x_order:
+            device.copy(x.transpose(self.x_order), skip := y)
         return self.conv2.run(hidden, weights[1], skip, y)
 
 
 @memoised
 def plan_block(
-    device: Device, x: Layout, dtype: DType, filters: tuple[Filters, ...], prepared: bool, fused: bool = True
+    device: Device,
+    x: Layout,
+    dtype: DType,
+    filters: tuple[Filters, ...],
+    prepared: bool,
+    fused: bool = True,
+    swapped: bool = False,
 ) -> BlockPlan:
-    """Unless `fused`, the convolutions have no ReLU and all keep the layout of `x`."""
+    """Unless `fused`, the convolutions have no ReLU and all keep the layout of `x`.
+
+    If `swapped`, `x` comes with its channels at the other end. The result still has the layout given here.
+    """
 
     def plan(source: Layout, filters: Filters, channels_last: bool, epilogue: Epilogue) -> ConvPlan:
         return plan_conv(
             device, source, dtype, filters, channels_last=channels_last, epilogue=epilogue, prepared=prepared
         )
 
-    conv1 = plan(x, filters[0], fused or x.channels_last, RELU if fused else PLAIN)
+    source = x.swapped() if swapped else x
+    conv1 = plan(source, filters[0], fused or x.channels_last, RELU if fused else PLAIN)
     conv2 = plan(conv1.layout, filters[1], x.channels_last, RELU if fused else PLAIN)
-    shortcut = plan(x, filters[2], x.channels_last, PLAIN) if len(filters) > 2 else None
+    shortcut = plan(source, filters[2], x.channels_last, PLAIN) if len(filters) > 2 else None
     name, skip_shape = ("shortcut gives", shortcut.shape) if shortcut else ("shortcut is None and x has", x.shape)
     if skip_shape != conv2.shape:
         raise ValueError(f"{name} shape {skip_shape}; expected {conv2.shape}, which conv2 gives")
-    return BlockPlan(conv1, conv2, shortcut)
+    return BlockPlan(conv1, conv2, shortcut, source.other_order() if swapped else None)
 
 
 @memoised
 def _plan(
-    device: Device, shape: Shape, dtype: DType, data_format: str | None, filters: tuple[Filters, ...], prepared: bool
+    device: Device,
+    shape: Shape,
+    swapped: bool,
+    dtype: DType,
+    data_format: str | None,
+    filters: tuple[Filters, ...],
+    prepared: bool,
 ) -> BlockPlan:
-    return plan_block(device, read_input(shape, data_format, filters[0]), dtype, filters, prepared)
+    return plan_block(device, read_input(shape, data_format, filters[0]), dtype, filters, prepared, swapped=swapped)
 
 
 def resnet_basic_block(
@@ -108,10 +129,12 @@ def resnet_basic_block(
     >>> ndnn.resnet_basic_block(np.array([[[1.0, -1.0]]]), double, double, epsilon=0)
     array([[[5., 0.]]])
     """
-    device, x = take_input(x)
-    epsilon, dtype = check_epsilon(epsilon), x.dtype
+    device, x, dtype = check_input(x)
+    epsilon = check_epsilon(epsilon)
     units, filters = check_units(device, conv1, conv2, shortcut)
-    plan = _plan(device, x.shape, dtype, text("data_format", data_format), filters, False)
+    data_format = text("data_format", data_format)
+    source, swapped = in_either_layout(device, x, dtype, data_format, filters[0])
+    plan = _plan(device, x.shape, swapped, dtype, data_format, filters, False)
     weights = [
         Weights(
             device.dense(unit.weight, dtype),
@@ -119,8 +142,8 @@ def resnet_basic_block(
         )
         for unit in units
     ]
-    y = result(device, out, plan.conv2.shape, dtype, (x, *[each.weight for each in weights]))
-    return deliver(device, plan.run(device, x, weights, y), out)
+    y = result(device, out, plan.conv2.shape, dtype, (source, *[each.weight for each in weights]))
+    return deliver(device, plan.run(device, source, weights, y), out)
 
 
 class ResNetBasicBlock(Layer):
@@ -161,7 +184,8 @@ class ResNetBasicBlock(Layer):
         ResNetBasicBlock.__init__(self, *(ConvBN(**unit) for unit in units), **options)
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
-        device, x = take_input(x)
-        plan = _plan(device, x.shape, x.dtype, self._format, self._filters, True)
-        y = result(device, out, plan.conv2.shape, x.dtype, (x,))
-        return deliver(device, plan.run(device, x, [each.on(device, x.dtype) for each in self._weights], y), out)
+        device, x, dtype = check_input(x)
+        source, swapped = in_either_layout(device, x, dtype, self._format, self._filters[0])
+        plan = _plan(device, x.shape, swapped, dtype, self._format, self._filters, True)
+        y = result(device, out, plan.conv2.shape, dtype, (source,))
+        return deliver(device, plan.run(device, source, [each.on(device, dtype) for each in self._weights], y), out)

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._core.arrays import CPU, adopt, check_shape, deliver, host_copy, result, take_channels, take_input, take_residual
+from .._core.arrays import (
+    CPU,
+    adopt,
+    check_input,
+    check_shape,
+    deliver,
+    host_copy,
+    result,
+    take_channels,
+    take_residual,
+)
 from .._core.conv_bn import ConvBN
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
@@ -21,7 +31,7 @@ from .._core.options import (
 from .._core.problems import ConvProblem, PaddingMode
 from .._core.types import WIDE, Array, DType, Shape
 from .._core.weights import Weights
-from .filters import Filters, check_filters, check_padding_mode, freeze_window, misfit, read_input
+from .filters import Filters, check_filters, check_padding_mode, freeze_window, in_either_layout, misfit, read_input
 from .units import check_unit, private_unit, store_unit
 
 
@@ -82,6 +92,7 @@ def plan_conv(
 def _plan(
     device: Device,
     shape: Shape,
+    swapped: bool,
     dtype: DType,
     data_format: str | None,
     filters: Filters,
@@ -89,7 +100,10 @@ def _plan(
     prepared: bool,
 ) -> ConvPlan:
     x = read_input(shape, data_format, filters)
-    return plan_conv(device, x, dtype, filters, channels_last=x.channels_last, epilogue=epilogue, prepared=prepared)
+    source = x.swapped() if swapped else x
+    return plan_conv(
+        device, source, dtype, filters, channels_last=x.channels_last, epilogue=epilogue, prepared=prepared
+    )
 
 
 def _convolve(device: Device, plan: ConvPlan, x: Array, weights: Weights, residual: Any, out: Any) -> Array:
@@ -146,16 +160,16 @@ def conv(
     array([[4., 6., 4.],
            [4., 6., 4.]])
     """
-    device, x = take_input(x)
+    device, x, dtype = check_input(x)
     weight = adopt(device, "weight", weight)
     window = freeze_window(stride, padding, dilation, groups)
     filters = check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode))
-    plan = _plan(
-        device, x.shape, x.dtype, text("data_format", data_format), filters, check_activation(activation), False
-    )
+    data_format = text("data_format", data_format)
+    source, swapped = in_either_layout(device, x, dtype, data_format, filters)
+    plan = _plan(device, x.shape, swapped, dtype, data_format, filters, check_activation(activation), False)
     if bias is not None:
-        bias = take_channels(device, "bias", bias, filters.shape[0], WIDE[x.dtype])
-    return _convolve(device, plan, x, Weights(device.dense(weight, x.dtype), None, bias), residual, out)
+        bias = take_channels(device, "bias", bias, filters.shape[0], WIDE[dtype])
+    return _convolve(device, plan, source, Weights(device.dense(weight, dtype), None, bias), residual, out)
 
 
 class Conv(Layer):
@@ -273,6 +287,7 @@ class Conv(Layer):
             self._arguments["scale"] = scale
 
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
-        device, x = take_input(x)
-        plan = _plan(device, x.shape, x.dtype, self._format, self._filters, self._epilogue, True)
-        return _convolve(device, plan, x, self._weights.on(device, x.dtype), residual, out)
+        device, x, dtype = check_input(x)
+        source, swapped = in_either_layout(device, x, dtype, self._format, self._filters)
+        plan = _plan(device, x.shape, swapped, dtype, self._format, self._filters, self._epilogue, True)
+        return _convolve(device, plan, source, self._weights.on(device, dtype), residual, out)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from .._core.device import Device
 from .._core.geometry import Layout, format_advice, read_layout, window_rank
 from .._core.options import (
     Frozen,
@@ -18,10 +19,13 @@ from .._core.options import (
     text,
 )
 from .._core.problems import PaddingMode
-from .._core.types import Shape
+from .._core.types import Array, DType, Shape
 
 _MODES = {mode.name.lower(): mode for mode in PaddingMode}
 _PYTORCH_MODES = {"replicate": "edge", "circular": "wrap", "constant": "zeros"}
+
+# In a group. With fewer, a convolution does little but move data, and changes the layout more slowly than a copy does.
+_LEAST_MIXING_OUTPUTS = 8
 
 
 class Filters(NamedTuple):
@@ -110,6 +114,23 @@ def misfit(x: Layout, filters: Filters) -> str | None:
     if out_channels > 1 and not x.has_channels:
         return f"data_format has no C; expected one, as {filters.name} has {out_channels} output channels"
     return None
+
+
+@memoised
+def _other_order(shape: Shape, data_format: str | None, filters: Filters) -> Shape | None:
+    x = read_input(shape, data_format, filters)
+    return x.other_order() if x.has_channels and filters.shape[0] >= _LEAST_MIXING_OUTPUTS * filters.groups else None
+
+
+def in_either_layout(
+    device: Device, x: Array, dtype: DType, data_format: str | None, filters: Filters
+) -> tuple[Array, bool]:
+    """A dense `x`, and whether it has its channels at the other end, which spares a view of that layout its copy."""
+    if device.is_ready(x):
+        return x, False
+    if (order := _other_order(x.shape, data_format, filters)) and device.is_ready(swapped := x.transpose(order)):
+        return swapped, True
+    return device.dense(x, dtype), False
 
 
 def read_input(shape: Shape, data_format: str | None, filters: Filters) -> Layout:
