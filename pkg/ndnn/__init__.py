@@ -10,9 +10,11 @@ from ._ops.block_training import resnet_basic_block_training
 from ._ops.conv import Conv, conv
 from ._ops.conv_transpose import ConvTranspose, conv_transpose
 from ._ops.fc import FC, fc, pad_weights
+from ._ops.layer_norm import layer_norm
 from ._ops.norm import affine_channel, batch_norm, batch_norm_training, instance_norm
 from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
 from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._ops.softmax import log_softmax, softmax
 
 # isort: split
 from . import models  # last, since it uses the names above
@@ -38,6 +40,8 @@ __all__ = [
     "get_num_threads",
     "grad",
     "instance_norm",
+    "layer_norm",
+    "log_softmax",
     "max_pool",
     "max_pool2d_with_index",
     "models",
@@ -47,6 +51,7 @@ __all__ = [
     "resnet_basic_block",
     "resnet_basic_block_training",
     "set_num_threads",
+    "softmax",
 ]
 
 keep_pickles_loading(FC, Conv, ConvBN, ConvTranspose, ResNetBasicBlock)

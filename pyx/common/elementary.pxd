@@ -1,5 +1,5 @@
 # Elementary functions of vectors, each to a few units in the last place of its own result. NaN stays NaN.
-from common.vector cimport i_shifted, real, v_all, v_bits, v_fma, v_from_bits, v_max, v_min, vec
+from common.vector cimport i_shifted, ivec, real, v_all, v_bits, v_fma, v_from_bits, v_max, v_min, vec
 
 cdef extern from *:
     """
@@ -43,6 +43,7 @@ cdef extern from *:
     const int MANTISSA_BITS, EXPONENT_BIAS
     const real EXP_UNDERFLOW, EXP_OVERFLOW  # the exp of these is 0 and infinity
     const real LOG2_E "1.4426950408889634"
+    const real SQRT_2 "1.4142135623730951"
     const real TANH_IS_ONE "20"  # from here on, to the last bit
 
 cdef struct Exponential:  # power * (1 + rest)
@@ -83,6 +84,18 @@ cdef inline vec v_exp_of_negative(vec v) noexcept nogil:
     """As `v_exp` and quicker, for v of at most 0."""
     cdef Exponential e = split_exp(v_max(v_all(EXP_UNDERFLOW), v))
     return v_fma(e.power, e.rest, e.power)
+
+
+cdef inline vec v_log(vec v) noexcept nogil:
+    """For v from 1 to half the largest number. It is a power of two times (1 + t) / (1 - t), with t small."""
+    cdef vec rounder = v_all(1LL << MANTISSA_BITS)  # its lowest bits count whole numbers
+    cdef ivec exponent = v_bits(v * v_all(SQRT_2)) >> MANTISSA_BITS
+    cdef vec power = v_from_bits(i_shifted(exponent, MANTISSA_BITS)), t = (v - power) / (v + power), series = v_all(0)
+    cdef vec whole = v_from_bits(exponent | v_bits(rounder)) - (rounder + v_all(EXPONENT_BIAS))
+    cdef int i
+    for i in range(MANTISSA_BITS // 5, -1, -1):  # t * t is under 2**-5
+        series = v_fma(series, t * t, v_all(2.0 / (2 * i + 1)))
+    return v_fma(whole, v_all(LOG2_HIGH), v_fma(whole, v_all(LOG2_LOW), t * series))
 
 
 cdef inline vec v_tanh(vec v) noexcept nogil:

@@ -268,6 +268,64 @@ class FoldNormProblem(NamedTuple):
         """The scale and bias that stand for a norm, worked out in float64. Its arrays have any float type."""
 
 
+class LineShape(NamedTuple):
+    """`x` seen as three axes. A line runs along `length`."""
+
+    outer: int
+    length: int
+    inner: int
+
+
+class SoftmaxProblem(NamedTuple):
+    dtype: DType
+    shape: LineShape
+    log: bool
+
+    def kernel(self, x: Array, y: Array, /) -> None:
+        """`y` may be the very memory of `x`."""
+
+
+class SoftmaxGradientProblem(NamedTuple):
+    dtype: DType
+    shape: LineShape
+    log: bool
+    from_result: bool
+
+    def kernel(self, dy: Array, values: Array, dx: Array, /) -> None:
+        """`values` is `x`, or with `from_result` the forward result."""
+
+
+class LayerNormProblem(NamedTuple):
+    dtype: DType
+    shape: LineShape
+
+    def kernel(
+        self, x: Array, scale: Array | None, bias: Array | None, epsilon: float, y: Array, stats: StatsArrays | None, /
+    ) -> None:
+        """`scale` and `bias` are (length,), and statistics (outer, inner), all in the compute type.
+
+        A constant line gives its bias, even with epsilon 0. `y` may be the very memory of `x`.
+        """
+
+
+class LayerNormGradientProblem(NamedTuple):
+    dtype: DType
+    shape: LineShape
+
+    def kernel(
+        self,
+        dy: Array,
+        x: Array,
+        scale: Array | None,
+        epsilon: float,
+        dx: Array | None,
+        dscale: Array | None,
+        dbias: Array | None,
+        /,
+    ) -> None:
+        """Parameters and their gradients are (length,), in the compute type. Where invstd is infinite, dx is 0."""
+
+
 class AbsMaxProblem(NamedTuple):
     dtype: DType
     size: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._core import problems
 from .._core.device import Planners
-from . import activation, fc, norm, pool
+from . import activation, fc, lines, norm, pool
 from .conv import fold, forward, weight_gradient
 
 PLANNERS: Planners = {
@@ -17,7 +17,11 @@ PLANNERS: Planners = {
     problems.FCProblem: fc.plan,
     problems.FoldNormProblem: norm.plan_fold,
     problems.FoldPaddingProblem: fold.plan,
+    problems.LayerNormGradientProblem: lines.plan_layer_norm_gradient,
+    problems.LayerNormProblem: lines.plan_layer_norm,
     problems.PoolProblem: pool.plan,
+    problems.SoftmaxGradientProblem: lines.plan_softmax_gradient,
+    problems.SoftmaxProblem: lines.plan_softmax,
     problems.StandardizeProblem: norm.plan_standardize,
     problems.WeightGradientProblem: weight_gradient.plan,
 }

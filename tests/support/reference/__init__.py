@@ -9,6 +9,7 @@ from .block import *
 from .common import *
 from .conv import *
 from .fc import *
+from .lines import *
 from .models import *
 from .norm import *
 from .pool import *

@@ -3,3 +3,4 @@
 from .activation import *
 from .conv import *
 from .fc import *
+from .lines import *

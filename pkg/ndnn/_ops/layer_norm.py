@@ -1,0 +1,145 @@
+"""Layer norm and its gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core.arrays import adopt, deliver, filled, result, take_input
+from .._core.device import Device, Kernel, make_kernel
+from .._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, wanted_fields
+from .._core.lines import Lines, freeze_axes, read_lines
+from .._core.options import Ints, check_epsilon, flag, memoised
+from .._core.problems import LayerNormGradientProblem, LayerNormProblem
+from .._core.types import WIDE, Array, DType, Shape
+from .norm import Stats, new_stats
+
+
+@memoised
+def _plan(
+    device: Device, shape: Shape, dtype: DType, axis: int | tuple[int, ...], backward: bool
+) -> tuple[Lines, Kernel | None]:
+    lines = read_lines(shape, axis)
+    if 0 in shape:
+        return lines, None
+    if backward:
+        return lines, make_kernel(device, LayerNormGradientProblem(dtype=dtype, shape=lines.shape))
+    return lines, make_kernel(device, LayerNormProblem(dtype=dtype, shape=lines.shape))
+
+
+def _take_parameter(device: Device, name: str, value: Any, lines: Lines, dtype: DType) -> Array | None:
+    if value is None:
+        return None
+    value = adopt(device, name, value)
+    if value.shape != lines.along:
+        raise ValueError(f"{name} has shape {value.shape}; expected {lines.along}, the shape of x along axis")
+    return device.dense(value, WIDE[dtype])
+
+
+def layer_norm(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Ints = -1,
+    epsilon: float = 1e-5,
+    return_stats: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """Normalise each line along an axis by its own mean and biased variance, then apply a scale and a bias.
+
+    Parameters
+    ----------
+    x : array
+        float16, float32 or float64.
+    scale, bias : array, optional
+        With the shape of `x` along `axis`.
+    axis : int or tuple of ints
+        One axis, or several that are neighbours. With 1, it normalises the channels of an NCHW image.
+    epsilon : float
+    return_stats : bool
+    out : array, optional
+        Where to write the result. It may be `x`.
+
+    Returns
+    -------
+    y : array
+        With the shape and type of `x`.
+    stats : record
+        Only with `return_stats`. Its ``mean``, ``var`` and ``invstd`` have the shape of the other axes.
+
+    Examples
+    --------
+    >>> ndnn.layer_norm(np.array([[1.0, 5.0], [8.0, 0.0]]), scale=[1, 10], epsilon=0)
+    array([[ -1.,  10.],
+           [  1., -10.]])
+    """
+    device, x = take_input(x)
+    shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
+    lines, kernel = _plan(device, shape, dtype, freeze_axes(axis), False)
+    scale = _take_parameter(device, "scale", scale, lines, dtype)
+    bias = _take_parameter(device, "bias", bias, lines, dtype)
+    y = result(device, out, shape, dtype, (scale, bias), (x,))
+    stats = new_stats(device, lines.across, dtype, kernel) if flag("return_stats", return_stats) else None
+    if kernel:
+        kernel(x, scale, bias, epsilon, y, stats)
+    y = deliver(device, y, out)
+    return y if stats is None else (y, Stats(**stats._asdict()))
+
+
+def layer_norm_gradient(
+    dy: Array,
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Ints = -1,
+    epsilon: float = 1e-5,
+    return_stats: bool = False,
+    result: Any = None,
+    wrt: Wrt = None,
+) -> NormGradients:
+    """Compute the gradients of `ndnn.layer_norm`.
+
+    Parameters
+    ----------
+    dy : array
+        The gradient of the result, with its shape and type.
+    x, scale, bias, axis, epsilon, return_stats
+        As in `ndnn.layer_norm`.
+    result : array or tuple, optional
+        What `ndnn.layer_norm` returned. It saves no time: a rounded mean is too coarse for a line whose mean is far
+        above its spread, so the moments are found again while the line is in cache.
+    wrt : str or tuple of str, optional
+        The gradients to compute, from ``"x"``, ``"scale"`` and ``"bias"``. By default all.
+
+    Returns
+    -------
+    record
+        ``x``, ``scale`` and ``bias``. Its ``residual`` is None.
+
+    Examples
+    --------
+    >>> g = ndnn.grad.layer_norm(np.ones((1, 2)), np.array([[1.0, 5.0]]), [1, 1], [0, 0], epsilon=0)
+    >>> g.x, g.scale, g.bias
+    (array([[0., 0.]]), array([-1.,  1.]), array([1., 1.]))
+    """
+    device, x = take_input(x)
+    shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
+    lines, kernel = _plan(device, shape, dtype, freeze_axes(axis), True)
+    scale = _take_parameter(device, "scale", scale, lines, dtype)
+    bias = _take_parameter(device, "bias", bias, lines, dtype)
+    flag("return_stats", return_stats)
+    dy = take_exactly(device, "dy", dy, shape, dtype)
+    take_paired_result(device, result, shape, dtype)
+    wanted = wanted_fields(wrt, x=x, scale=scale, bias=bias, residual=None)
+
+    def for_parameter(name: str) -> Array | None:
+        if name not in wanted:
+            return None
+        return device.empty(lines.along, WIDE[dtype]) if kernel else filled(device, lines.along, WIDE[dtype], 0)
+
+    dx = device.empty(shape, dtype) if "x" in wanted else None
+    dscale, dbias = for_parameter("scale"), for_parameter("bias")
+    if kernel and wanted:
+        kernel(dy, x, scale, epsilon, dx, dscale, dbias)
+    return NormGradients(x=dx, scale=dscale, bias=dbias, residual=None)

@@ -1,0 +1,354 @@
+"""Softmax, layer norm and their gradients. Each is a recipe: steps over a band of lines, with arithmetic between them.
+
+One task takes a small band through a whole recipe while it is in cache. For long lines the calling thread follows the
+recipe, and all threads share each step.
+"""
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from common.elementary cimport v_log
+from common.integers cimport ceil_div
+from common.storage cimport NATIVE
+from common.tasks cimport TaskRunner, Worker, address, import_task_runner
+from common.vector cimport LANES, real, v_all, v_load, v_store
+from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_bands, emit_box, lay_out_tables, open_box,
+                          staging_bytes, table_bytes)
+from lines.steps cimport (DOT, DY_SUM, EXP_SUM, EXPONENTIATE, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
+                          NORM_GRADIENT, NORM_SUMS, NORMALISE, PARAMETER_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step,
+                          count_totals, reads_dy, writes)
+from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, sweep
+from norm.box cimport Arrays, Box, Table
+from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
+
+ctypedef int (*Recipe)(Band* band) except -1 nogil
+
+cdef struct Call:
+    const Job* job
+    Recipe recipe
+
+cdef struct SharedStep:
+    const Band* band
+    Step step
+
+lanes = LANES
+cdef TaskRunner run_tasks = import_task_runner()
+cdef real[LANES] ONES, ZEROS
+v_store(ONES, v_all(1))
+v_store(ZEROS, v_all(0))
+
+
+cdef void start_totals(const Band* band, Matrix* m, Step step, Py_ssize_t place) noexcept nogil:
+    """Those of the parameters go on from earlier bands."""
+    cdef Py_ssize_t i, lines = band.lines
+    cdef double* first = m.first
+    if step == PARAMETER_SUMS:
+        m.first, m.second = band.parameter_sums + place, band.parameter_sums + band.job.plan.length + place
+        return
+    for i in range(lines if count_totals(step) else 0):
+        first[i] = -INFINITY if step == HIGHEST else 0
+    if count_totals(step) == 2:
+        memset(m.second, 0, lines * sizeof(double))
+
+
+cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexcept nogil:
+    cdef const Band* band = (<const SharedStep*>context).band
+    cdef Step step = (<const SharedStep*>context).step
+    cdef const LinePlan* plan = band.job.plan
+    cdef Py_ssize_t box, place, places, boxes = plan.length // plan.box_length, first = part * boxes // plan.parts
+    cdef Matrix m = band.matrix
+    m.first = band.part_totals + 2 * part * plan.line_room
+    m.second = m.first + plan.line_room
+    for box in range(first, (part + 1) * boxes // plan.parts):
+        place = box * plan.box_length
+        places = plan.box_length if box + 1 < boxes else plan.length - place
+        if box == first or step == PARAMETER_SUMS:
+            start_totals(band, &m, step, place)
+        m.scale.values = band.job.scale.values + place * m.scale.step
+        m.bias.values = band.job.bias.values + place * m.bias.step
+        open_box(band, place, places, reads_dy(step), <real*>worker.scratch, &m)
+        sweep(&m, step)
+        if plan.staged and writes(step):
+            emit_box(band, place, places, <real*>worker.scratch)
+
+
+cdef int take_step(Band* band, Step step) except -1 nogil:
+    """Leave its totals in the band's matrix. What it writes is the next step's x."""
+    cdef const LinePlan* plan = band.job.plan
+    cdef Matrix m = band.matrix
+    cdef SharedStep shared = SharedStep(band=band, step=step)
+    cdef Py_ssize_t part, i
+    cdef const double* totals
+    start_totals(band, &m, step, 0)
+    if not plan.parts:
+        sweep(&m, step)
+    else:
+        with gil:
+            run_tasks(part_task, &shared, plan.parts, staging_bytes(band.job), plan.threaded)
+    for part in range(plan.parts if count_totals(step) and step != PARAMETER_SUMS else 0):
+        totals = band.part_totals + 2 * part * plan.line_room
+        for i in range(band.lines):
+            m.first[i] = merged(m.first[i], totals[i], step)
+        for i in range(band.lines if count_totals(step) == 2 else 0):
+            m.second[i] += totals[plan.line_room + i]
+    if writes(step):
+        band.matrix.x, band.source = m.y, band.job.y
+    return 0
+
+
+cdef void keep(const Band* band, const double* totals, double factor, real* table) noexcept nogil:
+    cdef Py_ssize_t i, lines = band.lines
+    for i in range(lines):
+        table[i] = totals[i] * factor
+
+
+cdef void fill(const Band* band, real* table, real value) noexcept nogil:
+    cdef Py_ssize_t i, lines = band.lines
+    for i from 0 <= i < lines by LANES:
+        v_store(table + i, v_all(value))
+
+
+cdef int sum_exponentials(Band* band, Step step) except -1 nogil:
+    """Set each line's shift to its maximum, so that nothing overflows, and its gain to one over its sum."""
+    cdef real* gain = band.matrix.lines.gain
+    cdef const double* sums = band.matrix.first
+    cdef Py_ssize_t i, lines = band.lines
+    take_step(band, HIGHEST)
+    keep(band, band.matrix.first, 1, band.matrix.lines.shift)
+    take_step(band, step)
+    for i in range(lines):
+        gain[i] = <real>1 / <real>sums[i]
+    return 0
+
+
+cdef int softmax(Band* band) except -1 nogil:
+    sum_exponentials(band, EXPONENTIATE)
+    return take_step(band, MULTIPLY)
+
+
+cdef int log_softmax(Band* band) except -1 nogil:
+    cdef real* offset = band.matrix.lines.offset
+    cdef Py_ssize_t i, lines = band.lines
+    sum_exponentials(band, EXP_SUM)
+    fill(band, offset, 1)
+    keep(band, band.matrix.first, 1, offset)
+    for i from 0 <= i < lines by LANES:
+        v_store(offset + i, v_log(v_load(offset + i)))
+    return take_step(band, SUBTRACT)
+
+
+cdef void times_gain(const Band* band, real* table) noexcept nogil:
+    """Set `table` to the totals times the gains."""
+    cdef const real* gain = band.matrix.lines.gain
+    cdef const double* totals = band.matrix.first
+    cdef Py_ssize_t i, lines = band.lines
+    for i in range(lines):
+        table[i] = <real>totals[i] * gain[i]
+
+
+cdef int softmax_gradient(Band* band) except -1 nogil:
+    if band.job.from_result:
+        fill(band, band.matrix.lines.gain, 1)
+    else:
+        sum_exponentials(band, EXPONENTIATE)
+    take_step(band, DOT)
+    times_gain(band, band.matrix.lines.mean)
+    return take_step(band, SOFTMAX_GRADIENT)
+
+
+cdef int log_softmax_gradient(Band* band) except -1 nogil:
+    if band.job.from_result:
+        fill(band, band.matrix.lines.shift, 0)
+        fill(band, band.matrix.lines.gain, 1)
+    else:
+        sum_exponentials(band, EXP_SUM)
+    take_step(band, DY_SUM)
+    times_gain(band, band.matrix.lines.gain)
+    return take_step(band, LOG_SOFTMAX_GRADIENT)
+
+
+cdef Box as_channels(const Band* band, Arrays* arrays) noexcept nogil:
+    """The band's lines as the channels of a norm: in its matrix, or if it is in parts, in the user's array."""
+    cdef const LinePlan* plan = band.job.plan
+    cdef const Matrix* m = &band.matrix
+    cdef Py_ssize_t start = 0, lines = band.lines, line_step = m.pitch, place_step = 1
+    arrays.x, arrays.storage = <const char*>m.x, NATIVE
+    if plan.parts:
+        arrays.x, arrays.storage = <const char*>band.job.x, plan.storage
+        start, lines = box_start(band, 0), band.outers * band.inners
+        line_step, place_step = plan.length if plan.inner == 1 else 1, plan.inner
+    elif m.by_column:
+        line_step, place_step = 1, m.pitch
+    return Box(start=start, rows=plan.length, channels=lines, length=1, row_step=place_step, channel_step=line_step)
+
+
+cdef int standardise(Band* band) except -1 nogil:
+    """Find each line's moments as the other norms do, and the terms that standardise it."""
+    cdef LineTables terms = band.matrix.lines
+    cdef Moments moments = band.moments
+    cdef Table sums = Table(shift=terms.shift, gain=NULL, bias=NULL, sum=band.matrix.first, squares=band.matrix.second)
+    cdef Arrays arrays
+    cdef Box box = as_channels(band, &arrays)
+    cdef Py_ssize_t i, lines = box.channels
+    cdef double offset, gain
+    guess_shifts(&arrays, &box, terms.shift)
+    take_step(band, MOMENTS)
+    if not find_moments(&box, sums, moments, False):
+        take_step(band, MOMENTS)
+        find_moments(&box, sums, moments, True)
+    finish_moments(&arrays, &box, band.job.epsilon, moments, terms.shift)
+    for i in range(lines):
+        offset, gain = moments.offset[i], moments.first[i]
+        terms.gain[i] = gain
+        terms.offset[i] = -offset * (gain if offset else 0)  # the gain may be infinite
+    for i in range(lines, band.lines):  # padding
+        terms.shift[i] = terms.gain[i] = terms.offset[i] = moments.invstd[i] = 0
+    return 0
+
+
+cdef int layer_norm(Band* band) except -1 nogil:
+    cdef const Job* job = band.job
+    cdef Py_ssize_t outer, inner, line, at
+    standardise(band)
+    for outer in range(band.outers if job.mean else 0):
+        for inner in range(band.inners):
+            line, at = inner * band.inner_step + outer, (band.outer + outer) * job.plan.inner + band.inner + inner
+            job.mean[at] = band.matrix.lines.shift[line] + band.moments.offset[line]
+            job.var[at], job.invstd[at] = band.moments.var[line], band.moments.invstd[line]
+    return take_step(band, NORMALISE)
+
+
+cdef int layer_norm_gradient(Band* band) except -1 nogil:
+    cdef LineTables terms = band.matrix.lines
+    cdef const double* invstd = band.moments.invstd
+    cdef double share = 1.0 / band.job.plan.length
+    cdef Py_ssize_t i, lines = band.lines
+    standardise(band)
+    if band.job.y:
+        take_step(band, NORM_SUMS)
+        keep(band, band.matrix.first, share, terms.mean)
+        keep(band, band.matrix.second, share, terms.slope)
+    if band.parameter_sums:
+        take_step(band, PARAMETER_SUMS)
+    if band.job.y:
+        for i in range(lines):
+            terms.invstd[i] = 0 if invstd[i] == INFINITY else invstd[i]  # a constant line, with no epsilon
+        take_step(band, NORM_GRADIENT)
+    return 0
+
+
+cdef void start_parameter_sums(Band* band, Py_ssize_t task) noexcept nogil:
+    cdef Py_ssize_t size = 2 * band.job.plan.length
+    band.parameter_sums = NULL
+    if band.job.parameter_sums:
+        band.parameter_sums = band.job.parameter_sums + task * size
+        memset(band.parameter_sums, 0, size * sizeof(double))
+
+
+cdef void bands_task(const void* context, Py_ssize_t task, Worker* worker) noexcept nogil:
+    cdef const Job* job = (<const Call*>context).job
+    cdef const LinePlan* plan = job.plan
+    cdef real* scratch = <real*>(worker.scratch + table_bytes(plan))
+    cdef Py_ssize_t index
+    cdef Band band
+    lay_out_tables(&band, job, worker.scratch)
+    start_parameter_sums(&band, task)
+    for index in range(task * plan.task_bands, min((task + 1) * plan.task_bands, count_bands(plan))):
+        choose_band(&band, index)
+        open_box(&band, 0, plan.length, job.dy != NULL, scratch, &band.matrix)
+        (<const Call*>context).recipe(&band)
+        if plan.staged and job.y:
+            emit_box(&band, 0, plan.length, scratch)
+
+
+cdef Py_ssize_t count_tasks(const LinePlan* plan) noexcept:
+    return 1 if plan.parts else ceil_div(count_bands(plan), plan.task_bands)
+
+
+cdef void* allocate(size_t size) except NULL:
+    cdef void* memory = PyMem_Malloc(size)
+    if not memory:
+        raise MemoryError
+    return memory
+
+
+cdef int run(const Job* job, Recipe recipe) except -1:
+    cdef const LinePlan* plan = job.plan
+    cdef Call call = Call(job=job, recipe=recipe)
+    if not plan.parts:
+        return run_tasks(bands_task, &call, count_tasks(plan), table_bytes(plan) + staging_bytes(job), plan.threaded)
+    cdef char* memory = <char*>allocate(table_bytes(plan) + 2 * plan.parts * plan.line_room * sizeof(double))
+    cdef Py_ssize_t index
+    cdef Band band
+    memset(&band, 0, sizeof(band))
+    lay_out_tables(&band, job, memory)
+    band.part_totals = <double*>(memory + table_bytes(plan))
+    try:
+        with nogil:
+            start_parameter_sums(&band, 0)
+            for index in range(count_bands(plan)):
+                choose_band(&band, index)
+                recipe(&band)
+    finally:
+        PyMem_Free(memory)
+    return 0
+
+
+cdef PlaceTable place_table(array, const real* otherwise) noexcept:
+    if array is None:
+        return PlaceTable(values=otherwise, step=0)
+    return PlaceTable(values=<const real*>address(array), step=1)
+
+
+cdef void add_up_tasks(double* sums, Py_ssize_t tasks, Py_ssize_t length, real* result) noexcept nogil:
+    cdef Py_ssize_t task, i
+    if result:
+        for task in range(1, tasks):
+            for i in range(length):
+                sums[i] += sums[2 * task * length + i]
+        for i in range(length):
+            result[i] = sums[i]
+
+
+cdef class Lines:
+    cdef LinePlan plan
+
+    def __init__(self, LinePlan plan):
+        self.plan = plan
+
+    cdef Job job(self, dy, x, y) noexcept:
+        return Job(plan=&self.plan, x=address(x), dy=address(dy), y=address(y), scale=place_table(None, ONES),
+                   bias=place_table(None, ZEROS), epsilon=0, from_result=False, mean=NULL, var=NULL, invstd=NULL,
+                   parameter_sums=NULL)
+
+    def softmax(self, bint log, x, y, /):
+        cdef Job job = self.job(None, x, y)
+        run(&job, log_softmax if log else softmax)
+
+    def softmax_gradient(self, bint log, bint from_result, dy, values, dx, /):
+        cdef Job job = self.job(dy, values, dx)
+        job.from_result = from_result
+        run(&job, log_softmax_gradient if log else softmax_gradient)
+
+    def layer_norm(self, x, scale, bias, double epsilon, y, stats, /):
+        cdef Job job = self.job(None, x, y)
+        job.scale, job.bias, job.epsilon = place_table(scale, ONES), place_table(bias, ZEROS), epsilon
+        if stats is not None:
+            job.mean, job.var = <real*>address(stats.mean), <real*>address(stats.var)
+            job.invstd = <real*>address(stats.invstd)
+        run(&job, layer_norm)
+
+    def layer_norm_gradient(self, dy, x, scale, double epsilon, dx, dscale, dbias, /):
+        cdef Job job = self.job(dy, x, dx)
+        cdef Py_ssize_t tasks = count_tasks(&self.plan), length = self.plan.length
+        job.scale, job.epsilon = place_table(scale, ONES), epsilon
+        if dscale is None and dbias is None:
+            run(&job, layer_norm_gradient)
+            return
+        job.parameter_sums = <double*>allocate(2 * tasks * length * sizeof(double))
+        try:
+            run(&job, layer_norm_gradient)
+            add_up_tasks(job.parameter_sums, tasks, length, <real*>address(dscale))
+            add_up_tasks(job.parameter_sums + length, tasks, length, <real*>address(dbias))
+        finally:
+            PyMem_Free(job.parameter_sums)

@@ -1,0 +1,77 @@
+# The arithmetic of each pass over the elements of lines. A step may give a value to store, and terms of two totals.
+from common.elementary cimport v_exp_of_negative
+from common.vector cimport v_all, v_fma, vec
+
+cdef enum Step:
+    HIGHEST  # its total is a maximum; all others are sums
+    EXP_SUM
+    EXPONENTIATE
+    MULTIPLY
+    SUBTRACT
+    MOMENTS
+    NORMALISE
+    # The rest read dy.
+    DY_SUM
+    DOT
+    SOFTMAX_GRADIENT
+    LOG_SOFTMAX_GRADIENT
+    NORM_SUMS
+    PARAMETER_SUMS  # its totals are for each place, over all lines
+    NORM_GRADIENT
+
+cdef struct LineTerms:
+    vec shift, gain, offset  # a norm standardises x to (x - shift) * gain + offset
+    vec mean, slope, invstd  # of a gradient: what is constant in dy, and what goes with the standardised x
+
+cdef struct PlaceTerms:
+    vec scale, bias
+
+cdef struct Outcome:
+    vec value, first, second
+
+
+cdef inline bint reads_dy(Step step) noexcept nogil:
+    return step >= DY_SUM
+
+
+cdef inline int count_totals(Step step) noexcept nogil:
+    if step in (MOMENTS, NORM_SUMS, PARAMETER_SUMS):
+        return 2
+    return step in (HIGHEST, EXP_SUM, EXPONENTIATE, DY_SUM, DOT)
+
+
+cdef inline bint writes(Step step) noexcept nogil:
+    return step == EXPONENTIATE or not count_totals(step)
+
+
+cdef inline Outcome apply_step(Step step, vec x, vec dy, LineTerms line, PlaceTerms place) noexcept nogil:
+    cdef vec deviation = x - line.shift, standard = v_fma(deviation, line.gain, line.offset)
+    cdef Outcome result
+    result.value = result.first = result.second = v_all(0)
+    if step == HIGHEST:
+        result.first = x
+    elif step == EXP_SUM or step == EXPONENTIATE:
+        result.value = result.first = v_exp_of_negative(deviation)
+    elif step == MULTIPLY:
+        result.value = x * line.gain
+    elif step == SUBTRACT:
+        result.value = deviation - line.offset
+    elif step == MOMENTS:
+        result.first, result.second = deviation, deviation * deviation
+    elif step == NORMALISE:
+        result.value = v_fma(standard, place.scale, place.bias)
+    elif step == DY_SUM:
+        result.first = dy
+    elif step == DOT:
+        result.first = dy * x
+    elif step == SOFTMAX_GRADIENT:
+        result.value = x * line.gain * (dy - line.mean)
+    elif step == LOG_SOFTMAX_GRADIENT:
+        result.value = dy - v_exp_of_negative(deviation) * line.gain
+    elif step == NORM_SUMS:
+        result.first, result.second = dy * place.scale, dy * place.scale * standard
+    elif step == PARAMETER_SUMS:
+        result.first, result.second = dy * standard, dy
+    else:
+        result.value = (dy * place.scale - line.mean - standard * line.slope) * line.invstd
+    return result

@@ -1,0 +1,35 @@
+"""Softmax and layer norm."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from .common import wide
+from .norm import _standardize
+
+__all__ = ["layer_norm", "log_softmax", "softmax"]
+
+
+def log_softmax(x, axis=-1):
+    shifted = wide(x) - wide(x).max(axis, keepdims=True, initial=-np.inf)
+    terms = np.ascontiguousarray(np.moveaxis(np.exp(shifted), axis, -1))  # so that NumPy sums them pairwise
+    return shifted - np.expand_dims(np.log(terms.sum(-1)), axis)
+
+
+def softmax(x, axis=-1):
+    return np.exp(log_softmax(x, axis))
+
+
+def lines_last(x, axis):
+    """`x` with the axes of a line last, how many others there are, and the function that moves them back."""
+    axes = sorted(int(each) % x.ndim for each in np.atleast_1d(axis))
+    last = range(x.ndim - len(axes), x.ndim)
+    return np.ascontiguousarray(np.moveaxis(wide(x), axes, last)), last.start, lambda y: np.moveaxis(y, last, axes)
+
+
+def layer_norm(x, scale=None, bias=None, *, axis=-1, epsilon=1e-5, return_stats=False):
+    data, others, restore = lines_last(x, axis)
+    y, stats = _standardize(data, others, epsilon)
+    y = restore(y * wide(scale, default=1) + wide(bias, default=0))
+    stats = SimpleNamespace(**{name: np.asarray(value) for name, value in vars(stats).items()})
+    return (y, stats) if return_stats else y
