@@ -83,10 +83,13 @@ def test_softmax_of_extreme_values(device, name, shape):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_softmax_of_200_and_minus_200(device, dtype):
+    def rounded(array):
+        return array.astype(float).round(6).tolist()
+
     x, dy = np.array([200, -200], dtype), np.ones(2, dtype)
-    assert device.softmax(x).round(6).tolist() == [1, 0]
+    assert rounded(device.softmax(x)) == [1, 0]
     assert device.log_softmax(x).tolist() == [0, -400]
-    assert device.call(ndnn.grad.softmax, dy, x).round(6).tolist() == [0, 0]
+    assert rounded(device.call(ndnn.grad.softmax, dy, x)) == [0, 0]
     assert device.call(ndnn.grad.log_softmax, dy, x).tolist() == [-1, 1]
 
 

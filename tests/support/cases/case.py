@@ -86,7 +86,7 @@ class Case:
 
     @property
     def is_maximum(self):
-        return "max" in self.name or self.arguments.get("pooling_type") == "max"
+        return "max_pool" in self.name or self.arguments.get("pooling_type") == "max"
 
 
 def check(device, name, x, **arguments):
