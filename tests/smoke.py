@@ -29,6 +29,10 @@ def check(dtype):
 
     for activation in reference.ACTIVATIONS:
         compare("activate", 3 * normal(131), activation, residual=normal(131))
+    for axis in (0, 1):
+        compare("softmax", normal(43, 43), axis)
+        compare("log_softmax", normal(43, 10), axis)
+        compare("layer_norm", normal(43, 43), normal(43), normal(43), axis=axis)
     for rows in (1, 37):
         for weight in (normal(70, 83), normal(83, 70).T):
             compare("fc", normal(rows, 70), weight, normal(83), activation="relu", layer=ndnn.FC)

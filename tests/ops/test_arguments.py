@@ -64,6 +64,7 @@ REFUSED = {
         [-1, 2**31, "full", "", [1] * 5, [(1, 1, 1)] * 2, [(0, -1)] * 2],
     ),
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
+    "axis": ([1.0, "1", None, True, [0.5]], [4, -5, 2**64]),
     "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
     "activation": ([True, np.maximum], ["mish", "", "ReLU", ("relu", 0.1), ("leaky_relu", np.nan)]),
     "data_format": ([1, list("NCHW")], ["NCL", "", "NCWH", "NHWCC", "CNHW"]),
@@ -213,6 +214,8 @@ def test_numpy_s_error_settings_do_not_reach_our_arithmetic(cpu, name, dtype, fa
     case = valid(name, **{key: value for key, value in optional.items() if key in parameters(name)})
     if name == "fc":
         case.arguments["residual"] = X[..., :4]
+    if name == "layer_norm":
+        case.arguments["axis"] = 1
     arguments = map_arrays(lambda array: np.full(array.shape, factor), case.arguments)
     for prepared in (False, True):
         for batch in (len(X), 0):

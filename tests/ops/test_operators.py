@@ -129,7 +129,9 @@ def test_paddle_pooling_of_an_empty_axis(device, how):
 @drawn(4)
 def test_empty_batch(device, draw, name):
     case = draw.case(name)
-    if name == "activate":
+    if "axis" in case.arguments:  # the batch is a new first axis
+        case.arguments["axis"] = (np.mod(case.arguments["axis"], case.arguments["x"].ndim) + 1).tolist()
+    if name == "activate" or "axis" in case.arguments:
         case.arguments["x"] = case.arguments["x"][None]
     x, names = case.arguments["x"], (case.arguments.get("data_format") or "N").upper()
     if not names.startswith(("N", "ANY")):
