@@ -27,7 +27,7 @@ def window_sizes(axis: Axis, exclusive: bool) -> Sizes:
 
 def farthest(axes: Axes) -> int:
     """A bound on any coordinate of a tap, counted from the start of the padding."""
-    return max(axis.before + axis.size + axis.after + axis.out * axis.stride + axis.span for axis in axes)
+    return max(abs(axis.before) + axis.size + abs(axis.after) + axis.out * axis.stride + axis.span for axis in axes)
 
 
 def upright(axes: Axes) -> Axes:

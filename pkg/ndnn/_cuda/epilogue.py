@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from .._core.epilogue import Epilogue
 from .._core.geometry import ceil_div
 from .._core.types import DType
 from .activation import ACTIVATION, activation_constants, activation_sizes
 from .runtime.device import CudaDevice
-from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, vector_for
+from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes, vector_for
 
 EPILOGUE = (
     ACTIVATION
@@ -21,6 +23,17 @@ struct Epilogue {
   const T* residual;  // may be y
   T* y;
 
+  // Kernels number their results as if those were all of y. If PLACED, they are spread over a larger one.
+  DEVICE Index place(Index at) const {
+#if PLACED
+    const auto& placed = p.placed;
+    const Index within = placed.run.peel(at), w = placed.w.out.peel(at), h = placed.h.out.peel(at);
+    const Index d = placed.d.out.peel(at);
+    at = placed.start + at * placed.outer + d * placed.d.step + h * placed.h.step + w * placed.w.step + within;
+#endif
+    return at;
+  }
+
   // Each vector is N neighbours in y: channels from `channel` on if Y_LAST, or else pixels of that channel. All the
   // loads come before the first store. Channels must exist even where `inside` is false.
   template <int N, int COUNT>
@@ -28,7 +41,7 @@ struct Epilogue {
                     const bool (&inside)[COUNT]) const {
     constexpr int OWN = Y_LAST ? N : 1;
     Vector<T, N> values[COUNT];
-    EACH(v, COUNT) values[v] = load_or<N>(residual, at[v], inside[v] & (residual != nullptr), T{});
+    EACH(v, COUNT) values[v] = load_or<N>(residual, place(at[v]), inside[v] & (residual != nullptr), T{});
     EACH(v, COUNT) {
       const Vector<Wide, OWN> scales = load_or<OWN>(scale, channel[v], scale != nullptr, Wide(1));
       const Vector<Wide, OWN> biases = load_or<OWN>(bias, channel[v], bias != nullptr, Wide(0));
@@ -36,7 +49,7 @@ struct Epilogue {
       EACH(i, N) results.at[i] = sums[v].at[i] * scales.at[i % OWN] + biases.at[i % OWN] + Wide(values[v].at[i]);
       values[v] = activated(p, results);
     }
-    EACH(v, COUNT) if (inside[v]) store(y + at[v], values[v]);
+    EACH(v, COUNT) if (inside[v]) store(y + place(at[v]), values[v]);
   }
 
   template <int N>
@@ -64,11 +77,30 @@ KERNEL(THREADS) finish(const Sizes p, const Wide* partial, EPILOGUE_LIST, const 
 """
 
 
+class Placed(NamedTuple):
+    """Where results go that fill only part of y. Kernels that end in `EPILOGUE` take this as their size `placed`."""
+
+    run: int  # results that stay neighbours
+    y_size: int
+    sizes: Sizes
+
+
 def plan_finish(
-    device: CudaDevice, dtype: DType, epilogue: Epilogue, *, outer: int, channels: int, inner: int, splits: int
+    device: CudaDevice,
+    dtype: DType,
+    epilogue: Epilogue,
+    *,
+    outer: int,
+    channels: int,
+    inner: int,
+    splits: int,
+    placed: Placed | None = None,
 ) -> Launch:
     """The epilogue alone, for y as (outer, channels, inner). It takes (partial, scale, bias, residual, y, skip)."""
-    size, vector = outer * channels * inner, vector_for(dtype, channels if inner == 1 else inner)
+    size, vector = (
+        outer * channels * inner,
+        vector_for(dtype, placed.run if placed else channels if inner == 1 else inner),
+    )
     return Launch(
         device,
         "finish",
@@ -76,11 +108,12 @@ def plan_finish(
         dtype,
         blocks=ceil_div(size, vector * ELEMENTWISE_THREADS),
         threads=ELEMENTWISE_THREADS,
-        reach=size * splits,
+        reach=max(size * splits, placed.y_size if placed else 0),
         constants={
             "THREADS": ELEMENTWISE_THREADS,
             "VECTOR": vector,
             "Y_LAST": inner == 1,
+            "PLACED": placed is not None,
             **activation_constants(epilogue),
         },
         sizes={
@@ -89,5 +122,6 @@ def plan_finish(
             "inner": Divisor(inner),
             "channels": Divisor(channels),
             **activation_sizes(epilogue),
+            **({"placed": placed.sizes} if placed else {}),
         },
     )

@@ -9,7 +9,7 @@ from .._core.device import Kernel
 from .._core.epilogue import PLAIN
 from .._core.geometry import ceil_div
 from .._core.problems import Axis, ConvProblem, FCProblem
-from .._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
+from .._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, DType
 from .._core.weights import Weights
 from .activation import activation_constants, activation_sizes
 from .conv import gemm
@@ -45,30 +45,41 @@ struct Total {
   DEVICE void merge(const Total& other) { value += other.value; }
 };
 
-// A team sums each element of y straight from memory, with no reuse. x is dense, and weight has strides `down` and
-// `across`, in elements. The columns of y are the teams' columns where weight's rows are contiguous, and otherwise
-// part of the job.
+// A team sums each element of y straight from memory, with no reuse. weight has strides `down` and `across`, in
+// elements. The columns of y are the teams' columns where weight's rows are contiguous, and otherwise part of the job.
+// With `bare`, the sums go there, with no epilogue.
 KERNEL(LARGEST_TEAM) dot_products(const Sizes p, const T* __restrict__ x, const T* __restrict__ weight,
-                                  long long down, long long across, EPILOGUE_LIST) {
+                                  long long down, long long across, Wide* bare, EPILOGUE_LIST) {
   const Share share(p);
   const Index at = share.job * p.width + share.column;
   Index row = at;
   const Index column = p.columns.peel(row);
-  x += row * p.steps, weight += column * across;
+  x += X_TRANSPOSED ? row : row * p.steps, weight += column * across;
   Total total = {};
   for (Index step = share.first; step < share.stop; step += TERMS * p.members) {
     Wide sum = 0;
     EACH(term, TERMS) {
       const Index k = step + term * p.members, safe = k < share.stop ? k : step;
-      const Wide product = Wide(x[safe]) * Wide(weight[safe * down]);
+      const Wide product = Wide(x[X_TRANSPOSED ? safe * p.rows : safe]) * Wide(weight[safe * down]);
       sum += k < share.stop ? product : 0;
     }
     total.value += sum;
   }
   total = merged_in_team(p, total);
-  if (share.leader) EPILOGUE.write(Vector<Wide, 1>{{Wide(total.value)}}, at, column);
+  if (!share.leader) return;
+  if (bare) bare[at] = Wide(total.value);
+  else EPILOGUE.write(Vector<Wide, 1>{{Wide(total.value)}}, at, column);
 }
 """
+
+
+def _result_type(problem: FCProblem) -> DType:
+    return WIDE[problem.dtype] if problem.wide_result else problem.dtype
+
+
+def _plan_finish(device: CudaDevice, problem: FCProblem, splits: int) -> Launch:
+    rows, columns, dtype = problem.rows, problem.columns, _result_type(problem)
+    return plan_finish(device, dtype, problem.epilogue, outer=rows, channels=columns, inner=1, splits=splits)
 
 
 def _plan_dot_products(device: CudaDevice, problem: FCProblem) -> Kernel:
@@ -77,17 +88,24 @@ def _plan_dot_products(device: CudaDevice, problem: FCProblem) -> Kernel:
 
     def launch(jobs: int, width: int) -> Launch:
         teams = Teams.whole(device, jobs, depth, width, SECTOR_BYTES // item)
-        sizes = {"columns": Divisor(columns), **activation_sizes(problem.epilogue)}
+        sizes = {"rows": rows, "columns": Divisor(columns), **activation_sizes(problem.epilogue)}
         reach = rows * max(depth, columns)
-        constants = {"Y_LAST": True, **activation_constants(problem.epilogue)}
+        constants = {"Y_LAST": True, "PLACED": False, "X_TRANSPOSED": problem.x_transposed}
+        constants |= activation_constants(problem.epilogue)
         return teams.launch("dot_products", EPILOGUE + _DOT_PRODUCTS, dtype, reach, constants, sizes)
 
     plain, transposed = launch(rows, columns), launch(rows * columns, 1)
+    finish = _plan_finish(device, problem, splits=1) if _result_type(problem) != dtype else None
 
     def fc(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         down, across = weights.weight.strides
         chosen = plain if across == item else transposed
-        chosen(x, weights.weight, down // item, across // item, None, weights.bias, residual, y)
+        if not finish:
+            chosen(x, weights.weight, down // item, across // item, None, None, weights.bias, residual, y)
+            return
+        chosen(x, weights.weight, down // item, across // item, y, None, None, None, None)
+        if problem.epilogue != PLAIN or weights.bias is not None:
+            finish(y, None, weights.bias, None, y, None)
 
     return fc
 
@@ -97,7 +115,8 @@ def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
     wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
     split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
     splits = ceil_div(depth, split_depth)
-    finish = plan_finish(device, dtype, problem.epilogue, outer=rows, channels=columns, inner=1, splits=splits)
+    finish, y_holds_sums = _plan_finish(device, problem, splits), _result_type(problem) == wide and splits == 1
+    x_form, x_leading, x_step = (_TRANSPOSED, rows, rows * item) if problem.x_transposed else (_AS_STORED, depth, item)
     has_activation = problem.epilogue != PLAIN
     zero = _ZERO_AND_ONE[wide].ctypes.data
     one = zero + wide.itemsize
@@ -117,15 +136,15 @@ def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
             form, leading = _TRANSPOSED, across // item
         # float16 is rounded once, after the bias. A residual in y must outlive the product.
         y_is_residual = residual is not None and residual.data.ptr == y.data.ptr
-        sums = y if wide == dtype and splits == 1 and not y_is_residual else device.empty((splits, rows, columns), wide)
+        sums = y if y_holds_sums and not y_is_residual else device.empty((splits, rows, columns), wide)
         with device.selected():
             handle = cupy.cuda.get_cublas_handle()
             for start in range(0, depth, piece):
                 split, earlier = divmod(start, split_depth)
                 cupy.cuda.cublas.gemmEx(
-                    *(handle, form, _AS_STORED, columns, rows, min(piece, depth - start), one),
+                    *(handle, form, x_form, columns, rows, min(piece, depth - start), one),
                     *(weight.data.ptr + start * down, data_type, leading),
-                    *(x.data.ptr + start * item, data_type, depth),
+                    *(x.data.ptr + start * x_step, data_type, x_leading),
                     *(one if earlier else zero, sums.data.ptr + split * split_bytes, sum_type, columns),
                     *(compute_type, _DEFAULT_ALGORITHM),
                 )
@@ -169,6 +188,7 @@ def plan(device: CudaDevice, problem: FCProblem) -> Kernel:
         return _plan_dot_products(device, problem)
     if (
         problem.prepared
+        and not (problem.x_transposed or problem.wide_result)
         and (depth <= _SHALLOW[dtype] or (columns <= _FEW_LINES and dtype == FLOAT32))
         and depth % widest_vector(dtype) == 0
     ):

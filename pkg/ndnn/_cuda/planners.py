@@ -17,6 +17,7 @@ PLANNERS: Planners = {
     problems.FCProblem: fc.plan,
     problems.FoldNormProblem: norm.plan_fold,
     problems.NormGradientProblem: norm_gradient.plan_gradient,
+    problems.FoldPaddingProblem: conv.plan_fold_padding,
     problems.PoolProblem: pool.plan,
     problems.StandardizeProblem: norm.plan_standardize,
 }

@@ -68,7 +68,7 @@ def _stand_ins():
         cuda=cuda,
         ndarray=arrays.ndarray,
         asarray=arrays.asarray,
-        asnumpy=arrays.ndarray.get,
+        asnumpy=arrays.asnumpy,
         from_dlpack=arrays.from_dlpack,
         get_default_memory_pool=lambda: arrays.default_pool,
         RawKernel=kernels.RawKernel,

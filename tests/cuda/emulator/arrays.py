@@ -185,6 +185,10 @@ def asarray(array):
     return copy
 
 
+def asnumpy(array):
+    return array.get() if isinstance(array, ndarray) else np.asarray(array)
+
+
 def from_dlpack(tensor):
     """An emulated tensor's `__dlpack__` gives an array. The result's `data` alone keeps the tensor alive."""
     array = tensor.__dlpack__(stream=machine.current.stream)

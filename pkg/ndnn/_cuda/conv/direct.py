@@ -14,6 +14,7 @@ from ..epilogue import EPILOGUE
 from ..repack import Loop, repacked
 from ..runtime.device import CudaDevice
 from ..runtime.launch import Divisor, Launch, vector_for
+from .padding import PADDING
 from .shape import ConvShape
 
 _THREADS = 128  # few, since each needs many registers
@@ -45,16 +46,17 @@ KERNEL(THREADS) conv_direct(const Sizes p, const T* __restrict__ x, const T* __r
     const Index tap_h = p.passes.peel(input), tap_d = p.d.kernel.peel(input);
     const Index d = out_d * p.d.stride + tap_d * p.d.dilation - p.d.before;
     const Index top = out_h * p.h.stride + tap_h * p.h.dilation - p.h.before;
-    const Index corner = origin + input * p.x.channel + d * p.d.step + top * p.h.step;
+    const Index corner = origin + input * p.x.channel + d * p.d.step + detour(p.d, d) + top * p.h.step;
     Vector<Wide, CHANNELS> sums[ROWS] = {};
     _Pragma("unroll 1") for (Index tap_w = 0; tap_w < p.w.kernel.value; ++tap_w) {
       const Index w = out_w * p.w.stride + tap_w * p.w.dilation - p.w.before;
-      const bool inside = (d < p.d.size) & (w < p.w.size);
+      const bool inside = has_element(p.d, d) & has_element(p.w, w);
       Vector<T, X_VECTOR> values[LOADS];
       Vector<T, CHANNELS> weights[TAPS];
       EACH(l, LOADS) {
         const Index row = l * p.load_rows, at = corner + row * p.h.step + w * p.w.step;
-        values[l] = load_or<X_VECTOR>(x, at, inside & (top + row < p.h.size), T{});
+        const Index detours = detour(p.h, top + row) + detour(p.w, w);
+        values[l] = load_or<X_VECTOR>(x, at + detours, inside & has_element(p.h, top + row), T{});
       }
       EACH(t, TAPS) {
         const Index tap = (line * TAPS + t) * p.w.kernel.value + tap_w;
@@ -117,14 +119,14 @@ def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
     launch = Launch(
         device,
         "conv_direct",
-        EPILOGUE + _CONV_DIRECT,
+        EPILOGUE + PADDING + _CONV_DIRECT,
         dtype,
         blocks=ceil_div(problem.batch * depth.out * width.out * math.prod(grid.values()), _THREADS),
         threads=_THREADS,
         reach=shape.reach(shape.x, out_channels * terms),
         constants={
             "THREADS": _THREADS,
-            "Y_LAST": shape.y_last,
+            **shape.constants(),
             "DEPTHWISE": depthwise and channels > 1,
             "CHANNELS": channels,
             "ROWS": rows,

@@ -13,7 +13,7 @@ from ..epilogue import plan_finish
 from ..machine import BYTES_PER_CYCLE, LAUNCH_CYCLES, SHARED_BYTES, SUMS_PER_CYCLE, VECTOR_BYTES, WARP
 from ..repack import Form, Loop, repacked
 from ..runtime.device import CudaDevice
-from ..runtime.launch import BURST, NARROW_REACH, Divisor, Launch, vector_for, widest_vector
+from ..runtime.launch import BURST, NARROW_REACH, Divisor, Launch, widest_vector
 from .gemm_source import CONV_GEMM
 from .shape import ConvShape, Strides
 
@@ -158,8 +158,8 @@ def plan(device: CudaDevice, shape: ConvShape) -> SkippableKernel:
             "SCATTERED": scattered,
             "PLANAR": repack_x is not None or not shape.x_last,
             "VOLUME": shape.volume,
-            "Y_LAST": shape.y_last,
-            "Y_VECTOR": vector_for(dtype, outputs if shape.y_last else shape.y_pixels),
+            **shape.constants(),
+            "Y_VECTOR": shape.y_vector(outputs if shape.y_last else shape.y_pixels),
             **activation_constants(problem.epilogue if splits == 1 else PLAIN),  # splits leave it to `finish`
         },
         sizes={
@@ -179,7 +179,14 @@ def plan(device: CudaDevice, shape: ConvShape) -> SkippableKernel:
     )
     outer, inner = (rows, 1) if shape.y_last else (problem.batch, shape.y_pixels)
     finish = plan_finish(
-        device, dtype, problem.epilogue, outer=outer, channels=problem.out_channels, inner=inner, splits=splits
+        device,
+        dtype,
+        problem.epilogue,
+        outer=outer,
+        channels=problem.out_channels,
+        inner=inner,
+        splits=splits,
+        placed=shape.placed,
     )
 
     def conv(x: Array, weights: Weights, residual: Array | None, y: Array, skip: Array | None = None, /) -> None:

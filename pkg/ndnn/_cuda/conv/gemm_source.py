@@ -11,6 +11,7 @@ with zeros, and so must x unless SCATTERED.
 """
 
 from ..epilogue import EPILOGUE
+from .padding import PADDING
 
 _SLABS = r"""
 constexpr int CHUNK = VECTOR_BYTES / sizeof(T), COPIED_ROWS = THREADS / SLAB_CHUNKS;
@@ -62,16 +63,18 @@ struct Copier {
     const Index along_d = VOLUME ? tap * p.d.dilation : 0;
     const Index shift = part * p.chunk_stride + along_d * p.d.step + along_h * p.h.step + along_w * p.w.step;
     EACH(i, PIXELS) {
-      const bool inside = live & (w[i] + along_w < p.w.size) & (h[i] + along_h < p.h.size) &
-                          (!VOLUME || d[i] + along_d < p.d.size);
+      const bool inside = live & has_element(p.w, w[i] + along_w) & has_element(p.h, h[i] + along_h) &
+                          (!VOLUME || has_element(p.d, d[i] + along_d));
+      const Index start = origin[i] + detour(p.w, w[i] + along_w) + detour(p.h, h[i] + along_h) +
+                          (VOLUME ? detour(p.d, d[i] + along_d) : 0);
       Chunk* target = slab.at(x_row, i * COPIED_ROWS / 8, x_column);
 #if SCATTERED  // a chunk's channels are no aligned vector in x
       EACH(c, CHUNK) {
         const bool valid = inside & (part * CHUNK + c < p.inputs);
-        start_copy<true>(reinterpret_cast<T*>(target) + c, x, origin[i] + (shift + c * p.x.channel), valid);
+        start_copy<true>(reinterpret_cast<T*>(target) + c, x, start + (shift + c * p.x.channel), valid);
       }
 #else
-      start_copy<true>(target, x, origin[i] + shift, inside);
+      start_copy<true>(target, x, start + shift, inside);
 #endif
     }
   }
@@ -134,6 +137,34 @@ struct Operands {
 #endif
 """
 
+# The weight's gradient shares this, with a Slab, a Copier and Operands of its own.
+PIPELINE = r"""
+// `totals` starts as zeros, and becomes the warp's tile of a product `slabs` deep. The whole block must call it.
+DEVICE void multiply_slabs(const Sizes& p, const T* left, const T* right, Copier& copier, Slab (&ring)[STAGES],
+                           unsigned slabs, unsigned tile_row, unsigned tile_column, Sums& totals) {
+  EACH(stage, STAGES - 1) copier.start(p, left, right, ring[stage]);
+
+  // With CHAIN_SLABS, sums restart that often, so that rounding errors do not pile up along a deep product.
+  unsigned slab = 0, stage = 0, free_stage = STAGES - 1;
+  do {
+    Sums sums = {};
+    const unsigned stop = CHAIN_SLABS ? lesser(slab + CHAIN_SLABS, slabs) : slabs;
+    _Pragma("unroll 1") for (; slab < stop; ++slab) {
+      await_copies<STAGES - 2>();
+      __syncthreads();  // this slab has arrived, and nobody still reads the last one
+      EACH(step, Operands::STEPS) {
+        const Operands operands(ring[stage], tile_row, BOX_ROWS + tile_column, step);
+        if (step == 0) copier.start(p, left, right, ring[free_stage]);
+        operands.multiply(sums);
+      }
+      free_stage = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
+    }
+    EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) totals[i][j] = CHAIN_SLABS ? totals[i][j] + sums[i][j] : sums[i][j];
+  } while (CHAIN_SLABS && slab < slabs);
+  await_copies<0>();
+}
+"""
+
 _KERNEL = r"""
 // A band is BAND_ROWS rows of a tile in shared memory, laid out as in y so that they leave in whole vectors.
 constexpr int BAND_ROWS = 32, BAND_LINES = Y_LAST ? BAND_ROWS : TILE_COLUMNS;
@@ -182,27 +213,8 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
   const unsigned tile_row = warp / WARPS_ACROSS * TILE_ROWS, tile_column = warp % WARPS_ACROSS * TILE_COLUMNS;
 
   Copier copier(p, first_row, first_column, group, first_slab);
-  EACH(stage, STAGES - 1) copier.start(p, x, weight, shared.slabs[stage]);
-
-  // With CHAIN_SLABS, sums restart that often, so that rounding errors do not pile up along a deep product.
   Sums totals = {};
-  unsigned slab = 0, stage = 0, free_stage = STAGES - 1;
-  do {
-    Sums sums = {};
-    const unsigned stop = CHAIN_SLABS ? lesser(slab + CHAIN_SLABS, slabs) : slabs;
-    _Pragma("unroll 1") for (; slab < stop; ++slab) {
-      await_copies<STAGES - 2>();
-      __syncthreads();  // this slab has arrived, and nobody still reads the last one
-      EACH(step, Operands::STEPS) {
-        const Operands operands(shared.slabs[stage], tile_row, BOX_ROWS + tile_column, step);
-        if (step == 0) copier.start(p, x, weight, shared.slabs[free_stage]);
-        operands.multiply(sums);
-      }
-      free_stage = stage, stage = stage == STAGES - 1 ? 0 : stage + 1;
-    }
-    EACH(i, OWN_ROWS) EACH(j, OWN_COLUMNS) totals[i][j] = CHAIN_SLABS ? totals[i][j] + sums[i][j] : sums[i][j];
-  } while (CHAIN_SLABS && slab < slabs);
-  await_copies<0>();
+  multiply_slabs(p, x, weight, copier, shared.slabs, slabs, tile_row, tile_column, totals);
   __syncthreads();  // the bands overlay the slabs
 
   Band& band = shared.bands[warp];
@@ -219,4 +231,4 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
 }
 """
 
-CONV_GEMM = EPILOGUE + _SLABS + _OPERANDS + _KERNEL
+CONV_GEMM = EPILOGUE + PADDING + _SLABS + _OPERANDS + PIPELINE + _KERNEL

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ..._core.epilogue import PLAIN
 from ..._core.geometry import ceil_div
-from ..._core.problems import Axis
+from ..._core.problems import Axis, PaddingMode
 from ..._core.types import FLOAT32, Array
 from ..._core.weights import Weights
 from ..activation import activation_constants
 from ..machine import SECTOR_BYTES, WARP
 from ..repack import Form
 from ..runtime.device import CudaDevice
-from ..runtime.launch import Divisor, Launch, vector_for
+from ..runtime.launch import Divisor, Launch
 from . import gemm, winograd_source
 from .shape import ConvShape
 
@@ -39,6 +39,8 @@ def _products(shape: ConvShape) -> ConvShape:
         groups=_POINTS,
         axes=(Axis(),) * 3,
         epilogue=PLAIN,
+        padding_mode=PaddingMode.ZEROS,
+        placements=None,
     )
     return ConvShape(problem)
 
@@ -81,7 +83,7 @@ def plan(device: CudaDevice, shape: ConvShape) -> gemm.SkippableKernel:
             blocks=ceil_div(ceil_div(winograd_tiles, WARP // lanes) * strips * WARP, _THREADS),
             threads=_THREADS,
             reach=shape.reach(shape.x, max(winograd_tiles * _POINTS * channels, inputs * outputs * shape.taps)),
-            constants={"THREADS": _THREADS, "LANES": lanes, **constants},
+            constants={"THREADS": _THREADS, "LANES": lanes, "REPEATS": shape.repeats, **constants},
             sizes={**shape.sizes(problem.axes, shape.x), **grid},
         )
 
@@ -105,8 +107,8 @@ def plan(device: CudaDevice, shape: ConvShape) -> gemm.SkippableKernel:
         winograd_source.TRANSFORM_OUTPUT,
         outputs,
         shape.y_last,
-        Y_LAST=shape.y_last,
-        Y_VECTOR=1 if shape.y_last else vector_for(FLOAT32, problem.axes[2].out),
+        **shape.constants(),
+        Y_VECTOR=1 if shape.y_last else shape.y_vector(problem.axes[2].out),
         **activation_constants(problem.epilogue),
     )
 

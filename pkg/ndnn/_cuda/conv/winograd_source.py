@@ -7,6 +7,7 @@ points, where convolution is plain multiplication, and the products are transfor
 """
 
 from ..epilogue import EPILOGUE
+from .padding import PADDING
 
 _POINTS = r"""
 constexpr int TAPS = 3, SIDE = 4, PATCH = 6;
@@ -26,7 +27,9 @@ DEVICE void transform(const Number (&source)[FROM][FROM], Number (&target)[TO][T
 }
 """
 
-_WINOGRAD_TILE = r"""
+_WINOGRAD_TILE = (
+    PADDING
+    + r"""
 // A thread has one channel of one Winograd tile. LANES neighbouring threads have neighbouring channels: a whole warp
 // where channels are last, and otherwise one sector's worth, so that a warp also spans neighbours in a row.
 struct WinogradTile {
@@ -45,11 +48,13 @@ struct WinogradTile {
     const Index origin = sample * p.x.sample + input * p.x.channel;
     EACH(i, PATCH) EACH(j, PATCH) {
       const Index h = top + i - p.h.before, w = left + j - p.w.before;
-      patch[i][j] = *load_or<1>(x, origin + h * p.h.step + w * p.w.step, (h < p.h.size) & (w < p.w.size), T{}).at;
+      const Index at = origin + h * p.h.step + w * p.w.step + detour(p.h, h) + detour(p.w, w);
+      patch[i][j] = *load_or<1>(x, at, has_element(p.h, h) & has_element(p.w, w), T{}).at;
     }
   }
 };
 """
+)
 
 TRANSFORM_WEIGHT = (
     _POINTS
@@ -90,7 +95,7 @@ struct Line {
   }
 };
 
-// A thread transforms one channel of one patch. Padding reads as zeros.
+// A thread transforms one channel of one patch.
 KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __restrict__ transformed, const int* skip) {
   if (is_set(skip)) return;
   const WinogradTile place(p, p.inputs);
