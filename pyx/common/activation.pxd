@@ -1,7 +1,8 @@
 # The activations and their derivatives, each written once. NaN stays NaN, and an infinity gives the function's limit.
 from libc.math cimport INFINITY
 
-from common.elementary cimport EXP_OVERFLOW, clip, normal_tail, v_exp, v_exp_of_negative, v_tanh
+from common.elementary cimport (EXP_OVERFLOW, EXP_UNDERFLOW, Exponential, clip, normal_tail, split_exp,
+                                v_exp_of_negative, v_tanh)
 from common.vector cimport real, v_abs, v_all, v_at_least, v_fma, v_greater, v_max, v_min, v_select, vec
 
 cdef enum Kind:  # as in ndnn._core.epilogue.Activation
@@ -50,7 +51,9 @@ cdef inline vec floored(vec v, real floor) noexcept nogil:
 
 
 cdef inline vec over_logistic(vec numerator, vec v) noexcept nogil:
-    return numerator / (v_all(1) + v_exp(-v))
+    """numerator / (1 + exp(-v)), for v of at least -EXP_OVERFLOW."""
+    cdef Exponential e = split_exp(v_max(v_all(EXP_UNDERFLOW), -v))
+    return numerator / v_fma(e.power, v_all(1) + e.rest, v_all(1))
 
 
 cdef inline vec gelu_logit(vec v) noexcept nogil:
@@ -72,7 +75,7 @@ cdef inline vec activated(vec v, real slope, Kind kind) noexcept nogil:
     if kind == LEAKY_RELU:
         return v_select(v_greater(v, v_all(0)), v, v * v_all(slope))
     if kind == SIGMOID:
-        return over_logistic(v_all(1), v)
+        return over_logistic(v_all(1), floored(v, -EXP_OVERFLOW))
     if kind == TANH:
         return v_tanh(v)
     if kind == SILU:
@@ -83,7 +86,7 @@ cdef inline vec activated(vec v, real slope, Kind kind) noexcept nogil:
         return floored(v, 0) - size * normal_tail(size)
     if kind == GELU_TANH:
         v = floored(v, -GELU_IS_FLAT)
-        return over_logistic(v, gelu_logit(v))
+        return over_logistic(v, floored(gelu_logit(v), -EXP_OVERFLOW))
     if kind == HARDSIGMOID:
         return hardsigmoid(v)
     if kind == HARDSWISH:

@@ -2,8 +2,8 @@
 #
 # Kernels apply a floor themselves. For any other activation they leave their values in scratch, and call `finish`.
 from common.activation cimport Activation, Kind, activated, for_activation, through_activation
-from common.storage cimport Storage, load, store
-from common.vector cimport LANES, out_of_line, vec
+from common.storage cimport NATIVE, Storage, load, store
+from common.vector cimport LANES, out_of_line, real, vec
 
 cdef struct Finishing:  # `lines` lines of `length` elements
     const void* values
@@ -46,6 +46,12 @@ cdef inline out_of_line finish(Finishing f) noexcept nogil:
     if f.length == f.values_stride == f.y_stride:  # one long line has only one ragged end
         f.lines, f.length = 1, f.lines * f.length
     for_activation(f.activation.kind, finish_as, &f)
+
+
+cdef inline void activate_in_place(real* y, Py_ssize_t stride, Py_ssize_t lines, Py_ssize_t length,
+                                   Activation activation) noexcept nogil:
+    finish(Finishing(values=y, values_stride=stride, values_storage=NATIVE, residual=NULL, y=y, y_stride=stride,
+                     lines=lines, length=length, storage=NATIVE, activation=activation))
 
 
 cdef struct FinishingGradient:  # of `length` elements

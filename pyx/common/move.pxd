@@ -5,7 +5,7 @@ from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from common.activation cimport IDENTITY, Activation, floor_of, floored, is_floor
-from common.epilogue cimport Finishing, finish
+from common.epilogue cimport Finishing, activate_in_place, finish
 from common.integers cimport round_up
 from common.storage cimport NATIVE, Storage, element, for_storage, is_float16, load, load_one, store, store_one
 from common.vector cimport (LANES, likely, opaque_index, out_of_line, real, transpose, v_all, v_evens, v_fma, v_load,
@@ -207,8 +207,7 @@ cdef inline out_of_line spread_out(Move m, Py_ssize_t step, const Epilogue* e, b
         for_storage(storage, add_spread, e.spare + line * m.length,
                     element(e.residual, line * m.target_stride, storage), step, m.length)
     if e.activation.kind != IDENTITY:
-        finish(Finishing(values=e.spare, values_stride=0, values_storage=NATIVE, residual=NULL, y=e.spare, y_stride=0,
-                         lines=1, length=size, storage=NATIVE, activation=e.activation))
+        activate_in_place(e.spare, 0, 1, size, e.activation)
     for line in range(m.lines):
         for_storage(storage, store_spread, e.spare + line * m.length,
                     element(m.target, line * m.target_stride, storage), step, m.length)

@@ -51,6 +51,19 @@ cdef inline out_of_line list_rows(const ConvPlan* plan, const Box* box, Py_ssize
         row_at[count + i] = row_at[count - 1]
 
 
+cdef inline out_of_line list_results(const ConvPlan* plan, const Box* box, Py_ssize_t* y_at) noexcept nogil:
+    """Where each output of a box starts in a y whose channels are last."""
+    cdef Py_ssize_t n, z, y, x, at, channels = plan.filters.groups * plan.filters.outputs
+    cdef Py_ssize_t width = box.count[WIDTH], step = plan.placements[WIDTH].step * channels
+    for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
+        for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
+            for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
+                at = (n * y_pixels(plan) + placed_pixel(plan, z, y, box.first[WIDTH])) * channels
+                for x in range(width):
+                    y_at[x] = at + x * step
+                y_at += width
+
+
 cdef inline out_of_line emit(const ConvJob* job, const Box* box, const real* sums, Py_ssize_t first,
                              Py_ssize_t channels, real* scratch) noexcept nogil:
     """Finish `channels` output channels. Their sums are (channels, pixels) if planar, or else (pixels, vectors)."""

@@ -3,12 +3,14 @@
 A task is a range of output channels of one box. A thread stages a box once for all the tasks of it that it takes in a
 row, computes their sums by the plan's method, and emits them. Every array is dense, and the tables fit the plan.
 """
+from common.activation cimport is_floor
+from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
-from common.move cimport fill_lines
+from common.move cimport Epilogue, fill_lines, prepare_epilogue
 from common.storage cimport element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from conv.box cimport emit, list_rows, locate_box, source_of
+from conv.box cimport emit, list_results, list_rows, locate_box, source_of
 from conv.depthwise cimport SHARING_TAPS, convolve_depthwise, convolve_staged_depthwise
 from conv.fetch cimport MOST_FETCHED, list_input, list_output
 from conv.fold cimport FoldJob, FoldPlan, fold_task
@@ -22,7 +24,7 @@ from conv.stage cimport stage
 from conv.weight_gradient cimport PART_STRETCH, GradientJob, GradientPlan, Parts, add_parts_task, weight_gradient_task
 from conv.winograd cimport BETWEEN, OF_OUTPUT, input_transform_box, output_side_box, point
 from product.dot cimport Dots, dots
-from product.tile cimport PANEL, TILE_ROWS, WIDEST, Fetch, Product, Run, multiply, packed_product
+from product.tile cimport PANEL, TILE_ROWS, WIDEST, Fetch, Outlet, Product, Run, multiply, packed_product
 
 cdef TaskRunner run_tasks = import_task_runner()
 
@@ -49,6 +51,26 @@ cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, 
                           char* scratch) noexcept nogil:
     cdef Product p = product_of(job, box, first, channels, fetch, scratch)
     multiply(&p, job.plan.panel_depth, job.plan.chunk)
+
+
+cdef void convolve_into_result(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+                               char* scratch) noexcept nogil:
+    """With nothing to emit, the waits for y's memory are hidden behind the product."""
+    cdef const ConvPlan* plan = job.plan
+    cdef Py_ssize_t row, step = plan.placements[WIDTH].step * plan.filters.groups * plan.filters.outputs
+    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, first, channels,
+                                       plan.activation)
+    cdef Outlet outlet = Outlet(
+        y=<real*>job.y + first, row_at=<const Py_ssize_t*>(scratch + plan.scratch.y_at), scale=e.scale, bias=e.bias,
+        residual=NULL, floor=e.floor)
+    if job.residual:
+        outlet.residual = <const real*>job.residual + first
+    cdef Product p = product_of(job, box, first, channels, NULL, scratch)
+    p.outlet = &outlet
+    multiply(&p, plan.panel_depth, plan.chunk)
+    if not is_floor(plan.activation):
+        for row from 0 <= row < box.rows by box.count[WIDTH]:
+            activate_in_place(outlet.y + outlet.row_at[row], step, box.count[WIDTH], channels, plan.activation)
 
 
 cdef void gather_windows(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
@@ -98,7 +120,9 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
     cdef real* staged = <real*>(scratch + plan.scratch.staged)
     locate_box(plan, index, box)
     list_rows(plan, box, <Py_ssize_t*>(scratch + plan.scratch.row_at))
-    if plan.in_place:
+    if plan.writes_in_place:
+        list_results(plan, box, <Py_ssize_t*>(scratch + plan.scratch.y_at))
+    if plan.reads_in_place:
         box.staged = <const real*>job.x + box.first[WIDTH] * plan.filters.channels
         return
     box.staged = staged
@@ -130,6 +154,9 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         enter_box(job, worker.memo, box, worker.scratch)
     cdef Py_ssize_t first = box.group * plan.filters.outputs + within
     cdef Py_ssize_t channels = min(plan.task_outputs, box.groups * plan.filters.outputs - within)
+    if plan.writes_in_place:
+        convolve_into_result(job, box, first, channels, worker.scratch)
+        return
     cdef const char** lines = <const char**>(worker.scratch + plan.scratch.fetched)
     cdef Fetch fetch = Fetch(next=lines, stop=lines, rate=0)
     if plan.fetching_tiles:

@@ -8,7 +8,7 @@ from libc.math cimport INFINITY, log
 
 from common.axis cimport Axis
 from common.integers cimport ceil_div, even_part, round_up
-from conv.cost cimport Estimate, Prices, estimate, reads_in_place
+from conv.cost cimport Estimate, Prices, estimate, reads_in_place, writes_in_place
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD,
                           AxisScheme, Method, Problem, Scheme, Target, axis_scheme, filter_taps, has_inner_pixels,
                           resize_box, set_pitches, slot_count)
@@ -23,7 +23,7 @@ cdef enum:
     PLANAR_TASK_OUTPUTS = 48
     ROW_OVERHEAD = 24  # staging and emitting a row costs about as much as so many pixels more
 
-cdef Py_ssize_t[3] TASK_OUTPUTS = [32, 16, 64]  # the first is tried with every method, and the others with the best
+cdef Py_ssize_t[4] TASK_OUTPUTS = [32, 16, 64, 160]  # the first is tried with every method, and the others with the best
 cdef double PAST_THE_BEST = 1.15  # a box stops growing when it costs so much more than a smaller one did
 cdef double LEAST_OVERHEAD = 1.1  # of any scheme, over its multiplications
 cdef double HUGE_FILTER_ROOM = 1.1  # scratch beyond that of the smallest box, where that is already past the limit
@@ -178,7 +178,7 @@ cdef class Search:
                 if cycles < fewest:
                     fewest, winner = cycles, self.smallest[index]
         if fewest < INFINITY and winner.method in (DIRECT, DOTS, WINOGRAD):
-            for index in range(1, 3):
+            for index in range(1, 4):
                 winner.task_outputs = even_part(self.problem.outputs, TASK_OUTPUTS[index], self.target.panel)
                 fewest = self.try_boxes(winner, fewest, &best)
         return self.described(best) | {"cycles": fewest}
@@ -203,9 +203,9 @@ cdef class Search:
         if cost.scratch_bytes < 2.0**60:  # or else the pitches would overflow
             set_pitches(&scheme)
         cdef dict fields = scheme
-        in_place = reads_in_place(&self.problem, &scheme)
         return fields | {"cycles": cost.cycles, "scratch_bytes": cost.scratch_bytes, "chunk": cost.chunk,
-                         "in_place": in_place}
+                         "reads_in_place": reads_in_place(&self.problem, &scheme),
+                         "writes_in_place": writes_in_place(&self.problem, &self.target, &scheme)}
 
 
 cdef inline Py_ssize_t next_size(Py_ssize_t count, Py_ssize_t total) noexcept:

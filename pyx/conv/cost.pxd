@@ -13,7 +13,7 @@ cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
     double box, row_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
     double sliding_fma, planar_fma, planar_load, fma, latency, tile, run, point, far_operand
     double dot_gather, dot_fma, dot_sum
-    double depthwise_out, task, row_out, transpose_out, copy_out, pixel_out, output_transform
+    double depthwise_out, register_row, register_out, task, row_out, transpose_out, copy_out, pixel_out, output_transform
     double shared_weight, far_weight, memory_weight, pack, mix, mixed_call
     double own_cache, shared_cache
 
@@ -52,6 +52,12 @@ cdef inline bint reads_in_place(const Problem* problem, const Scheme* scheme) no
         if not is_plain(&problem.windows[axis]) or axis != WIDTH and problem.windows[axis].size > 1:
             return False
     return problem.groups == 1 and problem.x_channels_last and not problem.widens and scheme.method == DIRECT
+
+
+cdef inline bint writes_in_place(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
+    """Whether the micro-kernel's vectors are pieces of y as they are."""
+    return (scheme.method == DIRECT and problem.y_channels_last and not problem.widens
+            and problem.outputs % target.lanes == 0)
 
 
 cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
@@ -105,6 +111,8 @@ cdef inline double finishing_cycles(const Sizes* s) noexcept nogil:
     cdef bint planar = s.scheme.method == PLANAR
     if s.scheme.method == DEPTHWISE:
         return price.depthwise_out * s.pixels * s.vectors
+    if writes_in_place(s.problem, s.target, s.scheme):
+        return s.tasks * (price.task + price.register_row * s.pixels) + price.register_out * s.pixels * s.vectors
     cdef double width = s.scheme.axes[WIDTH].box_units * s.scheme.axes[WIDTH].unit, lines = s.pixels / width
     cdef double cycles = s.tasks * (price.task + price.row_out * lines)
     if planar == s.problem.y_channels_last:

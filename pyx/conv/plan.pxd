@@ -12,7 +12,7 @@ cdef struct Filters:
     Storage storage
 
 cdef struct Scratch:  # offsets in bytes; ndnn._cpu.conv.tables says what each holds
-    Py_ssize_t box, row_at, fetched, staged, sums, epilogue, windows
+    Py_ssize_t box, row_at, y_at, fetched, staged, sums, epilogue, windows
     Py_ssize_t spectrum, products, between, energy, suspects, panels
     Py_ssize_t end
 
@@ -27,7 +27,8 @@ cdef struct ConvPlan:
     Activation activation
     Method method
     bint x_channels_last, y_channels_last, threaded
-    bint in_place  # whether x is already as it would be staged
+    bint reads_in_place  # whether x is already as it would be staged
+    bint writes_in_place  # whether the micro-kernel stores into y
     Py_ssize_t box_groups, task_outputs, chunk
     Py_ssize_t fetching_tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
     Py_ssize_t tap_groups  # for sliding tiles on a staged box, or else 0

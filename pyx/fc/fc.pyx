@@ -8,6 +8,7 @@ from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.string cimport memcpy
 
 from common.activation cimport Activation, is_floor
+from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
 from common.move cimport Epilogue, move_in, move_out, plain_move, prepare_epilogue
 from common.storage cimport NATIVE, Storage, element, for_storage, itemsize, load
@@ -30,7 +31,7 @@ cdef enum:
     PACK_BAND = 8  # rows of weights read side by side: about as many streams as a core follows
 
 cdef struct Scratch:  # offsets in bytes
-    Py_ssize_t row_at, copy, panels, sums, totals, epilogue, end
+    Py_ssize_t row_at, y_at, copy, panels, sums, totals, epilogue, end
 
 cdef struct FCPlan:
     Py_ssize_t rows, depth, columns, box_rows, box_columns, box_depth, chunk, slab
@@ -174,9 +175,15 @@ cdef void sum_and_finish(const FCJob* job, const Box* b, Worker* worker) noexcep
     """Whole vectors of one slab can be finished by the micro-kernel, while it goes on with the next tile."""
     cdef const FCPlan* plan = job.plan
     cdef Epilogue e = box_epilogue(job, b, worker.scratch)
-    cdef Outlet outlet = Outlet(y=<real*>job.y + b.row * plan.columns + b.column, y_stride=plan.columns, bias=e.bias,
-                                floor=e.floor)
+    cdef Py_ssize_t* y_at = <Py_ssize_t*>(worker.scratch + plan.scratch.y_at)
+    cdef Py_ssize_t row
+    for row in range(b.rows):
+        y_at[row] = (b.row + row) * plan.columns + b.column
+    cdef Outlet outlet = Outlet(y=<real*>job.y, row_at=y_at, scale=e.scale, bias=e.bias,
+                                residual=<const real*>job.residual, floor=e.floor)
     sum_slab(job, b, 0, plan.depth, &outlet, worker)
+    if not is_floor(plan.activation):
+        activate_in_place(outlet.y + y_at[0], plan.columns, b.rows, b.columns, plan.activation)
 
 
 cdef inline real* part_row(const FCJob* job, const Box* b, Py_ssize_t part, Py_ssize_t row) noexcept nogil:
@@ -189,8 +196,8 @@ cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcep
     cdef Box b = locate_box(plan, index, worker.scratch)
     cdef double* totals = <double*>(worker.scratch + plan.scratch.totals)
     cdef Py_ssize_t i, start, first = b.part * plan.box_depth, stop = min(first + plan.box_depth, plan.depth)
-    if (plan.slab == plan.depth and b.columns == b.stride and plan.reading != DOTS and plan.y_storage == NATIVE
-            and is_floor(plan.activation) and not job.residual):
+    if (plan.slab == plan.depth and b.columns == b.stride and plan.reading != DOTS
+            and plan.storage == plan.y_storage == NATIVE):
         sum_and_finish(job, &b, worker)
         return
     for start from first <= start < stop by plan.slab:

@@ -4,8 +4,8 @@
 # It assumes at least one row and one term, that B and C are whole vectors wide, and that no run is empty.
 from common.activation cimport floored
 from common.integers cimport ceil_div, round_up
-from common.vector cimport (CACHE_LINE, LANES, REGISTERS, opaque, out_of_line, prefetch_far, real, v_all, v_fma, v_load,
-                            v_once, v_store, vec)
+from common.vector cimport (CACHE_LINE, LANES, REGISTERS, opaque, opaque_index, out_of_line, prefetch_far, real, v_all,
+                            v_fma, v_load, v_once, v_store, vec)
 
 cdef enum:
     TILE_ROWS = 6
@@ -23,8 +23,10 @@ cdef struct Fetch:  # cache lines that will be needed after the product, to ask 
 
 cdef struct Outlet:  # where finished sums go straight from registers, in place of C
     real* y
-    Py_ssize_t y_stride
+    const Py_ssize_t* row_at  # in y and the residual
+    const real* scale
     const real* bias
+    const real* residual  # or NULL
     real floor
 
 cdef struct Product:
@@ -77,6 +79,26 @@ cdef inline void store_sums(const vec* sums, int rows, int vectors, real* c, Py_
         for j in range(vectors):
             v_store(c + j * LANES, sums[i * vectors + j])
         c = <real*>opaque(c + stride)
+
+
+cdef inline void let_out(const Outlet* outlet, vec* sums, Py_ssize_t row, Py_ssize_t column, int rows,
+                         int vectors) noexcept nogil:
+    cdef const Py_ssize_t* row_at = outlet.row_at + opaque_index(row)
+    cdef real* y = outlet.y + column
+    cdef real floor = outlet.floor
+    cdef vec scale, bias
+    cdef int i, j
+    for j in range(vectors):
+        scale, bias = v_load(outlet.scale + column + j * LANES), v_load(outlet.bias + column + j * LANES)
+        for i in range(rows):
+            sums[i * vectors + j] = v_fma(sums[i * vectors + j], scale, bias)
+    if outlet.residual:
+        for i in range(rows):
+            add_rows(sums + i * vectors, 1, vectors, outlet.residual + column + row_at[i], 0)
+    for i in range(rows * vectors):
+        sums[i] = floored(sums[i], floor)
+    for i in range(rows):
+        store_sums(sums + i * vectors, 1, vectors, y + row_at[i], 0)
 
 
 cdef struct Tile:  # the part of C that is in registers, and the way to the next such part
@@ -133,15 +155,12 @@ cdef inline void multiply_tile(const Product* p, const Tile* tile, int rows, int
         if left == 0:
             break
     cdef real* c = p.c + tile.row * p.c_stride + tile.column
-    cdef Py_ssize_t stride = p.c_stride
     if tile.add:
-        add_rows(sums, rows, vectors, c, stride)
+        add_rows(sums, rows, vectors, c, p.c_stride)
     if p.outlet:
-        add_rows(sums, rows, vectors, p.outlet.bias + tile.column, 0)
-        for i in range(rows * vectors):
-            sums[i] = floored(sums[i], p.outlet.floor)
-        c, stride = p.outlet.y + tile.row * p.outlet.y_stride + tile.column, p.outlet.y_stride
-    store_sums(sums, rows, vectors, c, stride)
+        let_out(p.outlet, sums, tile.row, tile.column, rows, vectors)
+    else:
+        store_sums(sums, rows, vectors, c, p.c_stride)
 
 
 cdef inline void multiply_tiles(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
@@ -234,8 +253,10 @@ cdef inline out_of_line multiply_chunk(const Product* p, Py_ssize_t depth, bint 
 cdef inline out_of_line multiply(Product* p, Py_ssize_t depth, Py_ssize_t chunk) noexcept nogil:
     """C = A @ B for packed B, and move `runs` and `b` past it. No run crosses a multiple of `chunk`."""
     cdef Py_ssize_t left, done = 0
+    cdef const Outlet* outlet = p.outlet
     while done < depth:
         left = min(chunk, depth - done)
+        p.outlet = outlet if done + left == depth else NULL
         multiply_chunk(p, left, done > 0, p.b + left * PANEL)
         p.b += left * PANEL
         done += left

@@ -134,6 +134,7 @@ def _kernel(kernels: Kernels, problem: FCProblem, reading: Reading) -> FC:
     spare_rows = box.rows if problem.epilogue.activation > Activation.RELU else 0
     scratch = lay_out(
         row_at=INDEX_BYTES * box.rows,
+        y_at=INDEX_BYTES * box.rows,
         copy=itemsize * box.rows * copy_stride,
         panels=itemsize * (box.chunk + 1) * box.columns * (reading not in (Reading.PACKED, Reading.DOTS)),
         sums=itemsize * box.rows * box.columns,

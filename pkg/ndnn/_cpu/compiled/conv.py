@@ -28,7 +28,8 @@ class ConvPlan(TypedDict):
     x_channels_last: bool
     y_channels_last: bool
     threaded: bool
-    in_place: bool
+    reads_in_place: bool
+    writes_in_place: bool
     box_groups: int
     task_outputs: int
     chunk: int

@@ -32,6 +32,8 @@ FITTED = {
     "far_operand": (0.82, 9.4),  # read from outside the core's cache
     # Emitting
     "depthwise_out": (5.4, 7),
+    "register_row": (4, 6),  # of y, that the micro-kernel stores itself
+    "register_out": (2, 3),
     "task": (32, 0),
     "row_out": (66, 0),
     "transpose_out": (6.3, 9.2),

@@ -69,7 +69,8 @@ class Scheme(NamedTuple):
     box_groups: int
     task_outputs: int
     chunk: int  # the most terms that are summed in one go
-    in_place: bool  # whether x is already as it would be staged
+    reads_in_place: bool  # whether x is already as it would be staged
+    writes_in_place: bool  # whether the micro-kernel stores into y
     cycles: float
     scratch_bytes: float
 

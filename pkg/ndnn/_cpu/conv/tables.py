@@ -145,6 +145,7 @@ class Tables:
         reals |= {name: count * (scheme.points > 1) for name, count in for_winograd.items()}
         indices = {
             "row_at": self.rows + kernels.widest if stages else 8 * taps,  # or else two windows of TapGroups
+            "y_at": self.rows * scheme.writes_in_place,
             "fetched": kernels.most_fetched,
             "suspects": 2 * self.pixels * (scheme.points > 1),
         }
@@ -180,7 +181,8 @@ class Tables:
             x_channels_last=problem.x_channels_last,
             y_channels_last=problem.y_channels_last,
             threaded=threaded,
-            in_place=scheme.in_place,
+            reads_in_place=scheme.reads_in_place,
+            writes_in_place=scheme.writes_in_place,
             box_groups=scheme.box_groups,
             task_outputs=scheme.task_outputs,
             chunk=self.chunk,
