@@ -13,7 +13,7 @@ from backends import map_arrays
 from cases import NAMES, Case, check
 
 ACTIVATIONS = [*reference.ACTIVATIONS, ("leaky_relu", 0.2), ("leaky_relu", -3.0), ("leaky_relu", 0)]
-FUSED = ["fc", "conv", "affine_channel", "instance_norm", "batch_norm", "batch_norm_training"]
+FUSED = ["fc", "conv", "conv_transpose", "affine_channel", "instance_norm", "batch_norm", "batch_norm_training"]
 # The least magnitude of a result for which docs/accuracy.md promises the bound.
 LEAST = {np.float16: 2.0**-14, np.float32: 1e-30, np.float64: 1e-290}
 LIMITS = {  # at minus and plus infinity
@@ -112,6 +112,7 @@ def fused_case(draw, name, activation, channels_last=False):
     own = {
         "fc": {"weight": draw.array((channels, channels))},
         "conv": layout | {"weight": draw.array((channels, channels, 3, 3), 0.3), "padding": 1},
+        "conv_transpose": layout | {"weight": draw.array((channels, channels, 3, 3), 0.3), "padding": 1},
         "affine_channel": layout | {"scale": draw.array((2, channels), 3)},
         "instance_norm": scaled,
         "batch_norm": scaled | draw.moments(channels),

@@ -63,6 +63,8 @@ REFUSED = {
         [1.5, True, None, [1, 0.5]],
         [-1, 2**31, "full", "", [1] * 5, [(1, 1, 1)] * 2, [(0, -1)] * 2],
     ),
+    "output_padding": (NO_INTEGERS, [-1, 1, 2**31, [0] * 5]),
+    "padding_mode": ([1, ["reflect"]], ["mirror", "", "Zeros"]),
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
     "axis": ([1.0, "1", None, True, [0.5]], [4, -5, 2**64]),
     "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
@@ -86,6 +88,13 @@ REFUSED = {
 REFUSED = {argument: values for arguments, values in REFUSED.items() for argument in arguments.split()}
 
 
+def is_fit_to_transpose(argument, value):
+    """A transposed convolution takes its output channels from the weight, and any size of filter."""
+    if argument == "weight":
+        return np.shape(value) in [(4, 3, 3, 3), (4, 4, 7, 7)]
+    return argument == "groups" and value == 2
+
+
 @pytest.mark.parametrize(("name", "argument"), [(name, argument) for name in NAMES for argument in parameters(name)])
 def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
     y = valid(name).function()(**valid(name).arguments)
@@ -94,6 +103,8 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
         for value in values:
             if name == "activate" and argument == "x" and np.isscalar(value) and error is ValueError:
                 continue  # it takes any shape
+            if name == "conv_transpose" and is_fit_to_transpose(argument, value):
+                continue
             case = valid(name, **out | {argument: value})
             for prepared in (False, True):
                 with pytest.raises(error, match=rf"(?s)(?=.*\b{argument}\b).*; (expected|pass|name its axes)"):

@@ -34,6 +34,7 @@ def layer_arguments(draw, name):
     return {
         "fc": {"weight": draw.array((16, 9), 0.3), "bias": draw.array(9), "activation": "relu"},
         "conv": {"weight": draw.weight(16, 16, (3, 3)), "bias": draw.array(16), "padding": [1, 1]},
+        "conv_transpose": {"weight": draw.weight(16, 16, (3, 3)), "stride": 2, "padding": 1, "output_padding": [1, 0]},
         "resnet_basic_block": dict(zip(("conv1", "conv2", "shortcut"), units, strict=True)),
     }[name]
 
@@ -162,6 +163,10 @@ class TaggedConv(Tagged, ndnn.Conv):
     pass
 
 
+class TaggedConvTranspose(Tagged, ndnn.ConvTranspose):
+    pass
+
+
 class TaggedBlock(Tagged, ndnn.ResNetBasicBlock):
     pass
 
@@ -173,7 +178,7 @@ def repickle(layer):
 @each_layer
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, repickle])
 def test_a_subclass_keeps_its_own_attributes(draw, name, duplicate):
-    subclass = {"fc": TaggedFC, "conv": TaggedConv, "resnet_basic_block": TaggedBlock}[name]
+    (subclass,) = (each for each in Tagged.__subclasses__() if issubclass(each, LAYERS[name]))
     layer, x = subclass(layer_arguments(draw, name), "first"), draw.array((1, 16, 4, 16))
     y, twin = layer(x), duplicate(layer)
     assert (type(twin), twin.tag, twin.secret(), twin.notes) == (subclass, "first", 7, ["first"])
