@@ -8,18 +8,18 @@ import numpy as np
 from .._core.device import Kernel
 from .._core.epilogue import PLAIN
 from .._core.geometry import ceil_div
-from .._core.problems import Axis, ConvProblem, FCProblem
+from .._core.problems import Axis, ConvProblem, FCProblem, WeightGradientProblem
 from .._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, DType
 from .._core.weights import Weights
 from .activation import activation_constants, activation_sizes
-from .conv import gemm
+from .conv import gemm, weight_gradient
 from .conv.shape import ConvShape
 from .epilogue import EPILOGUE, plan_finish
 from .machine import SECTOR_BYTES
 from .repack import Loop, repacked
 from .runtime.device import LARGEST_INT, CudaDevice
 from .runtime.launch import Divisor, Launch, widest_vector
-from .runtime.teams import Teams
+from .runtime.teams import TOTAL, Teams
 
 _SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor, which take about as long as a second launch
 _LONG_SUM, _FEW_LINES = 2**15, 16  # such a product is bound by memory, so float64 totals are affordable
@@ -34,16 +34,10 @@ _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
 # that keep the bound even then, and only so many of them go into one partial sum.
 _DEEPEST = {FLOAT16: 2**15, FLOAT32: 2**9, FLOAT64: 2**14}
 _PIECES_IN_A_SPLIT = 64
+_FEW_PIECES = 2  # each is a launch that reads and writes all of y, which in a weight's gradient seldom fills the device
 
 _DOT_PRODUCTS = r"""
 constexpr int TERMS = 8;  // loaded together, and added up before they join the float64 total
-
-struct Total {
-  double value;
-
-  static DEVICE Total none() { return {}; }
-  DEVICE void merge(const Total& other) { value += other.value; }
-};
 
 // A team sums each element of y straight from memory, with no reuse. weight has strides `down` and `across`, in
 // elements. The columns of y are the teams' columns where weight's rows are contiguous, and otherwise part of the job.
@@ -92,7 +86,7 @@ def _plan_dot_products(device: CudaDevice, problem: FCProblem) -> Kernel:
         reach = rows * max(depth, columns)
         constants = {"Y_LAST": True, "PLACED": False, "X_TRANSPOSED": problem.x_transposed}
         constants |= activation_constants(problem.epilogue)
-        return teams.launch("dot_products", EPILOGUE + _DOT_PRODUCTS, dtype, reach, constants, sizes)
+        return teams.launch("dot_products", EPILOGUE + TOTAL + _DOT_PRODUCTS, dtype, reach, constants, sizes)
 
     plain, transposed = launch(rows, columns), launch(rows * columns, 1)
     finish = _plan_finish(device, problem, splits=1) if _result_type(problem) != dtype else None
@@ -154,14 +148,13 @@ def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
     return fc
 
 
-def _plan_as_convolution(device: CudaDevice, problem: FCProblem) -> Kernel:
-    """For a prepared layer, whose weight is dense. Each row is an image of one pixel."""
-    dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
-    pointwise = ConvProblem(
-        dtype=dtype,
-        batch=rows,
-        in_channels=depth,
-        out_channels=columns,
+def _pointwise(problem: FCProblem, *, batch: int, inputs: int, outputs: int) -> ConvProblem:
+    """A convolution of images that have one pixel."""
+    return ConvProblem(
+        dtype=problem.dtype,
+        batch=batch,
+        in_channels=inputs,
+        out_channels=outputs,
         groups=1,
         axes=(Axis(),) * 3,
         x_channels_last=True,
@@ -169,7 +162,26 @@ def _plan_as_convolution(device: CudaDevice, problem: FCProblem) -> Kernel:
         epilogue=problem.epilogue,
         prepared=problem.prepared,
     )
-    conv = gemm.plan(device, ConvShape(pointwise))
+
+
+def _plan_as_weight_gradient(device: CudaDevice, problem: FCProblem, *, otherwise: Kernel) -> Kernel:
+    """For a transposed x and a long depth, which blocks then share. It needs a dense weight, and has no epilogue."""
+    conv = _pointwise(problem, batch=problem.depth, inputs=problem.columns, outputs=problem.rows)
+    product = weight_gradient.plan(device, WeightGradientProblem(conv=conv))
+
+    def fc(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        if weights.bias is None and device.is_dense(weights.weight):
+            product(weights.weight, x, y)
+        else:
+            otherwise(x, weights, residual, y)
+
+    return fc
+
+
+def _plan_as_convolution(device: CudaDevice, problem: FCProblem) -> Kernel:
+    """For a prepared layer, whose weight is dense."""
+    dtype, depth, columns = problem.dtype, problem.depth, problem.columns
+    conv = gemm.plan(device, ConvShape(_pointwise(problem, batch=problem.rows, inputs=depth, outputs=columns)))
     loops = Loop(), Loop(), Loop(depth, columns, 1), Loop(columns, 1, depth)
     transposed = repacked("transposed", device, dtype, 1, *loops)
 
@@ -179,7 +191,7 @@ def _plan_as_convolution(device: CudaDevice, problem: FCProblem) -> Kernel:
     return fc
 
 
-def plan(device: CudaDevice, problem: FCProblem) -> Kernel:
+def _plan_any(device: CudaDevice, problem: FCProblem) -> Kernel:
     dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
     small = rows * depth * columns <= device.processors * _SMALL_PRODUCT
     long_sums = depth > _LONG_SUM and min(rows, columns) <= _FEW_LINES
@@ -194,3 +206,11 @@ def plan(device: CudaDevice, problem: FCProblem) -> Kernel:
     ):
         return _plan_as_convolution(device, problem)
     return _plan_cublas(device, problem)
+
+
+def plan(device: CudaDevice, problem: FCProblem) -> Kernel:
+    kernel = _plan_any(device, problem)
+    is_gradient = problem.x_transposed and problem.wide_result and problem.epilogue == PLAIN
+    if is_gradient and problem.depth > min(_DEEPEST[problem.dtype] * _FEW_PIECES, _LONG_SUM):
+        return _plan_as_weight_gradient(device, problem, otherwise=kernel)
+    return kernel

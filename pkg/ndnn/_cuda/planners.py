@@ -5,6 +5,7 @@ from __future__ import annotations
 from .._core import problems
 from .._core.device import Planners
 from . import activation, conv, fc, norm, pool
+from .conv import padding, weight_gradient
 from .norm import gradient as norm_gradient
 
 PLANNERS: Planners = {
@@ -17,7 +18,8 @@ PLANNERS: Planners = {
     problems.FCProblem: fc.plan,
     problems.FoldNormProblem: norm.plan_fold,
     problems.NormGradientProblem: norm_gradient.plan_gradient,
-    problems.FoldPaddingProblem: conv.plan_fold_padding,
+    problems.FoldPaddingProblem: padding.plan_fold,
     problems.PoolProblem: pool.plan,
     problems.StandardizeProblem: norm.plan_standardize,
+    problems.WeightGradientProblem: weight_gradient.plan,
 }

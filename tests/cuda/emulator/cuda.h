@@ -24,6 +24,13 @@ inline void __syncwarp() { warp_exchange("", 0); }
 inline unsigned __shfl_xor_sync(unsigned, unsigned word, unsigned distance) {
   return reinterpreted<unsigned>(warp_exchange(&word, sizeof word)[threadIdx.x % 32 ^ distance]);
 }
+// Each of the selector's four low nibbles names one of the eight bytes, those of `low` first.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 inline float __int_as_float(int bits) { return reinterpreted<float>(bits); }

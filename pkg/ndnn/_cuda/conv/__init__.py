@@ -6,10 +6,7 @@ from ..._core.device import Kernel
 from ..._core.problems import ConvProblem
 from ..runtime.device import CudaDevice
 from . import direct, gemm, hand_made, winograd
-from .padding import plan_fold_padding
 from .shape import ConvShape
-
-__all__ = ["plan", "plan_fold_padding"]
 
 
 def plan(device: CudaDevice, problem: ConvProblem) -> Kernel:

@@ -19,8 +19,8 @@ from .shape import ConvShape
 
 _THREADS = 128  # few, since each needs many registers
 _LONGEST_SUM = 512  # float32 terms added one after another that still keep the bound
-_MOST_SLIDING_TAPS = 7  # a taller filter's column, and the elements under it, would crowd the registers
-_MOST_SLIDING_STRIDE = 2  # beyond it, neighbouring outputs share few loads
+MOST_SLIDING_TAPS = 7  # a taller filter's column, and the elements under it, would crowd the registers
+MOST_SLIDING_STRIDE = 2  # beyond it, neighbouring outputs share few loads
 # A group with no more than one of these would leave most of a matrix product's box empty.
 _FEW_INPUTS, _FEW_OUTPUTS, _FEW_PAIRS = 2, 4, 32
 _TILE_CHANNELS = 4  # of one group, which share each load of x
@@ -85,11 +85,14 @@ KERNEL(THREADS) conv_direct(const Sizes p, const T* __restrict__ x, const T* __r
 """
 
 
+def is_narrow(shape: ConvShape) -> bool:
+    return shape.inputs <= _FEW_INPUTS or shape.outputs <= _FEW_OUTPUTS or shape.inputs * shape.outputs <= _FEW_PAIRS
+
+
 def suits(shape: ConvShape) -> bool:
-    inputs, outputs, across = shape.inputs, shape.outputs, shape.problem.axes[2].kernel
-    narrow = inputs <= _FEW_INPUTS or outputs <= _FEW_OUTPUTS or inputs * outputs <= _FEW_PAIRS
-    short = max(across * _MOST_SLIDING_TAPS, inputs * shape.taps // across) <= _LONGEST_SUM
-    return (narrow and short) or shape.x_pixels == 0
+    inputs, across = shape.inputs, shape.problem.axes[2].kernel
+    short = max(across * MOST_SLIDING_TAPS, inputs * shape.taps // across) <= _LONGEST_SUM
+    return (is_narrow(shape) and short) or shape.x_pixels == 0
 
 
 def _tile_rows(height: int, channels: int) -> int:
@@ -108,8 +111,8 @@ def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
     rows = _tile_rows(height.out, channels)
     sliding = (
         height.dilation == 1
-        and height.stride <= _MOST_SLIDING_STRIDE
-        and height.stride < height.kernel <= _MOST_SLIDING_TAPS
+        and height.stride <= MOST_SLIDING_STRIDE
+        and height.stride < height.kernel <= MOST_SLIDING_TAPS
     )
     taps, slide, load_rows = (height.kernel, height.stride, 1) if sliding else (1, 1, height.stride)
     grid = {"vectors": Divisor(out_channels // channels), "tiles_h": Divisor(ceil_div(height.out, rows))}

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 
 from ..._core.epilogue import PLAIN
 from ..._core.geometry import ceil_div
-from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
+from ..._core.problems import ConvProblem
+from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array, DType
 from ..._core.weights import Weights
 from ..activation import activation_constants
 from ..epilogue import plan_finish
@@ -17,26 +18,30 @@ from ..runtime.launch import BURST, NARROW_REACH, Divisor, Launch, widest_vector
 from .gemm_source import CONV_GEMM
 from .shape import ConvShape, Strides
 
-_THREADS = 4 * WARP  # a box is four tiles
+THREADS = 4 * WARP  # a box is four tiles
 _READS_WORTH_A_COPY = 6  # of each element of x; from here on, putting x into chunks first repays its launch
-_SLAB_CHUNKS = 4  # the kernel's layout of shared memory relies on it
-_SLAB_ROW_BYTES = _SLAB_CHUNKS * VECTOR_BYTES
-_MOST_STAGES = 3  # one slab to multiply, and two on their way
+SLAB_CHUNKS = 4  # the kernel's layout of shared memory relies on it
+_SLAB_ROW_BYTES = SLAB_CHUNKS * VECTOR_BYTES
+MOST_STAGES = 3  # one slab to multiply, and two on their way
 _MOST_SUMS_WITH_WIDE_INDICES = 32 * 32  # in a float32 tile; more leave no registers for 64-bit indices
 _MOST_VOLUME_ROWS = 128  # in a float32 box; more leave no registers for a third coordinate of each pixel
-_CHAIN_SLABS = 8  # 128 float32 terms keep the bound on flat data, even as Winograd magnifies their roundings
-_MOST_SLABS = 1024  # in one split; tensor cores round towards zero, and 32,768 terms keep the float16 bound
+CHAIN_SLABS = 8  # 128 float32 terms keep the bound on flat data, even as Winograd magnifies their roundings
+MOST_SLABS = 1024  # in one split; tensor cores round towards zero, and 32,768 terms keep the float16 bound
 
 
 class Box(NamedTuple):
-    """A block's part of the result, in pixels by output channels, and the tile that each of its warps holds."""
+    """A block's part of the result, and the tile that each of its warps holds."""
 
     rows: int
     columns: int
     tile_rows: int
     tile_columns: int
 
+    def constants(self) -> dict[str, int]:
+        return dict(zip(("BOX_ROWS", "BOX_COLUMNS", "TILE_ROWS", "TILE_COLUMNS"), self, strict=True))
 
+
+# Pixels, by output channels.
 _SQUARE, _THIN = Box(64, 64, 32, 32), Box(128, 16, 32, 16)
 _COMMON = Box(128, 64, 64, 32), Box(128, 48, 32, 48), Box(128, 32, 32, 32), _SQUARE
 BOXES = {
@@ -70,8 +75,14 @@ def memory_cycles(device: CudaDevice, moved_bytes: int) -> float:
     return LAUNCH_CYCLES + moved_bytes / (device.processors * BYTES_PER_CYCLE)
 
 
+def product_cycles(device: CudaDevice, dtype: DType, box: Box, blocks: int, slabs: int) -> float:
+    """Of so many blocks, each so many slabs deep."""
+    slab = box.rows * box.columns / SUMS_PER_CYCLE[dtype] + (box.rows + box.columns) * _CYCLES_PER_ROW
+    return max(ceil_div(blocks, device.processors), _LONE_BLOCK) * (slabs + _OVERHEAD_SLABS) * slab
+
+
 def _slabs(shape: ConvShape) -> int:
-    return ceil_div(shape.taps * ceil_div(shape.inputs, widest_vector(shape.problem.dtype)), _SLAB_CHUNKS)
+    return ceil_div(shape.taps * ceil_div(shape.inputs, widest_vector(shape.problem.dtype)), SLAB_CHUNKS)
 
 
 def _fits_registers(shape: ConvShape, box: Box) -> bool:
@@ -89,26 +100,24 @@ def choose(device: CudaDevice, shape: ConvShape) -> Choice:
     def estimate(box: Box, split_slabs: int) -> Choice:
         splits = ceil_div(slabs, split_slabs)
         blocks = groups * ceil_div(rows, box.rows) * ceil_div(shape.outputs, box.columns) * splits
-        slab = box.rows * box.columns / SUMS_PER_CYCLE[dtype] + (box.rows + box.columns) * _CYCLES_PER_ROW
-        cycles = max(ceil_div(blocks, device.processors), _LONE_BLOCK) * (split_slabs + _OVERHEAD_SLABS) * slab
+        cycles = product_cycles(device, dtype, box, blocks, split_slabs)
         if splits > 1:
             cycles += memory_cycles(device, 2 * splits * shape.y_size * WIDE[dtype].itemsize)
         return Choice(cycles, box, split_slabs)
 
     boxes = [box for box in BOXES[dtype] if _fits_registers(shape, box)]
-    least = ceil_div(slabs, _MOST_SLABS)
+    least = ceil_div(slabs, MOST_SLABS)
     return min(estimate(box, ceil_div(slabs, least * splits)) for box in boxes for splits in _SPLITS)
 
 
-def _chunked_x(device: CudaDevice, shape: ConvShape) -> tuple[Form, Strides]:
-    """x as (batch, groups, chunks, pixels) whole chunks. The channel stride is that of a chunk."""
-    problem, x, pixels = shape.problem, shape.x, shape.x_pixels
+def in_chunks(device: CudaDevice, problem: ConvProblem, x: Strides, channels: int, pixels: int) -> tuple[Form, Strides]:
+    """An array with `channels` in a group, as (batch, groups, chunks, pixels). Its channel stride is a chunk's."""
     chunk = widest_vector(problem.dtype)
-    group = ceil_div(shape.inputs, chunk) * pixels
+    group = ceil_div(channels, chunk) * pixels
     loops = (
         Loop(problem.batch, x.sample, problem.groups * group),
         Loop(problem.groups, x.group, group),
-        Loop(shape.inputs, x.channel, pixels),
+        Loop(channels, x.channel, pixels),
         Loop(pixels, x.pixel, 1),
     )
     return repacked("x", device, problem.dtype, chunk, *loops), Strides(*(loop.target * chunk for loop in loops))
@@ -127,7 +136,7 @@ def plan(device: CudaDevice, shape: ConvShape) -> SkippableKernel:
     scattered = not (shape.x_last and inputs % chunk == 0)
     repack_x, x_strides, chunk_stride = None, shape.x, chunk * shape.x.channel
     if scattered and (dtype == FLOAT16 or shape.y_pixels * taps >= shape.x_pixels * _READS_WORTH_A_COPY):
-        repack_x, x_strides = _chunked_x(device, shape)
+        repack_x, x_strides = in_chunks(device, problem, shape.x, inputs, shape.x_pixels)
         scattered, chunk_stride = False, x_strides.channel
     repack_weight = None
     if taps > 1 or inputs % chunk:
@@ -142,19 +151,16 @@ def plan(device: CudaDevice, shape: ConvShape) -> SkippableKernel:
         CONV_GEMM,
         dtype,
         blocks=boxes_across * groups * boxes_down * splits,
-        threads=_THREADS,
+        threads=THREADS,
         reach=shape.reach(x_strides, problem.out_channels * depth * chunk, splits),
         constants={
-            "THREADS": _THREADS,
+            "THREADS": THREADS,
             "BURST": BURST,
-            "SLAB_CHUNKS": _SLAB_CHUNKS,
-            "BOX_ROWS": box.rows,
-            "BOX_COLUMNS": box.columns,
-            "TILE_ROWS": box.tile_rows,
-            "TILE_COLUMNS": box.tile_columns,
-            "STAGES": min(SHARED_BYTES // ((box.rows + box.columns) * _SLAB_ROW_BYTES), _MOST_STAGES),
+            "SLAB_CHUNKS": SLAB_CHUNKS,
+            **box.constants(),
+            "STAGES": min(SHARED_BYTES // ((box.rows + box.columns) * _SLAB_ROW_BYTES), MOST_STAGES),
             "TENSOR_CORES": dtype == FLOAT16,
-            "CHAIN_SLABS": _CHAIN_SLABS if dtype == FLOAT32 and split_slabs > _CHAIN_SLABS else 0,
+            "CHAIN_SLABS": CHAIN_SLABS if dtype == FLOAT32 and split_slabs > CHAIN_SLABS else 0,
             "SCATTERED": scattered,
             "PLANAR": repack_x is not None or not shape.x_last,
             "VOLUME": shape.volume,

@@ -92,6 +92,13 @@ struct Copier {
 };
 """
 
+LANES = r"""
+// A warp without tensor cores is 8 lanes down by 4 across. Each four lanes are a 2x2 square, so that pairs of them
+// share each 16-byte load of either operand.
+DEVICE unsigned lane_down() { return (threadIdx.x >> 1 & 1) | (threadIdx.x >> 2 & 6); }
+DEVICE unsigned lane_across() { return (threadIdx.x & 1) | (threadIdx.x >> 1 & 2); }
+"""
+
 _OPERANDS = r"""
 // What a warp, whose rows in the slab start at `pixels` and `filters`, needs for one of the slab's STEPS.
 #if TENSOR_CORES
@@ -121,9 +128,8 @@ struct Operands {
   static constexpr int STEPS = SLAB_CHUNKS;
   Vector<T, CHUNK> a[OWN_ROWS], b[OWN_COLUMNS];
 
-  // Each four lanes are a 2x2 square, so that pairs of them share each 16-byte load of either operand.
-  static DEVICE unsigned down() { return (threadIdx.x >> 1 & 1) | (threadIdx.x >> 2 & 6); }
-  static DEVICE unsigned across() { return (threadIdx.x & 1) | (threadIdx.x >> 1 & 2); }
+  static DEVICE unsigned down() { return lane_down(); }
+  static DEVICE unsigned across() { return lane_across(); }
 
   DEVICE Operands(Slab& slab, unsigned pixels, unsigned filters, int step) {
     EACH(i, OWN_ROWS) a[i] = load<CHUNK>(reinterpret_cast<T*>(slab.at(pixels + down(), i, step)));
@@ -231,4 +237,4 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
 }
 """
 
-CONV_GEMM = EPILOGUE + PADDING + _SLABS + _OPERANDS + PIPELINE + _KERNEL
+CONV_GEMM = EPILOGUE + PADDING + LANES + _SLABS + _OPERANDS + PIPELINE + _KERNEL

@@ -65,7 +65,7 @@ KERNEL(THREADS) fold_padding(const Sizes p, const T* __restrict__ padded, T* __r
     _Pragma("unroll 1") for (Index j = 0; j < h.count; ++j) {
       const Index row = ((outer * p.d.padded + d.place(i)) * p.h.padded + h.place(j)) * p.w.padded;
       _Pragma("unroll 1") for (Index k = 0; k < w.count; ++k) {
-        const Vector<T, VECTOR> values = load<VECTOR>(padded + ((row + w.place(k)) * p.vectors.value + vector) * VECTOR);
+        const auto values = load<VECTOR>(padded + ((row + w.place(k)) * p.vectors.value + vector) * VECTOR);
         EACH(v, VECTOR) sums[v] += Wide(values.at[v]);
       }
     }
@@ -77,7 +77,7 @@ KERNEL(THREADS) fold_padding(const Sizes p, const T* __restrict__ padded, T* __r
 
 
 def repeat_sizes(axis: Axis, mode: PaddingMode) -> Sizes:
-    """Element `i` is also at `mirror - i`, if that lies in the period and past x. `lead` is whole periods of padding."""
+    """Element `i` is also at `mirror - i`, if in the period and past x. `lead` is `before` in whole periods."""
     if mode == PaddingMode.ZEROS:
         return {}
     period, mirror = {
@@ -95,7 +95,7 @@ def farthest_repeat(axes: tuple[Axis, ...]) -> int:
     return 8 * farthest(axes)
 
 
-def plan_fold_padding(device: CudaDevice, problem: FoldPaddingProblem) -> Kernel:
+def plan_fold(device: CudaDevice, problem: FoldPaddingProblem) -> Kernel:
     axes, inner, vector = problem.axes, problem.inner, vector_for(problem.dtype, problem.inner)
     lengths = [axis.before + axis.size + axis.after for axis in axes]
     sizes = {

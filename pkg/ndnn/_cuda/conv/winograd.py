@@ -15,28 +15,28 @@ from ..runtime.launch import Divisor, Launch
 from . import gemm, winograd_source
 from .shape import ConvShape
 
-_THREADS = 128  # few, since each holds a whole Winograd tile in registers
+THREADS = 128  # few, since each holds a whole Winograd tile in registers
 _SECTOR_CHANNELS = SECTOR_BYTES // FLOAT32.itemsize
-_SIDE = 4  # of a Winograd tile, in outputs
-_POINTS = 36  # values in a transformed Winograd tile
+SIDE = 4  # of a Winograd tile, in outputs
+POINTS = 36  # values in a transformed Winograd tile
 _MOST_INPUTS = 1024  # the transforms magnify the rounding errors of longer sums
 _MOST_SCRATCH_BYTES = 2**30  # a quicker call is not worth running out of memory
 _LAUNCHES_TO_CHOOSE = 3  # in a function: one judges the weight, and those of the other algorithm return at once
 
 
-def _winograd_tiles(shape: ConvShape) -> tuple[int, int, int]:
+def winograd_tiles(shape: ConvShape) -> tuple[int, int, int]:
     """Down an image, across it, and in all."""
-    down, across = (ceil_div(axis.out, _SIDE) for axis in shape.problem.axes[1:])
+    down, across = (ceil_div(axis.out, SIDE) for axis in shape.problem.axes[1:])
     return down, across, shape.problem.batch * down * across
 
 
-def _products(shape: ConvShape) -> ConvShape:
-    """The matrix products, as a 1x1 convolution with a sample for each Winograd tile and a group for each point."""
+def products(shape: ConvShape, count: int) -> ConvShape:
+    """The matrix products, as a 1x1 convolution with `count` Winograd tiles as samples and a group for each point."""
     problem = shape.problem._replace(
-        batch=_winograd_tiles(shape)[2],
-        in_channels=_POINTS * shape.inputs,
-        out_channels=_POINTS * shape.outputs,
-        groups=_POINTS,
+        batch=count,
+        in_channels=POINTS * shape.inputs,
+        out_channels=POINTS * shape.outputs,
+        groups=POINTS,
         axes=(Axis(),) * 3,
         epilogue=PLAIN,
         padding_mode=PaddingMode.ZEROS,
@@ -45,66 +45,85 @@ def _products(shape: ConvShape) -> ConvShape:
     return ConvShape(problem)
 
 
+def applies(shape: ConvShape) -> bool:
+    plain = all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in shape.problem.axes[1:])
+    return plain and not shape.volume and shape.problem.dtype == FLOAT32 and shape.problem.groups == 1
+
+
 def pays(device: CudaDevice, shape: ConvShape) -> bool:
-    problem, inputs, outputs = shape.problem, shape.inputs, shape.outputs
-    plain = all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in problem.axes[1:])
-    scratch = _winograd_tiles(shape)[2] * _POINTS * (inputs + outputs) * FLOAT32.itemsize
-    if not plain or shape.volume or problem.dtype != FLOAT32 or problem.groups > 1:
-        return False
-    if inputs > _MOST_INPUTS or scratch > _MOST_SCRATCH_BYTES:
+    problem, inputs, outputs, count = shape.problem, shape.inputs, shape.outputs, winograd_tiles(shape)[2]
+    scratch = count * POINTS * (inputs + outputs) * FLOAT32.itemsize
+    if not applies(shape) or inputs > _MOST_INPUTS or scratch > _MOST_SCRATCH_BYTES:
         return False
     # Each transform also moves x or y itself. With few Winograd tiles, the products wait for the larger weight.
-    transforms = 2 * gemm.memory_cycles(device, scratch * (_POINTS + _SIDE**2) // (2 * _POINTS))
-    weight = gemm.memory_cycles(device, _POINTS * inputs * outputs * FLOAT32.itemsize)
-    cycles = gemm.choose(device, _products(shape)).cycles + transforms + weight * (1 if problem.prepared else 2)
+    transforms = 2 * gemm.memory_cycles(device, scratch * (POINTS + SIDE**2) // (2 * POINTS))
+    weight = gemm.memory_cycles(device, POINTS * inputs * outputs * FLOAT32.itemsize)
+    cycles = gemm.choose(device, products(shape, count)).cycles + transforms + weight * (1 if problem.prepared else 2)
     if not problem.prepared:
         cycles += _LAUNCHES_TO_CHOOSE * gemm.memory_cycles(device, 0)
     return cycles < gemm.choose(device, shape).cycles
 
 
-def plan(device: CudaDevice, shape: ConvShape) -> gemm.SkippableKernel:
-    problem, inputs, outputs = shape.problem, shape.inputs, shape.outputs
-    down, across, winograd_tiles = _winograd_tiles(shape)
-
-    def over_winograd_tiles(name: str, source: str, channels: int, channels_last: bool, **constants: int) -> Launch:
-        lanes = WARP if channels_last else _SECTOR_CHANNELS
-        strips = ceil_div(channels, lanes)
-        grid = {
-            "winograd_tiles": winograd_tiles,
+def over_winograd_tiles(
+    device: CudaDevice,
+    shape: ConvShape,
+    name: str,
+    source: str,
+    count: int,
+    channels: int,
+    channels_last: bool,
+    **constants: int,
+) -> Launch:
+    """A thread for each channel of `count` Winograd tiles."""
+    down, across, _ = winograd_tiles(shape)
+    lanes = WARP if channels_last else _SECTOR_CHANNELS
+    strips = ceil_div(channels, lanes)
+    return Launch(
+        device,
+        name,
+        source,
+        FLOAT32,
+        blocks=ceil_div(ceil_div(count, WARP // lanes) * strips * WARP, THREADS),
+        threads=THREADS,
+        reach=shape.reach(shape.x, max(count * POINTS * channels, shape.inputs * shape.outputs * shape.taps)),
+        constants={"THREADS": THREADS, "LANES": lanes, "REPEATS": shape.repeats, **constants},
+        sizes={
+            **shape.sizes(shape.problem.axes, shape.x),
+            "winograd_tiles": count,
             "down": Divisor(down),
             "across": Divisor(across),
             "strips": Divisor(strips),
-        }
-        return Launch(
-            device,
-            name,
-            source,
-            FLOAT32,
-            blocks=ceil_div(ceil_div(winograd_tiles, WARP // lanes) * strips * WARP, _THREADS),
-            threads=_THREADS,
-            reach=shape.reach(shape.x, max(winograd_tiles * _POINTS * channels, inputs * outputs * shape.taps)),
-            constants={"THREADS": _THREADS, "LANES": lanes, "REPEATS": shape.repeats, **constants},
-            sizes={**shape.sizes(problem.axes, shape.x), **grid},
-        )
+            "batch": shape.problem.batch,
+            "channels": channels,
+        },
+    )
 
+
+def plan(device: CudaDevice, shape: ConvShape) -> gemm.SkippableKernel:
+    problem, inputs, outputs, count = shape.problem, shape.inputs, shape.outputs, winograd_tiles(shape)[2]
     weight_launch = Launch(
         device,
         "winograd_weight",
         winograd_source.TRANSFORM_WEIGHT,
         FLOAT32,
-        blocks=ceil_div(inputs * outputs, _THREADS),
-        threads=_THREADS,
-        reach=_POINTS * inputs * outputs,
-        constants={"THREADS": _THREADS},
+        blocks=ceil_div(inputs * outputs, THREADS),
+        threads=THREADS,
+        reach=POINTS * inputs * outputs,
+        constants={"THREADS": THREADS},
         sizes={"kernels": inputs * outputs},
     )
-    input_launch = over_winograd_tiles("winograd_input", winograd_source.TRANSFORM_INPUT, inputs, shape.x_last)
-    weight_form = Form("winograd", device, weight_launch, (_POINTS * outputs, inputs), FLOAT32)
-    input_form = Form("x", device, input_launch, (winograd_tiles, _POINTS * inputs), FLOAT32)
-    multiply = gemm.plan(device, _products(shape))
+    input_launch = over_winograd_tiles(
+        device, shape, "winograd_input", winograd_source.TRANSFORM_INPUT, count, inputs, shape.x_last
+    )
+    weight_form = Form("winograd", device, weight_launch, (POINTS * outputs, inputs), FLOAT32)
+    input_form = Form("x", device, input_launch, (count, POINTS * inputs), FLOAT32)
+    multiply = gemm.plan(device, products(shape, count))
     finish = over_winograd_tiles(
+        device,
+        shape,
         "winograd_output",
         winograd_source.TRANSFORM_OUTPUT,
+        count,
         outputs,
         shape.y_last,
         **shape.constants(),
@@ -113,9 +132,9 @@ def plan(device: CudaDevice, shape: ConvShape) -> gemm.SkippableKernel:
     )
 
     def conv(x: Array, weights: Weights, residual: Array | None, y: Array, skip: Array | None = None, /) -> None:
-        products = device.empty((winograd_tiles, _POINTS * outputs), FLOAT32)
+        sums = device.empty((count, POINTS * outputs), FLOAT32)
         points, weight = input_form.of(x, skip), weight_form.of_weight(weights, skip)
-        multiply(points, Weights(weight, None, None, weights.packed), None, products, skip)
-        finish(products, x, weights.weight, weights.scale, weights.bias, residual, y, skip)
+        multiply(points, Weights(weight, None, None, weights.packed), None, sums, skip)
+        finish(sums, x, weights.weight, weights.scale, weights.bias, residual, y, skip)
 
     return conv

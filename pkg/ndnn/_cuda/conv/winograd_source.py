@@ -9,7 +9,7 @@ points, where convolution is plain multiplication, and the products are transfor
 from ..epilogue import EPILOGUE
 from .padding import PADDING
 
-_POINTS = r"""
+POINTS = r"""
 constexpr int TAPS = 3, SIDE = 4, PATCH = 6;
 constexpr double NEAR = 0.70710678118654752, FAR = 1.4142135623730950;
 
@@ -27,7 +27,7 @@ DEVICE void transform(const Number (&source)[FROM][FROM], Number (&target)[TO][T
 }
 """
 
-_WINOGRAD_TILE = (
+WINOGRAD_TILE = (
     PADDING
     + r"""
 // A thread has one channel of one Winograd tile. LANES neighbouring threads have neighbouring channels: a whole warp
@@ -40,8 +40,16 @@ struct WinogradTile {
     channel = p.strips.peel(warp) * LANES + threadIdx.x % LANES;
     number = warp * (WARP / LANES) + threadIdx.x % WARP / LANES;
     real = (channel < channels) & (number < p.winograd_tiles);
-    channel = lesser(channel, channels - 1), sample = number = lesser(number, p.winograd_tiles - 1);
-    left = p.across.peel(sample) * SIDE, top = p.down.peel(sample) * SIDE;
+    channel = lesser(channel, channels - 1), number = lesser(number, p.winograd_tiles - 1);
+    locate(p, number);
+  }
+
+  DEVICE void locate(const Sizes& p, Index number_in_batch) {
+    sample = number_in_batch, left = p.across.peel(sample) * SIDE, top = p.down.peel(sample) * SIDE;
+  }
+
+  DEVICE void write_points(const T (&points)[PATCH][PATCH], T* transformed, Index channels) const {
+    EACH(i, PATCH) EACH(j, PATCH) transformed[((number * PATCH + i) * PATCH + j) * channels + channel] = points[i][j];
   }
 
   DEVICE void read_patch(const Sizes& p, const T* x, Index input, T (&patch)[PATCH][PATCH]) const {
@@ -57,7 +65,7 @@ struct WinogradTile {
 )
 
 TRANSFORM_WEIGHT = (
-    _POINTS
+    POINTS
     + r"""
 struct Line {
   static DEVICE void apply(const double (&g)[TAPS], double (&u)[PATCH]) {
@@ -81,10 +89,7 @@ KERNEL(THREADS) winograd_weight(const Sizes p, const T* __restrict__ weight, T* 
 """
 )
 
-TRANSFORM_INPUT = (
-    _POINTS
-    + _WINOGRAD_TILE
-    + r"""
+INPUT_LINE = r"""
 struct Line {
   static DEVICE void apply(const T (&d)[PATCH], T (&v)[PATCH]) {
     const T near_even = d[4] - 2 * d[2], near_odd = d[3] - 2 * d[1];
@@ -94,7 +99,13 @@ struct Line {
     v[3] = far_even + T(FAR) * far_odd, v[4] = far_even - T(FAR) * far_odd;
   }
 };
+"""
 
+TRANSFORM_INPUT = (
+    POINTS
+    + WINOGRAD_TILE
+    + INPUT_LINE
+    + r"""
 // A thread transforms one channel of one patch.
 KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __restrict__ transformed, const int* skip) {
   if (is_set(skip)) return;
@@ -103,16 +114,15 @@ KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __rest
   T patch[PATCH][PATCH], points[PATCH][PATCH];
   place.read_patch(p, x, place.channel, patch);
   transform<Line>(patch, points);
-  EACH(i, PATCH) EACH(j, PATCH)
-    transformed[((place.number * PATCH + i) * PATCH + j) * p.inputs + place.channel] = points[i][j];
+  place.write_points(points, transformed, p.inputs);
 }
 """
 )
 
 TRANSFORM_OUTPUT = (
     EPILOGUE
-    + _POINTS
-    + _WINOGRAD_TILE
+    + POINTS
+    + WINOGRAD_TILE
     + r"""
 constexpr float MOST_CANCELLATION = 128;  // random data has about 5
 constexpr float MOST_NOISE = 13;          // random data has about 4; errors reach 5e-7 of the noise

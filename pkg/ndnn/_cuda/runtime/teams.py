@@ -76,6 +76,16 @@ DEVICE Item merged_in_team(const Sizes& p, Item item) {
 }
 """
 
+# The item of a plain sum.
+TOTAL = r"""
+struct Total {
+  double value;
+
+  static DEVICE Total none() { return {}; }
+  DEVICE void merge(const Total& other) { value += other.value; }
+};
+"""
+
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
