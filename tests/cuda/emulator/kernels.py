@@ -21,7 +21,9 @@ from .machine import EmulatorError
 _HERE = Path(__file__).parent
 _CACHE = Path(os.environ.get("NDNN_EMULATOR_CACHE", _HERE.parents[2] / "build" / "emulator"))
 _FLAGS = "-std=c++17 -O1 -shared -fPIC -pipe -w -fvisibility=hidden -fno-strict-aliasing -fno-exceptions"
-_KERNEL_FLAGS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
+# Linking the standard libraries would be half of a small kernel's time. A kernel finds them when it is loaded, among
+# the scheduler's.
+_KERNEL_FLAGS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error -nostdlib"
 _LARGEST_GRID, _LARGEST_BLOCK, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _one_launch_at_a_time = threading.Lock()
 
@@ -48,7 +50,8 @@ def _text(name):
 
 @functools.cache
 def _scheduler():
-    library = _library(_text("scheduler.h") + _text("scheduler.cpp"), "-U_FORTIFY_SOURCE", ctypes.RTLD_GLOBAL)
+    flags = "-U_FORTIFY_SOURCE -Wl,--no-as-needed"
+    library = _library(_text("scheduler.h") + _text("scheduler.cpp"), flags, ctypes.RTLD_GLOBAL)
     library.run_grid.restype = ctypes.c_char_p
     return library
 
