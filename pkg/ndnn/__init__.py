@@ -14,6 +14,7 @@ from ._ops.layer_norm import layer_norm
 from ._ops.norm import affine_channel, batch_norm, batch_norm_training, instance_norm
 from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
 from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._ops.resize import resize
 from ._ops.softmax import log_softmax, softmax
 
 # isort: split
@@ -48,6 +49,7 @@ __all__ = [
     "pad_weights",
     "pool2d",
     "pool3d",
+    "resize",
     "resnet_basic_block",
     "resnet_basic_block_training",
     "set_num_threads",

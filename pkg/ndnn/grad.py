@@ -5,15 +5,31 @@ from ._ops.conv_gradient import conv_gradient as conv
 from ._ops.conv_gradient import conv_transpose_gradient as conv_transpose
 from ._ops.fc import fc_gradient as fc
 from ._ops.layer_norm import layer_norm_gradient as layer_norm
+from ._ops.pool_gradient import adaptive_avg_pool_gradient as adaptive_avg_pool
+from ._ops.pool_gradient import adaptive_max_pool_gradient as adaptive_max_pool
+from ._ops.pool_gradient import avg_pool_gradient as avg_pool
+from ._ops.pool_gradient import max_pool2d_with_index_gradient as max_pool2d_with_index
+from ._ops.pool_gradient import max_pool_gradient as max_pool
+from ._ops.pool_gradient import pool2d_gradient as pool2d
+from ._ops.pool_gradient import pool3d_gradient as pool3d
+from ._ops.resize import resize_gradient as resize
 from ._ops.softmax import log_softmax_gradient as log_softmax
 from ._ops.softmax import softmax_gradient as softmax
 
 __all__ = [
     "activate",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
     "conv",
     "conv_transpose",
     "fc",
     "layer_norm",
     "log_softmax",
+    "max_pool",
+    "max_pool2d_with_index",
+    "pool2d",
+    "pool3d",
+    "resize",
     "softmax",
 ]

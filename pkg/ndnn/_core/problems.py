@@ -348,3 +348,15 @@ class PoolProblem(NamedTuple):
 
     def kernel(self, x: Array, y: Array, indices: Array | None, /) -> None:
         """`indices` is int32."""
+
+
+class MaxPoolGradientProblem(NamedTuple):
+    """The gradient of an average is a `GatherProblem`, as resizing is: see gather.py."""
+
+    pool: PoolProblem
+
+    def kernel(self, dy: Array, indices: Array, dx: Array, /) -> None:
+        """Each input gets the sum of `dy` over the windows whose index names it, in their order.
+
+        `indices` is int32, and is not trusted. One outside its channel adds nothing; one outside its window may not.
+        """

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from .._core import problems
 from .._core.device import Planners
-from . import activation, conv, fc, norm, pool
+from .._core.gather import GatherProblem
+from . import activation, conv, fc, gather, norm, pool
 from .conv import padding, weight_gradient
 from .norm import gradient as norm_gradient
 
 PLANNERS: Planners = {
+    GatherProblem: gather.plan,
     problems.AbsMaxProblem: pool.plan_abs_max,
     problems.ActivationGradientProblem: activation.plan_gradient,
     problems.ActivationProblem: activation.plan,
@@ -19,6 +21,7 @@ PLANNERS: Planners = {
     problems.FoldNormProblem: norm.plan_fold,
     problems.NormGradientProblem: norm_gradient.plan_gradient,
     problems.FoldPaddingProblem: padding.plan_fold,
+    problems.MaxPoolGradientProblem: gather.plan_max_gradient,
     problems.PoolProblem: pool.plan,
     problems.StandardizeProblem: norm.plan_standardize,
     problems.WeightGradientProblem: weight_gradient.plan,

@@ -13,3 +13,4 @@ from .lines import *
 from .models import *
 from .norm import *
 from .pool import *
+from .resize import *

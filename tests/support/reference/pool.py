@@ -11,7 +11,7 @@ def _within(taps, low, high):
     return taps[max(0, -((taps.start - low) // taps.step)) : max(0, -((taps.start - high) // taps.step))]
 
 
-def _fixed(sizes, kernel_size, stride, padding, dilation, ceil_mode, exclusive=True):
+def fixed_windows(sizes, kernel_size, stride, padding, dilation, ceil_mode, exclusive=True):
     """For each axis: the positions of each window's data, and each window's divisor."""
     axes = windows(sizes, kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode)
     for size, (taps, (before, after)) in zip(sizes, axes, strict=True):
@@ -19,13 +19,13 @@ def _fixed(sizes, kernel_size, stride, padding, dilation, ceil_mode, exclusive=T
         yield [_within(each, 0, size) for each in taps], [len(_within(each, *counted)) for each in taps]
 
 
-def _adaptive(sizes, output_size):
+def adaptive_windows(sizes, output_size):
     for size, count in zip(sizes, per_axis(output_size, len(sizes)), strict=True):
         taps = [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
         yield taps, [len(each) for each in taps]
 
 
-def _pool(x, data_format, find_windows, *window, average=False, return_indices=False):
+def pooled(x, data_format, find_windows, *window, average=False, return_indices=False):
     y, restore = standard(wide(x), data_format)
     sizes = y.shape[2:]
     indices = np.broadcast_to(np.arange(math.prod(sizes)).reshape(sizes), y.shape)
@@ -48,21 +48,23 @@ def _pool(x, data_format, find_windows, *window, average=False, return_indices=F
 def max_pool(
     x, kernel_size, stride=None, padding=0, *, dilation=1, ceil_mode=False, return_indices=False, data_format=None
 ):
-    return _pool(
-        x, data_format, _fixed, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices
+    return pooled(
+        x, data_format, fixed_windows, kernel_size, stride, padding, dilation, ceil_mode, return_indices=return_indices
     )
 
 
 def avg_pool(x, kernel_size, stride=None, padding=0, *, dilation=1, ceil_mode=False, exclusive=True, data_format=None):
-    return _pool(x, data_format, _fixed, kernel_size, stride, padding, dilation, ceil_mode, exclusive, average=True)
+    return pooled(
+        x, data_format, fixed_windows, kernel_size, stride, padding, dilation, ceil_mode, exclusive, average=True
+    )
 
 
 def adaptive_max_pool(x, output_size, *, return_indices=False, data_format=None):
-    return _pool(x, data_format, _adaptive, output_size, return_indices=return_indices)
+    return pooled(x, data_format, adaptive_windows, output_size, return_indices=return_indices)
 
 
 def adaptive_avg_pool(x, output_size, *, data_format=None):
-    return _pool(x, data_format, _adaptive, output_size, average=True)
+    return pooled(x, data_format, adaptive_windows, output_size, average=True)
 
 
 def _or_filled(x, data_format, value):
@@ -76,30 +78,35 @@ def paddle_pairs(paddings, rank):
     return np.reshape(paddings, (rank, 2)) if flat else paddings
 
 
-def pool2d(
-    x,
+def paddle_windows(
+    sizes,
     kernel_size,
     strides=1,
     paddings=0,
     *,
     ceil_mode=False,
     exclusive=True,
-    data_format=None,
-    pooling_type="max",
     global_pooling=False,
     adaptive=False,
     padding_algorithm="EXPLICIT",
 ):
-    data_format = None if data_format == "AnyLayout" else data_format
-    sizes, average = standard(x, data_format)[0].shape[2:], pooling_type == "avg"
+    """The function that finds the windows, and its arguments."""
     if global_pooling or adaptive:
-        x = _or_filled(x, data_format, np.nan if average and len(sizes) == 2 else 0)
-        return _pool(x, data_format, _adaptive, 1 if global_pooling else kernel_size, average=average)
+        return adaptive_windows, 1 if global_pooling else kernel_size
     padding = paddle_pairs(paddings, len(sizes)) if padding_algorithm == "EXPLICIT" else padding_algorithm
     pads = [pad for _, pad in windows(sizes, 1, 2**31, padding, 1)]
     if str(padding).lower() != "same":
         kernel_size = np.minimum(kernel_size, np.add(sizes, np.sum(pads, 1)))
-    return _pool(x, data_format, _fixed, kernel_size, strides, padding, 1, ceil_mode, exclusive, average=average)
+    return fixed_windows, kernel_size, strides, padding, 1, ceil_mode, exclusive
+
+
+def pool2d(x, *window, data_format=None, pooling_type="max", **options):
+    data_format = None if data_format == "AnyLayout" else data_format
+    sizes, average = standard(x, data_format)[0].shape[2:], pooling_type == "avg"
+    find_windows, *window = paddle_windows(sizes, *window, **options)
+    if find_windows is adaptive_windows:
+        x = _or_filled(x, data_format, np.nan if average and len(sizes) == 2 else 0)
+    return pooled(x, data_format, find_windows, *window, average=average)
 
 
 pool3d = pool2d
@@ -110,6 +117,14 @@ def max_pool2d_with_index(
 ):
     if global_pooling or adaptive:
         return adaptive_max_pool(_or_filled(x, None, np.nan), 1 if global_pooling else kernel_size, return_indices=True)
-    return _pool(
-        x, None, _fixed, kernel_size, strides, paddle_pairs(paddings, 2), dilations, ceil_mode, return_indices=True
+    return pooled(
+        x,
+        None,
+        fixed_windows,
+        kernel_size,
+        strides,
+        paddle_pairs(paddings, 2),
+        dilations,
+        ceil_mode,
+        return_indices=True,
     )

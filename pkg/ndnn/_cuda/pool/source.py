@@ -54,7 +54,7 @@ DEVICE void write(const Item<Value> (&items)[N], Index at, Result* y, int* indic
 }
 """
 
-_WINDOWS = r"""
+WINDOWS = r"""
 // One output's window along one axis: `taps` elements of x from `start`, and what an average divides by.
 struct Window {
   Index start = 0, taps = 1, divisor = 1;
@@ -82,7 +82,7 @@ struct Window {
 
 POOL_TILES = (
     _ITEMS
-    + _WINDOWS
+    + WINDOWS
     + r"""
 // Small windows. A thread takes TILE_H by TILE_W outputs of CHANNELS channels, and reduces each row of x that they
 // cover once. Its loads are vectors of CHANNELS channels or of PIXELS pixels; the first tap is LEAD pixels into one.
@@ -172,7 +172,7 @@ KERNEL(THREADS) pool_tiles(const Sizes p, const T* __restrict__ x, Result* __res
 
 POOL_TEAMS = (
     _ITEMS
-    + _WINDOWS
+    + WINDOWS
     + r"""
 // Any window. A job is an output pixel, and a step is one vector of its window: of CHANNELS channels, or of PIXELS
 // pixels, aligned in x and so overhanging the window's row. Splits go to `partial`, which is (jobs, splits, inner).
@@ -277,7 +277,7 @@ KERNEL(THREADS) pyramid_level(const Sizes p, const void* source, void* pyramid) 
 
 POOL_AXIS = (
     _ITEMS
-    + _WINDOWS
+    + WINDOWS
     + _LINES
     + r"""
 // A thread has one output. It takes its window's ragged ends from each level, and leaves the rest to the level above.

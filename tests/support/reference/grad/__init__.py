@@ -4,3 +4,5 @@ from .activation import *
 from .conv import *
 from .fc import *
 from .lines import *
+from .pool import *
+from .resize import *

@@ -1,0 +1,221 @@
+"""Plans weighted gathers, as a pass for each axis, and the gradient of a maximum.
+
+A box is (planes, depth, height, width, channels) of the result, so axis `at` is its dimension `at + 1`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._core.device import Kernel
+from .._core.gather import Gather, GatherProblem, window_gathers
+from .._core.geometry import ceil_div
+from .._core.problems import MaxPoolGradientProblem
+from .._core.types import FLOAT64, WIDE
+from .compiled import Cpu
+from .compiled.gather import Division, Kernels, Pass, Route, Walk, load
+from .machine import ENOUGH_TASKS, OWN_CACHE
+from .scratch import even_part, lay_out
+
+LONGEST_SUM = 64  # terms added in turn. Longer sums are made in pieces, whose totals are float64.
+_AXES, _WIDTH, _CHANNELS = 3, 2, 4  # the number of axes, the last of them, and the last dimension
+_PASS_BYTES = OWN_CACHE // 8  # so that a pass's result is still in cache for the next
+_BOX_BYTES = OWN_CACHE // 2
+_MOST_ELEMENTS = 1 << 18  # of any one buffer in scratch
+_MOST_TOTALS = 1 << 20  # of a maximum's gradient, which has no other buffer
+_MOST_WEIGHTS = 1 << 13  # in a table; each may need a term of three vectors
+_LEAST_TASK_ELEMENTS = 1 << 14  # read and written: a few times what it costs to hand work to a waiting thread
+_STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
+_OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
+_PERMUTE_COST, _RUN_COST = 2, 4  # of a term of the walk ALONG, and of starting a run, in loads of a vector
+
+
+def _described(gather: Gather) -> dict[str, Any]:
+    """The struct `Gather`."""
+    derived = ("sources", "targets", "most_taps", "tap_step", "stride_inverse", "margin")
+    period, shift = gather.period
+    fields = gather._asdict() | {name: getattr(gather, name) for name in derived}
+    return fields | {"axis": gather.axis._asdict(), "period": period, "shift": shift}
+
+
+def _least_targets(gather: Gather) -> int:
+    """With fewer in a box, its neighbours would read many of the same sources."""
+    period, shift = gather.period
+    return max(ceil_div(_OVERLAPS_IN_A_BOX * (gather.extent - 1) * period, shift), 1)
+
+
+class _Boxes:
+    def __init__(self, problem: GatherProblem) -> None:
+        self.problem = problem
+        self.source_shape = [problem.outer, *(gather.sources for gather in problem.gathers), problem.inner]
+        self.shape = [problem.outer, *(gather.targets for gather in problem.gathers), problem.inner]
+        self.box = self.shape.copy()
+        elements = math.prod(self.source_shape) + math.prod(self.shape)
+        self.wanted_tasks = min(elements // _LEAST_TASK_ELEMENTS, 2 * ENOUGH_TASKS)
+
+    @property
+    def counts(self) -> list[int]:
+        return list(map(ceil_div, self.shape, self.box))
+
+    def shrink(self, dim: int, least: int, excess: Callable[[], float], unit: int = 1) -> None:
+        """Cut one dimension, in whole units if there is room, until the excess is at most 1 and tasks are enough."""
+        while self.box[dim] > least and (factor := max(excess(), self.wanted_tasks / math.prod(self.counts))) > 1:
+            self.box[dim] = max(int(self.box[dim] / factor), least)
+        if self.box[dim] < self.shape[dim]:
+            self.box[dim] = even_part(self.shape[dim], self.box[dim], unit if unit <= self.box[dim] else 1)
+            self.box[dim] = min(self.box[dim], self.shape[dim])
+
+    def division(self, in_totals: bool, scratch_bytes: int) -> Division:
+        return Division(
+            source_shape=self.source_shape,
+            target_shape=self.shape,
+            box=self.box,
+            boxes=self.counts,
+            gathers=list(map(_described, self.problem.gathers)),
+            storage=self.problem.dtype.num,
+            in_totals=in_totals,
+            scratch_bytes=scratch_bytes,
+            threaded=self.wanted_tasks > 1,
+        )
+
+
+class _Passes(_Boxes):
+    def __init__(self, kernels: Kernels, problem: GatherProblem) -> None:
+        super().__init__(problem)
+        self.lanes, self.gathers = kernels.lanes, problem.gathers
+        self.walks = [Walk.BESIDE, Walk.BESIDE, self._width_walk()]
+        axes = [at for at, gather in enumerate(self.gathers) if gather != Gather() or at == _WIDTH]
+        self.order = min(itertools.permutations(axes), key=self._cost)
+        self.pieces = [
+            min(gather.most_taps, LONGEST_SUM * (self.lanes if walk == Walk.WITHIN else 1))
+            for gather, walk in zip(self.gathers, self.walks, strict=True)
+        ]
+        for at in range(_AXES):
+            if self.is_pieced(at):  # or else each piece would reach over all the sources
+                self.box[at + 1] = 1
+            self.box[at + 1] = min(self.box[at + 1], _MOST_WEIGHTS // self.weights(at, 1))
+        self._fit_cache(kernels.unroll)
+        self._fit_scratch()
+
+    def is_pieced(self, at: int) -> bool:
+        return self.pieces[at] < self.gathers[at].most_taps
+
+    def weights(self, at: int, targets: int) -> int:
+        """In the table of so many targets."""
+        return targets * self.pieces[at] * (self.problem.inner if self.walks[at] == Walk.ALONG else 1)
+
+    def result_sizes(self) -> Iterator[int]:
+        """Of each pass, for one box."""
+        shape = self._reach()
+        for at in self.order:
+            shape[at + 1] = self.box[at + 1]
+            yield math.prod(shape)
+
+    def _width_walk(self) -> Walk:
+        width = self.gathers[_WIDTH]
+        if self.problem.inner >= self.lanes:
+            return Walk.BESIDE
+        is_long = width.most_taps >= max(self.lanes, 4) and width.sources >= 2 * width.targets
+        return Walk.WITHIN if self.problem.inner == 1 and width.tap_step == 1 and is_long else Walk.ALONG
+
+    def _cost(self, order: Sequence[int]) -> float:
+        shape, cost = self.source_shape.copy(), 0.0
+        for at in order:
+            gather = self.gathers[at]
+            shape[at + 1] = gather.targets
+            size, run = math.prod(shape), math.prod(shape[at + 2 :])
+            if self.walks[at] == Walk.BESIDE:
+                cost += size / run * (ceil_div(run, self.lanes) * (gather.most_taps + 1) + _RUN_COST)
+            elif self.walks[at] == Walk.ALONG:
+                loads = min(max(gather.sources / gather.targets, 1), self.lanes)  # for one tap of a vector of targets
+                cost += size / self.lanes * (loads * gather.most_taps * _PERMUTE_COST + 1)
+            else:
+                cost += size * (gather.most_taps / self.lanes + _RUN_COST)
+        return cost
+
+    def _reach(self) -> list[int]:
+        """The shape of the sources that one round of passes reads."""
+        shape = self.box.copy()
+        for at, gather in enumerate(self.gathers):
+            targets = self.box[at + 1]
+            shape[at + 1] = (self.pieces[at] - 1) * gather.tap_step + 1 if targets == 1 else gather.reach(targets)
+        return shape
+
+    def _fit_cache(self, unroll: int) -> None:
+        """Shrink the box, outermost dimension first."""
+        itemsize = WIDE[self.problem.dtype].itemsize
+
+        def excess() -> float:
+            *between, last = self.result_sizes()
+            return itemsize * max(max(between, default=0) / _PASS_BYTES, last / _BOX_BYTES)
+
+        self.shrink(0, ceil_div(unroll, self.box[1] * self.box[2]) if self.problem.inner < self.lanes else 1, excess)
+        for at, gather in enumerate(self.gathers):
+            least = ceil_div(_STREAMED_ELEMENTS, self.problem.inner) if at == _WIDTH else unroll
+            self.shrink(at + 1, max(least, _least_targets(gather)), excess, unit=gather.period[0])
+        self.shrink(_CHANNELS, _STREAMED_ELEMENTS, excess, unit=self.lanes)
+
+    def _fit_scratch(self) -> None:
+        """Halve whatever makes the box or its sources longest, until the buffers fit."""
+        while max(self.result_sizes()) > _MOST_ELEMENTS:
+            extents = list(map(max, self._reach(), self.box))
+            if self.walks[_WIDTH] != Walk.BESIDE:  # it needs whole pixels
+                extents[_CHANNELS] = 0
+            dim = extents.index(max(extents))
+            if self.box[dim] == 1:
+                self.pieces[dim - 1] = ceil_div(self.pieces[dim - 1], 2)
+            else:
+                self.box[dim] = ceil_div(self.box[dim], 2)
+
+
+def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
+    kernels, itemsize = load(cpu, problem.dtype), WIDE[problem.dtype].itemsize
+    route = _Passes(kernels, problem)
+    in_totals = any(map(route.is_pieced, route.order))
+    sizes = {"totals": in_totals * (math.prod(route.box) + kernels.lanes) * FLOAT64.itemsize}
+    for at, result in zip(route.order, route.result_sizes(), strict=True):
+        targets = route.box[at + 1]
+        terms = route.weights(at, targets + kernels.lanes) if route.walks[at] == Walk.ALONG else 0
+        sizes |= {
+            f"taps{at}": targets * kernels.taps_bytes,
+            f"weights{at}": targets * route.pieces[at] * itemsize,
+            f"terms{at}": terms * kernels.term_bytes,
+            f"result{at}": result * itemsize if in_totals or at != route.order[-1] else 0,
+        }
+    offsets = lay_out(**sizes, tables=kernels.tables_bytes)
+    passes = [
+        Pass(
+            axis=at,
+            piece=route.pieces[at],
+            walk=route.walks[at],
+            taps=offsets[f"taps{at}"],
+            weights=offsets[f"weights{at}"],
+            terms=offsets[f"terms{at}"],
+            result=offsets[f"result{at}"],
+        )
+        for at in route.order
+    ]
+    padded = (passes * _AXES)[:_AXES]  # the struct has room for three
+    return kernels.WeightedGather(
+        route.division(in_totals, offsets["end"]), Route(passes=padded, count=len(passes), tables=offsets["tables"])
+    )
+
+
+def plan_max_gradient(cpu: Cpu, problem: MaxPoolGradientProblem) -> Kernel:
+    """A dimension is cut only if the box has length 1 in all before it, so that its pixels are consecutive."""
+    pool, gathers = problem.pool, window_gathers(problem.pool)
+    kernels = load(cpu, pool.dtype)
+    boxes = _Boxes(GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=tuple(gathers), inner=pool.inner))
+    in_totals = pool.dtype != WIDE[pool.dtype] or math.prod(gather.most_taps for gather in gathers) > LONGEST_SUM
+    itemsize = (FLOAT64 if in_totals else pool.dtype).itemsize
+    for dim, least in enumerate([1, *map(_least_targets, gathers), _STREAMED_ELEMENTS]):
+        boxes.shrink(dim, least, lambda: math.prod(boxes.box) * itemsize / _BOX_BYTES)
+        if in_totals:
+            boxes.box[dim] = min(boxes.box[dim], max(_MOST_TOTALS // math.prod(boxes.box[dim + 1 :]), 1))
+        if boxes.box[dim] > 1:
+            break
+    scratch_bytes = in_totals * (math.prod(boxes.box) + kernels.lanes) * itemsize
+    return kernels.MaxPoolGradient(boxes.division(in_totals, scratch_bytes))

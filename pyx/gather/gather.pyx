@@ -1,0 +1,170 @@
+"""Resizing, and the gradients of resizing and of pooling. A task computes one box of the result."""
+from libc.stdint cimport int32_t
+from libc.string cimport memset
+
+from common.storage cimport NATIVE, Storage
+from common.tasks cimport Task, TaskRunner, Worker, address, import_task_runner
+from common.vector cimport LANES, real
+from gather.passes cimport UNROLL, run_pass
+from gather.scatter cimport pixels_of, scatter
+from gather.table cimport Table, Term, Walk, prepare
+from gather.taps cimport Gather, Taps, windows_over
+from gather.view cimport (AXES, CHANNELS, DIMENSIONS, Box, View, dense_view, emit_totals, find_box, size_of, view_of)
+from pool.windows cimport Range
+
+cdef TaskRunner run_tasks = import_task_runner()
+
+lanes, unroll = LANES, UNROLL
+tables_bytes, taps_bytes, term_bytes = AXES * sizeof(Table), sizeof(Taps), sizeof(Term)
+
+cdef struct Division:
+    Py_ssize_t[DIMENSIONS] source_shape, target_shape, box, boxes
+    Gather[AXES] gathers
+    Storage storage
+    bint in_totals  # whether sums are gathered in float64, at the start of scratch
+    Py_ssize_t scratch_bytes
+    bint threaded
+
+cdef struct Pass:
+    Py_ssize_t axis, piece
+    Walk walk
+    Py_ssize_t taps, weights, terms, result  # offsets in scratch
+
+cdef struct Route:
+    Pass[AXES] passes
+    Py_ssize_t count
+    Py_ssize_t tables  # an offset in scratch
+
+cdef struct Job:
+    const Division* division
+    const Route* route
+    const void* source
+    const int32_t* indices
+    void* target
+
+
+cdef void clear_tables(const Job* job, char* scratch) noexcept nogil:
+    cdef Table* tables = <Table*>(scratch + job.route.tables)
+    cdef const Pass* each
+    cdef Py_ssize_t i
+    for i in range(job.route.count):
+        each = &job.route.passes[i]
+        tables[i] = Table(targets=Range(0, 0), first_tap=0, piece=each.piece, reach=Range(0, 0),
+                          tap_step=job.division.gathers[each.axis].tap_step, taps=<Taps*>(scratch + each.taps),
+                          weights=<real*>(scratch + each.weights), terms=<Term*>(scratch + each.terms))
+
+
+cdef void gather_piece(const Job* job, const Box* box, const Py_ssize_t* first_taps, const View* result,
+                       char* scratch) noexcept nogil:
+    """Take the box through every pass, with a piece of each target's taps."""
+    cdef const Division* division = job.division
+    cdef Table* tables = <Table*>(scratch + job.route.tables)
+    cdef const Pass* each
+    cdef Box reach = box[0]
+    cdef View source, target
+    cdef Py_ssize_t i, dim
+    for i in range(job.route.count):
+        each = &job.route.passes[i]
+        dim = each.axis + 1
+        prepare(&tables[i], &division.gathers[each.axis], Range(box.start[dim], box.start[dim] + box.shape[dim]),
+                first_taps[i], each.walk, box.shape[CHANNELS])
+        reach.start[dim], reach.shape[dim] = tables[i].reach.start, tables[i].reach.stop - tables[i].reach.start
+    source = view_of(job.source, division.source_shape, &reach, division.storage)
+    for i in range(job.route.count):
+        each = &job.route.passes[i]
+        dim = each.axis + 1
+        reach.shape[dim] = box.shape[dim]
+        target = result[0] if i == job.route.count - 1 else dense_view(scratch + each.result, reach.shape, NATIVE)
+        run_pass(&source, &target, dim, &tables[i], each.walk)
+        source = target
+
+
+cdef bint next_piece(const Job* job, Py_ssize_t* first_taps) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(job.route.count):
+        first_taps[i] += job.route.passes[i].piece
+        if first_taps[i] < job.division.gathers[job.route.passes[i].axis].most_taps:
+            return True
+        first_taps[i] = 0
+    return False
+
+
+cdef void gather_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef const Division* division = job.division
+    cdef Py_ssize_t[AXES] first_taps = [0, 0, 0]
+    cdef Box box
+    find_box(&box, index, division.target_shape, division.box, division.boxes)
+    cdef View target = view_of(job.target, division.target_shape, &box, division.storage)
+    if worker.memo < 0:
+        clear_tables(job, worker.scratch)
+        worker.memo = 0
+    if not division.in_totals:
+        gather_piece(job, &box, first_taps, &target, worker.scratch)
+        return
+    cdef View part = dense_view(worker.scratch + job.route.passes[job.route.count - 1].result, box.shape, NATIVE)
+    cdef double* totals = <double*>worker.scratch
+    cdef Py_ssize_t i, size = size_of(box.shape)
+    memset(totals, 0, size * sizeof(double))
+    while True:
+        gather_piece(job, &box, first_taps, &part, worker.scratch)
+        for i in range(size):
+            totals[i] += (<real*>part.data)[i]
+        if not next_piece(job, first_taps):
+            break
+    emit_totals(totals, &target)
+
+
+cdef void scatter_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef const Division* division = job.division
+    cdef Box box, windows
+    cdef Range reaching
+    cdef Py_ssize_t dim
+    find_box(&box, index, division.target_shape, division.box, division.boxes)
+    windows = box
+    for dim in range(1, CHANNELS):
+        reaching = windows_over(&division.gathers[dim - 1], Range(box.start[dim], box.start[dim] + box.shape[dim]))
+        windows.start[dim], windows.shape[dim] = min(reaching.start, reaching.stop), max(reaching.stop - reaching.start, 0)
+    cdef View dx = view_of(job.target, division.target_shape, &box, division.storage)
+    cdef View dy = view_of(job.source, division.source_shape, &windows, division.storage)
+    cdef View totals = dense_view(worker.scratch, box.shape, NATIVE)
+    cdef const int32_t* indices = job.indices
+    for dim in range(DIMENSIONS):
+        indices += windows.start[dim] * dy.strides[dim]
+    if division.in_totals:
+        memset(totals.data, 0, size_of(box.shape) * sizeof(double))
+        scatter(totals.data, pixels_of(&box, division.target_shape, &totals), &dy, indices, True, division.storage)
+        emit_totals(<double*>totals.data, &dx)
+    else:  # the box is contiguous
+        memset(dx.data, 0, size_of(box.shape) * sizeof(real))
+        scatter(dx.data, pixels_of(&box, division.target_shape, &dx), &dy, indices, False, NATIVE)
+
+
+cdef int run(Task task, const Job* job) except -1:
+    return run_tasks(task, job, size_of(job.division.boxes), job.division.scratch_bytes, job.division.threaded)
+
+
+cdef class WeightedGather:
+    cdef Division division
+    cdef Route route
+
+    def __init__(self, Division division, Route route):
+        self.division, self.route = division, route
+
+    def __call__(self, source, target, /):
+        cdef Job job = Job(division=&self.division, route=&self.route, source=address(source), indices=NULL,
+                           target=address(target))
+        run(gather_task, &job)
+
+
+cdef class MaxPoolGradient:
+    cdef Division division
+
+    def __init__(self, Division division):
+        self.division = division
+
+    def __call__(self, dy, indices, dx, /):
+        cdef Job job = Job(division=&self.division, route=NULL, source=address(dy),
+                           indices=<const int32_t*>address(indices), target=address(dx))
+        run(scatter_task, &job)

@@ -1,0 +1,103 @@
+# The taps and the weights of each target along one axis, by the rules of ndnn._core.gather. Positions are whole numbers.
+from common.axis cimport Axis, span
+from common.integers cimport ceil_div
+from common.vector cimport out_of_line, real
+from pool.windows cimport Range, Sweep, series_from
+
+cdef enum Rule:
+    NEAREST
+    LINEAR
+    NEAREST_ADJOINT
+    LINEAR_ADJOINT
+    WINDOWS
+    ADAPTIVE_WINDOWS
+    WINDOW_STARTS
+
+cdef struct Gather:
+    Rule rule
+    Axis axis
+    Py_ssize_t step, start, unit
+    bint exclusive
+    Py_ssize_t sources, targets, most_taps, tap_step, stride_inverse, period, shift, margin
+
+cdef struct Taps:  # of one target
+    Py_ssize_t first, count
+
+
+cdef inline Py_ssize_t position(const Gather* g, Py_ssize_t output) noexcept nogil:
+    """In a resize, as a multiple of 1 / unit."""
+    return min(max(output * g.step + g.start, 0), (g.axis.size - 1) * g.unit)
+
+
+cdef inline Py_ssize_t outputs_before(const Gather* g, Py_ssize_t place) noexcept nogil:
+    return min(ceil_div(max(place - g.start, 0), g.step), g.axis.out)
+
+
+cdef inline Range windows_over(const Gather* g, Range inputs) noexcept nogil:
+    """The windows whose spans meet these inputs."""
+    cdef const Axis* axis = &g.axis
+    if g.rule == ADAPTIVE_WINDOWS:
+        return Range(inputs.start * axis.out // axis.size, ceil_div(inputs.stop * axis.out, axis.size))
+    return Range(ceil_div(max(inputs.start + axis.before - span(axis) + 1, 0), axis.stride),
+                 min(ceil_div(inputs.stop + axis.before, axis.stride), axis.out))
+
+
+cdef inline Taps windows_holding(const Gather* g, Py_ssize_t target) noexcept nogil:
+    """With a dilation, they solve `window * stride = place` modulo that."""
+    cdef Range windows = windows_over(g, Range(target, target + 1))
+    cdef Py_ssize_t common, solution, place = target + g.axis.before
+    if g.axis.dilation == 1:
+        return Taps(windows.start, max(windows.stop - windows.start, 0))
+    common = g.axis.dilation // g.tap_step
+    if place % common:
+        return Taps(0, 0)
+    solution = place // common % g.tap_step * g.stride_inverse % g.tap_step
+    windows.start += (solution + g.tap_step - windows.start % g.tap_step) % g.tap_step
+    return Taps(windows.start, ceil_div(max(windows.stop - windows.start, 0), g.tap_step))
+
+
+cdef inline Taps taps_of(const Gather* g, Py_ssize_t target) noexcept nogil:
+    cdef Py_ssize_t first, stop, place
+    if g.rule == NEAREST or g.rule == LINEAR:
+        place = position(g, target)
+        return Taps(place // g.unit, 1 + (g.rule == LINEAR and place % g.unit != 0))
+    if g.rule == NEAREST_ADJOINT or g.rule == LINEAR_ADJOINT:
+        place = target * g.unit
+        first = outputs_before(g, place if g.rule == NEAREST_ADJOINT else place - g.unit + 1)
+        stop = outputs_before(g, place + g.unit)
+        return Taps(first, stop - first)
+    if g.rule == WINDOW_STARTS:
+        first = target // g.axis.stride
+        return Taps(first, target % g.axis.stride == 0 and first < g.axis.out)
+    return windows_holding(g, target)
+
+
+cdef inline Py_ssize_t divisor_of(const Gather* g, Py_ssize_t window) noexcept nogil:
+    cdef Sweep sweep
+    sweep.axis, sweep.exclusive, sweep.remainder = g.axis, g.exclusive, 0
+    if g.rule == ADAPTIVE_WINDOWS:
+        sweep.axis.stride, sweep.remainder = g.axis.size // g.axis.out, g.axis.size % g.axis.out
+    return series_from(&sweep, window).divisor
+
+
+cdef inline real closeness(const Gather* g, Py_ssize_t output, Py_ssize_t input) noexcept nogil:
+    cdef Py_ssize_t distance = position(g, output) - input * g.unit
+    return <double>(g.unit - max(distance, -distance)) / <double>g.unit
+
+
+cdef inline out_of_line find_weights(const Gather* gather, Py_ssize_t target, Taps taps, real* weights) noexcept nogil:
+    cdef Gather g = gather[0]  # a copy, which no store to `weights` can change
+    cdef Py_ssize_t i
+    if g.rule == NEAREST or g.rule == NEAREST_ADJOINT:
+        for i in range(taps.count):
+            weights[i] = 1
+    elif g.rule == LINEAR:
+        for i in range(taps.count):
+            weights[i] = closeness(&g, target, taps.first + i)
+    elif g.rule == LINEAR_ADJOINT:
+        for i in range(taps.count):
+            weights[i] = closeness(&g, taps.first + i, target)
+    else:
+        for i in range(taps.count):
+            weights[i] = (<double>(g.axis.kernel if g.rule == WINDOW_STARTS else 1)
+                          / <double>divisor_of(&g, taps.first + i * g.tap_step))

@@ -1,0 +1,130 @@
+"""Resizing and its gradient, where generated calls would seldom go."""
+
+import numpy as np
+import pytest
+
+import ndnn
+from accuracy import FLOATS, assert_close
+from cases import Case, check, drawn
+
+LINE = {"data_format": "L"}
+
+
+def check_both_ways(device, draw, x, **options):
+    check(device, "resize", x, **options)
+    dy = draw.array(Case("resize", {"x": x, **options}).expected().shape, dtype=x.dtype)
+    check(device, "grad.resize", x, dy=dy, **options)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "expected"),
+    [
+        ([0, 1, 2], {"mode": "nearest"}, [0, 1]),
+        ([0, 1, 2], {"mode": "nearest_exact"}, [0, 2]),
+        ([0, 3], {}, [0, 0.75, 2.25, 3]),
+        ([0, 3], {"align_corners": True}, [0, 1, 2, 3]),
+        ([5, 3], {"align_corners": True}, [5]),
+    ],
+)
+def test_known_values(device, x, options, expected):
+    assert_close(device.resize(np.float32(x), len(expected), **options, **LINE), expected)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest_exact", "linear"])
+def test_positions_are_exact(device, draw, mode):
+    """In float32, these would be off by up to a hundredth."""
+    check_both_ways(device, draw, draw.array(70_001), output_size=59_999, mode=mode, **LINE)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("data_format", ["CHW", "HWC"])
+def test_nearest_copies_every_bit(device, draw, dtype, data_format):
+    limits = np.finfo(dtype)
+    values = np.array([-0.0, 0.0, np.inf, -np.inf, np.nan, limits.max, limits.smallest_subnormal, 0.1], dtype)
+    x = draw.values.choice(values, (17, 9, 17))
+    axes = [data_format.index(name) for name in "HW"]
+    y = device.resize(x, [2 * x.shape[axis] for axis in axes], mode="nearest", data_format=data_format)
+    assert y.tobytes() == x.repeat(2, axes[0]).repeat(2, axes[1]).tobytes()
+
+
+@pytest.mark.parametrize("channels", [1, 3, 32])
+@pytest.mark.parametrize(("size", "align_corners"), [(7, False), (63, False), (41, True), (21, False)])
+def test_an_element_of_weight_zero_plays_no_part(device, draw, channels, size, align_corners):
+    options = {"output_size": size, "align_corners": align_corners, "data_format": "HWC"}
+    x, dy = draw.array((21, 21, channels)), draw.array((size, size, channels))
+    x[1::5, 2::7], dy[1::5, 2::7] = np.nan, np.inf
+    check(device, "resize", x, **options)
+    check(device, "grad.resize", x, dy=dy, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "data_format"),
+    [
+        ((1,), 1_000_000, "L"),
+        ((2, 3), 30_001, "LC"),
+        ((3, 32), 1000, "LC"),
+        ((5, 1, 2), (300, 210), "CHW"),
+        ((2, 1, 40), (70, 90, 3), "DHW"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_long_sums_keep_the_bound(device, shape, size, data_format, mode):
+    x, options = np.zeros(shape, np.float32), {"output_size": size, "mode": mode, "data_format": data_format}
+    dy = np.full(Case("resize", {"x": x, **options}).expected().shape, 0.1, np.float32)
+    check(device, "grad.resize", x, dy=dy, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "data_format"),
+    [
+        ((50_000,), 100_000, "L"),
+        ((3, 30_000), 45_000, "CL"),
+        ((150, 1400, 3), (300, 2800), "HWC"),
+        ((900, 700, 3), (224, 224), "HWC"),
+        ((5, 4, 9000), (10, 8), "HWC"),
+        ((4, 400_000), (9, 5), "HW"),
+        ((30, 40, 50, 2), (45, 40, 100), "DHWC"),
+    ],
+)
+def test_arrays_of_many_boxes(cpu, draw, shape, size, data_format):
+    for options in [{"mode": "nearest_exact"}, {}, {"align_corners": True}]:
+        check_both_ways(cpu, draw, draw.array(shape), output_size=size, data_format=data_format, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "error", "message"),
+    [
+        ((1, 1, 2, 2), {"mode": "bilinear"}, ValueError, "mode is 'bilinear'; expected .*'linear'"),
+        ((1, 1, 2, 2), {"mode": "nearest", "align_corners": True}, ValueError, "align_corners is True"),
+        ((1, 1, 2, 2), {"output_size": 0}, ValueError, "output_size has 0"),
+        ((1, 1, 2, 2), {"output_size": 2.0}, TypeError, "output_size is 2.0"),
+        ((1, 1, 2, 2), {"output_size": (1, 2, 3)}, ValueError, "output_size is"),
+        ((1, 1, 0, 2), {}, ValueError, "x has shape .* at least one element"),
+        ((2, 2, 3), {}, ValueError, "data_format is None"),
+        ((0, 2**31), {"output_size": 2**30, "data_format": "NL"}, ValueError, r"output_size .* 2\*\*60"),
+    ],
+)
+def test_a_wrong_argument_is_named(shape, options, error, message):
+    with pytest.raises(error, match=message):
+        ndnn.resize(np.zeros(shape), **{"output_size": 4} | options)
+
+
+@pytest.mark.peers
+@drawn(40, elements=5000)
+def test_resize_agrees_with_pytorch(device, draw):
+    """PyTorch finds the nearest element in float32, so the new sizes are powers of two, which that holds exactly."""
+    torch = pytest.importorskip("torch")
+    rank, mode = draw.rank(), draw.pick("nearest", "nearest_exact", "linear")
+    x = draw.array((2, 3, *draw.lengths(rank, 800)), dtype=np.float64)
+    size = [draw.pick(1, 2, 4, 16) if mode != "linear" else draw.random.randint(1, 20) for _ in range(rank)]
+    corners = mode == "linear" and draw.flag()
+    theirs = {"mode": mode.replace("_", "-")}
+    if mode == "linear":
+        theirs = {"mode": ("linear", "bilinear", "trilinear")[rank - 1], "align_corners": corners}
+    tensor = torch.tensor(x, requires_grad=True)
+    y = torch.nn.functional.interpolate(tensor, size, **theirs)
+    dy = draw.array(y.shape, dtype=np.float64)
+    y.backward(torch.tensor(dy))
+    options = {"mode": mode, "align_corners": corners, "data_format": "NC" + ("L", "HW", "DHW")[rank - 1]}
+    assert_close(device.resize(x, size, **options), y.detach().numpy())
+    assert_close(device.call(ndnn.grad.resize, dy, x, size, **options), tensor.grad.numpy())
