@@ -11,7 +11,7 @@ from ._ops.conv import Conv, conv
 from ._ops.conv_transpose import ConvTranspose, conv_transpose
 from ._ops.fc import FC, fc, pad_weights
 from ._ops.layer_norm import layer_norm
-from ._ops.norm import affine_channel, batch_norm, batch_norm_training, instance_norm
+from ._ops.norm import affine_channel, batch_norm, batch_norm_training, group_norm, instance_norm
 from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
 from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from ._ops.resize import resize
@@ -40,6 +40,7 @@ __all__ = [
     "fc",
     "get_num_threads",
     "grad",
+    "group_norm",
     "instance_norm",
     "layer_norm",
     "log_softmax",

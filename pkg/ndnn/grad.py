@@ -1,10 +1,16 @@
 """Gradients. `ndnn.grad.f(dy, ...)` takes `dy`, the gradient of the result, and then the arguments of `ndnn.f`."""
 
 from ._ops.activation import activate_gradient as activate
+from ._ops.block_gradient import resnet_basic_block_training_gradient as resnet_basic_block_training
 from ._ops.conv_gradient import conv_gradient as conv
 from ._ops.conv_gradient import conv_transpose_gradient as conv_transpose
 from ._ops.fc import fc_gradient as fc
 from ._ops.layer_norm import layer_norm_gradient as layer_norm
+from ._ops.norm_gradient import affine_channel_gradient as affine_channel
+from ._ops.norm_gradient import batch_norm_gradient as batch_norm
+from ._ops.norm_gradient import batch_norm_training_gradient as batch_norm_training
+from ._ops.norm_gradient import group_norm_gradient as group_norm
+from ._ops.norm_gradient import instance_norm_gradient as instance_norm
 from ._ops.pool_gradient import adaptive_avg_pool_gradient as adaptive_avg_pool
 from ._ops.pool_gradient import adaptive_max_pool_gradient as adaptive_max_pool
 from ._ops.pool_gradient import avg_pool_gradient as avg_pool
@@ -20,10 +26,15 @@ __all__ = [
     "activate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "affine_channel",
     "avg_pool",
+    "batch_norm",
+    "batch_norm_training",
     "conv",
     "conv_transpose",
     "fc",
+    "group_norm",
+    "instance_norm",
     "layer_norm",
     "log_softmax",
     "max_pool",
@@ -31,5 +42,6 @@ __all__ = [
     "pool2d",
     "pool3d",
     "resize",
+    "resnet_basic_block_training",
     "softmax",
 ]

@@ -21,6 +21,7 @@ cdef enum:  # the fields of Table and Moments
 
 cdef struct NormPlan:
     Py_ssize_t outer, channels, inner
+    Py_ssize_t group  # neighbouring channels that share their moments. A band has whole groups
     Py_ssize_t band_size, sample_bands, bands  # channels in a band, bands in a sample, and bands in all
     Py_ssize_t part_rows, part_length, parts_of_a_row, parts
     Py_ssize_t round_bands  # that all threads standardise together
@@ -56,13 +57,16 @@ cdef inline Table take_table(char** memory, Py_ssize_t room) noexcept nogil:
     return Table(shift=terms, gain=terms + room, bias=terms + 2 * room, sum=sums, squares=sums + room)
 
 
+cdef inline Moments take_moments(char** memory, Py_ssize_t room) noexcept nogil:
+    cdef double* moments = <double*>take(memory, MOMENT_ARRAYS * room * sizeof(double))
+    return Moments(offset=moments, var=moments + room, invstd=moments + 2 * room, first=moments + 3 * room,
+                   second=moments + 4 * room)
+
+
 cdef inline Workspace workspace(const Job* job, char* memory) noexcept nogil:
     cdef Workspace space
-    cdef Py_ssize_t room = job.plan.channel_room
-    cdef double* moments = <double*>take(&memory, MOMENT_ARRAYS * room * sizeof(double))
-    space.moments = Moments(offset=moments, var=moments + room, invstd=moments + 2 * room, first=moments + 3 * room,
-                            second=moments + 4 * room)
-    space.channels = take_table(&memory, room)
+    space.moments = take_moments(&memory, job.plan.channel_room)
+    space.channels = take_table(&memory, job.plan.channel_room)
     space.columns = take_table(&memory, job.plan.column_room)
     return space
 
@@ -97,9 +101,10 @@ cdef inline Box part_box(const Job* job, Py_ssize_t band, Py_ssize_t part) noexc
     return box
 
 
-cdef inline out_of_line spread(const Job* job, const real* channels, Py_ssize_t count, real* columns) noexcept nogil:
+cdef inline out_of_line spread(const Job* job, const real* channels, Py_ssize_t count, Py_ssize_t inner,
+                               real* columns) noexcept nogil:
     """Give each column its channel's value."""
-    cdef Py_ssize_t i, j, inner = job.plan.inner, width = count * inner, joined_width = width * job.plan.joined_rows
+    cdef Py_ssize_t i, j, width = count * inner, joined_width = width * job.plan.joined_rows
     if inner == 1:
         memcpy(columns, channels, count * sizeof(real))
     else:
@@ -111,9 +116,10 @@ cdef inline out_of_line spread(const Job* job, const real* channels, Py_ssize_t 
         width *= 2
 
 
-cdef inline out_of_line collect(const Job* job, double* columns, Py_ssize_t count, double* channels) noexcept nogil:
+cdef inline out_of_line collect(const Job* job, double* columns, Py_ssize_t count, Py_ssize_t inner,
+                                double* channels) noexcept nogil:
     """Give each channel the sum of its columns."""
-    cdef Py_ssize_t i, j, inner = job.plan.inner, width = count * inner
+    cdef Py_ssize_t i, j, width = count * inner
     for i in range(1, job.plan.joined_rows):
         for j in range(width):
             columns[j] += columns[i * width + j]
@@ -122,42 +128,59 @@ cdef inline out_of_line collect(const Job* job, double* columns, Py_ssize_t coun
             channels[i] += columns[i * inner + j]
 
 
-ctypedef void (*BoxLoop)(const Arrays* arrays, Box box, const Table* table) noexcept nogil
-
-
-cdef inline void over_columns(const Job* job, Box box, const Table* table, BoxLoop loop) noexcept nogil:
+cdef inline int column_boxes(const Job* job, Box box, Box* boxes) noexcept nogil:
+    """A box as columns: its joined rows, and any that are left over. Returns how many of the two there are."""
     cdef Py_ssize_t width = box.channels * box.length, rows = box.rows // job.plan.joined_rows
     cdef Py_ssize_t left = box.rows - rows * job.plan.joined_rows, step = box.row_step * job.plan.joined_rows
-    loop(&job.arrays,
-         Box(start=box.start, rows=rows, channels=1, length=width * job.plan.joined_rows, row_step=step,
-             channel_step=0), table)
-    if left:
-        loop(&job.arrays,
-             Box(start=box.start + rows * step, rows=1, channels=1, length=width * left, row_step=0, channel_step=0),
-             table)
+    boxes[0] = Box(start=box.start, rows=rows, channels=1, length=width * job.plan.joined_rows, row_step=step,
+                   channel_step=0)
+    boxes[1] = Box(start=box.start + rows * step, rows=1, channels=1, length=width * left, row_step=0, channel_step=0)
+    return 2 if left else 1
 
 
-cdef inline out_of_line sum_box(const Job* job, Box box, const Table* channels, const Table* columns) noexcept nogil:
-    memset(channels.sum, 0, box.channels * sizeof(double))
-    memset(channels.squares, 0, box.channels * sizeof(double))
+cdef inline Box by_group(const Job* job, Box box) noexcept nogil:
+    """A box with each group of channels as one channel. Only a box of one row has both groups and cut planes."""
+    cdef Py_ssize_t group = job.plan.group
+    if group > 1:
+        if box.length == box.channel_step:
+            box.length *= group
+        else:
+            box.rows, box.row_step = group, box.channel_step
+        box.channels //= group
+        box.channel_step *= group
+    return box
+
+
+cdef inline out_of_line sum_box(const Job* job, Box box, const Table* groups, const Table* columns) noexcept nogil:
+    """`box` is by group, as are the shifts and the sums."""
+    cdef Box[2] boxes
+    cdef int i
+    memset(groups.sum, 0, box.channels * sizeof(double))
+    memset(groups.squares, 0, box.channels * sizeof(double))
     if not job.plan.by_column:
-        sum_planes(&job.arrays, box, channels)
+        sum_planes(&job.arrays, box, groups)
         return
-    spread(job, channels.shift, box.channels, columns.shift)
+    spread(job, groups.shift, box.channels, box.length, columns.shift)
     memset(columns.sum, 0, SUM_ARRAYS * job.plan.column_room * sizeof(double))
-    over_columns(job, box, columns, sum_columns)
-    collect(job, columns.sum, box.channels, channels.sum)
-    collect(job, columns.squares, box.channels, channels.squares)
+    for i in range(column_boxes(job, box, boxes)):
+        sum_columns(&job.arrays, boxes[i], columns)
+    collect(job, columns.sum, box.channels, box.length, groups.sum)
+    collect(job, columns.squares, box.channels, box.length, groups.squares)
 
 
 cdef inline out_of_line map_box(const Job* job, Box box, const Table* channels, const Table* columns,
                                 bint fresh) noexcept nogil:
     """Unless `fresh`, the table of columns is already this band's."""
+    cdef Box[2] boxes
+    cdef int i
+    if not job.arrays.y:
+        return
     if not job.plan.by_column:
         map_planes(&job.arrays, box, channels)
         return
     if fresh:
-        spread(job, channels.shift, box.channels, columns.shift)
-        spread(job, channels.gain, box.channels, columns.gain)
-        spread(job, channels.bias, box.channels, columns.bias)
-    over_columns(job, box, columns, map_columns)
+        spread(job, channels.shift, box.channels, box.length, columns.shift)
+        spread(job, channels.gain, box.channels, box.length, columns.gain)
+        spread(job, channels.bias, box.channels, box.length, columns.bias)
+    for i in range(column_boxes(job, box, boxes)):
+        map_columns(&job.arrays, boxes[i], columns)

@@ -2,7 +2,8 @@
 #
 # Moments come from one pass that sums deviations from a shift, and their squares. That is accurate if the shift is
 # within a few deviations of the mean. A sample of the channel gives one; if it proves wrong, the pass is repeated.
-# It assumes a box that is a whole band, and counts a parameter's channels through all samples.
+# It assumes a box that is a whole band, where a group norm's group counts as one channel. It counts
+# a parameter's channels through all samples.
 from libc.math cimport INFINITY, NAN, fabs, hypot, ilogb, isinf, isnan, ldexp, sqrt
 
 from common.storage cimport load, load_one
@@ -156,8 +157,9 @@ cdef inline out_of_line fill_table(const Parameters* parameters, Py_ssize_t chan
         table.bias[i] = values[i] - offset * (factor if offset else 0)  # the gain may be infinite
 
 
-cdef inline out_of_line use_stored_moments(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count,
-                                           Moments moments, Table table) noexcept nogil:
+cdef inline out_of_line read_stored_moments(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count,
+                                            Moments moments, real* shifts) noexcept nogil:
+    """Set the shifts, and what `fill_table` needs."""
     cdef double* offset = moments.offset
     cdef double* gain = moments.first
     cdef double epsilon = parameters.epsilon
@@ -165,13 +167,23 @@ cdef inline out_of_line use_stored_moments(const Parameters* parameters, Py_ssiz
     read_parameter(parameters.mean, 0, channel, count, offset)
     read_parameter(parameters.var, 1, channel, count, gain)
     for i in range(count):
-        table.shift[i] = min(max(offset[i], -LARGEST), LARGEST)
+        shifts[i] = min(max(offset[i], -LARGEST), LARGEST)
     for i in range(count):
-        offset[i] -= table.shift[i]
+        offset[i] -= shifts[i]
     if parameters.var.values:
         for i in range(count):
             gain[i] = 1 / sqrt(gain[i] + epsilon)
-    fill_table(parameters, channel, count, moments, table)
+
+
+cdef inline out_of_line share_moments(Py_ssize_t groups, Py_ssize_t group, Moments moments,
+                                      real* shifts) noexcept nogil:
+    """Give each channel its group's shift, and what `fill_table` needs. Last first, as it works in place."""
+    cdef Py_ssize_t i, channel
+    for i in reversed(range(groups)):
+        for channel in range(i * group, (i + 1) * group):
+            shifts[channel] = shifts[i]
+            moments.offset[channel] = moments.offset[i]
+            moments.first[channel] = moments.first[i]
 
 
 cdef inline out_of_line finish_moments(const Arrays* arrays, const Box* box, double epsilon, Moments moments,

@@ -3,6 +3,7 @@
 Each is `y = epilogue((x - shift) * gain + bias)`, with three terms for each channel. They come from parameters, or from
 a first pass that finds the channel's moments. A task takes a small band through both passes while it is in cache.
 Large bands are cut into parts, and all threads take a round of a few bands through one pass and then the other.
+gradient.pxd has the gradient's tasks.
 It assumes that x is dense. y may be the very memory of x or of the residual.
 """
 from libc.math cimport sqrt
@@ -12,10 +13,14 @@ from common.integers cimport ceil_div, round_up
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from norm.band cimport (SUM_ARRAYS, Job, NormPlan, Workspace, band_box, first_channel, map_box, part_box, sum_box,
-                        workspace, workspace_bytes)
+from norm.backward cimport GradientArrays
+from norm.band cimport (SUM_ARRAYS, Job, NormPlan, Workspace, band_box, by_group, first_channel, map_box, part_box,
+                        sum_box, workspace, workspace_bytes)
 from norm.box cimport UNROLL, Arrays, Box, Table
-from norm.channels cimport fill_table, find_moments, finish_moments, guess_shifts, use_stored_moments, write_stats
+from norm.channels cimport (fill_table, find_moments, finish_moments, guess_shifts, read_stored_moments, share_moments,
+                            write_stats)
+from norm.gradient cimport (GradientJob, conclude_task, gradient_map_task, gradient_slot_bytes, gradient_space_bytes,
+                            gradient_sum_task, whole_gradient_task)
 from norm.magnitude cimport MOST_SEARCHES, Search, largest_magnitude, search_task
 from norm.parameter cimport as_parameter, read_parameter
 
@@ -26,24 +31,28 @@ lanes, unroll = LANES, UNROLL
 
 
 cdef void use_own_moments(const Job* job, Py_ssize_t band, const Workspace* space) noexcept nogil:
-    cdef Box box = band_box(job, band)
-    cdef Py_ssize_t channel = first_channel(job, band)
+    cdef Box box = by_group(job, band_box(job, band))
+    cdef Py_ssize_t channel = first_channel(job, band), group = job.plan.group
     finish_moments(&job.arrays, &box, job.parameters.epsilon, space.moments, space.channels.shift)
     if job.stats.mean:
-        write_stats(&job.parameters, channel, box.channels, space.moments, space.channels.shift, job.stats)
-    fill_table(&job.parameters, channel, box.channels, space.moments, space.channels)
+        write_stats(&job.parameters, channel // group, box.channels, space.moments, space.channels.shift, job.stats)
+    if group > 1:
+        share_moments(box.channels, group, space.moments, space.channels.shift)
+    fill_table(&job.parameters, channel, box.channels * group, space.moments, space.channels)
 
 
 cdef void affine_task(const void* context, Py_ssize_t task, Worker* worker) noexcept nogil:
     cdef const Job* job = <const Job*>context
     cdef Workspace space = workspace(job, worker.scratch)
-    cdef Py_ssize_t index, band, first = task * job.plan.task_boxes
+    cdef Py_ssize_t index, band, channel, first = task * job.plan.task_boxes
     cdef Box box
     for index in range(first, min(first + job.plan.task_boxes, job.plan.bands * job.plan.parts)):
         band = index // job.plan.parts
         box = part_box(job, band, index % job.plan.parts)
         if worker.memo != band:
-            use_stored_moments(&job.parameters, first_channel(job, band), box.channels, space.moments, space.channels)
+            channel = first_channel(job, band)
+            read_stored_moments(&job.parameters, channel, box.channels, space.moments, space.channels.shift)
+            fill_table(&job.parameters, channel, box.channels, space.moments, space.channels)
         map_box(job, box, &space.channels, &space.columns, worker.memo != band)
         worker.memo = band
 
@@ -52,11 +61,11 @@ cdef void whole_band_task(const void* context, Py_ssize_t band, Worker* worker) 
     """Standardise a band while it is in this thread's cache."""
     cdef const Job* job = <const Job*>context
     cdef Workspace space = workspace(job, worker.scratch)
-    cdef Box box = band_box(job, band)
-    guess_shifts(&job.arrays, &box, space.channels.shift)
+    cdef Box box = band_box(job, band), groups = by_group(job, box)
+    guess_shifts(&job.arrays, &groups, space.channels.shift)
     for attempt in range(2):
-        sum_box(job, box, &space.channels, &space.columns)
-        if find_moments(&box, space.channels, space.moments, attempt):
+        sum_box(job, groups, &space.channels, &space.columns)
+        if find_moments(&groups, space.channels, space.moments, attempt):
             break
     use_own_moments(job, band, &space)
     map_box(job, box, &space.channels, &space.columns, True)
@@ -83,7 +92,7 @@ cdef void sum_task(const void* context, Py_ssize_t index, Worker* worker) noexce
     cdef const Job* job = <const Job*>context
     cdef Py_ssize_t slot = index // job.plan.parts, part = index % job.plan.parts
     cdef Table channels = part_table(job, slot, part), columns = workspace(job, worker.scratch).columns
-    sum_box(job, part_box(job, job.first_band + slot, part), &channels, &columns)
+    sum_box(job, by_group(job, part_box(job, job.first_band + slot, part)), &channels, &columns)
 
 
 cdef void moments_task(const void* context, Py_ssize_t slot, Worker* worker) noexcept nogil:
@@ -103,7 +112,7 @@ cdef void map_task(const void* context, Py_ssize_t index, Worker* worker) noexce
 
 cdef bint merge_parts(const Job* job, Py_ssize_t slot, bint last_try) noexcept nogil:
     cdef Workspace space = shared_workspace(job, slot)
-    cdef Box box = band_box(job, job.first_band + slot)
+    cdef Box box = by_group(job, band_box(job, job.first_band + slot))
     cdef Table other, total = part_table(job, slot, 0)
     cdef Py_ssize_t part, i
     for part in range(1, job.plan.parts):
@@ -120,7 +129,7 @@ cdef int run_round(const Job* job, Py_ssize_t bands) except -1:
     cdef Box box
     cdef bint settled
     for slot in range(bands):
-        box = band_box(job, job.first_band + slot)
+        box = by_group(job, band_box(job, job.first_band + slot))
         guess_shifts(&job.arrays, &box, shared_workspace(job, slot).channels.shift)
     for attempt in range(2):
         run_tasks(sum_task, job, bands * job.plan.parts, scratch, True)
@@ -176,6 +185,32 @@ cdef class Standardize(Planned):
         while job.first_band < self.plan.bands:
             run_round(&job, min(self.plan.round_bands, self.plan.bands - job.first_band))
             job.first_band += self.plan.round_bands
+
+
+cdef class Gradient(Planned):
+    def __call__(self, dy, x, y, moments, scale, out, /):
+        cdef GradientJob job
+        cdef Job* norm = &job.norm
+        job.norm = self.job_for(x, scale, None, moments.epsilon, None, None)
+        job.arrays = GradientArrays(dy=<char*>address(dy), x=<char*>address(x), y=<char*>address(y),
+                                    dx=<char*>address(out.x), dz=<char*>address(out.residual), storage=self.plan.storage)
+        job.dscale, job.dbias = <real*>address(out.scale), <real*>address(out.bias)
+        if moments.invstd is None:
+            norm.parameters.mean, norm.parameters.var = as_parameter(moments.mean), as_parameter(moments.var)
+        else:
+            norm.stats.mean, norm.stats.invstd = <real*>address(moments.mean), <real*>address(moments.invstd)
+        cdef Py_ssize_t bands, scratch = gradient_space_bytes(norm)
+        if self.plan.parts == 1:
+            run_tasks(whole_gradient_task, &job, self.plan.bands, scratch, self.plan.threaded)
+            return
+        shared = empty(self.plan.round_bands * gradient_slot_bytes(norm), "u1")
+        norm.shared = <char*>address(shared)
+        while norm.first_band < self.plan.bands:
+            bands = min(self.plan.round_bands, self.plan.bands - norm.first_band)
+            run_tasks(gradient_sum_task, &job, bands * self.plan.parts, scratch, True)
+            run_tasks(conclude_task, &job, bands, 0, True)
+            run_tasks(gradient_map_task, &job, bands * self.plan.parts, scratch, True)
+            norm.first_band += bands
 
 
 cdef void channel_sum_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:

@@ -6,9 +6,9 @@ from unittest import mock
 
 import numpy as np
 
-from ndnn._ops import norm, pool_plan
+from ndnn._ops import norm, norm_backward, pool_plan
 
-MEMOS = pool_plan.plan_fixed, pool_plan.plan_adaptive, norm._plan_affine, norm._plan_standardize
+MEMOS = pool_plan.plan_fixed, pool_plan.plan_adaptive, norm.plan_affine, norm.plan_standardize, norm_backward._plan
 
 
 @contextmanager

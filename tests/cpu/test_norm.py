@@ -14,7 +14,7 @@ from ndnn._core.types import FLOAT32, WIDE
 from ndnn._cpu import norm
 from replanning import normal, replanned, vectors_of
 
-NORMS = ["affine_channel", "batch_norm", "instance_norm", "batch_norm_training"]
+NORMS = ["affine_channel", "batch_norm", "instance_norm", "group_norm", "batch_norm_training"]
 
 
 def norm_features(plan):
@@ -45,7 +45,7 @@ def test_each_norm_algorithm_is_chosen(cpu, name, feature, shape):
 
 
 @pytest.mark.usefixtures("cpu")
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", [*NORMS, *(f"grad.{name}" for name in NORMS)])
 @drawn(30, elements=10_000)
 def test_any_bands_parts_and_rounds(device, draw, name):
     sizes = ["TASK_BYTES", "STRETCH_BYTES", "WHOLE_BAND_BYTES", "ROUND_BYTES"]

@@ -120,6 +120,10 @@ class Torch(Peer):
         y = self.functional.instance_norm(x, None, None, *self.scale_and_bias(x.shape[1], scale, bias), eps=epsilon)
         return self.epilogue(y, **rest)
 
+    def group_norm(self, x, groups, scale, bias, epsilon, **rest):
+        y = self.library.group_norm(x, groups, *self.scale_and_bias(x.shape[1], scale, bias), epsilon)
+        return self.epilogue(y, **rest)
+
     def batch_norm(self, x, mean, var, scale, bias, epsilon, momentum=None, **rest):
         training, count, old = momentum is not None, x.numel() // x.shape[1], var * (momentum or 0)
         hypothesis.assume(count > training)

@@ -167,7 +167,7 @@ class AffineProblem(NamedTuple):
 
 
 class StatsArrays(NamedTuple):
-    """Where a norm writes its statistics: arrays of (samples, channels) in the compute type."""
+    """Where a norm writes its statistics: arrays of (samples, channels / group) in the compute type."""
 
     mean: Array
     var: Array
@@ -188,6 +188,7 @@ class StandardizeProblem(NamedTuple):
     dtype: DType
     shape: NormShape
     epilogue: Epilogue
+    group: int = 1  # neighbouring channels that share their moments; if more than 1, `outer` or `inner` is 1
 
     def kernel(
         self,
@@ -196,14 +197,14 @@ class StandardizeProblem(NamedTuple):
         bias: Array | None,
         epsilon: float,
         residual: Array | None,
-        y: Array,
+        y: Array | None,
         stats: StatsArrays | None,
         running: Running | None,
         /,
     ) -> None:
         """As AffineProblem, by the moments of `x` itself. A constant channel gives its bias, even with epsilon 0.
 
-        `scale` and `bias` are (channels,). `running` comes only with `stats`.
+        `scale` and `bias` are (channels,). `running` comes only with `stats`. Without `y`, it only writes those.
         """
 
 
@@ -231,7 +232,7 @@ class GradientArrays(NamedTuple):
 class NormGradientProblem(NamedTuple):
     dtype: DType
     shape: NormShape
-    group: int = 1  # neighbouring channels that share their moments
+    group: int = 1  # as in StandardizeProblem
 
     def kernel(
         self, dy: Array, x: Array, y: Array | None, moments: KnownMoments, scale: Array | None, out: GradientArrays, /

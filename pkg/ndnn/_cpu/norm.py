@@ -1,7 +1,8 @@
 """Plans channel affine and the norms: what the lanes of vectors hold, and how the work divides.
 
 x is (samples, outer, channels, inner). A row is one place on `outer`, and a plane is one channel of a row. A band is a
-range of one sample's channels. A box is a band, or a part of one: `part_rows` of its rows, cut to `part_length`.
+range of one sample's channels, in whole groups. A box is a band, or a part of one: `part_rows` of its rows, cut to
+`part_length`.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from .._core.problems import (
     AffineProblem,
     ChannelSumProblem,
     FoldNormProblem,
+    NormGradientProblem,
     NormShape,
     StandardizeProblem,
 )
@@ -33,6 +35,7 @@ LEAST_ROWS = 64  # for a part to be worth a sum for each column
 _MOST_COLUMNS = 4096  # in a band; threads slow each other down if they share shorter rows
 _MOST_PLANES = 256  # in a row of a band, which keeps its table small
 _MOST_PARTS = 4 * ENOUGH_TASKS  # each leaves sums, which one thread adds up
+_LEAST_CUT = 256  # elements. A group may be large though its planes are too short to be worth cutting
 _ENTRY_BYTES = 32  # about what a table holds for a column
 _MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
 _ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for each element of a row
@@ -67,13 +70,14 @@ def _merged(shape: NormShape) -> NormShape:
 def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> NormPlan:
     shape, lanes, has_two_passes = _merged(problem.shape), kernels.lanes, isinstance(problem, StandardizeProblem)
     outer, channels, inner = shape.outer, shape.channels, shape.inner
+    group = problem.group if isinstance(problem, StandardizeProblem) else 1
     plane_bytes = inner * problem.dtype.itemsize
     by_column = inner == 1 or (inner < kernels.unroll * lanes and outer >= _ROWS_WORTH_COLUMNS)
 
     stretch = STRETCH_BYTES if has_two_passes else TASK_BYTES
     wanted = max(TASK_BYTES // (outer * plane_bytes), stretch // plane_bytes)
     most = max(_MOST_COLUMNS // inner, 1) if by_column else _MOST_PLANES
-    band_size = _even_size(channels, min(wanted, most), lanes if inner == 1 else 1)
+    band_size = _even_size(channels, min(wanted, most), lanes if inner == group == 1 else group)
     joined_rows = _joined_rows(kernels, channels * inner, outer) if by_column and band_size == channels else 1
     sample_bands = ceil_div(channels, band_size)
     bands, band_bytes = shape.samples * sample_bands, outer * band_size * plane_bytes
@@ -85,12 +89,14 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> Nor
             parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
         parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads
     part_rows = _even_size(outer, ceil_div(outer, parts), joined_rows)
-    part_length = inner if by_column else _even_size(inner, ceil_div(inner, ceil_div(parts, outer)), lanes)
+    wanted_length = max(ceil_div(inner, ceil_div(parts, outer)), _LEAST_CUT if group > 1 else 1)
+    part_length = inner if by_column else _even_size(inner, wanted_length, lanes)
     parts_of_a_row = ceil_div(inner, part_length)
     return NormPlan(
         outer=outer,
         channels=channels,
         inner=inner,
+        group=group,
         band_size=band_size,
         sample_bands=sample_bands,
         bands=bands,
@@ -118,6 +124,13 @@ def plan_affine(cpu: Cpu, problem: AffineProblem) -> Kernel:
 def plan_standardize(cpu: Cpu, problem: StandardizeProblem) -> Kernel:
     kernels = load(cpu, problem.dtype)
     return kernels.Standardize(divide(kernels, problem))
+
+
+def plan_gradient(cpu: Cpu, problem: NormGradientProblem) -> Kernel:
+    """Its two passes divide as the norm's own do."""
+    kernels = load(cpu, problem.dtype)
+    forward = StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN, group=problem.group)
+    return kernels.Gradient(divide(kernels, forward))
 
 
 def plan_channel_sum(cpu: Cpu, problem: ChannelSumProblem) -> Kernel:

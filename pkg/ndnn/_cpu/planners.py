@@ -22,6 +22,7 @@ PLANNERS: Planners = {
     problems.LayerNormGradientProblem: lines.plan_layer_norm_gradient,
     problems.LayerNormProblem: lines.plan_layer_norm,
     problems.MaxPoolGradientProblem: gather.plan_max_gradient,
+    problems.NormGradientProblem: norm.plan_gradient,
     problems.PoolProblem: pool.plan,
     problems.SoftmaxGradientProblem: lines.plan_softmax_gradient,
     problems.SoftmaxProblem: lines.plan_softmax,

@@ -1,4 +1,4 @@
-"""Channel affine, instance norm and batch norm."""
+"""Channel affine, and the instance, group and batch norms."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from .._core.arrays import adopt, deliver, filled, lossless, result, take_channels, take_input, take_residual
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName, Epilogue, check_activation
-from .._core.geometry import Layout, read_layout
-from .._core.options import check_epsilon, check_momentum, flag, memoised, text
+from .._core.geometry import Layout, format_advice, read_layout
+from .._core.options import bounded, check_epsilon, check_momentum, flag, integer, memoised, text
 from .._core.problems import AffineProblem, NormShape, Running, StandardizeProblem, StatsArrays
 from .._core.types import WIDE, Array, DType, Shape
 
@@ -43,7 +43,7 @@ def norm_shape(x: Layout, per_sample: bool) -> NormShape:
 
 
 @memoised
-def _plan_affine(
+def plan_affine(
     device: Device, shape: Shape, dtype: DType, data_format: str | None, epilogue: Epilogue, per_sample: bool
 ) -> tuple[Layout, Kernel | None]:
     x = read_layout(shape, data_format)
@@ -52,12 +52,32 @@ def _plan_affine(
 
 
 @memoised
-def _plan_standardize(
-    device: Device, shape: Shape, dtype: DType, data_format: str | None, epilogue: Epilogue, per_sample: bool
+def plan_standardize(
+    device: Device,
+    shape: Shape,
+    dtype: DType,
+    data_format: str | None,
+    epilogue: Epilogue,
+    per_sample: bool,
+    groups: int | None,
 ) -> tuple[Layout, Kernel | None]:
+    """Without `groups`, each channel has its own moments."""
     x = read_layout(shape, data_format, least_rank=4 if per_sample else 2)
-    problem = StandardizeProblem(dtype=dtype, shape=norm_shape(x, per_sample), epilogue=epilogue)
+    if groups and x.channels % groups:
+        advice = format_advice(x, lambda other: other.channels % groups == 0)
+        raise ValueError(f"groups is {groups}; expected a divisor of the {x.channels} channels of x{advice}")
+    if per_sample and not groups and not x.spatial:
+        raise ValueError(
+            f"x has shape {shape} and data_format {data_format!r} names no spatial axis; expected 1 to 3. "
+            "To normalise each sample over its channels, use layer_norm"
+        )
+    group = x.channels // groups if groups else 1
+    problem = StandardizeProblem(dtype=dtype, shape=norm_shape(x, per_sample), epilogue=epilogue, group=group)
     return x, None if 0 in shape else make_kernel(device, problem)
+
+
+def check_groups(groups: Any) -> int:
+    return bounded("groups", integer("groups", groups), 1)
 
 
 def new_stats(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None) -> StatsArrays:
@@ -68,7 +88,6 @@ def new_stats(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None)
 
 
 def _take_gate(device: Device, name: str, value: Any, x: Layout) -> Array | None:
-    """A parameter of `affine_channel`, which may have a row for each sample."""
     if value is None:
         return None
     value = adopt(device, name, value)
@@ -79,7 +98,13 @@ def _take_gate(device: Device, name: str, value: Any, x: Layout) -> Array | None
     return lossless(device, value)
 
 
-def _scale_and_bias(device: Device, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None]:
+def take_gates(device: Device, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None, bool]:
+    """The parameters of `affine_channel`, and whether either has a row for each sample."""
+    scale, bias = _take_gate(device, "scale", scale, x), _take_gate(device, "bias", bias, x)
+    return scale, bias, (scale is not None and scale.ndim == 2) or (bias is not None and bias.ndim == 2)
+
+
+def take_scale_and_bias(device: Device, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None]:
     return (
         None if scale is None else take_channels(device, "scale", scale, x.channels, None, x),
         None if bias is None else take_channels(device, "bias", bias, x.channels, None, x),
@@ -124,10 +149,10 @@ def affine_channel(
     device, x = take_input(x)
     shape, dtype = x.shape, x.dtype
     data_format, epilogue = text("data_format", data_format), check_activation(activation)
-    layout, kernel = _plan_affine(device, shape, dtype, data_format, epilogue, False)
-    scale, bias = _take_gate(device, "scale", scale, layout), _take_gate(device, "bias", bias, layout)
-    if (scale is not None and scale.ndim == 2) or (bias is not None and bias.ndim == 2):
-        _, kernel = _plan_affine(device, shape, dtype, data_format, epilogue, True)
+    layout, kernel = plan_affine(device, shape, dtype, data_format, epilogue, False)
+    scale, bias, per_sample = take_gates(device, scale, bias, layout)
+    if per_sample:
+        _, kernel = plan_affine(device, shape, dtype, data_format, epilogue, True)
     residual = take_residual(device, residual, shape, dtype)
     y = result(device, out, shape, dtype, (scale, bias), (x, residual))
     if kernel:
@@ -175,17 +200,44 @@ def batch_norm(
     """
     device, x = take_input(x)
     epsilon = check_epsilon(epsilon)
-    layout, kernel = _plan_affine(
+    layout, kernel = plan_affine(
         device, x.shape, x.dtype, text("data_format", data_format), check_activation(activation), False
     )
     mean = take_channels(device, "mean", mean, layout.channels, None, layout)
     var = take_channels(device, "var", var, layout.channels, None, layout)
-    scale, bias = _scale_and_bias(device, scale, bias, layout)
+    scale, bias = take_scale_and_bias(device, scale, bias, layout)
     residual = take_residual(device, residual, x.shape, x.dtype)
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
     if kernel:
         kernel(x, mean, var, scale, bias, epsilon, residual, y)
     return deliver(device, y, out)
+
+
+def _by_sample(
+    x: Any,
+    groups: int | None,
+    scale: Any,
+    bias: Any,
+    epsilon: float,
+    activation: ActivationName,
+    residual: Any,
+    return_stats: bool,
+    data_format: str | None,
+    out: Any,
+) -> Array:
+    device, x = take_input(x)
+    shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
+    data_format, epilogue = text("data_format", data_format), check_activation(activation)
+    layout, kernel = plan_standardize(device, shape, dtype, data_format, epilogue, True, groups)
+    scale, bias = take_scale_and_bias(device, scale, bias, layout)
+    residual = take_residual(device, residual, shape, dtype)
+    y = result(device, out, shape, dtype, (scale, bias), (x, residual))
+    wanted = flag("return_stats", return_stats)
+    stats = new_stats(device, (layout.batch, groups or layout.channels), dtype, kernel) if wanted else None
+    if kernel:
+        kernel(x, scale, bias, epsilon, residual, y, stats, None)
+    y = deliver(device, y, out)
+    return y if stats is None else (y, Stats(**stats._asdict()))
 
 
 def instance_norm(
@@ -212,7 +264,7 @@ def instance_norm(
         As in `activate`. They apply after the scale and bias.
     return_stats : bool
     data_format : str, optional
-        The axes of `x`. It must be given unless `x` has 4 or 5.
+        The axes of `x`, at least one of them spatial. It must be given unless `x` has 4 or 5.
     out : array, optional
         Where to write the result. It may be `x`.
 
@@ -229,19 +281,45 @@ def instance_norm(
     >>> y, stats.mean, stats.var
     (array([-1.,  1.]), array([[3.]]), array([[4.]]))
     """
-    device, x = take_input(x)
-    shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
-    data_format, epilogue = text("data_format", data_format), check_activation(activation)
-    layout, kernel = _plan_standardize(device, shape, dtype, data_format, epilogue, True)
-    scale, bias = _scale_and_bias(device, scale, bias, layout)
-    residual = take_residual(device, residual, shape, dtype)
-    y = result(device, out, shape, dtype, (scale, bias), (x, residual))
-    wanted = flag("return_stats", return_stats)
-    stats = new_stats(device, (layout.batch, layout.channels), dtype, kernel) if wanted else None
-    if kernel:
-        kernel(x, scale, bias, epsilon, residual, y, stats, None)
-    y = deliver(device, y, out)
-    return y if stats is None else (y, Stats(**stats._asdict()))
+    return _by_sample(x, None, scale, bias, epsilon, activation, residual, return_stats, data_format, out)
+
+
+def group_norm(
+    x: Array,
+    groups: int,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    epsilon: float = 1e-5,
+    activation: ActivationName = None,
+    residual: Array | None = None,
+    return_stats: bool = False,
+    data_format: str | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Normalise each group of neighbouring channels, in each sample, by its own mean and biased variance.
+
+    Parameters
+    ----------
+    x, scale, bias, epsilon, activation, residual, return_stats, data_format, out
+        As in `instance_norm`, but `x` needs no spatial axis.
+    groups : int
+        A divisor of the number of channels.
+
+    Returns
+    -------
+    y : array
+        With the shape and type of `x`.
+    stats : record
+        Only with `return_stats`. Its ``mean``, ``var`` and ``invstd`` are ``(N, groups)``.
+
+    Examples
+    --------
+    >>> ndnn.group_norm(np.array([[1.0, 5.0, 10.0, 30.0]]), 2, epsilon=0, data_format="NC")
+    array([[-1.,  1., -1.,  1.]])
+    """
+    groups = check_groups(groups)
+    return _by_sample(x, groups, scale, bias, epsilon, activation, residual, return_stats, data_format, out)
 
 
 def batch_norm_training(
@@ -287,10 +365,10 @@ def batch_norm_training(
     """
     device, x = take_input(x)
     momentum, epsilon, epilogue = check_momentum(momentum), check_epsilon(epsilon), check_activation(activation)
-    layout, kernel = _plan_standardize(device, x.shape, x.dtype, text("data_format", data_format), epilogue, False)
+    layout, kernel = plan_standardize(device, x.shape, x.dtype, text("data_format", data_format), epilogue, False, None)
     mean = take_channels(device, "mean", mean, layout.channels, None, layout)
     var = take_channels(device, "var", var, layout.channels, None, layout)
-    scale, bias = _scale_and_bias(device, scale, bias, layout)
+    scale, bias = take_scale_and_bias(device, scale, bias, layout)
     residual = take_residual(device, residual, x.shape, x.dtype)
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
     shape, wide = mean.shape, WIDE[x.dtype]

@@ -1,10 +1,13 @@
 """Valid calls of the ResNet basic block."""
 
+import dataclasses
 import math
+
+import numpy as np
 
 import reference
 
-from .draw import generates
+from .draw import DIFFERENTIABLE, generates
 
 
 @generates("resnet_basic_block")
@@ -30,3 +33,38 @@ def resnet_basic_block_training(draw):
     # The statistics of a few values, or of a channel that hardly varies, are ill-conditioned.
     block = resnet_basic_block(draw, least_outputs=25, least_channels=3) | {"epsilon": draw.pick(0.1, 0.3)}
     return block | {"momentum": draw.pick(0.9, 0.5), "use_global_stats": draw.flag(), "find_max": draw.flag()}
+
+
+def _widest_gap(values, around):
+    """The number near `around` that is farthest from all `values`."""
+    edges = np.unique([around - 0.5, *values[np.abs(values - around) < 0.5], around + 0.5])
+    widest = np.diff(edges).argmax()
+    return edges[widest : widest + 2].mean()
+
+
+def _away_from_corners(draw):
+    """A block in which rounding cannot decide the side of a ReLU that any gradient passes.
+
+    The first convolution's outputs are multiples of one number, and its bias puts 0 between two of them. `dy` is 0
+    where the last ReLU's input is small.
+    """
+    block = resnet_basic_block_training(draw)
+    first, layout = block["conv1"], {"data_format": block["data_format"]}
+    block["x"] = np.round(block["x"])
+    weight = np.sign(first.weight) * first.weight.dtype.type(first.weight[0].size ** -0.5)
+    block["conv1"] = dataclasses.replace(first, weight=weight, bias=None)
+
+    def normalised(name, saved):
+        unit, kept = block[name], getattr(saved, name)
+        moments = kept.stats.mean, kept.stats.var
+        return reference.batch_norm(kept.output, *moments, unit.scale, unit.bias, epsilon=block["epsilon"], **layout)
+
+    hidden = reference.standard(normalised("conv1", reference.resnet_basic_block_training(**block)[1]), **layout)[0]
+    bias = np.array([-_widest_gap(hidden[:, channel], -float(value)) for channel, value in enumerate(first.bias)])
+    block["conv1"] = dataclasses.replace(block["conv1"], bias=bias)
+    saved = reference.resnet_basic_block_training(**block)[1]
+    values = normalised("conv2", saved) + (normalised("shortcut", saved) if block["shortcut"] else block["x"])
+    return block | {"dy": draw.array(values.shape) * (np.abs(values) > 0.02)}
+
+
+DIFFERENTIABLE["resnet_basic_block_training"] = _away_from_corners

@@ -43,7 +43,7 @@ def gradient(name, draw):
     if "wrt" in parameters:
         fields = [field for field in FIELDS if field in parameters]
         options["wrt"] = draw.pick(None, None, draw.pick(*fields), tuple(draw.random.sample(fields, 2)))
-    return {"dy": draw_dy(draw, name, arguments), **arguments, **options}
+    return {"dy": arguments["dy"] if "dy" in arguments else draw_dy(draw, name, arguments), **arguments, **options}
 
 
 for name in ndnn.grad.__all__:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from .common import wide
-from .norm import _standardize
+from .norm import standardize
 
 __all__ = ["layer_norm", "log_softmax", "softmax"]
 
@@ -29,7 +29,7 @@ def lines_last(x, axis):
 
 def layer_norm(x, scale=None, bias=None, *, axis=-1, epsilon=1e-5, return_stats=False):
     data, others, restore = lines_last(x, axis)
-    y, stats = _standardize(data, others, epsilon)
+    y, stats = standardize(data, others, epsilon)
     y = restore(y * wide(scale, default=1) + wide(bias, default=0))
     stats = SimpleNamespace(**{name: np.asarray(value) for name, value in vars(stats).items()})
     return (y, stats) if return_stats else y

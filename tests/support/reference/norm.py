@@ -21,7 +21,7 @@ def batch_norm(x, mean, var, scale=None, bias=None, *, epsilon=1e-5, activation=
     return epilogue(restore(affine_channel(y, scale, bias)), x, activation, residual)
 
 
-def _standardize(data, kept_axes, epsilon):
+def standardize(data, kept_axes, epsilon):
     rows = np.ascontiguousarray(data).reshape(*data.shape[:kept_axes], math.prod(data.shape[kept_axes:]))
     if not rows.size:
         zeros = np.zeros(rows.shape[:-1])
@@ -39,8 +39,30 @@ def instance_norm(
     x, scale=None, bias=None, *, epsilon=1e-5, activation=None, residual=None, return_stats=False, data_format=None
 ):
     data, restore = standard(wide(x), data_format)
-    y, stats = _standardize(data, 2, epsilon)
+    y, stats = standardize(data, 2, epsilon)
     y = epilogue(restore(affine_channel(y, scale, bias)), x, activation, residual)
+    return (y, stats) if return_stats else y
+
+
+def by_group(data, groups):
+    return data.reshape(len(data), int(groups), math.prod(data.shape[1:]) // int(groups))
+
+
+def group_norm(
+    x,
+    groups,
+    scale=None,
+    bias=None,
+    *,
+    epsilon=1e-5,
+    activation=None,
+    residual=None,
+    return_stats=False,
+    data_format=None,
+):
+    data, restore = standard(wide(x), data_format)
+    y, stats = standardize(by_group(data, groups), 2, epsilon)
+    y = epilogue(restore(affine_channel(y.reshape(data.shape), scale, bias)), x, activation, residual)
     return (y, stats) if return_stats else y
 
 
@@ -48,7 +70,7 @@ def batch_norm_training(
     x, mean, var, scale=None, bias=None, *, momentum=0.9, epsilon=1e-5, activation=None, residual=None, data_format=None
 ):
     data, restore = standard(wide(x), data_format)
-    y, stats = _standardize(data.swapaxes(0, 1), 1, epsilon)
+    y, stats = standardize(data.swapaxes(0, 1), 1, epsilon)
     momentum = float(momentum) if x.size else 1
     stats.running_mean = momentum * wide(mean) + (1 - momentum) * stats.mean
     stats.running_var = momentum * wide(var) + (1 - momentum) * stats.var

@@ -14,6 +14,7 @@ class NormPlan(TypedDict):
     outer: int
     channels: int
     inner: int
+    group: int
     band_size: int
     sample_bands: int
     bands: int
@@ -55,7 +56,7 @@ class Standardize(Protocol):
         bias: Array | None,
         epsilon: float,
         residual: Array | None,
-        y: Array,
+        y: Array | None,
         stats: StatsArrays | None,
         running: Running | None,
         /,
@@ -69,6 +70,8 @@ class Kernels(Protocol):
     def Affine(self, plan: NormPlan, /) -> Affine: ...
 
     def Standardize(self, plan: NormPlan, /) -> Standardize: ...
+
+    def Gradient(self, plan: NormPlan, /) -> Kernel: ...
 
     def ChannelSum(self, plan: NormPlan, /) -> Kernel: ...
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from ..._core.device import Kernel
-from ..._core.epilogue import PLAIN
 from ..._core.geometry import ceil_div
 from ..._core.problems import AffineProblem, FoldNormProblem, Running, StandardizeProblem, StatsArrays
 from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
-from ..activation import activation_constants, activation_sizes
-from ..machine import CACHE_LINE, SECTOR_BYTES, WARP
+from ..machine import CACHE_LINE, SECTOR_BYTES
 from ..runtime.device import CudaDevice
-from ..runtime.launch import BURST, Divisor, Launch, widest_vector
-from ..runtime.teams import LARGEST_TEAM, Teams, lanes_in_a_line, power_of_two, vectors_over
+from ..runtime.launch import BURST, Divisor, Launch
+from ..runtime.teams import LARGEST_TEAM, Teams, power_of_two
 from . import source
 from .walk import MAP_THREADS, USUAL_HELD, Walk, parameter_formats, walk_to_map, walk_to_sum
 
@@ -54,31 +51,35 @@ def plan_affine(device: CudaDevice, problem: AffineProblem) -> Kernel:
 
 def _plan_in_three_launches(device: CudaDevice, problem: StandardizeProblem) -> Callable[..., None]:
     """Partial moments, their merge, and the map."""
-    walk = walk_to_sum(device, problem)
+    group, wide = problem.group, WIDE[problem.dtype]
+    walk, planes = walk_to_sum(device, problem, group), problem.shape.samples * problem.shape.channels
     teams = walk.teams().split_to_fill()
-    planes, parts, wide = (
-        problem.shape.samples * problem.shape.channels,
-        teams.splits * max(walk.rows, 1),
-        WIDE[problem.dtype],
-    )
+    adjacent = group if walk.rows else 1  # along rows, each channel of a group leaves a part of its own
+    parts = teams.splits * max(walk.rows, 1) * adjacent
     measure = walk.launch("partial_moments", source.PARTIAL_MOMENTS, teams)
-    merge = Teams.whole(device, planes, parts).launch(
-        "merge_moments", source.MERGE_MOMENTS, problem.dtype, walk.reach, {}, walk.sizes
+    sizes = walk.sizes | {"group": group, "adjacent": Divisor(adjacent)}
+    merge = (
+        Teams.whole(device, planes // group, max(parts, group))
+        ._replace(steps=parts)
+        .launch("merge_moments", source.MERGE_MOMENTS, problem.dtype, walk.reach, {}, sizes)
     )
     affine = plan_affine(device, AffineProblem(dtype=problem.dtype, shape=problem.shape, epilogue=problem.epilogue))
 
-    def launch(x: Array, residual: Array | None, y: Array, *rest: Any) -> None:
-        partial = device.empty((planes * parts, _MOMENTS_WORDS), FLOAT64)
+    def launch(x: Array, residual: Array | None, y: Array | None, *rest: Any) -> None:
+        partial = device.empty((planes // group * parts, _MOMENTS_WORDS), FLOAT64)
         measure(x, partial)
         shifts, scales, biases = (device.empty((planes,), wide) for _ in range(3))
         merge(x, partial, shifts, scales, biases, *rest)
-        affine(x, shifts, None, scales, biases, 0.0, residual, y)
+        if y is not None:
+            affine(x, shifts, None, scales, biases, 0.0, residual, y)
 
     return launch
 
 
 def _plan_in_one_launch(device: CudaDevice, problem: StandardizeProblem) -> list[Launch] | None:
     """If a team's registers can hold whole channels."""
+    if problem.group > 1:
+        return None
     last = problem.shape.inner == 1
     walk = Walk(device, problem, rows=int(last))
     teams = walk.teams(least=1 if last else BURST)
@@ -105,7 +106,7 @@ def plan_standardize(device: CudaDevice, problem: StandardizeProblem) -> Kernel:
         bias: Array | None,
         epsilon: float,
         residual: Array | None,
-        y: Array,
+        y: Array | None,
         stats: StatsArrays | None,
         running: Running | None,
         /,

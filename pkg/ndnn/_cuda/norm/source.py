@@ -2,7 +2,7 @@
 
 With ALONG_CHANNELS, a job is a sample, seen as rows of all channels, and a thread keeps one vector's place in the row.
 Otherwise a job is one channel of one sample, and its runs of `inner` elements are covered by aligned vectors, which
-overhang if RAGGED.
+overhang if RAGGED. To find a group norm's moments, each group is seen as one channel.
 """
 
 from ..activation import ACTIVATION
@@ -203,9 +203,11 @@ struct Stats {
 #define STATS Stats{batch_mean, batch_var, invstd, {new_mean, new_var}, momentum}
 
 // From the moments of N channels to their maps, and to `stats`. The parameters' mean and var are the old running ones.
+// `scaled` is where their scale and bias are, which differs from `channel` if that stands for a group.
 template <int N>
 DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, const Index (&channel)[N],
-                     const double (&pivots)[N], const Moments (&moments)[N], const Stats& stats, Map (&maps)[N]) {
+                     const Index (&scaled)[N], const double (&pivots)[N], const Moments (&moments)[N],
+                     const Stats& stats, Map (&maps)[N]) {
   double batch[2][N], offsets[N], vars[N], invstd[N];
   EACH(c, N) {
     const double unit = SCALED ? moments[c].unit : 1;
@@ -221,9 +223,9 @@ DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, cons
       EACH(c, N) stats.running[which][at + c] = stats.momentum * old.at[c] + (1 - stats.momentum) * batch[which][c];
     }
   }
-  Vector<double, N> gains = given.read(SCALE, channel);
+  Vector<double, N> gains = given.read(SCALE, scaled);
   EACH(c, N) gains.at[c] *= vars[c] == 0 ? 0 : invstd[c];
-  const Vector<double, N> biases = given.read(BIAS, channel);
+  const Vector<double, N> biases = given.read(BIAS, scaled);
   EACH(c, N) maps[c] = Map::about(pivots[c], offsets[c], gains.at[c], biases.at[c]);
 }
 """
@@ -316,7 +318,8 @@ KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T
   Map maps[OWN];
   Stats stats = STATS;
   if (!walk.leader) stats.mean = nullptr;
-  conclude(p, PARAMETERS, walk.sample, walk.channel, measure.pivots, measure.moments, stats, maps);
+  conclude(p, PARAMETERS, walk.sample, walk.channel, walk.channel, measure.pivots, measure.moments, stats, maps);
+  if (!y) return;
   // The shuffle changes nothing, but it stops the compiler from keeping every address in a register as well.
   held.apply(p, HELD > 2 ? Walk(p, __shfl_xor_sync(0xffffffffu, blockIdx.x, 0)) : walk, maps, residual, y);
 }
@@ -352,25 +355,30 @@ MERGE_MOMENTS = (
     PARAMETERS
     + _MOMENTS
     + r"""
-// From `partial`, which is (samples, steps, channels), to the statistics and each channel's map. A team has a channel.
-// One pass over its parts finds the mean, and a second adds up the squares about that.
+DEVICE Index part_at(const Sizes& p, Index channel, Index step) {
+  const Index beside = p.adjacent.peel(step);
+  return (step * p.channels.value + channel) * p.adjacent.value + beside;
+}
+
+// From `partial`, which is (samples, steps / adjacent, channels, adjacent), to the statistics and the maps. A team has
+// a channel, which may stand for a group. One pass over its parts finds the mean, and a second the squares about that.
 KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partial, Wide* shifts, Wide* scales,
                                    Wide* biases, STATS_LIST, PARAMETER_LIST) {
   const Share share(p);
   Index sample = share.job;
   const Index channel = p.channels.peel(sample);
-  const Moments* parts = static_cast<const Moments*>(partial) + sample * p.steps * p.channels.value + channel;
+  const Moments* parts = static_cast<const Moments*>(partial) + sample * p.steps * p.channels.value;
   Moments moments = {0, 0, 0, 1};
   if (SCALED) {
     Peaks<1> units = {};
     for (Index step = share.first; step < share.stop; step += p.members)
-      units.add(0, parts[step * p.channels.value].unit);
+      units.add(0, parts[part_at(p, channel, step)].unit);
     moments.unit = merged_in_team(p, units).unit(0);
   }
   EACH(pass, 2) {
     Sums<1> sums = {};
     for (Index step = share.first; step < share.stop; step += p.members) {
-      Moments part = parts[step * p.channels.value];
+      Moments part = parts[part_at(p, channel, step)];
       const double ratio = SCALED ? part.unit * inverse(moments.unit) : 1;
       part.offset *= ratio, part.deviations *= ratio * ratio;
       const double distance = part.offset - moments.offset;
@@ -379,10 +387,16 @@ KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partia
     sums = merged_in_team(p, sums);
     moments = {sums.count, sums.values[0] / sums.count, sums.squares[0], moments.unit};
   }
-  if (!share.leader) return;
-  Map map[1];
-  conclude(p, PARAMETERS, sample, {channel}, {pivot_of(p, x, sample, channel)}, {moments}, STATS, map);
-  shifts[share.job] = map->shift, scales[share.job] = map->scale, biases[share.job] = map->bias;
+  if (!share.working) return;
+  const double pivot = pivot_of(p, x, sample, channel);
+  for (Index member = share.first; member < p.group; member += p.members) {
+    Map map[1];
+    Stats stats = STATS;
+    if (member) stats.mean = nullptr;
+    conclude(p, PARAMETERS, sample, {channel}, {channel * p.group + member}, {pivot}, {moments}, stats, map);
+    const Index at = share.job * p.group + member;
+    shifts[at] = map->shift, scales[at] = map->scale, biases[at] = map->bias;
+  }
 }
 """
 )

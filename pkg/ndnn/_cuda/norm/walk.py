@@ -85,9 +85,12 @@ def _rows_to_join(problem: _Problem, multiple: int) -> int:
     return math.gcd(multiple // math.gcd(multiple, problem.shape.channels * problem.shape.inner), problem.shape.outer)
 
 
-def walk_to_sum(device: CudaDevice, problem: _Problem) -> Walk:
-    rows = _rows_to_join(problem, widest_vector(problem.dtype)) if problem.shape.inner == 1 else 0
-    return Walk(device, problem, rows)
+def walk_to_sum(device: CudaDevice, problem: _Problem, group: int = 1) -> Walk:
+    """It sees each group of channels as one."""
+    shape = problem.shape
+    rows = _rows_to_join(problem, widest_vector(problem.dtype)) if shape.inner == 1 else 0
+    by_group = shape._replace(channels=shape.channels // group, inner=shape.inner * group)
+    return Walk(device, problem._replace(shape=by_group), rows)
 
 
 def walk_to_map(device: CudaDevice, problem: _Problem) -> tuple[Walk, int]:

@@ -1,0 +1,217 @@
+# The tasks of a norm's gradient, on the same bands, parts and rounds as the norm's own.
+#
+# With `m(v)` for a mean over the elements that share their moments, and `u` for x normalised,
+#     dbias = sum(dz),  dscale = sum(dz * u),  dx = invstd * (scale * dz - m(scale * dz) - u * m(scale * dz * u)).
+# Stored moments leave only the first term of dx. The passes see `xhat`, which is about a rounded mean, so that
+# `u = xhat - offset`. For x's own moments the offset is `m(xhat)`, which the first pass finds at no further cost.
+from libc.math cimport INFINITY
+from libc.string cimport memset
+
+from common.tasks cimport Worker
+from common.vector cimport out_of_line, real
+from norm.backward cimport (GradientArrays, GradientTable, map_gradient_columns, map_gradient_planes,
+                            sum_gradient_columns, sum_gradient_planes)
+from norm.band cimport (MOMENT_ARRAYS, Job, band_box, collect, column_boxes, first_channel, part_box, spread, take,
+                        take_moments)
+from norm.box cimport Box
+from norm.channels cimport Moments, read_stored_moments
+from norm.parameter cimport read_parameter
+
+cdef enum:  # the fields of GradientTable
+    GRADIENT_TERMS = 5
+    GRADIENT_SUMS = 3
+
+cdef struct GradientJob:
+    Job norm  # its `stats` are x's own moments, or NULL. Its `arrays` play no part
+    GradientArrays arrays
+    real* dscale  # or NULL
+    real* dbias
+
+cdef struct GradientSpace:
+    GradientTable channels, columns
+    Moments moments
+
+
+cdef inline GradientTable with_sums(GradientTable table, double* sums, Py_ssize_t room) noexcept nogil:
+    table.xhat, table.dz, table.product = sums, sums + room, sums + 2 * room
+    return table
+
+
+cdef inline GradientTable take_gradient_table(char** memory, Py_ssize_t room) noexcept nogil:
+    cdef real* terms = <real*>take(memory, GRADIENT_TERMS * room * sizeof(real))
+    cdef GradientTable table = GradientTable(shift=terms, gain=terms + room, factor=terms + 2 * room,
+                                             slope=terms + 3 * room, constant=terms + 4 * room, xhat=NULL, dz=NULL,
+                                             product=NULL)
+    return with_sums(table, <double*>take(memory, GRADIENT_SUMS * room * sizeof(double)), room)
+
+
+cdef inline GradientSpace gradient_space(const Job* job, char* memory) noexcept nogil:
+    cdef GradientSpace space
+    space.moments = take_moments(&memory, job.plan.channel_room)
+    space.channels = take_gradient_table(&memory, job.plan.channel_room)
+    space.columns = take_gradient_table(&memory, job.plan.column_room)
+    return space
+
+
+cdef inline Py_ssize_t gradient_space_bytes(const Job* job) noexcept nogil:
+    cdef Py_ssize_t entry = GRADIENT_TERMS * sizeof(real) + GRADIENT_SUMS * sizeof(double)
+    return job.plan.channel_room * (MOMENT_ARRAYS * sizeof(double) + entry) + job.plan.column_room * entry
+
+
+cdef inline bint needs_sums(const GradientJob* job) noexcept nogil:
+    return job.norm.stats.mean or job.dscale or job.dbias
+
+
+cdef inline out_of_line read_moments(const Job* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
+    """Set the shifts and the gains, which `moments.first` has at full precision."""
+    cdef Py_ssize_t i, start = 0, first = first_channel(job, band), count = band_box(job, band).channels
+    cdef Py_ssize_t group = first // job.plan.group
+    cdef double* gain = space.moments.first
+    if job.stats.mean:
+        while start < count:
+            for i in range(start, start + job.plan.group):
+                space.channels.shift[i] = job.stats.mean[group]
+                gain[i] = 0 if job.stats.invstd[group] == INFINITY else job.stats.invstd[group]
+            start += job.plan.group
+            group += 1
+    else:
+        read_stored_moments(&job.parameters, first, count, space.moments, space.channels.shift)
+    for i in range(count):
+        space.channels.gain[i] = gain[i]
+
+
+cdef inline out_of_line sum_gradient(const GradientJob* job, Box box, const GradientTable* channels,
+                                     const GradientTable* columns) noexcept nogil:
+    cdef const Job* norm = &job.norm
+    cdef Box[2] boxes
+    cdef Py_ssize_t i, inner = norm.plan.inner
+    memset(channels.xhat, 0, GRADIENT_SUMS * norm.plan.channel_room * sizeof(double))
+    if not needs_sums(job):
+        return
+    if not norm.plan.by_column:
+        sum_gradient_planes(&job.arrays, box, channels)
+        return
+    spread(norm, channels.shift, box.channels, inner, columns.shift)
+    spread(norm, channels.gain, box.channels, inner, columns.gain)
+    memset(columns.xhat, 0, GRADIENT_SUMS * norm.plan.column_room * sizeof(double))
+    for i in range(column_boxes(norm, box, boxes)):
+        sum_gradient_columns(&job.arrays, boxes[i], columns)
+    collect(norm, columns.xhat, box.channels, inner, channels.xhat)
+    collect(norm, columns.dz, box.channels, inner, channels.dz)
+    collect(norm, columns.product, box.channels, inner, channels.product)
+
+
+cdef inline out_of_line conclude(const GradientJob* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
+    """From the sums to the parameters' gradients, and to the terms of dx."""
+    cdef Box box = band_box(&job.norm, band)
+    cdef GradientTable table = space.channels
+    cdef Py_ssize_t i, start = 0, first = first_channel(&job.norm, band), group = job.norm.plan.group
+    cdef double* offset = space.moments.offset
+    cdef double* gain = space.moments.first
+    cdef double* scale = space.moments.second
+    cdef double xhat, dz, product, slope, share = 1.0 / (box.rows * box.length * group)
+    read_parameter(job.norm.parameters.scale, 1, first, box.channels, scale)
+    if job.norm.stats.mean:
+        while start < box.channels:
+            xhat = dz = product = 0
+            for i in range(start, start + group):
+                xhat += table.xhat[i]
+                dz += table.dz[i] * scale[i]
+                product += table.product[i] * scale[i]
+            xhat *= share
+            slope = -gain[start] * share * (product - xhat * dz)
+            for i in range(start, start + group):
+                offset[i], table.slope[i], table.constant[i] = xhat, slope, -gain[start] * share * dz - slope * xhat
+            start += group
+    else:
+        for i in range(box.channels):
+            offset[i] *= gain[i] if offset[i] else 0  # the gain may be infinite
+            table.slope[i] = table.constant[i] = 0
+    for i in range(box.channels):
+        table.factor[i] = gain[i] * scale[i]
+    for i in range(box.channels if job.dscale else 0):
+        job.dscale[first + i] = table.product[i] - offset[i] * table.dz[i]
+    for i in range(box.channels if job.dbias else 0):
+        job.dbias[first + i] = table.dz[i]
+
+
+cdef inline out_of_line map_gradient(const GradientJob* job, Box box, const GradientTable* channels,
+                                     const GradientTable* columns, bint fresh) noexcept nogil:
+    """Unless `fresh`, the table of columns is already this band's."""
+    cdef const Job* norm = &job.norm
+    cdef GradientArrays arrays = job.arrays
+    cdef Box[2] boxes
+    cdef Py_ssize_t i
+    if not (arrays.dx or arrays.dz):
+        return
+    if not norm.stats.mean:
+        arrays.x = NULL
+    if not norm.plan.by_column:
+        map_gradient_planes(&arrays, box, channels)
+        return
+    for i in range(GRADIENT_TERMS if fresh else 0):  # they follow each other in a table
+        spread(norm, channels.shift + i * norm.plan.channel_room, box.channels, norm.plan.inner,
+               columns.shift + i * norm.plan.column_room)
+    for i in range(column_boxes(norm, box, boxes)):
+        map_gradient_columns(&arrays, boxes[i], columns)
+
+
+cdef inline out_of_line whole_gradient_task(const void* context, Py_ssize_t band, Worker* worker) noexcept nogil:
+    """Both passes of a band, while it is in this thread's cache."""
+    cdef const GradientJob* job = <const GradientJob*>context
+    cdef GradientSpace space = gradient_space(&job.norm, worker.scratch)
+    cdef Box box = band_box(&job.norm, band)
+    read_moments(&job.norm, band, &space)
+    sum_gradient(job, box, &space.channels, &space.columns)
+    conclude(job, band, &space)
+    map_gradient(job, box, &space.channels, &space.columns, True)
+
+
+cdef inline Py_ssize_t gradient_slot_bytes(const Job* job) noexcept nogil:
+    """What a round shares for each band: a space, and then the sums of its parts."""
+    return gradient_space_bytes(job) + job.plan.parts * GRADIENT_SUMS * job.plan.channel_room * sizeof(double)
+
+
+cdef inline GradientSpace slot_space(const Job* job, Py_ssize_t slot) noexcept nogil:
+    return gradient_space(job, job.shared + slot * gradient_slot_bytes(job))
+
+
+cdef inline double* part_sums(const Job* job, Py_ssize_t slot, Py_ssize_t part) noexcept nogil:
+    cdef double* sums = <double*>(job.shared + slot * gradient_slot_bytes(job) + gradient_space_bytes(job))
+    return sums + part * GRADIENT_SUMS * job.plan.channel_room
+
+
+cdef inline out_of_line gradient_sum_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const GradientJob* job = <const GradientJob*>context
+    cdef const Job* norm = &job.norm
+    cdef Py_ssize_t slot = index // norm.plan.parts, part = index % norm.plan.parts
+    cdef GradientSpace space = gradient_space(norm, worker.scratch)
+    if worker.memo != slot:
+        read_moments(norm, norm.first_band + slot, &space)
+    worker.memo = slot
+    space.channels = with_sums(space.channels, part_sums(norm, slot, part), norm.plan.channel_room)
+    sum_gradient(job, part_box(norm, norm.first_band + slot, part), &space.channels, &space.columns)
+
+
+cdef inline out_of_line conclude_task(const void* context, Py_ssize_t slot, Worker* worker) noexcept nogil:
+    cdef const GradientJob* job = <const GradientJob*>context
+    cdef const Job* norm = &job.norm
+    cdef GradientSpace space = slot_space(norm, slot)
+    cdef Py_ssize_t part, i, count = GRADIENT_SUMS * norm.plan.channel_room
+    cdef double* totals = part_sums(norm, slot, 0)
+    for part in range(1, norm.plan.parts):
+        for i in range(count):
+            totals[i] += totals[part * count + i]
+    space.channels = with_sums(space.channels, totals, norm.plan.channel_room)
+    read_moments(norm, norm.first_band + slot, &space)
+    conclude(job, norm.first_band + slot, &space)
+
+
+cdef inline out_of_line gradient_map_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const GradientJob* job = <const GradientJob*>context
+    cdef const Job* norm = &job.norm
+    cdef Py_ssize_t slot = index // norm.plan.parts
+    cdef GradientTable channels = slot_space(norm, slot).channels, columns = gradient_space(norm, worker.scratch).columns
+    cdef Box box = part_box(norm, norm.first_band + slot, index % norm.plan.parts)
+    map_gradient(job, box, &channels, &columns, worker.memo != slot)
+    worker.memo = slot
