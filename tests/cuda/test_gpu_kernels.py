@@ -5,7 +5,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-import backends
 import ndnn
 import reference
 from accuracy import BOUNDS, FLOATS, assert_close, assert_matches
@@ -13,17 +12,6 @@ from planning import planned_for
 
 F16, F32, F64 = FLOATS
 SMALL_GPU, LARGE_GPU = 1, 132
-
-
-def pytest_generate_tests(metafunc):
-    chosen = metafunc.config.getoption("backend") or ["emulator", "emulator-reversed", *backends.default_names()]
-    metafunc.parametrize("gpu", [name for name in chosen if name not in backends.ISAS], indirect=True)
-
-
-@pytest.fixture
-def gpu(request):
-    with backends.activated(request.param) as device:
-        yield device
 
 
 def normal(dtype, *shape):

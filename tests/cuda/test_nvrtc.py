@@ -48,6 +48,7 @@ def pooling(new):
 
 def fc(new):
     ndnn.fc(new(1, 512), new(512, 1000))
+    ndnn.fc(new(512, 2).T, new(512, 1000))
     ndnn.fc(new(1024, 1024), new(1024, 1024), activation="relu")
 
 
@@ -72,6 +73,45 @@ def gemm(new):
 def winograd(new):
     ndnn.conv(new(64, 28, 28, 256), new(256, 256, 3, 3), padding=1, **LAST)
     ndnn.conv(new(64, 256, 28, 28), new(256, 256, 3, 3), padding=1)
+    weight_gradient(new, (64, 256, 28, 28), (256, 256, 3, 3), padding=1)
+
+
+def repeats_and_phases(new):
+    """Padding that repeats x, and results that fill part of y, in the kernels with the fewest registers to spare."""
+    from ndnn._cuda.conv import gemm as conv_gemm
+
+    reflect, dtype = {"padding": 1, "padding_mode": "reflect"}, new(1).dtype
+    ndnn.conv(new(8, 56, 56, 144), new(144, 1, 7, 7), groups=144, **reflect, **LAST)
+    ndnn.conv(new(64, 256, 28, 28), new(256, 256, 3, 3), **reflect)
+    ndnn.conv(new(8, 32, 16, 32, 32), new(32, 32, 3, 3, 3), **reflect)
+    ndnn.grad.conv(new(8, 1, 64, 64), new(8, 1, 64, 64), new(1, 1, 3, 3), **reflect, wrt="x")
+    ndnn.conv_transpose(new(1, 512, 4, 4), new(512, 256, 4, 4), stride=2)
+    largest = max(conv_gemm.BOXES[dtype], key=lambda box: box.rows * box.columns)
+    with mock.patch.dict(conv_gemm.BOXES, {dtype: [largest]}):
+        ndnn.conv(new(64, 128, 55, 55), new(128, 128, 3, 3), stride=2, **reflect)
+        ndnn.conv_transpose(new(64, 128, 28, 28), new(128, 128, 4, 4), stride=2)
+
+
+def weight_gradient(new, shape, weight_shape, **options):
+    x, weight = new(*shape), new(*weight_shape)
+    with mock.patch("ndnn._cuda.runtime.launch.Launch.__call__"):  # only the result's shape is wanted
+        dy = ndnn.conv(x, weight, **options)
+    ndnn.grad.conv(dy, x, weight, **options, wrt="weight")
+
+
+def weight_gradients(new):
+    from ndnn._cuda.conv.weight_gradient.gemm import BOXES
+
+    dtype = new(1).dtype
+    weight_gradient(new, (8, 56, 56, 144), (144, 1, 7, 7), groups=144, **LAST)
+    weight_gradient(new, (8, 56, 56, 144), (144, 1, 3, 3), groups=144, stride=2, **LAST)
+    weight_gradient(new, (8, 1, 512, 512), (4, 1, 3, 3), padding=1, padding_mode="wrap")
+    weight_gradient(new, (2**12, 64, 96, 96), (128, 64, 3, 3), stride=2)  # 64-bit indices
+    for index, box in enumerate(BOXES[dtype]):
+        with mock.patch.dict(BOXES, {dtype: [box]}):
+            weight_gradient(new, (64 + index, 28, 28, 128), (128, 128, 3, 3), stride=2, **LAST)
+    with mock.patch.dict(BOXES, {dtype: [box]}):
+        weight_gradient(new, (8, 32, 16, 32, 32), (32, 32, 3, 3, 3), padding=1, padding_mode="reflect")
 
 
 def activations(new):
@@ -110,7 +150,10 @@ FAMILIES = {
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},
-    winograd: {"judge_weight", "winograd_weight", "winograd_input", "conv_gemm", "winograd_output"},
+    winograd: {"judge_weight", "winograd_weight", "winograd_input", "conv_gemm", "winograd_output"}
+    | {"winograd_x", "winograd_dy", "weight_gradient_gemm", "winograd_taps", "judge_taps"},
+    repeats_and_phases: {"conv_direct", "conv_gemm", "finish", "fold_padding"},
+    weight_gradients: {"weight_gradient_direct", "weight_gradient_gemm", "add_splits"},
     activations: {"activate", "dot_products", "finish", "standardize", "affine", "conv_direct", "conv_gemm"},
     huge: {"pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
 }
@@ -173,6 +216,7 @@ def test_float32_maxima_never_flush_denormals():
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_only_float16_runs_on_tensor_cores(dtype, architecture):
     products = [kernel for kernel in kernels_of(gemm, dtype) if kernel.name == "conv_gemm"]
+    products += [kernel for kernel in kernels_of(weight_gradients, dtype) if kernel.name == "weight_gradient_gemm"]
     assert {"mma.sync" in compiled(kernel, architecture)[0] for kernel in products} == {dtype is np.float16}
 
 

@@ -66,7 +66,7 @@ def _most_splits(shape: ConvShape) -> int:
     return max(max(SPARE_BYTES, activation_bytes(shape) // 4) // _split_bytes(shape), 1)
 
 
-def choose(device: CudaDevice, shape: ConvShape, most_slabs: int = MOST_SLABS) -> Choice:
+def choose(device: CudaDevice, shape: ConvShape, most_slabs: int) -> Choice:
     problem, dtype = shape.problem, shape.problem.dtype
     slabs = ceil_div(problem.batch * shape.y_pixels, _slab_pixels(shape))
 
@@ -106,7 +106,7 @@ def _operand(device: CudaDevice, shape: ConvShape, strides: Strides, channels: i
 class Product:
     """Sums the splits of the pixels into `partial`, a few at a time: each round adds its splits to the last one's."""
 
-    def __init__(self, device: CudaDevice, shape: ConvShape, most_slabs: int = MOST_SLABS) -> None:
+    def __init__(self, device: CudaDevice, shape: ConvShape, most_slabs: int) -> None:
         problem, dtype, chunk = shape.problem, shape.problem.dtype, widest_vector(shape.problem.dtype)
         choice, pixels, columns = choose(device, shape, most_slabs), problem.batch * shape.y_pixels, _columns(shape)
         box, split_pixels = choice.box, choice.split_slabs * _slab_pixels(shape)
@@ -168,7 +168,7 @@ class Product:
 
 
 def plan(device: CudaDevice, shape: ConvShape) -> SkippableKernel:
-    product = Product(device, shape)
+    product = Product(device, shape, MOST_SLABS)
     splits, _, columns = product.partial_shape
     add_splits = plan_add_splits(
         device, shape, splits, output_stride=columns, input_stride=1, tap_stride=columns // shape.taps

@@ -14,12 +14,12 @@ from ...runtime.device import CudaDevice
 from ...runtime.launch import Divisor, Launch
 from ...runtime.teams import Teams
 from .. import winograd
-from ..gemm import memory_cycles
+from ..gemm import MOST_SLABS, memory_cycles
 from ..shape import ConvShape
 from ..winograd import POINTS, SIDE, THREADS
 from . import gemm, winograd_source
 
-_MOST_SLABS = 256  # in one split; the last transform magnifies the roundings of longer sums
+_MOST_WINOGRAD_SLABS = 256  # in one split; the last transform magnifies the roundings of longer sums
 _LAUNCHES_TO_JUDGE = 3  # one judges the result, and those of the plain product return at once
 
 
@@ -40,9 +40,9 @@ def pays(device: CudaDevice, shape: ConvShape) -> bool:
     rounds = _rounds(shape)
     # Each transform also reads x or dy itself.
     transforms = 2 * memory_cycles(device, rounds.step * _tile_bytes(shape) * (POINTS + SIDE**2) // (2 * POINTS))
-    products = gemm.choose(device, winograd.products(shape, rounds.step), _MOST_SLABS).cycles
+    products = gemm.choose(device, winograd.products(shape, rounds.step), _MOST_WINOGRAD_SLABS).cycles
     cycles = len(rounds) * (transforms + products) + _LAUNCHES_TO_JUDGE * memory_cycles(device, 0)
-    return cycles < gemm.choose(device, shape).cycles
+    return cycles < gemm.choose(device, shape, MOST_SLABS).cycles
 
 
 def plan(device: CudaDevice, shape: ConvShape, *, if_spoilt: gemm.SkippableKernel) -> Kernel:
@@ -54,7 +54,7 @@ def plan(device: CudaDevice, shape: ConvShape, *, if_spoilt: gemm.SkippableKerne
 
     transform_x = transform("winograd_x", winograd_source.TRANSFORM_X, inputs, shape.x_last)
     transform_dy = transform("winograd_dy", winograd_source.TRANSFORM_DY, outputs, shape.y_last)
-    product = gemm.Product(device, winograd.products(shape, rounds.step), _MOST_SLABS)
+    product = gemm.Product(device, winograd.products(shape, rounds.step), _MOST_WINOGRAD_SLABS)
     splits, _, columns = product.partial_shape
     teams = Teams.whole(device, 1, inputs * outputs).split(steps_each=1, threads=THREADS)
     sizes = {"inputs": Divisor(inputs), "columns": columns, "point_stride": outputs * columns, "sums": splits}
