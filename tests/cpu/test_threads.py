@@ -48,6 +48,7 @@ def test_eight_threads_share_a_new_layer(cpu, draw, name):
     arguments = {
         "fc": {"weight": draw.array((32, 200), 0.2)},
         "conv": {"weight": units[0].weight},
+        "conv_transpose": {"weight": units[0].weight, "stride": 2},
         "resnet_basic_block": {"conv1": units[0], "conv2": units[1]},
     }[name]
     layer, start = LAYERS[name](**arguments), threading.Barrier(8)
