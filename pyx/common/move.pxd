@@ -7,9 +7,12 @@ from libc.string cimport memset
 from common.activation cimport IDENTITY, Activation, floor_of, floored, is_floor
 from common.epilogue cimport Finishing, activate_in_place, finish
 from common.integers cimport round_up
-from common.storage cimport NATIVE, Storage, element, for_storage, is_float16, load, load_one, store, store_one
-from common.vector cimport (LANES, likely, opaque_index, out_of_line, real, transpose, v_all, v_evens, v_fma, v_load,
-                            v_store, vec)
+from common.storage cimport NATIVE, Storage, element, for_storage, is_float16, itemsize, load, load_one, store, store_one
+from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch_far, real, transpose, v_all, v_evens, v_fma, v_load,
+                            v_spread, v_store, vec)
+
+cdef enum:
+    SHORT_LINE_BYTES = 512
 
 cdef struct Move:
     const void* source
@@ -59,6 +62,8 @@ cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction d
         return v_load(<const real*>m.source + at)
     if likely(m.step == 1 and (count == LANES or not is_float16(storage))):
         return load(m.source, at, count, storage)
+    if m.step == 2 and count == LANES:
+        return take_evens(m.source, at, LANES, storage)
     gather(m.source, at, m.step, count, values, storage)
     return v_load(values)
 
@@ -129,11 +134,22 @@ cdef inline void move_any_square(const Move* m, const Epilogue* e, Py_ssize_t li
         move_square(m, e, line, column, lines, columns, direction, storage)
 
 
+cdef inline void fetch_following(const Move* m, Py_ssize_t column, Storage storage) noexcept nogil:
+    """Ask for what follows each of a square's short source lines, as a core cannot follow so many streams itself."""
+    cdef Py_ssize_t i, at, size = m.lines * m.step * itemsize(storage)
+    if size > SHORT_LINE_BYTES or m.length < 2 * LANES:
+        return
+    for i in range(column, min(column + LANES, m.length)):
+        for at from size <= at < 2 * size + CACHE_LINE by CACHE_LINE:
+            prefetch_far(element(m.source, i * m.source_stride, storage) + at)
+
+
 cdef inline void move_transposed(Move m, Epilogue e, Direction direction, Storage storage) noexcept nogil:
     """Go along the lines of the user's array. Inward, the last columns go first, as they spill over the first."""
     cdef Py_ssize_t line, column, last = (m.length - 1) // LANES * LANES
     if direction == INWARD:
         for column from last >= column >= 0 by LANES:
+            fetch_following(&m, column, storage)
             for line from 0 <= line < m.lines by LANES:
                 move_any_square(&m, &e, line, column, direction, storage)
     else:
@@ -190,8 +206,12 @@ cdef inline void add_spread(real* values, const void* array, Py_ssize_t step, Py
 
 cdef inline void store_spread(const real* values, void* array, Py_ssize_t step, Py_ssize_t count,
                               Storage storage) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(count):
+    cdef Py_ssize_t i, done = 0
+    while step == 2 and done + LANES // 2 < count:  # the elements between are written back as they were
+        prefetch_far(element(array, 2 * done + 4 * count, storage))  # likely the next row that this phase has
+        store(array, 2 * done, v_spread(v_load(values + done), load(array, 2 * done, LANES, storage)), LANES, storage)
+        done += LANES // 2
+    for i in range(done, count):
         store_one(array, i * step, values[i], storage)
 
 

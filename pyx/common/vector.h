@@ -73,6 +73,7 @@ typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 #define SAME(i, k) (k)
 #define COUNT(i, k) (i)
 #define UNZIP(i, k) (2 * (i) + (k))
+#define SPREAD(i, k) ((i) % 2 ? LANES + (i) : (i) / 2)
 #define HALF_QUAD (QUAD_LANES / 2)
 #define DEAL(i, k) ((i) / QUAD_LANES * QUAD_LANES + (i) % HALF_QUAD * 2 + ((i) & HALF_QUAD ? LANES + (k) % 2 : (k) / 2))
 #define UNDEAL(i, k) ((i) % (LANES / 2) / HALF_QUAD * QUAD_LANES + (i) / (LANES / 2) * HALF_QUAD + (i) % HALF_QUAD)
@@ -99,6 +100,7 @@ PRIMITIVE ivec i_shifted(ivec v, int bits) { return (ivec)((uvec)v << bits); }
 PRIMITIVE vec v_select(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 PRIMITIVE vec v_abs(vec v) { return (vec)((ivec)v & ~(ivec)v_all(-0.0)); }
 PRIMITIVE vec v_evens(vec a, vec b) { return SHUFFLE(a, b, UNZIP, 0); }
+PRIMITIVE vec v_spread(vec a, vec b) { return SHUFFLE(a, b, SPREAD, 0); }
 PRIMITIVE vec v_deal_evens(vec a, vec b) { return SHUFFLE(a, b, DEAL, 0); }
 PRIMITIVE vec v_deal_mixed(vec a, vec b) { return SHUFFLE(a, b, DEAL, 1); }
 PRIMITIVE vec v_deal_odds(vec a, vec b) { return SHUFFLE(a, b, DEAL, 3); }

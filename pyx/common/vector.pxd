@@ -40,6 +40,7 @@ cdef extern from "common/vector.h" nogil:
     vec v_or_nan(vec v, vec a, vec b)  # v, or NaN where a or b is
     vec v_fma(vec a, vec b, vec c)
     vec v_evens(vec a, vec b)
+    vec v_spread(vec a, vec b)  # the first half of a in the even lanes, and the odd lanes of b
     vec v_deal_evens(vec a, vec b)  # the even lanes of a and then b, in a cheap order that v_undeal puts right
     vec v_deal_odds(vec a, vec b)
     vec v_deal_mixed(vec a, vec b)  # the evens of a and the odds of b

@@ -84,6 +84,19 @@ cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* r
         target += axis.length * s.pixel
 
 
+cdef inline bint stage_as_one_row(const Source* s, const Box* box, const void* plane, real* target) noexcept nogil:
+    """Do so if the box has whole rows of the plane and no padding. Then fewer moves end in part of a vector."""
+    cdef const AxisScheme* h = &s.axes[HEIGHT]
+    cdef const AxisScheme* w = &s.axes[WIDTH]
+    cdef Py_ssize_t first = box.first[HEIGHT] * h.window.stride - h.window.before
+    cdef Py_ssize_t rows = staged_length(s.axes, box, HEIGHT)
+    if not (h.segments == w.segments == h.step == w.step == 1 and w.length == w.window.size
+            and box.first[WIDTH] == w.window.before == 0 and 0 <= first <= h.window.size - rows):
+        return False
+    copy_pixels(s, plane, first * w.length, rows * w.length, target)
+    return True
+
+
 cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const void* source, Py_ssize_t stride,
                                    real* target) noexcept nogil:
     """Stage along axis `a`, whose elements are `stride` apart in the array, and the axes after it."""
@@ -92,6 +105,8 @@ cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const
     cdef Py_ssize_t origin = box.first[a] * axis.window.stride - axis.window.before
     cdef const void* part
     cdef int later
+    if a == HEIGHT and source and stage_as_one_row(s, box, source, target):
+        return
     for later in range(a + 2, AXES):
         inner *= s.axes[later].window.size
     for segment in range(axis.segments):

@@ -106,7 +106,7 @@ class Adjoint:
         """If there are gaps, `dx` must not overlap the residual."""
         if self.has_gaps:
             with self._device.selected():
-                dx.fill(0)
+                dx.view("u1").fill(0)  # NumPy clears bytes fastest
             if weights.bias is not None or residual is not None or self._conv.epilogue != PLAIN:
                 self._finish_gaps(dx, None, None, None, weights.bias, 0.0, residual, dx)
         self.run_phases(dy, weights, residual, dx)

@@ -27,7 +27,7 @@ from .tables import Tables
 from .weights import filter_sizes, mix_matrix, slot_order
 
 _PATCH_SIDES = 256, 128, 64, 32, 16  # channels
-_DEPTHWISE_PATCH = 64
+_DEPTHWISE_PATCHES = 32, 256  # channels first and last, so that memory is read in long runs
 _CLASHING_STRIDE = 512  # bytes; pixels a multiple of this apart compete for a few sets of the nearest cache
 _MOST_SCRATCH = 12 << 20
 _MOST_PARTS_BYTES, _FEWEST_PARTS = 4 << 20, 2  # so many are allowed however large the weight is
@@ -70,7 +70,7 @@ def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_C
     (filters, is_depthwise), itemsize, lanes = _filters(conv), WIDE[conv.dtype].itemsize, kernels.lanes
     prices, taps = prices_for(lanes * itemsize), math.prod(axis.kernel for axis in conv.axes)
     weight_bytes = filters["groups"] * filters["outputs"] * filters["channels"] * taps * itemsize
-    sides = [_DEPTHWISE_PATCH] if is_depthwise else _PATCH_SIDES
+    sides = [_DEPTHWISE_PATCHES[conv.x_channels_last]] if is_depthwise else _PATCH_SIDES
     sizes = {
         (
             even_part(filters["channels"], side),
