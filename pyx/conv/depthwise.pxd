@@ -1,10 +1,11 @@
 # Depthwise convolution. A tile is WIDEST neighbouring outputs, and taps a stride apart share the pixels they load.
 # So little is done with each element that staging would double the time: channels last, it works in place.
-from common.activation cimport is_floor
+from common.activation cimport floored, is_floor
+from common.axis cimport Axis
 from common.epilogue cimport Finishing, finish
 from common.integers cimport ceil_div, round_up
-from common.move cimport Epilogue, prepare_epilogue, put_finished
-from common.storage cimport NATIVE, Storage, element, for_storage, load
+from common.move cimport Epilogue, prepare_epilogue
+from common.storage cimport NATIVE, Storage, element, for_storage, load, store
 from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch, real, v_all, v_fma, v_load,
                             v_once, v_store, vec)
 from conv.box cimport staged_pixel
@@ -13,7 +14,7 @@ from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
 from product.tile cimport PANEL, WIDEST, clear_sums, store_sums
 
 cdef enum:
-    SHARING_TAPS = 3
+    SHARING_TAPS = 5
 
 cdef struct TapGroup:
     Py_ssize_t x_at, weight_at
@@ -32,6 +33,7 @@ cdef struct Depthwise:
     void* y
     Py_ssize_t y_at, y_step, outputs
     Py_ssize_t channels  # of the box, in whole vectors
+    bint uses_spare  # whether there is more to the epilogue than a floor
 
 
 cdef inline void add_taps(const Sliding* s, const TapGroup* group, const real* weights, Py_ssize_t at, vec* sums,
@@ -60,6 +62,10 @@ cdef inline void slide(const Sliding* s, const real* weights, Py_ssize_t at, vec
     while group < s.groups_end:
         if likely(group.taps == 3):
             add_taps(s, group, weights, at, sums, 3, count, storage, planar)
+        elif group.taps == 5:
+            add_taps(s, group, weights, at, sums, 5, count, storage, planar)
+        elif group.taps == 4:
+            add_taps(s, group, weights, at, sums, 4, count, storage, planar)
         elif group.taps == 2:
             add_taps(s, group, weights, at, sums, 2, count, storage, planar)
         else:
@@ -74,13 +80,13 @@ cdef inline void depthwise_tile(const Depthwise* d, const Epilogue* e, const rea
     cdef int i
     slide(&d.sliding, weights, channel, sums, count, storage, False)
     cdef vec scale = v_load(e.scale + channel), bias = v_load(e.bias + channel)
-    if not is_floor(e.activation):
+    if d.uses_spare:
         for i in range(WIDEST):
             v_store(e.spare + i * d.channels + channel, v_fma(sums[i], scale, bias))
         return
     for i in range(WIDEST):
         if likely(i < d.outputs):
-            put_finished(d.y, at, v_fma(sums[i], scale, bias), count, e, storage)
+            store(d.y, at, floored(v_fma(sums[i], scale, bias), e.floor), count, storage)
         at = opaque_index(at + d.y_step)
 
 
@@ -117,45 +123,49 @@ cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights
             depthwise_tile(&d, &e, column, channel, LANES, storage)
         else:
             depthwise_tile(&d, &e, column, channel, <size_t>channels % LANES, storage)
-    if not is_floor(e.activation):
+    if d.uses_spare:
         finish_tile(d, e, channels, storage)
 
 
-cdef inline Py_ssize_t input_at(const AxisScheme* axis, Py_ssize_t output, Py_ssize_t tap) noexcept nogil:
-    return output * axis.window.stride - axis.window.before + tap * axis.window.dilation
+cdef inline out_of_line convolve_tile(const Depthwise* d, const Epilogue* e, const real* weights, Py_ssize_t taps,
+                                      Py_ssize_t channels, Storage storage) noexcept nogil:
+    for_storage(storage, depthwise_channels, d[0], e[0], weights, taps, channels)
 
 
-cdef inline TapGroup* group_row(const AxisScheme* w, Py_ssize_t x, Py_ssize_t channels, TapGroup* group) noexcept nogil:
+cdef inline Py_ssize_t input_at(const Axis* axis, Py_ssize_t output, Py_ssize_t tap) noexcept nogil:
+    return output * axis.stride - axis.before + tap * axis.dilation
+
+
+cdef inline TapGroup* group_row(Axis w, Py_ssize_t x, Py_ssize_t channels, TapGroup* group) noexcept nogil:
     """Group the taps of one row of the filter, for the tile that starts at output `x`."""
-    cdef Py_ssize_t tap, pixel, phase, most = SHARING_TAPS if w.window.dilation == 1 else 1
-    for phase in range(min(w.window.stride, w.window.kernel)):
+    cdef Py_ssize_t tap, taps, pixel, phase, most = SHARING_TAPS if w.dilation == 1 else 1
+    cdef size_t inside
+    for phase in range(min(w.stride, w.kernel)):
         tap = phase
-        while tap < w.window.kernel:
-            group[0] = TapGroup(x_at=input_at(w, x, tap) * channels, weight_at=tap * PANEL, taps=0, inside=0)
-            group.taps = min(most, ceil_div(w.window.kernel - tap, w.window.stride))
-            for pixel in range(WIDEST + group.taps - 1):
-                group.inside |= <size_t>(0 <= input_at(w, x + pixel, tap) < w.window.size) << pixel
-            if not group.inside:  # its offset could overflow
-                group.x_at = 0
-            tap += group.taps * w.window.stride
+        while tap < w.kernel:
+            taps, inside = min(most, ceil_div(w.kernel - tap, w.stride)), 0
+            for pixel in range(WIDEST + taps - 1):
+                inside |= <size_t>(<size_t>input_at(&w, x + pixel, tap) < <size_t>w.size) << pixel
+            # With nothing inside, the offset could overflow.
+            group[0] = TapGroup(x_at=input_at(&w, x, tap) * channels if inside else 0, weight_at=tap * PANEL, taps=taps,
+                                inside=inside)
+            tap += taps * w.stride
             group += 1
     return group
 
 
 cdef inline TapGroup* group_window(const ConvPlan* plan, Py_ssize_t n, Py_ssize_t z, Py_ssize_t y, const TapGroup* row,
-                            TapGroup* group) noexcept nogil:
+                                   TapGroup* group) noexcept nogil:
     """Repeat the groups from `row` up to `group` for each row of the window that is not padding."""
-    cdef const AxisScheme* d = &plan.axes[DEPTH]
-    cdef const AxisScheme* h = &plan.axes[HEIGHT]
-    cdef Py_ssize_t i, j, k, line, count = group - row
-    for i in range(d.window.kernel):
-        for j in range(h.window.kernel):
-            if 0 <= input_at(d, z, i) < d.window.size and 0 <= input_at(h, y, j) < h.window.size:
-                line = (n * d.window.size + input_at(d, z, i)) * h.window.size + input_at(h, y, j)
+    cdef Axis d = plan.axes[DEPTH].window, h = plan.axes[HEIGHT].window, w = plan.axes[WIDTH].window
+    cdef Py_ssize_t i, j, k, line, count = group - row, line_size = w.size * plan.filters.groups
+    for i in range(d.kernel):
+        for j in range(h.kernel):
+            if 0 <= input_at(&d, z, i) < d.size and 0 <= input_at(&h, y, j) < h.size:
+                line = (n * d.size + input_at(&d, z, i)) * h.size + input_at(&h, y, j)
                 for k in range(count):
-                    group[0] = row[k]
-                    group.x_at += line * plan.axes[WIDTH].window.size * plan.filters.groups
-                    group.weight_at += (i * h.window.kernel + j) * plan.axes[WIDTH].window.kernel * PANEL
+                    group[0] = TapGroup(x_at=row[k].x_at + line * line_size, taps=row[k].taps, inside=row[k].inside,
+                                        weight_at=row[k].weight_at + (i * h.kernel + j) * w.kernel * PANEL)
                     group += 1
     return group
 
@@ -171,20 +181,19 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
     cdef Depthwise d
     d.sliding = Sliding(x=element(job.x, box.group, plan.filters.storage), groups=NULL, groups_end=NULL,
                        x_step=w.window.stride * channels, weight_step=w.window.stride * PANEL)
-    d.channels = round_up(box.groups, LANES)
+    d.channels, d.uses_spare = round_up(box.groups, LANES), job.residual != NULL or not is_floor(plan.activation)
     d.y, d.y_step, e.residual = job.y, plan.placements[WIDTH].step * channels, job.residual
     d.y_ahead = (placed_pixel(plan, 0, 1, 0) - placed_pixel(plan, 0, 0, 0)) * channels
     for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
         for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
             for x from box.first[WIDTH] <= x < box.first[WIDTH] + box.count[WIDTH] by WIDEST:
-                d.sliding.groups = window = group_row(w, x, channels, row)
+                d.sliding.groups = window = group_row(w.window, x, channels, row)
                 d.outputs = w.window.out - x
                 for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
                     d.sliding.groups_end = group_window(plan, n, z, y, row, window)
                     d.x_ahead = (d.sliding.groups_end - 1).x_at + w.window.size * channels
                     d.y_at = (n * y_pixels(plan) + placed_pixel(plan, z, y, x)) * channels + box.group
-                    for_storage(plan.filters.storage, depthwise_channels, d, e, job.packed + box.group * taps, taps,
-                                box.groups)
+                    convolve_tile(&d, &e, job.packed + box.group * taps, taps, box.groups, plan.filters.storage)
 
 
 cdef inline Sliding sliding_down(const ConvJob* job, const Box* box, Py_ssize_t weight_size) noexcept nogil:

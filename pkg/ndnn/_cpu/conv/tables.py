@@ -128,7 +128,7 @@ class Tables:
         taps = math.prod(map(len, self.taps))
         planar, stages = scheme.method == Method.PLANAR, scheme.method != Method.DEPTHWISE
         item = max(width.interleave * channels, width.unit_rows * outputs)
-        spare_pixels = (self.pixels if stages else kernels.widest) * (self.needs_spare())
+        spare_pixels = self.pixels * self.needs_spare() if stages else kernels.widest
         reals = {
             "staged": stages * self.staged_size(),
             "sums": stages * outputs * (self.pixels + kernels.widest * (lanes if planar else 1)),
