@@ -40,7 +40,7 @@ def _locate(name: str, value: Any) -> Device | None:
     if not hasattr(value, "__dlpack_device__"):
         return None
     if getattr(value, "requires_grad", False) or not getattr(value, "stop_gradient", True):
-        raise TypeError(f"{name} needs gradients, which ndnn does not compute; pass {name}.detach()")
+        raise TypeError(f"{name} needs gradients, which ndnn does not record; pass {name}.detach()")
     try:
         kind, index = value.__dlpack_device__()
     except (TypeError, ValueError, RuntimeError) as error:
