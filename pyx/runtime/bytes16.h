@@ -2,6 +2,9 @@
 #pragma once
 #include <stdint.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 typedef uint8_t bytes16 __attribute__((vector_size(16)));
 typedef uint16_t bytes16_by2 __attribute__((vector_size(16)));
@@ -29,8 +32,19 @@ SHUFFLER bytes16 b_load(const char *p) { bytes16 v; memcpy(&v, p, sizeof v); ret
 SHUFFLER void b_store(char *p, bytes16 v) { memcpy(p, &v, sizeof v); }
 SHUFFLER bytes16 b_zip_low(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(IN_TURN, 0); }
 SHUFFLER bytes16 b_zip_high(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(IN_TURN, 1); }
-SHUFFLER bytes16 b_evens(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(EVERY_SECOND, 0); }
-SHUFFLER bytes16 b_odds(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(EVERY_SECOND, 1); }
+SHUFFLER bytes16 b_odds(bytes16 a, bytes16 b, int size) {
+#ifdef __SSE2__ /* GCC would take five shuffles */
+    if (size == 2) return (bytes16)_mm_packs_epi32(_mm_srai_epi32((__m128i)a, 16), _mm_srai_epi32((__m128i)b, 16));
+#endif
+    return PICK_BY_SIZE(EVERY_SECOND, 1);
+}
+SHUFFLER bytes16 b_evens(bytes16 a, bytes16 b, int size) {
+#ifdef __SSE2__
+    const __m128i evens = _mm_set1_epi32(1);
+    if (size == 2) return (bytes16)_mm_packs_epi32(_mm_madd_epi16((__m128i)a, evens), _mm_madd_epi16((__m128i)b, evens));
+#endif
+    return PICK_BY_SIZE(EVERY_SECOND, 0);
+}
 
 /* SSE2 cannot shuffle bytes freely, so shifts finish the job for small elements. */
 SHUFFLER bytes16 b_reversed(bytes16 a, int size) {

@@ -5,7 +5,8 @@
 # It assumes that the arrays do not overlap, and that elements have 1, 2, 4 or 8 bytes.
 from common.integers cimport ceil_div, even_part
 from common.tasks cimport Worker
-from runtime.copy_loops cimport VECTOR, Loop, copy_few_channels, copy_lines, copy_squares, has_vectors
+from runtime.copy_loops cimport (VECTOR, Loop, copy_cells, copy_few_channels, copy_lines, copy_rows, copy_squares,
+                                 has_vectors)
 
 cdef enum:
     MOST_AXES = 64  # NumPy's
@@ -13,6 +14,9 @@ cdef enum:
     SOURCE_RUN = 256  # bytes that a box takes in the source's order, before it grows in the target's
     LONG_SIDE = 32  # elements; a transposition's side takes in further axes until it has as many
     LONGEST_SIDE = 1024  # elements; the other side then has a vector at most
+    CACHE_LINE = 64
+    CROWDING_PITCH = 1024  # bytes; rows that lie a multiple apart fall in too few sets of the cache
+    CROWDED_ROWS = 4  # that a set is sure to keep
     SHORT_LINE = 12  # elements; a line of fewer single ones does not repay its loop
 
 cdef struct Copy:
@@ -26,8 +30,13 @@ cdef struct Side:  # axes of a box that make one contiguous run, of the source o
     Py_ssize_t count
     Py_ssize_t[LONGEST_SIDE] offsets  # of each of its elements, in the other array
 
+cdef struct Rows:  # a dense copy of a matrix
+    char[BOX_BYTES] data
+    Py_ssize_t[LONGEST_SIDE] offsets
+
 cdef enum Method:
     LINES
+    CELLS
     SQUARES
     TO_PLANES
     FROM_PLANES
@@ -35,7 +44,8 @@ cdef enum Method:
 cdef struct Inner:  # the inner loops of a box
     Method method
     Loop line, lines  # the second runs along the channels, for planes
-    Side in_source, in_target  # for squares
+    Side in_source, in_target  # for squares; the second is also a cell
+    Rows read, written  # for squares whose rows are crowded
 
 
 cdef inline Py_ssize_t distance(Py_ssize_t step) noexcept nogil:
@@ -180,16 +190,52 @@ cdef inline void choose_inner(Inner* inner, Loop* axes, int rank, int size) noex
             inner.method = SQUARES
             return
     inner.method = LINES
+    if (1 < written.count < SHORT_LINE and written.target == size and not has_vectors(written[0], size)
+            and distance(longest(axes, rank).source) > CACHE_LINE and written != longest(axes, rank)):
+        inner.method, inner.in_target.count = CELLS, 1
+        while (written < axes + rank and written.count < SHORT_LINE
+               and extend(&inner.in_target, written, 1, False, size)):
+            written += 1
+        inner.line = take(written if written < axes + rank else axes)
+        inner.lines = take(longest(axes, rank))
+        return
     inner.line = take(written if written.count >= SHORT_LINE or has_vectors(written[0], size) else longest(axes, rank))
     inner.lines = take(&axes[1] if rank > 1 and axes[1].count >= SHORT_LINE else longest(axes, rank))
 
 
-cdef inline void run_inner(const Inner* inner, const char* source, char* target, int size) noexcept nogil:
+cdef inline bint is_crowded(const Side* side) noexcept nogil:
+    return side.offsets[1] % CROWDING_PITCH == 0
+
+
+cdef inline void transpose_box(Inner* inner, const char* source, char* target, int size) noexcept nogil:
+    """Rows that would evict each other from the cache, between one square and the next, go through a buffer."""
+    cdef Py_ssize_t* source_rows = inner.in_target.offsets
+    cdef Py_ssize_t* target_rows = inner.in_source.offsets
+    cdef Py_ssize_t row, height = inner.in_target.count, width = inner.in_source.count
+    cdef bint buffers_target = VECTOR // size > CROWDED_ROWS and is_crowded(&inner.in_source)
+    if height > CROWDED_ROWS and is_crowded(&inner.in_target):
+        for row in range(height):
+            inner.read.offsets[row] = row * width * size
+        copy_rows(source, source_rows, inner.read.data, inner.read.offsets, height, width * size)
+        source = inner.read.data
+        source_rows = inner.read.offsets
+    if buffers_target:
+        for row in range(width):
+            inner.written.offsets[row] = row * height * size
+        target_rows = inner.written.offsets
+    copy_squares(source, &inner.written.data[0] if buffers_target else target, source_rows, height, target_rows, width,
+                 size)
+    if buffers_target:
+        copy_rows(inner.written.data, inner.written.offsets, target, inner.in_source.offsets, width, height * size)
+
+
+cdef inline void run_inner(Inner* inner, const char* source, char* target, int size) noexcept nogil:
     if inner.method == LINES:
         copy_lines(source, target, inner.lines, inner.line, size)
     elif inner.method == SQUARES:
-        copy_squares(source, target, inner.in_target.offsets, inner.in_target.count, inner.in_source.offsets,
-                     inner.in_source.count, size)
+        transpose_box(inner, source, target, size)
+    elif inner.method == CELLS:
+        copy_cells(source, target, inner.lines, inner.line, inner.in_target.offsets, inner.in_target.count, size)
     elif inner.method == TO_PLANES:
         copy_few_channels(source, target, inner.line.count, inner.lines.target, inner.lines.count, True, size)
     else:

@@ -93,6 +93,37 @@ cdef inline void copy_elements(const char* source, char* target, Loop lines, Loo
             memcpy(writing + i * line.target, reading + i * line.source, size)
 
 
+cdef inline void copy_cells(const char* source, char* target, Loop lines, Loop line, const Py_ssize_t* cell,
+                            Py_ssize_t count, int size) noexcept nogil:
+    """Lines of cells. A cell is a few elements that are contiguous in the target, such as a filter's taps."""
+    cdef const char* reading
+    cdef char* writing
+    cdef Py_ssize_t i, j
+    for j in range(lines.count):
+        reading, writing = source + j * lines.source, target + j * lines.target
+        for _ in range(line.count):
+            for i from 0 <= i < count - 2 by 2:
+                memcpy(writing + i * size, reading + cell[i], size)
+                memcpy(writing + (i + 1) * size, reading + cell[i + 1], size)
+            for i in range(2):
+                memcpy(writing + (count - 2 + i) * size, reading + cell[count - 2 + i], size)
+            reading += line.source
+            writing += line.target
+
+
+cdef inline void copy_rows(const char* source, const Py_ssize_t* source_rows, char* target,
+                           const Py_ssize_t* target_rows, Py_ssize_t rows, Py_ssize_t length) noexcept nogil:
+    """Rows of `length` bytes, at least a vector. The tables say where each starts."""
+    cdef const char* reading
+    cdef char* writing
+    cdef Py_ssize_t row, at
+    for row in range(rows):
+        reading, writing = source + source_rows[row], target + target_rows[row]
+        for at from 0 <= at < length - VECTOR by VECTOR:
+            b_store(writing + at, b_load(reading + at))
+        b_store(writing + length - VECTOR, b_load(reading + length - VECTOR))
+
+
 cdef inline bint has_vectors(Loop line, int size) noexcept nogil:
     """Whether `copy_lines` takes this line by more than an element at a time."""
     if line.target != size or line.count == 1:

@@ -7,7 +7,7 @@ from ndnn._core.arrays import CPU
 
 pytestmark = pytest.mark.usefixtures("cpu")
 each_size = pytest.mark.parametrize("element", ["u1", "u2", "u4", "u8"])
-LENGTHS = 1, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 70, 300, 1500
+LENGTHS = 1, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 70, 256, 300, 1024, 1500
 
 
 def random_shape(rng):
@@ -51,3 +51,11 @@ def test_copy_writes_only_the_elements_of_its_target(element):
         view(expected)[...] = source
         CPU.copy(source, view(memory))
         assert np.array_equal(memory, expected), (source.shape, view(memory).strides)
+
+
+@pytest.mark.parametrize("step", [-1, -2])
+@pytest.mark.parametrize("shape", [(2, 40, 33, 1, 3, 3), (1, 64, 64, 3, 5, 4), (1, 3, 20, 1, 1, 7)])
+def test_flipped_filters(shape, step):
+    weight = random_array(np.random.default_rng(2), shape, "u4")
+    flipped = weight.transpose(0, 2, 1, 3, 4, 5)[..., ::step, ::step, ::step]
+    assert np.array_equal(CPU.dense(flipped, flipped.dtype), flipped)
