@@ -7,7 +7,7 @@ from common.storage cimport Storage
 from common.vector cimport LANES, i_count, ivec, lane_int, out_of_line, real, v_bits, v_load
 from pool.scan cimport mean_scale, scan_all
 from pool.taps cimport (ARGMAX, MAX, MEAN, UNROLL, Fold, Reduction, fold_alternate, fold_beside, fold_packed,
-                        fold_within, fold_within_each, nothing, write)
+                        fold_short_each, fold_within, fold_within_each, nothing, write)
 from pool.windows cimport Series
 
 cdef enum Walk:  # what the lanes of a vector hold; the planner picks one of the first three
@@ -21,6 +21,9 @@ cdef enum Walk:  # what the lanes of a vector hold; the planner picks one of the
 cdef enum:
     SHORT_WINDOW = 16 * LANES  # below this many taps, reducing across the lanes is a large share of the work
     LEAST_PERMUTED_LANES = 8  # narrower vectors have no instruction for v_permute
+    # Short windows are transposed if they have this many taps, and if so few of them start within a vector.
+    LEAST_TRANSPOSED_TAPS = 4
+    MOST_TRANSPOSED_IN_A_VECTOR = 2
 
 cdef struct Loop:  # a count, and the steps in both buffers
     Py_ssize_t count, source, target
@@ -71,11 +74,19 @@ cdef inline void fold_row(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssi
 
 cdef inline void fold_windows(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Loop windows, Packing packing,
                               Py_ssize_t taps, int vectors, Walk walk, Reduction how, Storage storage) noexcept nogil:
-    cdef Py_ssize_t i, done = 0
+    cdef Py_ssize_t i, done = 0, squared = 0  # the first windows, which go LANES at a time through a transposition
     if walk == WITHIN and how < ARGMAX and windows.target == 1 and taps < SHORT_WINDOW:
-        while done + LANES <= windows.count:
+        squared = windows.count
+    elif (walk == SINGLE and how < ARGMAX and LEAST_TRANSPOSED_TAPS <= taps < LANES and fold.lines == fold.tap_step == 1
+          and 0 < packing.windows <= MOST_TRANSPOSED_IN_A_VECTOR):
+        squared = windows.count - ceil_div(LANES - taps, windows.source)  # vectors from the rest would reach too far
+    while squared >= LANES and squared - done > 1:
+        done = min(done, squared - LANES)
+        if walk == WITHIN:
             fold_within_each(fold, at + done * windows.source, windows.source, to + done, taps, how, storage)
-            done += LANES
+        else:
+            fold_short_each(fold, at + done * windows.source, windows.source, to + done, taps, how, storage)
+        done += LANES
     # Whole vectors will do for narrow windows, as long as their spare lanes fall on later ones.
     if LANES >= LEAST_PERMUTED_LANES and packing.windows > 1:
         while done * fold.width + LANES <= windows.count * fold.width:

@@ -3,8 +3,9 @@
 # A pass joins the other dimensions into as few loops as their strides allow, and gives the innermost to a fold.
 # It assumes that its source or its target is of the compute type when it transposes, and that they do not overlap.
 from common.storage cimport NATIVE, Storage, for_storage, load, store
-from common.vector cimport LANES, out_of_line, transpose, vec
+from common.vector cimport LANES, out_of_line, real, transpose, vec
 from pool.fold cimport ALTERNATE, BESIDE, Loop, Walk
+from pool.image cimport is_integer, narrow_row, widen_row
 from pool.taps cimport ARGMAX, INDEX_ZERO, MAX, Buffer, Fold, Reduction, shifted
 from pool.variants cimport fold_all
 from pool.windows cimport Range, Series, Sweep, Windows
@@ -164,6 +165,28 @@ cdef inline out_of_line merge(const View* source, Py_ssize_t parts, Py_ssize_t s
     if how == ARGMAX and not (source.data.indices and target.data.indices):
         how = MAX
     fold_view(plain_fold(spacing), source, target, 0, &windows, BESIDE, how)
+
+
+cdef inline out_of_line convert(const View* source, const View* target) noexcept nogil:
+    """Copy integers to the compute type, or back."""
+    cdef Loop[DIMS + 1] loops
+    cdef Py_ssize_t[DIMS + 1] done = [0, 0, 0, 0, 0, 0]
+    cdef Buffer reading = source.data, writing = target.data
+    cdef int loop = 0, count = find_loops(source, target, 0, DIMS, -1, loops)
+    while loop < count:
+        if is_integer(reading.storage):
+            widen_row(reading.values, <real*>writing.values, loops[0].count, reading.storage)
+        elif is_integer(writing.storage):
+            narrow_row(<const real*>reading.values, writing.values, loops[0].count, writing.storage)
+        loop = 1
+        while loop < count and done[loop] + 1 == loops[loop].count:
+            reading = shifted(reading, -done[loop] * loops[loop].source)
+            writing = shifted(writing, -done[loop] * loops[loop].target)
+            done[loop] = 0
+            loop += 1
+        if loop < count:
+            done[loop] += 1
+            reading, writing = shifted(reading, loops[loop].source), shifted(writing, loops[loop].target)
 
 
 cdef struct Matrix:

@@ -11,7 +11,8 @@ from common.storage cimport NATIVE, Storage
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport CACHE_LINE, LANES, lane_int, real
 from pool.fold cimport SCAN, Walk
-from pool.passes cimport (DIMS, Turns, View, crop, dense_view, lanes_to_rows, merge, next_view, pool_axis,
+from pool.image cimport is_integer
+from pool.passes cimport (DIMS, Turns, View, convert, crop, dense_view, lanes_to_rows, merge, next_view, pool_axis,
                           pool_two_axes, rows_to_lanes)
 from pool.taps cimport ARGMAX, INDEX_ZERO, MAX, UNROLL, Buffer, Reduction, shifted
 from pool.windows cimport Range, Series, Sweep, Windows, find_windows
@@ -30,7 +31,7 @@ cdef struct PoolPlan:
     Sweep[AXES] sweeps
     Walk[AXES] walks
     Reduction how
-    Storage storage
+    Storage x_storage, y_storage
     int last_axis  # that is pooled
     int transposed_axis  # from this axis on, earlier dimensions lie in the lanes; AXES for none
     int fused_axis  # reduced in the next one's pass; AXES for none
@@ -104,6 +105,10 @@ cdef void run_passes(const Job* job, Box* box, const View* target) noexcept nogi
             windows[axis] = find_windows(&job.plan.sweeps[axis], box.outputs[axis + 1], box.taps[axis], all_series)
             all_series += windows[axis].count
         crop(&view, axis + 1, windows[axis].reach)
+    if is_integer(view.data.storage):
+        result = next_view(&box.turns, view.shape, False)
+        convert(&view, &result)
+        view = result
     for axis in range(AXES):
         if not job.plan.sweeps[axis].pooled:
             continue
@@ -207,15 +212,18 @@ cdef void box_task(const void* context, Py_ssize_t index, Worker* worker) noexce
         y.shape[dim] = box.shape[dim]
     y.data = shifted(y.data, offset)
     cdef View target = y
-    if job.plan.how == ARGMAX:
+    if job.plan.how == ARGMAX or is_integer(y.data.storage):
         target = dense_view(carve(job, &memory, job.plan.box_size), box.shape)
     if job.plan.parts > 1:
         parts = part_result(job, &box, index * job.plan.parts)
         merge(&parts, job.plan.parts, job.plan.box_size, &target, job.plan.how)
     else:
         pool_box(job, &box, &target, memory)
-    if job.plan.how == ARGMAX:
+    if is_integer(y.data.storage):
+        convert(&target, &y)
+    elif job.plan.how == ARGMAX:
         merge(&target, 1, 0, &y, MAX)
+    if job.plan.how == ARGMAX:
         write_indices(job, &box, target.data.indices, job.indices + offset)
 
 
@@ -225,11 +233,11 @@ cdef class Pool:
     cdef Py_ssize_t box_count, scratch_bytes
 
     def __init__(self, PoolPlan plan):
-        cdef Buffer data = Buffer(values=NULL, indices=NULL, storage=plan.storage)
         cdef int dim
         self.plan = plan
         self.job.plan = &self.plan
-        self.job.x, self.job.y = dense_view(data, plan.x_shape), dense_view(data, plan.y_shape)
+        self.job.x = dense_view(Buffer(values=NULL, indices=NULL, storage=plan.x_storage), plan.x_shape)
+        self.job.y = dense_view(Buffer(values=NULL, indices=NULL, storage=plan.y_storage), plan.y_shape)
         self.box_count = 1
         for dim in range(DIMS):
             self.box_count *= plan.boxes[dim]

@@ -4,7 +4,7 @@
 # the target, and a scan forwards gives the rest. Nothing is subtracted, so a NaN or an outlier stays in the windows
 # that hold it. It assumes a dilation of 1, no indices, and a target of the compute type.
 from common.storage cimport NATIVE, Storage, store
-from common.vector cimport LANES, i_all, likely, real, v_all, v_equal, v_select, vec
+from common.vector cimport LANES, add_compensated, i_all, likely, real, v_all, vec
 from pool.taps cimport MEAN, UNROLL, Fold, Partial, Reduction, fetch, join, nothing, partial, read, write
 from pool.windows cimport Series
 
@@ -49,14 +49,10 @@ cdef inline void start_scan(ScanState* scan, Py_ssize_t place, int direction, in
 
 
 cdef inline void end_stretch(ScanState* scan, int vectors) noexcept nogil:
-    """Kahan's summation. What an infinite total has lost is NaN, and is dropped."""
-    cdef vec term, before, lost
     cdef int v
     for v in range(vectors):
-        term, before = scan.recent[v] + scan.lost[v], scan.total[v]
-        scan.total[v] = before + term
-        lost = term - (scan.total[v] - before)
-        scan.lost[v], scan.recent[v] = v_select(v_equal(lost, lost), lost, v_all(0)), v_all(0)
+        add_compensated(&scan.total[v], &scan.lost[v], scan.recent[v])
+        scan.recent[v] = v_all(0)
 
 
 cdef inline void scan_to(const Fold* fold, ScanState* scan, Py_ssize_t at, Py_ssize_t goal, int direction, int vectors,

@@ -5,10 +5,11 @@
 # It assumes that a window has a tap, and that `how`, `storage` and `vectors` are constants.
 from libc.math cimport INFINITY
 
-from common.storage cimport NATIVE, Storage, element, load, load_one, store
+from common.storage cimport NATIVE, Storage, load, load_one, store
 from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, lane_int, real, transpose, v_all, v_at_least,
                             v_bits, v_deal_evens, v_deal_mixed, v_deal_odds, v_equal, v_flip, v_from_bits, v_max,
                             v_once, v_or_nan, v_permute, v_select, v_undeal, vec)
+from pool.image cimport stored_size
 
 cdef enum Reduction:  # the first three as in ndnn._cpu.compiled.pool
     MAX
@@ -48,7 +49,7 @@ cdef inline Partial partial(vec value, ivec index) noexcept nogil:
 
 
 cdef inline Buffer shifted(Buffer buffer, Py_ssize_t by) noexcept nogil:
-    buffer.values = element(buffer.values, by, buffer.storage)
+    buffer.values += by * stored_size(buffer.storage)
     if buffer.indices:
         buffer.indices += by
     return buffer
@@ -242,6 +243,21 @@ cdef inline void fold_within(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_
     total.index = total.index + step * i_count()
     total = join_lanes(join_lanes(total, 8, any_order), 4, any_order)
     write(fold, to, join_lanes(join_lanes(total, 2, any_order), 1, any_order), 1, how)
+
+
+cdef inline void fold_short_each(const Fold* fold, Py_ssize_t at, Py_ssize_t advance, Py_ssize_t to, Py_ssize_t taps,
+                                 Reduction how, Storage storage) noexcept nogil:
+    """LANES windows of fewer contiguous taps, without indices. It reads a whole vector from the start of each."""
+    cdef vec[LANES] values
+    cdef int v
+    for v in range(LANES):
+        values[v] = load(fold.source.values, at + v * advance, LANES, storage)
+    transpose(values)
+    cdef Partial total = tap(fold, values[0], i_all(0), how)
+    for v in range(1, LANES - 1):
+        if v < taps:
+            total = join(total, tap(fold, values[v], total.index, how), how)
+    write(fold, to, total, LANES, how)
 
 
 cdef inline void fold_within_each(const Fold* fold, Py_ssize_t at, Py_ssize_t advance, Py_ssize_t to, Py_ssize_t taps,

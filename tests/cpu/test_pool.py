@@ -65,6 +65,15 @@ def test_any_route_through_any_boxes(device, draw, name):
         case.check(device)
 
 
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_short_windows_side_by_side(cpu, name, dtype):
+    for kernel, stride in [(4, 4), (4, 9), (5, 5), (7, 4), (8, 8), (11, 11), (15, 8), (17, 17)]:
+        x = (normal((3, 37 * stride + kernel)) + 1).astype(dtype)
+        x[1, ::29] = np.nan
+        check(cpu, name, x, kernel_size=kernel, stride=stride, data_format="CL")
+
+
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 def test_averages_of_huge_values_do_not_overflow(cpu, data_format):
     x = np.full((1, 20, 20, 20), 3e38, np.float32)

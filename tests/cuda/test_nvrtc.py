@@ -204,6 +204,22 @@ def test_all_activations_take_two_kernels():
     assert len(set(kernels[2:])) == 1
 
 
+def integer_pooling(new):
+    for x, options in [(new(8, 3, 224, 224), {}), (new(8, 56, 56, 64), LAST)]:
+        ndnn.max_pool(x, 3, 2, 1, return_indices=True, **options)
+        ndnn.avg_pool(x, 2, **options)
+        ndnn.adaptive_avg_pool(x, 1, **options)
+    ndnn.max_pool(new(1, 1, 1024, 1024), 201, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int16])
+def test_pooling_of_integers_compiles(dtype):
+    kernels = kernels_of(integer_pooling, dtype)
+    assert {kernel.name for kernel in kernels} >= {"pool_tiles", "pool_teams", "pyramid_level", "pool_axis"}
+    for kernel in kernels:
+        assert " 0 bytes spill stores" in compiled(kernel, "sm_90")[1]
+
+
 def test_float32_maxima_never_flush_denormals():
     maxima = [kernel for kernel in kernels_of(pooling, np.float32) if "#define AVERAGE 0" in kernel.code]
     assert maxima

@@ -103,6 +103,8 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
         for value in values:
             if name == "activate" and argument == "x" and np.isscalar(value) and error is ValueError:
                 continue  # it takes any shape
+            if "pool" in name and argument == "x" and getattr(value, "dtype", None) == np.bool_:
+                continue  # it takes masks
             if name == "conv_transpose" and is_fit_to_transpose(argument, value):
                 continue
             case = valid(name, **out | {argument: value})

@@ -92,7 +92,7 @@ def activated(name):
 
         def poisoned(shape, dtype):
             array = empty(shape, dtype)
-            array.fill(np.nan if dtype.kind == "f" else -1)
+            array.fill(np.nan if dtype.kind == "f" else -1 if dtype.kind == "i" else 113)
             return array
 
         stack.enter_context(mock.patch.object(backend, "empty", poisoned))

@@ -12,7 +12,7 @@ from .._cpu.device import CpuDevice
 from .conv_bn import ConvBN
 from .device import Device
 from .geometry import Layout, format_advice
-from .types import FLOAT64, WIDE, Array, DType, Shape
+from .types import FLOAT64, IMAGE_INTEGERS, WIDE, Array, DType, Shape
 
 CPU: Device = CpuDevice()
 _gpus_in_use: dict[int, Device] = {}
@@ -20,6 +20,7 @@ _gpus_in_use: dict[int, Device] = {}
 _DLPACK_HOST = (1, 3)  # plain and pinned
 _DLPACK_CUDA = (2, 13)  # plain and managed
 _NATIVE_FLOATS = {form: dtype for dtype in WIDE for form in (dtype, dtype.newbyteorder())}
+_NATIVE_POOLED = _NATIVE_FLOATS | {form: dtype for dtype in IMAGE_INTEGERS for form in (dtype, dtype.newbyteorder())}
 
 
 def _cuda_device(index: int) -> Device:
@@ -130,15 +131,19 @@ def _ready_on(x: Any) -> Device | None:
     return None
 
 
-def check_input(x: Any) -> tuple[Device, Array, DType]:
-    """The device that `x` chooses, `x` as an array of it with any strides, and the type to compute on."""
+def check_input(x: Any, integers: bool = False) -> tuple[Device, Array, DType]:
+    """The device that `x` chooses, `x` as an array of it with any strides, and the type to compute on.
+
+    With `integers`, that may be one of IMAGE_INTEGERS.
+    """
     if device := _ready_on(x):
         return device, x, x.dtype
     device, x = (CPU, x) if type(x) is ndarray else adopt_anywhere("x", x)
-    dtype = _NATIVE_FLOATS.get(x.dtype)
+    dtype = (_NATIVE_POOLED if integers else _NATIVE_FLOATS).get(x.dtype)
     if dtype is None:
         _refuse_complex("x", x.dtype)
-        raise TypeError(f"x has type {x.dtype}; expected float16, float32 or float64: use x.astype('float32')")
+        others = "bool, an integer of 8 or 16 bits, " * integers
+        raise TypeError(f"x has type {x.dtype}; expected {others}float16, float32 or float64: use x.astype('float32')")
     return device, x, dtype
 
 
@@ -244,7 +249,7 @@ def _check_home(device: Device, out: Any) -> None:
 
 def _check_out(out: Array, shape: Shape, dtype: DType) -> None:
     if out.dtype.type is not dtype.type:
-        raise TypeError(f"out has type {out.dtype}; expected {dtype}, the type of x")
+        raise TypeError(f"out has type {out.dtype}; expected {dtype}, the type of the result")
     check_shape("out", out, shape)
     if isinstance(out, ndarray) and not out.flags.writeable:
         raise ValueError("out is read-only; expected a writable array")

@@ -338,7 +338,7 @@ class AbsMaxProblem(NamedTuple):
 class PoolProblem(NamedTuple):
     """`x` seen as (outer, depth, height, width, inner). Every window holds an element of `x`."""
 
-    dtype: DType
+    dtype: DType  # of x, which may be one of IMAGE_INTEGERS; y has the `pooled_type`
     outer: int
     axes: Axes
     inner: int

@@ -9,7 +9,7 @@ from .._core.device import Device
 from .._core.geometry import Layout, read_layout
 from .._core.options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
 from .._core.problems import Axis
-from .._core.types import Array, DType, Shape
+from .._core.types import Array, DType, Shape, pooled_type
 from .pool_plan import (
     AVERAGE,
     INCLUSIVE_AVERAGE,
@@ -63,7 +63,7 @@ def _plan_adaptive(
     x, output_size = _layout(shape, data_format, rank), per_axis("kernel_size", size, rank)
     if x.pixels:
         return plan_adaptive(device, shape, dtype, data_format, output_size, how)
-    of_nothing = math.nan if how.indices or (how.average and rank == 2) else 0
+    of_nothing = math.nan if (how.indices and dtype.kind == "f") or (how.average and rank == 2) else 0
 
     def fill(x: Array, y: Array, indices: Array | None, /) -> None:
         with device.selected():
@@ -71,7 +71,12 @@ def _plan_adaptive(
             if indices is not None:
                 indices.fill(0)
 
-    return PoolPlan(x.resized(x.channels, [Axis(out=out) for out in output_size]).shape, fill, how.indices)
+    return PoolPlan(
+        x.resized(x.channels, [Axis(out=out) for out in output_size]).shape,
+        pooled_type(dtype, how.average),
+        fill,
+        how.indices,
+    )
 
 
 @memoised
@@ -172,7 +177,7 @@ def pool2d(
     Parameters
     ----------
     x : array
-        float16, float32 or float64.
+        float16, float32 or float64; or bool, uint8, int8, uint16 or int16, whose averages are float32.
     kernel_size, strides : int or one for each axis
         A kernel larger than the padded input is shrunk to fit.
     paddings : int, one for each axis, a pair for each axis, or flat as [before0, after0, before1, ...]
@@ -197,11 +202,11 @@ def pool2d(
     >>> ndnn.pool2d(np.arange(8.0).reshape(1, 1, 2, 4), 2, 2, pooling_type="avg")
     array([[[[2.5, 4.5]]]])
     """
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     window = kernel_size, strides, paddings, ceil_mode, exclusive
     kind = pooling_type, global_pooling, adaptive, padding_algorithm
     plan = paddle_plan(device, x.shape, dtype, 2, *window, data_format, *kind)
-    return run_plan(device, plan, device.dense(x, dtype), None)
+    return run_plan(device, plan, x, dtype, None)
 
 
 def pool3d(
@@ -237,11 +242,11 @@ def pool3d(
     >>> ndnn.pool3d(np.arange(8.0).reshape(1, 1, 2, 2, 2), 1, global_pooling=True)
     array([[[[[7.]]]]])
     """
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     window = kernel_size, strides, paddings, ceil_mode, exclusive
     kind = pooling_type, global_pooling, adaptive, padding_algorithm
     plan = paddle_plan(device, x.shape, dtype, 3, *window, data_format, *kind)
-    return run_plan(device, plan, device.dense(x, dtype), None)
+    return run_plan(device, plan, x, dtype, None)
 
 
 def max_pool2d_with_index(
@@ -267,7 +272,7 @@ def max_pool2d_with_index(
     Returns
     -------
     y : array
-        Global or adaptive pooling of an empty axis gives NaN.
+        Global or adaptive pooling of an empty axis gives NaN, or 0 for integers.
     mask : int32 array
         The row-major position of each maximum within its channel, or 0 for an empty axis.
 
@@ -276,7 +281,7 @@ def max_pool2d_with_index(
     >>> ndnn.max_pool2d_with_index(np.array([[[[1.0, 9.0], [3.0, 4.0]]]]), 2)
     (array([[[[9.]]]]), array([[[[1]]]], dtype=int32))
     """
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     window = kernel_size, strides, paddings, dilations
     plan = with_index_plan(device, x.shape, dtype, *window, global_pooling, adaptive, ceil_mode)
-    return run_plan(device, plan, device.dense(x, dtype), None)
+    return run_plan(device, plan, x, dtype, None)

@@ -72,7 +72,7 @@ def max_pool(
     Parameters
     ----------
     x : array
-        float16, float32 or float64.
+        float16, float32 or float64; or bool, uint8, int8, uint16 or int16, whose averages are float32.
     kernel_size, stride, dilation : int or one for each axis
         By default, `stride` is `kernel_size`.
     padding : int, one for each axis, a (before, after) pair for each axis, "valid" or "same"
@@ -97,9 +97,9 @@ def max_pool(
     (array([[5., 7.]]), array([[5, 7]], dtype=int32))
     """
     how = MAX_WITH_INDICES if flag("return_indices", return_indices) else MAX
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     plan = fixed_plan(device, x.shape, dtype, kernel_size, stride, padding, dilation, ceil_mode, data_format, how)
-    return run_plan(device, plan, device.dense(x, dtype), out)
+    return run_plan(device, plan, x, dtype, out)
 
 
 def avg_pool(
@@ -127,7 +127,7 @@ def avg_pool(
     Returns
     -------
     array
-        With the axes and type of `x`.
+        With the axes and type of `x`, or float32 for integers.
 
     Examples
     --------
@@ -135,9 +135,9 @@ def avg_pool(
     array([2., 5.])
     """
     how = AVERAGE if flag("exclusive", exclusive) else INCLUSIVE_AVERAGE
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     plan = fixed_plan(device, x.shape, dtype, kernel_size, stride, padding, dilation, ceil_mode, data_format, how)
-    return run_plan(device, plan, device.dense(x, dtype), out)
+    return run_plan(device, plan, x, dtype, out)
 
 
 def adaptive_max_pool(
@@ -168,9 +168,9 @@ def adaptive_max_pool(
     array([2., 4.])
     """
     how = MAX_WITH_INDICES if flag("return_indices", return_indices) else MAX
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     plan = adaptive_plan(device, x.shape, dtype, output_size, data_format, how)
-    return run_plan(device, plan, device.dense(x, dtype), out)
+    return run_plan(device, plan, x, dtype, out)
 
 
 def adaptive_avg_pool(
@@ -186,13 +186,13 @@ def adaptive_avg_pool(
     Returns
     -------
     array
-        With the axes and type of `x`.
+        With the axes and type of `x`, or float32 for integers.
 
     Examples
     --------
     >>> ndnn.adaptive_avg_pool(np.arange(4.0).reshape(1, 1, 2, 2), 1)
     array([[[[1.5]]]])
     """
-    device, x, dtype = check_input(x)
+    device, x, dtype = check_input(x, integers=True)
     plan = adaptive_plan(device, x.shape, dtype, output_size, data_format, AVERAGE)
-    return run_plan(device, plan, device.dense(x, dtype), out)
+    return run_plan(device, plan, x, dtype, out)

@@ -14,7 +14,7 @@ from .._core.device import Device, Kernel, make_kernel
 from .._core.geometry import Layout, format_advice, read_layout, three_axes, window_axis, window_rank
 from .._core.options import Frozen, memoised, padding_per_axis, per_axis
 from .._core.problems import Axis, PoolProblem
-from .._core.types import INT32, Array, DType, Shape
+from .._core.types import INT32, Array, DType, Shape, pooled_type
 
 
 class Reduction(NamedTuple):
@@ -27,11 +27,28 @@ MAX, MAX_WITH_INDICES = Reduction(False), Reduction(False, indices=True)
 AVERAGE, INCLUSIVE_AVERAGE = Reduction(True), Reduction(True, exclusive=False)
 
 
+class Windows(NamedTuple):
+    x: Layout
+    axes: tuple[Axis, ...]  # one for each spatial axis
+    adaptive: bool
+    how: Reduction
+
+
 class PoolPlan(NamedTuple):
     shape: Shape
+    dtype: DType  # of the result
     kernel: Kernel | None
     indices: bool
     problem: PoolProblem | None = None  # None where there is nothing to pool
+    windows: Windows | None = None
+
+
+class PermutedPlan(NamedTuple):
+    """For an `x` that is dense with its axes in another order, which the kernel keeps."""
+
+    shape: Shape
+    kernel: Kernel
+    undo: Shape  # the permutation that gives the result the axes of x
 
 
 def _every_window_has_data(axis: Axis) -> bool:
@@ -57,25 +74,58 @@ def _simplified(axes: Sequence[Axis], adaptive: bool) -> tuple[Sequence[Axis], b
     return axes, False
 
 
-def _plan(device: Device, x: Layout, dtype: DType, axes: Sequence[Axis], adaptive: bool, how: Reduction) -> PoolPlan:
-    shape = x.resized(x.channels, axes).shape
-    if how.indices and x.pixels >= 2**31:
-        raise ValueError(f"a channel of x has {x.pixels} elements; expected under 2**31 with return_indices")
-    axes, adaptive = _simplified(axes, adaptive)
-    outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
-    problem = PoolProblem(
+def _problem(dtype: DType, outer: int, axes: Sequence[Axis], inner: int, windows: Windows) -> PoolProblem:
+    axes, adaptive = _simplified(axes, windows.adaptive)
+    return PoolProblem(
         dtype=dtype,
         outer=outer,
         axes=three_axes(axes),
         inner=inner,
-        average=how.average,
+        average=windows.how.average,
         adaptive=adaptive,
-        exclusive=how.exclusive,
-        indices=how.indices,
+        exclusive=windows.how.exclusive,
+        indices=windows.how.indices,
     )
+
+
+def _plan(device: Device, x: Layout, dtype: DType, axes: Sequence[Axis], adaptive: bool, how: Reduction) -> PoolPlan:
+    shape, y_type = x.resized(x.channels, axes).shape, pooled_type(dtype, how.average)
+    if how.indices and x.pixels >= 2**31:
+        raise ValueError(f"a channel of x has {x.pixels} elements; expected under 2**31 with return_indices")
+    outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
     if not outer * inner:
-        return PoolPlan(shape, None, how.indices)
-    return PoolPlan(shape, make_kernel(device, problem), how.indices, problem)
+        return PoolPlan(shape, y_type, None, how.indices)
+    windows = Windows(x, tuple(axes), adaptive, how)
+    problem = _problem(dtype, outer, axes, inner, windows)
+    return PoolPlan(shape, y_type, make_kernel(device, problem), how.indices, problem, windows)
+
+
+@memoised
+def _memory_order(strides: Shape) -> Shape:
+    return tuple(sorted(range(len(strides)), key=lambda at: -strides[at]))
+
+
+@memoised
+def _plan_permuted(device: Device, dtype: DType, windows: Windows, order: Shape) -> PermutedPlan | None:
+    """None where no kernel reads that order, or where permuting x is less work than permuting the result."""
+    x, how = windows.x, windows.how
+    first = x.has_batch + (x.has_channels and not x.channels_last)
+    spatial = dict(enumerate(windows.axes, first))
+    axes = {at: spatial.get(at, Axis(size=x.shape[at], out=x.shape[at])) for at in order}
+    moved = [at for at in order if axes[at] != Axis()]
+    places = [place for place, at in enumerate(moved) if at in spatial]
+    if not places:
+        return None
+    outer, pooled, inner = moved[: places[0]], moved[places[0] : places[-1] + 1], moved[places[-1] + 1 :]
+    if len(pooled) > 3 or (how.indices and pooled != sorted(spatial.keys() & pooled)):  # ties go to the first
+        return None
+    shape = tuple(axis.out for axis in axes.values())
+    output_bytes = pooled_type(dtype, how.average).itemsize + how.indices * INT32.itemsize
+    if math.prod(shape) * output_bytes >= math.prod(x.shape) * dtype.itemsize:
+        return None
+    planes, channels = (math.prod(x.shape[at] for at in part) for part in (outer, inner))
+    problem = _problem(dtype, planes, [axes[at] for at in pooled], channels, windows)
+    return PermutedPlan(shape, make_kernel(device, problem), tuple(map(order.index, range(len(order)))))
 
 
 @memoised
@@ -128,9 +178,26 @@ def plan_adaptive(
     return _plan(device, x, dtype, axes, True, how)
 
 
-def run_plan(device: Device, plan: PoolPlan, x: Array, out: Any) -> Array:
+def _run_permuted(device: Device, plan: PoolPlan, permuted: PermutedPlan, x: Array, out: Any) -> Array:
+    y = result(device, out, plan.shape, plan.dtype)  # x has been read by the time that this is written
+    values = device.empty(permuted.shape, plan.dtype)
+    indices = device.empty(permuted.shape, INT32) if plan.indices else None
+    permuted.kernel(x, values, indices)
+    device.copy(values.transpose(permuted.undo), y)
+    y = deliver(device, y, out)
+    return y if indices is None else (y, device.dense(indices.transpose(permuted.undo), INT32))
+
+
+def run_plan(device: Device, plan: PoolPlan, x: Array, dtype: DType, out: Any) -> Array:
+    """`x` has any strides, and `dtype` is its type in the native byte order."""
+    if not x.flags.c_contiguous and plan.windows:
+        order = _memory_order(x.strides)
+        in_order = x.transpose(order)
+        if device.is_dense(in_order) and (permuted := _plan_permuted(device, dtype, plan.windows, order)):
+            return _run_permuted(device, plan, permuted, in_order, out)
+    x = device.dense(x, dtype)
     shape, kernel, with_indices = plan.shape, plan.kernel, plan.indices
-    y = result(device, out, shape, x.dtype, (x,))
+    y = result(device, out, shape, plan.dtype, (x,))
     indices = device.empty(shape, INT32) if with_indices else None
     if kernel:
         kernel(x, y, indices)

@@ -60,7 +60,8 @@ def _passed(value):
     """The C type and the bytes that CuPy makes of an argument."""
     if isinstance(value, ndarray):
         machine.check_current(value.data.device_id)
-        return f"{value.dtype.kind}{value.itemsize}*", np.array(value.data.ptr, np.uint64)
+        kind = value.dtype.kind.replace("b", "u")  # kernels read bool as bytes, since any but 0 may stand for true
+        return f"{kind}{value.itemsize}*", np.array(value.data.ptr, np.uint64)
     if isinstance(value, np.ndarray) and value.size != 1:
         raise TypeError("only NumPy arrays of size one can be passed by value")
     if not isinstance(value, int | float | np.generic | np.ndarray):

@@ -46,7 +46,8 @@ class PoolPlan(TypedDict):
     sweeps: list[SweepPlan]
     walks: list[Walk]
     how: Reduction
-    storage: int
+    x_storage: int
+    y_storage: int
     last_axis: int
     transposed_axis: int
     fused_axis: int

@@ -7,7 +7,7 @@ import math
 from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
 from ..._core.problems import PoolProblem
-from ..._core.types import WIDE
+from ..._core.types import IMAGE_INTEGERS, compute_type, pooled_type
 from ..compiled import Cpu
 from ..compiled.pool import AXES, Kernels, PoolPlan, Reduction, SweepPlan, Walk, load
 from ..machine import CACHE_LINE, ENOUGH_TASKS, OWN_CACHE
@@ -37,13 +37,14 @@ class Division:
         self.how = Reduction.MEAN if problem.average else Reduction.ARGMAX if problem.indices else Reduction.MAX
         pooling = arrange(kernels, problem)
         self.sweeps = pooling.sweeps
+        self.widens = problem.dtype in IMAGE_INTEGERS  # a first pass then copies all that a box reads
         self.route = min(routes(kernels, pooling, self.how), key=lambda route: route.cycles)
         self.shape = [pooling.planes, *(sweep.axis.out for sweep in self.sweeps), pooling.channels]
         self.box = self.shape.copy()
         self.pieces = [self._longest_piece(kernels, at) for at in range(AXES)]
         tasks = min(int(self.route.cycles // LEAST_TASK_CYCLES), _MOST_TASKS)
         self.threaded = tasks > 1
-        self._fit_cache(kernels, tasks, WIDE[problem.dtype].itemsize)
+        self._fit_cache(kernels, tasks, compute_type(problem.dtype).itemsize)
         self._fit_scratch()
 
         # Where a few long windows would leave threads idle, several tasks each take a part of every window.
@@ -59,7 +60,8 @@ class Division:
     @property
     def pass_size(self) -> int:
         """The most elements that a pass writes."""
-        shape, most = self._inputs(), 0
+        shape = self._inputs()
+        most = math.prod(shape) if self.widens else 0
         for at, sweep in enumerate(self.sweeps):
             if at == self.route.transposed_axis:
                 most = max(most, math.prod(shape))
@@ -91,7 +93,8 @@ class Division:
         route, unrolled = self.route, kernels.unroll * kernels.lanes
         first = next(at for at, sweep in enumerate(self.sweeps) if sweep.pooled)
         first_pass = [first, first + 1] if first == route.fused_axis else [first]
-        reading_x = [] if first == route.transposed_axis else first_pass  # these axes repeat no earlier work
+        copies_x = self.widens or first == route.transposed_axis
+        reading_x = [] if copies_x else first_pass  # these axes repeat no earlier work
         channels = unrolled if Walk.SCAN in route.walks else _STREAMED_CHANNELS
         least = [1, 1, 1, ceil_div(unrolled, self.shape[_CHANNELS]), channels]
         for at, sweep in enumerate(self.sweeps):
@@ -122,19 +125,24 @@ class Division:
         rows = 0 if self.route.transposed_axis is None else self.route.transposed_axis + 1
         return dim == _CHANNELS or (dim < rows and math.prod(self.shape[dim + 1 : rows]) == 1)
 
+    def _windows_outspan_box(self, at: int) -> bool:
+        """Widening takes in the gaps between taps, so then those count too."""
+        spacing = self.sweeps[at].axis.dilation if self.widens else 1
+        return self.box[at + 1] <= (self.pieces[at] - 1) * spacing
+
     def _fit_scratch(self) -> None:
         """Halve whatever makes the box or its input longest, until the buffers fit."""
         while 2 * self.pass_size + self.held_boxes * math.prod(self.box) > SCRATCH_ELEMENTS:
             extents = list(map(max, self._inputs(), self.box))
             dim = extents.index(max(extents))
-            if 0 < dim < _CHANNELS and self.box[dim] < self.pieces[dim - 1]:
+            if 0 < dim < _CHANNELS and self._windows_outspan_box(dim - 1):
                 self.pieces[dim - 1] = ceil_div(self.pieces[dim - 1], 2)
             else:
                 self.box[dim] = ceil_div(self.box[dim], 2)
 
 
 def plan(cpu: Cpu, problem: PoolProblem) -> Kernel:
-    kernels = load(cpu, problem.dtype)
+    kernels = load(cpu, compute_type(problem.dtype))
     division = Division(kernels, problem)
     route, sizes = division.route, [sweep.axis.size for sweep in division.sweeps]
     sweeps = [
@@ -158,7 +166,8 @@ def plan(cpu: Cpu, problem: PoolProblem) -> Kernel:
         sweeps=sweeps,
         walks=list(route.walks),
         how=division.how,
-        storage=problem.dtype.num,
+        x_storage=problem.dtype.num,
+        y_storage=pooled_type(problem.dtype, problem.average).num,
         last_axis=max(at for at, sweep in enumerate(division.sweeps) if sweep.pooled),
         transposed_axis=AXES if route.transposed_axis is None else route.transposed_axis,
         fused_axis=AXES if route.fused_axis is None else route.fused_axis,

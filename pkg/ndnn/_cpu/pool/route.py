@@ -25,6 +25,7 @@ DEAL_CYCLES = 0.5  # to part the even elements from the odd
 ODD_TAP_CYCLES = 2.5 * TAP_CYCLES  # a tap with no partner needs two loads to itself
 SCAN_CYCLES = 6.5
 ACROSS_LANES_CYCLES, SHARED_ACROSS_LANES_CYCLES = 10, 4  # to reduce a vector, alone or in a transposed square
+SHORT_WINDOW_TAP_CYCLES = 0.4  # for each tap of one window in a transposed square
 TRANSPOSE_CYCLES = 4
 MEMORY_CYCLES = 2.5
 
@@ -35,6 +36,7 @@ RAGGED_SLOWDOWN = 5  # rows that windows do not read to the end are transposed o
 SHORT_FUSED_SLOWDOWN = 1.7  # rows of under two vectors leave a pass of two axes little to do between its set-ups
 
 _UNROLLED_TAPS, _UNROLLED_SINGLE_TAPS = 3, 4  # as in `fold_common`; the second is for a width of 1
+_LEAST_TRANSPOSED_TAPS = 4  # as in `fold_windows`
 _OVERLAPPED_TAPS = 16  # the processor runs shorter chains side by side
 _ROW_END_VECTORS = 0.5  # what it costs to start and end a row
 _LEAST_PERMUTED_LANES = 8  # narrower vectors have no instruction to pack windows with
@@ -90,14 +92,28 @@ def _beside_cycles(kernels: Kernels, sweep: Sweep, width: int, above: Sweep) -> 
     return flat_vectors * (vector + dealing) + (axis.out - flat_windows) * ceil_div(width, lanes) * border
 
 
+def _in_squares(sweep: Sweep, lanes: int, windows: int) -> tuple[int, int]:
+    """How many windows' worth of a row go through transposed squares, of which `windows` may, and how many go alone."""
+    axis = sweep.axis
+    if axis.out == 1 or (windows > 0 and axis.size == axis.out * axis.stride and sweep.interior == axis.out):
+        return axis.out, 0  # the rows join
+    return (ceil_div(windows, lanes) * lanes, axis.out - windows) if windows >= lanes else (0, axis.out)
+
+
 def _best_walk(kernels: Kernels, sweep: Sweep, width: int, above: Sweep, how: Reduction) -> tuple[float, Walk]:
     """The cycles for one row, and the walk that takes the fewest."""
     axis, taps, lanes = sweep.axis, sweep.most_taps, kernels.lanes
     walks = [(_beside_cycles(kernels, sweep, width, above), Walk.BESIDE)]
     if axis.dilation == 1 and not above.pooled:
         if width == 1 and taps >= lanes:
-            across = SHARED_ACROSS_LANES_CYCLES if axis.out == 1 else ACROSS_LANES_CYCLES
-            walks.append((axis.out * (taps / lanes + across), Walk.WITHIN))
+            shared, alone = _in_squares(sweep, lanes, sweep.interior if how != Reduction.ARGMAX else 0)
+            reading = ceil_div(taps, lanes)
+            cycles = shared * (reading + SHARED_ACROSS_LANES_CYCLES) + alone * (reading + ACROSS_LANES_CYCLES)
+            walks.append((cycles, Walk.WITHIN))
+        elif width == 1 and taps >= _LEAST_TRANSPOSED_TAPS and 2 * axis.stride >= lanes and how != Reduction.ARGMAX:
+            shared, alone = _in_squares(sweep, lanes, sweep.interior - 1)
+            cycles = shared * SHORT_WINDOW_TAP_CYCLES * taps + alone * _vector_cycles(kernels, sweep, width, above)
+            walks.append((cycles, Walk.BESIDE))
         cluster = min(taps // max(axis.stride, 1), axis.out)  # windows that share a scan
         if cluster > 1 and how != Reduction.ARGMAX:
             slowdown = SCAN_CHAIN_SLOWDOWN if _is_narrow(kernels, width) else 1

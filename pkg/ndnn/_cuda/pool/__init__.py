@@ -59,6 +59,7 @@ def _reduction(problem: PoolProblem, absolute: bool = False) -> dict[str, int]:
         "INDICES": problem.indices,
         "ABSOLUTE": absolute,
         "VOLUME": problem.axes[0] != Axis(),
+        **source.element_constants(problem.dtype),
     }
 
 

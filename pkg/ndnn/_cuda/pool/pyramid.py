@@ -12,7 +12,7 @@ from collections.abc import Callable
 from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
 from ..._core.problems import Axis, PoolProblem
-from ..._core.types import FLOAT64, WIDE, Array
+from ..._core.types import FLOAT64, Array, compute_type
 from ..axes import farthest, most_taps, window_sizes
 from ..runtime.device import CudaDevice
 from ..runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes
@@ -38,7 +38,7 @@ def _plan_axis(
 ) -> Callable[[Array, Array], Array]:
     """Takes (source, y). It gives y if `to_y`, or else the next axis's source."""
     lines, outputs = outer * inner, outer * axis.out * inner
-    total_type = FLOAT64 if problem.average else WIDE[problem.dtype]
+    total_type = FLOAT64 if problem.average else compute_type(problem.dtype)
 
     def launch(name: str, code: str, threads: int, sizes: Sizes, **constants: int) -> Launch:
         return Launch(
@@ -54,6 +54,7 @@ def _plan_axis(
                 "FAN": _FAN,
                 "AVERAGE": problem.average,
                 "INDICES": False,
+                **source.element_constants(problem.dtype),
                 **constants,
             },
             sizes={"inner": Divisor(inner), **sizes},

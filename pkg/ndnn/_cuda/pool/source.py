@@ -1,13 +1,35 @@
 """CUDA source of pooling, on `x` seen as (outer, depth, height, width, inner)."""
 
+import numpy as np
+
+from ..._core.types import IMAGE_INTEGERS, DType
+
+
+def element_constants(dtype: DType) -> dict[str, int]:
+    """What every kernel here must know of an integer `x`."""
+    if dtype not in IMAGE_INTEGERS:
+        return {}
+    is_boolean = dtype.kind == "b"
+    return {"INTEGER": True, "BOOLEAN": is_boolean, "LOWEST": 0 if is_boolean else np.iinfo(dtype).min}
+
+
 _ITEMS = r"""
-#if ABSOLUTE
+#if ABSOLUTE || (INTEGER && AVERAGE)
 typedef Wide Result;
 #else
 typedef T Result;
 #endif
 
 DEVICE Wide neutral() { return AVERAGE ? 0 : __int_as_float(0xff800000); }
+
+#if INTEGER
+template <> struct Words<1> { typedef unsigned char Type; };
+DEVICE T padding() { return AVERAGE ? 0 : LOWEST; }
+DEVICE Wide widened(T stored) { return BOOLEAN ? stored != 0 : stored; }  // Pillow's true is 255
+#else
+DEVICE T padding() { return T(neutral()); }
+DEVICE Wide widened(T stored) { return stored; }
+#endif
 
 // What some elements of a window come to. Padding has the neutral value, and position -1.
 template <class Value>
@@ -131,13 +153,13 @@ KERNEL(THREADS) pool_tiles(const Sizes p, const T* __restrict__ x, Result* __res
       bool inside[LOADS];
       EACH(l, LOADS) {
         inside[l] = (top + row < p.h.size) & (left + l * PIXELS < p.w.size);
-        line[l] = load_or<VECTOR>(x, at + l * PIXELS * p.inner, inside[l], T(neutral()));
+        line[l] = load_or<VECTOR>(x, at + l * PIXELS * p.inner, inside[l], padding());
       }
       Item<Wide> across[ACROSS];
       EACH(c, CHANNELS) {
         const auto tap = [&](int offset) {
           const int pixel = LEAD + offset, l = pixel / PIXELS;
-          return Item<Wide>::of(line[l].at[pixel % PIXELS + c], inside[l] ? int(position + pixel) : -1);
+          return Item<Wide>::of(widened(line[l].at[pixel % PIXELS + c]), inside[l] ? int(position + pixel) : -1);
         };
         Item<Wide> common = tap(COMMON_W < KERNEL_W ? COMMON_W : 0);
         EACH(t, KERNEL_W) if (t > COMMON_W) common.follow(tap(t));
@@ -217,7 +239,7 @@ KERNEL(LARGEST_TEAM) pool_teams(const Sizes p, const T* __restrict__ x, Result* 
     EACH(c, CHANNELS) {
       Item<Wide> item = Item<Wide>::none();
       EACH(b, BURST) EACH(i, PIXELS) if (taps_w[b] + i < w.taps) {
-        const Wide value = values[b].at[c + i];
+        const Wide value = widened(values[b].at[c + i]);
         item.follow(Item<Wide>::of(ABSOLUTE ? Wide(fabs(value)) : value, int(positions[b] + i)));
       }
       totals.at[c].follow(item);
@@ -254,7 +276,7 @@ KERNEL(LARGEST_TEAM) merge_pooled(const Sizes p, const void* partial, Result* y,
 _LINES = r"""
 // One axis of a pooling, on an array seen as (outer, length, inner). Between axes, and in a pyramid, it holds Totals.
 DEVICE Total element(const void* source, Index at) {
-  return FROM_X ? Total::of(Wide(static_cast<const T*>(source)[at]), 0) : static_cast<const Total*>(source)[at];
+  return FROM_X ? Total::of(widened(static_cast<const T*>(source)[at]), 0) : static_cast<const Total*>(source)[at];
 }
 """
 

@@ -15,7 +15,7 @@ import cupy
 import numpy as np
 from cupy.cuda.runtime import getDevice
 
-from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, DType
+from ..._core.types import FLOAT16, FLOAT32, FLOAT64, DType, compute_type
 from ..machine import VECTOR_BYTES
 from .common import COMMON
 from .device import CudaDevice
@@ -28,7 +28,16 @@ NARROW_REACH = 2**31 - 2**24
 ELEMENTWISE_THREADS = 256  # in a block whose threads need few registers and no barrier, so that its size hardly matters
 BURST = 4  # loads that a thread starts before it uses the first, so that their waits overlap
 _NONE_IS_NULL = int(cupy.__version__.split(".")[0]) >= 14  # CuPy 13 passes it as a missing argument
-_C_TYPES = {FLOAT16: "Half", FLOAT32: "float", FLOAT64: "double"}
+_C_TYPES = {
+    FLOAT16: "Half",
+    FLOAT32: "float",
+    FLOAT64: "double",
+    np.dtype("bool"): "unsigned char",
+    np.dtype("uint8"): "unsigned char",
+    np.dtype("int8"): "signed char",
+    np.dtype("uint16"): "unsigned short",
+    np.dtype("int16"): "short",
+}
 
 
 class Divisor(int):
@@ -42,7 +51,8 @@ class _ByValue(np.ndarray[Any, Any]):
 
 
 def widest_vector(dtype: DType) -> int:
-    return VECTOR_BYTES // dtype.itemsize
+    """Bytes go as many at a time as float16 does, since each takes a register once it is widened."""
+    return VECTOR_BYTES // max(dtype.itemsize, FLOAT16.itemsize)
 
 
 def vector_for(dtype: DType, length: int) -> int:
@@ -96,7 +106,7 @@ class Launch:
         prelude = (
             "struct Half;\n"
             f"typedef {_C_TYPES[dtype]} T;  // as stored\n"
-            f"typedef {_C_TYPES[WIDE[dtype]]} Wide;  // as computed\n"
+            f"typedef {_C_TYPES[compute_type(dtype)]} Wide;  // as computed\n"
             f"typedef unsigned {'int' if bits == 32 else 'long long'} Index;\n"
         ) + "".join(f"#define {macro} {int(value)}\n" for macro, value in constants.items())
         self._device, self._grid, self._block = device, (blocks,), (threads,)
