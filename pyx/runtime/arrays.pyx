@@ -33,10 +33,10 @@ cnp.import_array()
 
 cdef enum:
     LINE = 64
-    ALIGNED_FROM = 16384  # bytes; a smaller array gains less from alignment than changing the handler costs
-    RECYCLED_FROM = 262144
-    IDLE_ALLOCATIONS = 8
+    RECYCLED_FROM = 16384  # bytes; a smaller array gains less than changing the handler costs
+    IDLE_ALLOCATIONS = 128  # a training step frees about so many, and then needs the same again
     IDLE_BYTES = 268435456
+    PEAK_SLACK = 16777216  # by which idle allocations may raise the peak, so that a loop over a few sizes finds each
     THREADED_BOXES = 6  # of a copy, that repay a second thread
 
 cdef struct Allocation:  # stands just before an array's data
@@ -45,7 +45,7 @@ cdef struct Allocation:  # stands just before an array's data
 
 cdef Allocation[IDLE_ALLOCATIONS] idle  # oldest first
 cdef int idle_count = 0
-cdef size_t idle_bytes = 0
+cdef size_t idle_bytes = 0, live_bytes = 0, peak_bytes = 0  # the last is the most that was ever live
 cdef TaskRunner run_tasks = NULL  # imported on first use, as ndnn itself must have been imported by then
 # NumPy's own, which asks for huge pages.
 cdef PyDataMemAllocator system = (<PyDataMem_Handler*>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler,
@@ -64,27 +64,27 @@ cdef Allocation take_idle(int index) noexcept:
     return allocation
 
 
-cdef size_t release(Allocation allocation) noexcept:
+cdef void release(Allocation allocation) noexcept:
     system.free(system.ctx, allocation.start, allocation.size + 2 * LINE)
-    return allocation.size
 
 
 cdef Allocation obtain(size_t size) noexcept:
-    cdef size_t freed = 0
     cdef int index
-    if size >= RECYCLED_FROM:
-        for index in reversed(range(idle_count)):
-            if size <= idle[index].size <= size + size // 8:
-                return take_idle(index)
-        while idle_count and freed < size:  # so that idle allocations never raise the peak
-            freed += release(take_idle(0))
+    for index in reversed(range(idle_count)):
+        if size <= idle[index].size <= size + size // 8:
+            return take_idle(index)
+    while idle_count and live_bytes + idle_bytes + size > max(peak_bytes, live_bytes + size) + PEAK_SLACK:
+        release(take_idle(0))
     return Allocation(start=system.malloc(system.ctx, size + 2 * LINE), size=size)
 
 
 cdef void* allocate_data(void* context, size_t size) noexcept:
+    global live_bytes, peak_bytes
     cdef Allocation allocation = obtain(size)
     if not allocation.start:
         return NULL
+    live_bytes += allocation.size
+    peak_bytes = max(peak_bytes, live_bytes)
     cdef Allocation* data = <Allocation*>round_up(<Py_ssize_t>allocation.start + sizeof(Allocation), LINE)
     allocation_of(data)[0] = allocation
     return data
@@ -96,10 +96,11 @@ cdef void* allocate_zeros(void* context, size_t count, size_t size) noexcept:
 
 
 cdef void free_data(void* context, void* data, size_t size) noexcept:
-    global idle_count, idle_bytes
+    global idle_count, idle_bytes, live_bytes
     if not data:
         return
     cdef Allocation allocation = allocation_of(data)[0]
+    live_bytes -= allocation.size
     if not RECYCLED_FROM <= allocation.size <= IDLE_BYTES:
         release(allocation)
         return
@@ -131,7 +132,7 @@ cdef allocate(int rank, cnp.npy_intp* lengths, cnp.dtype dtype):
     cdef int axis
     for axis in range(rank):
         size *= lengths[axis]
-    if size < ALIGNED_FROM:
+    if size < RECYCLED_FROM:
         return cnp.PyArray_EMPTY(rank, lengths, dtype.type_num, 0)
     usual = PyDataMem_SetHandler(handler)
     try:
