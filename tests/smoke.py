@@ -49,6 +49,10 @@ def check(dtype):
         compare("adaptive_max_pool", x, 4, **layout)
         compare("affine_channel", x, normal(2, 36), normal(36), activation="gelu", residual=x, **layout)
         compare("instance_norm", x, normal(36), normal(36), return_stats=True, **layout)
+        compare("group_norm", x, 4, normal(36), normal(36), return_stats=True, **layout)
+        dy = normal(*x.shape)
+        dx = ndnn.grad.group_norm(dy, x, 4, **layout).x
+        assert_matches(dx, reference.grad.group_norm(dy, x, 4, **layout).x, dtype)
         compare("batch_norm_training", x, normal(36), normal(36) ** 2, activation="relu", **layout)
 
 

@@ -7,10 +7,10 @@ from common.storage cimport Storage, for_storage, load, store
 from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, out_of_line, real, v_all, v_fma, v_load, v_select,
                             v_store, v_sum, vec)
 from norm.box cimport Box
-from norm.sums cimport LONGEST_SUM
+from norm.sums cimport LONGEST_SUM, STRIP_ROWS
 
 cdef enum:
-    STRIP_ROWS = 4  # of three arrays, read side by side
+    PAIR = 2  # vectors side by side, so that no sum waits for its own last step
 
 cdef struct GradientArrays:
     const char* dy
@@ -54,7 +54,7 @@ cdef inline GradientSums no_sums() noexcept nogil:
     return GradientSums(xhat=v_all(0), dz=v_all(0), product=v_all(0))
 
 
-cdef inline void add_pair(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
+cdef inline void add_terms(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
     sums.xhat = sums.xhat + xhat
     sums.dz = sums.dz + dz
     sums.product = v_fma(xhat, dz, sums.product)
@@ -62,60 +62,75 @@ cdef inline void add_pair(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
 
 cdef inline void add_gradient_stretch(GradientSums* sums, const GradientArrays* arrays, Py_ssize_t at,
                                       Py_ssize_t length, vec shift, vec gain, Storage storage) noexcept nogil:
-    """The last vector ends where the stretch does, and counts only its fresh lanes."""
-    cdef Py_ssize_t done, last = max(length - LANES, 0)
+    """To a pair of sums. The last vector ends where the stretch does, and counts only its fresh lanes."""
+    cdef Py_ssize_t v, done = 0, last = max(length - LANES, 0)
     cdef ivec fresh = i_greater(i_count(), i_all((-length & (LANES - 1)) - 1))
     if length < LANES:
         fresh = i_greater(i_all(length), i_count())
-    for done from 0 <= done < last by LANES:
-        add_pair(sums, load_xhat(arrays, at + done, LANES, shift, gain, storage),
-                 load_dz(arrays, at + done, LANES, storage))
-    add_pair(sums, v_select(fresh, load_xhat(arrays, at + last, length, shift, gain, storage), v_all(0)),
-             v_select(fresh, load_dz(arrays, at + last, length, storage), v_all(0)))
+    while done + LANES < last:
+        for v in range(PAIR):
+            add_terms(sums + v, load_xhat(arrays, at + done + v * LANES, LANES, shift, gain, storage),
+                      load_dz(arrays, at + done + v * LANES, LANES, storage))
+        done += PAIR * LANES
+    if done < last:
+        add_terms(sums, load_xhat(arrays, at + done, LANES, shift, gain, storage),
+                  load_dz(arrays, at + done, LANES, storage))
+    add_terms(sums + 1, v_select(fresh, load_xhat(arrays, at + last, length, shift, gain, storage), v_all(0)),
+              v_select(fresh, load_dz(arrays, at + last, length, storage), v_all(0)))
 
 
 cdef inline void empty_gradient_sums(GradientSums* sums, const GradientTable* table, Py_ssize_t channel) noexcept nogil:
-    table.xhat[channel] += v_sum(sums.xhat)
-    table.dz[channel] += v_sum(sums.dz)
-    table.product[channel] += v_sum(sums.product)
-    sums[0] = no_sums()
+    table.xhat[channel] += v_sum(sums[0].xhat + sums[1].xhat)
+    table.dz[channel] += v_sum(sums[0].dz + sums[1].dz)
+    table.product[channel] += v_sum(sums[0].product + sums[1].product)
+    sums[0] = sums[1] = no_sums()
 
 
 cdef inline void sum_gradient_planes_typed(GradientArrays arrays, Box box, GradientTable table,
                                            Storage storage) noexcept nogil:
     cdef Py_ssize_t channel, row, at, stop, stretch, terms
-    cdef GradientSums sums = no_sums()
+    cdef GradientSums[PAIR] sums
+    sums[0] = sums[1] = no_sums()
     for channel in range(box.channels):
         terms = 0
         for row in range(box.rows):
             at = box.start + row * box.row_step + channel * box.channel_step
             stop = at + box.length
             while at < stop:
-                stretch = min(stop - at, LONGEST_SUM * LANES)
-                if terms + stretch > LONGEST_SUM * LANES:
-                    empty_gradient_sums(&sums, &table, channel)
+                stretch = min(stop - at, LONGEST_SUM * PAIR * LANES)
+                if terms + stretch > LONGEST_SUM * PAIR * LANES:
+                    empty_gradient_sums(sums, &table, channel)
                     terms = 0
-                add_gradient_stretch(&sums, &arrays, at, stretch, v_all(table.shift[channel]),
+                add_gradient_stretch(sums, &arrays, at, stretch, v_all(table.shift[channel]),
                                      v_all(table.gain[channel]), storage)
-                terms += max(stretch, <Py_ssize_t>LANES)
+                terms += max(stretch, <Py_ssize_t>(PAIR * LANES))
                 at += stretch
-        empty_gradient_sums(&sums, &table, channel)
+        empty_gradient_sums(sums, &table, channel)
 
 
 cdef inline void sum_gradient_strip(const GradientArrays* arrays, Box box, const GradientTable* table,
-                                    Py_ssize_t column, Py_ssize_t count, bint fresh, Storage storage) noexcept nogil:
-    cdef Py_ssize_t at = box.start + column
-    cdef vec shift = v_load(table.shift + column), gain = v_load(table.gain + column)
-    cdef GradientSums sums = no_sums()
-    if not fresh:
-        sums = GradientSums(xhat=v_load(table.factor + column), dz=v_load(table.slope + column),
-                            product=v_load(table.constant + column))
+                                    Py_ssize_t column, int vectors, Py_ssize_t count, bint fresh,
+                                    Storage storage) noexcept nogil:
+    cdef Py_ssize_t v, entry, at = box.start
+    cdef GradientSums[PAIR] sums
+    for v in range(vectors):
+        entry = column + v * LANES
+        sums[v] = no_sums()
+        if not fresh:
+            sums[v] = GradientSums(xhat=v_load(table.factor + entry), dz=v_load(table.slope + entry),
+                                   product=v_load(table.constant + entry))
     for _ in range(box.rows):
-        add_pair(&sums, load_xhat(arrays, at, count, shift, gain, storage), load_dz(arrays, at, count, storage))
+        for v in range(vectors):
+            entry = column + v * LANES
+            add_terms(&sums[v], load_xhat(arrays, at + entry, count, v_load(table.shift + entry),
+                                          v_load(table.gain + entry), storage),
+                      load_dz(arrays, at + entry, count, storage))
         at += box.row_step
-    v_store(table.factor + column, sums.xhat)
-    v_store(table.slope + column, sums.dz)
-    v_store(table.constant + column, sums.product)
+    for v in range(vectors):
+        entry = column + v * LANES
+        v_store(table.factor + entry, sums[v].xhat)
+        v_store(table.slope + entry, sums[v].dz)
+        v_store(table.constant + entry, sums[v].product)
 
 
 cdef inline out_of_line add_short_sums(double* totals, const real* sums, Py_ssize_t count) noexcept nogil:
@@ -127,13 +142,13 @@ cdef inline out_of_line add_short_sums(double* totals, const real* sums, Py_ssiz
 cdef inline void sum_gradient_columns_typed(GradientArrays arrays, Box box, GradientTable table,
                                             Storage storage) noexcept nogil:
     """Short sums gather in the table's last three terms, which are not yet in use."""
-    cdef Py_ssize_t column, terms = 0, rows = box.rows, whole = box.length // LANES * LANES
+    cdef Py_ssize_t column, terms = 0, rows = box.rows, whole = box.length // (PAIR * LANES) * PAIR * LANES
     while rows:
         box.rows = min(rows, STRIP_ROWS)
-        for column from 0 <= column < whole by LANES:
-            sum_gradient_strip(&arrays, box, &table, column, LANES, not terms, storage)
-        if whole < box.length:
-            sum_gradient_strip(&arrays, box, &table, whole, box.length - whole, not terms, storage)
+        for column from 0 <= column < whole by PAIR * LANES:
+            sum_gradient_strip(&arrays, box, &table, column, PAIR, LANES, not terms, storage)
+        for column from whole <= column < box.length by LANES:
+            sum_gradient_strip(&arrays, box, &table, column, 1, box.length - column, not terms, storage)
         box.start += box.rows * box.row_step
         rows -= box.rows
         terms += box.rows

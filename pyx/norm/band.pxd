@@ -2,6 +2,7 @@
 #
 # A band is a range of one sample's channels, and has a table of their terms. A box is a band, or one of its parts.
 # It assumes that a box of columns has whole planes, and that rows are joined only if the band has every channel.
+# Nor are planes cut where a box has several channels of a group.
 from libc.string cimport memcpy, memset
 
 from common.activation cimport Activation
@@ -24,6 +25,7 @@ cdef struct NormPlan:
     Py_ssize_t group  # neighbouring channels that share their moments. A band has whole groups
     Py_ssize_t band_size, sample_bands, bands  # channels in a band, bands in a sample, and bands in all
     Py_ssize_t part_rows, part_length, parts_of_a_row, parts
+    Py_ssize_t part_channels  # if not 0, a band has groups in one row, and its parts take so many channels
     Py_ssize_t round_bands  # that all threads standardise together
     Py_ssize_t task_boxes  # that one task of an affine maps
     bint by_column
@@ -91,11 +93,19 @@ cdef inline Box band_box(const Job* job, Py_ssize_t band) noexcept nogil:
                channel_step=plan.inner)
 
 
+cdef inline Py_ssize_t part_channel(const Job* job, Py_ssize_t part) noexcept nogil:
+    """Where a part starts in its band's table."""
+    return part // job.plan.parts_of_a_row * job.plan.part_channels
+
+
 cdef inline Box part_box(const Job* job, Py_ssize_t band, Py_ssize_t part) noexcept nogil:
     cdef Box box = band_box(job, band)
     cdef Py_ssize_t row = part // job.plan.parts_of_a_row * job.plan.part_rows
     cdef Py_ssize_t done = part % job.plan.parts_of_a_row * job.plan.part_length
-    box.start += row * box.row_step + done
+    if job.plan.part_channels:
+        row = 0
+        box.channels = min(job.plan.part_channels, box.channels - part_channel(job, part))
+    box.start += row * box.row_step + part_channel(job, part) * box.channel_step + done
     box.rows = min(job.plan.part_rows, box.rows - row)
     box.length = min(job.plan.part_length, box.length - done)
     return box
@@ -119,13 +129,19 @@ cdef inline out_of_line spread(const Job* job, const real* channels, Py_ssize_t 
 cdef inline out_of_line collect(const Job* job, double* columns, Py_ssize_t count, Py_ssize_t inner,
                                 double* channels) noexcept nogil:
     """Give each channel the sum of its columns."""
-    cdef Py_ssize_t i, j, width = count * inner
+    cdef Py_ssize_t i, j, half, pitch = inner, width = count * inner
     for i in range(1, job.plan.joined_rows):
         for j in range(width):
             columns[j] += columns[i * width + j]
+    while inner > count:  # halve the columns of few channels, so that no sum waits long for its own last step
+        half = inner // 2
+        inner -= half
+        for i in range(count):
+            for j in range(half):
+                columns[i * pitch + j] += columns[i * pitch + inner + j]
     for j in range(inner):
         for i in range(count):
-            channels[i] += columns[i * inner + j]
+            channels[i] += columns[i * pitch + j]
 
 
 cdef inline int column_boxes(const Job* job, Box box, Box* boxes) noexcept nogil:
@@ -139,13 +155,10 @@ cdef inline int column_boxes(const Job* job, Box box, Box* boxes) noexcept nogil
 
 
 cdef inline Box by_group(const Job* job, Box box) noexcept nogil:
-    """A box with each group of channels as one channel. Only a box of one row has both groups and cut planes."""
-    cdef Py_ssize_t group = job.plan.group
+    """A box with each group of channels, or its part of one, as one channel."""
+    cdef Py_ssize_t group = min(job.plan.group, box.channels)
     if group > 1:
-        if box.length == box.channel_step:
-            box.length *= group
-        else:
-            box.rows, box.row_step = group, box.channel_step
+        box.length *= group
         box.channels //= group
         box.channel_step *= group
     return box

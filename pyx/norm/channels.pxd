@@ -179,11 +179,12 @@ cdef inline out_of_line share_moments(Py_ssize_t groups, Py_ssize_t group, Momen
                                       real* shifts) noexcept nogil:
     """Give each channel its group's shift, and what `fill_table` needs. Last first, as it works in place."""
     cdef Py_ssize_t i, channel
+    cdef double offset, gain
+    cdef real shift
     for i in reversed(range(groups)):
+        shift, offset, gain = shifts[i], moments.offset[i], moments.first[i]
         for channel in range(i * group, (i + 1) * group):
-            shifts[channel] = shifts[i]
-            moments.offset[channel] = moments.offset[i]
-            moments.first[channel] = moments.first[i]
+            shifts[channel], moments.offset[channel], moments.first[channel] = shift, offset, gain
 
 
 cdef inline out_of_line finish_moments(const Arrays* arrays, const Box* box, double epsilon, Moments moments,

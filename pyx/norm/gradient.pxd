@@ -11,8 +11,8 @@ from common.tasks cimport Worker
 from common.vector cimport out_of_line, real
 from norm.backward cimport (GradientArrays, GradientTable, map_gradient_columns, map_gradient_planes,
                             sum_gradient_columns, sum_gradient_planes)
-from norm.band cimport (MOMENT_ARRAYS, Job, band_box, collect, column_boxes, first_channel, part_box, spread, take,
-                        take_moments)
+from norm.band cimport (MOMENT_ARRAYS, Job, band_box, collect, column_boxes, first_channel, part_box, part_channel,
+                        spread, take, take_moments)
 from norm.box cimport Box
 from norm.channels cimport Moments, read_stored_moments
 from norm.parameter cimport read_parameter
@@ -37,6 +37,12 @@ cdef inline GradientTable with_sums(GradientTable table, double* sums, Py_ssize_
     return table
 
 
+cdef inline GradientTable from_entry(GradientTable table, Py_ssize_t entry) noexcept nogil:
+    return GradientTable(shift=table.shift + entry, gain=table.gain + entry, factor=table.factor + entry,
+                         slope=table.slope + entry, constant=table.constant + entry, xhat=table.xhat + entry,
+                         dz=table.dz + entry, product=table.product + entry)
+
+
 cdef inline GradientTable take_gradient_table(char** memory, Py_ssize_t room) noexcept nogil:
     cdef real* terms = <real*>take(memory, GRADIENT_TERMS * room * sizeof(real))
     cdef GradientTable table = GradientTable(shift=terms, gain=terms + room, factor=terms + 2 * room,
@@ -56,6 +62,10 @@ cdef inline GradientSpace gradient_space(const Job* job, char* memory) noexcept 
 cdef inline Py_ssize_t gradient_space_bytes(const Job* job) noexcept nogil:
     cdef Py_ssize_t entry = GRADIENT_TERMS * sizeof(real) + GRADIENT_SUMS * sizeof(double)
     return job.plan.channel_room * (MOMENT_ARRAYS * sizeof(double) + entry) + job.plan.column_room * entry
+
+
+cdef inline void clear_sums(const GradientTable* table, Py_ssize_t room) noexcept nogil:
+    memset(table.xhat, 0, GRADIENT_SUMS * room * sizeof(double))
 
 
 cdef inline bint needs_sums(const GradientJob* job) noexcept nogil:
@@ -82,10 +92,10 @@ cdef inline out_of_line read_moments(const Job* job, Py_ssize_t band, const Grad
 
 cdef inline out_of_line sum_gradient(const GradientJob* job, Box box, const GradientTable* channels,
                                      const GradientTable* columns) noexcept nogil:
+    """Add to the channels' sums."""
     cdef const Job* norm = &job.norm
     cdef Box[2] boxes
     cdef Py_ssize_t i, inner = norm.plan.inner
-    memset(channels.xhat, 0, GRADIENT_SUMS * norm.plan.channel_room * sizeof(double))
     if not needs_sums(job):
         return
     if not norm.plan.by_column:
@@ -93,7 +103,7 @@ cdef inline out_of_line sum_gradient(const GradientJob* job, Box box, const Grad
         return
     spread(norm, channels.shift, box.channels, inner, columns.shift)
     spread(norm, channels.gain, box.channels, inner, columns.gain)
-    memset(columns.xhat, 0, GRADIENT_SUMS * norm.plan.column_room * sizeof(double))
+    clear_sums(columns, norm.plan.column_room)
     for i in range(column_boxes(norm, box, boxes)):
         sum_gradient_columns(&job.arrays, boxes[i], columns)
     collect(norm, columns.xhat, box.channels, inner, channels.xhat)
@@ -162,6 +172,7 @@ cdef inline out_of_line whole_gradient_task(const void* context, Py_ssize_t band
     cdef GradientSpace space = gradient_space(&job.norm, worker.scratch)
     cdef Box box = band_box(&job.norm, band)
     read_moments(&job.norm, band, &space)
+    clear_sums(&space.channels, job.norm.plan.channel_room)
     sum_gradient(job, box, &space.channels, &space.columns)
     conclude(job, band, &space)
     map_gradient(job, box, &space.channels, &space.columns, True)
@@ -190,6 +201,8 @@ cdef inline out_of_line gradient_sum_task(const void* context, Py_ssize_t index,
         read_moments(norm, norm.first_band + slot, &space)
     worker.memo = slot
     space.channels = with_sums(space.channels, part_sums(norm, slot, part), norm.plan.channel_room)
+    clear_sums(&space.channels, norm.plan.channel_room)
+    space.channels = from_entry(space.channels, part_channel(norm, part))
     sum_gradient(job, part_box(norm, norm.first_band + slot, part), &space.channels, &space.columns)
 
 
@@ -211,7 +224,9 @@ cdef inline out_of_line gradient_map_task(const void* context, Py_ssize_t index,
     cdef const GradientJob* job = <const GradientJob*>context
     cdef const Job* norm = &job.norm
     cdef Py_ssize_t slot = index // norm.plan.parts
-    cdef GradientTable channels = slot_space(norm, slot).channels, columns = gradient_space(norm, worker.scratch).columns
+    cdef GradientTable channels = slot_space(norm, slot).channels
+    cdef GradientTable columns = gradient_space(norm, worker.scratch).columns
     cdef Box box = part_box(norm, norm.first_band + slot, index % norm.plan.parts)
+    channels = from_entry(channels, part_channel(norm, index % norm.plan.parts))
     map_gradient(job, box, &channels, &columns, worker.memo != slot)
     worker.memo = slot

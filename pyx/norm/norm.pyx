@@ -15,7 +15,7 @@ from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
 from norm.backward cimport GradientArrays
 from norm.band cimport (SUM_ARRAYS, Job, NormPlan, Workspace, band_box, by_group, first_channel, map_box, part_box,
-                        sum_box, workspace, workspace_bytes)
+                        part_channel, sum_box, workspace, workspace_bytes)
 from norm.box cimport UNROLL, Arrays, Box, Table
 from norm.channels cimport (fill_table, find_moments, finish_moments, guess_shifts, read_stored_moments, share_moments,
                             write_stats)
@@ -106,6 +106,10 @@ cdef void map_task(const void* context, Py_ssize_t index, Worker* worker) noexce
     cdef Py_ssize_t slot = index // job.plan.parts
     cdef Table channels = shared_workspace(job, slot).channels, columns = workspace(job, worker.scratch).columns
     cdef Box box = part_box(job, job.first_band + slot, index % job.plan.parts)
+    cdef Py_ssize_t skipped = part_channel(job, index % job.plan.parts)
+    channels.shift += skipped
+    channels.gain += skipped
+    channels.bias += skipped
     map_box(job, box, &channels, &columns, worker.memo != slot)
     worker.memo = slot
 
@@ -193,7 +197,8 @@ cdef class Gradient(Planned):
         cdef Job* norm = &job.norm
         job.norm = self.job_for(x, scale, None, moments.epsilon, None, None)
         job.arrays = GradientArrays(dy=<char*>address(dy), x=<char*>address(x), y=<char*>address(y),
-                                    dx=<char*>address(out.x), dz=<char*>address(out.residual), storage=self.plan.storage)
+                                    dx=<char*>address(out.x), dz=<char*>address(out.residual),
+                                    storage=self.plan.storage)
         job.dscale, job.dbias = <real*>address(out.scale), <real*>address(out.bias)
         if moments.invstd is None:
             norm.parameters.mean, norm.parameters.var = as_parameter(moments.mean), as_parameter(moments.var)

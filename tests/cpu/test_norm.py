@@ -44,6 +44,15 @@ def test_each_norm_algorithm_is_chosen(cpu, name, feature, shape):
     assert feature in norm_features(plans[0])
 
 
+@pytest.mark.parametrize("name", ["group_norm", "grad.group_norm"])
+@pytest.mark.parametrize(("shape", "channels", "cuts"), [((2, 46, 50, 50), 6, 1), ((1, 4, 300, 301), 1, 4)])
+def test_a_large_group_is_cut_between_its_planes_first(cpu, name, shape, channels, cuts):
+    x, options = normal(shape), {"groups": 2, "scale": normal(shape[1]), "bias": normal(shape[1])}
+    with replanned(norm, "divide") as plans:
+        check(cpu, name, x, **options, **{"dy": x**2} if "grad" in name else {})
+    assert (plans[0]["part_channels"], plans[0]["parts_of_a_row"]) == (channels, cuts)
+
+
 @pytest.mark.usefixtures("cpu")
 @pytest.mark.parametrize("name", [*NORMS, *(f"grad.{name}" for name in NORMS)])
 @drawn(30, elements=10_000)

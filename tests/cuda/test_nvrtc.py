@@ -33,6 +33,11 @@ def norms(new):
     ndnn.resnet_basic_block(new(1, 2, 1), unit, unit)
 
 
+def norm_gradients(new):
+    for x, options in [(new(8, 64, 56, 56), {}), (new(8, 64, 55, 55), {}), (new(8, 56, 56, 64), LAST)]:
+        ndnn.grad.group_norm(x, x, 8, new(64), **options)
+
+
 def pooling(new):
     for x, options in [(new(8, 64, 56, 56), {}), (new(8, 56, 56, 64), LAST)]:
         ndnn.max_pool(x, 3, 2, 1, **options)
@@ -146,6 +151,7 @@ def huge(new):
 
 FAMILIES = {
     norms: {"affine", "standardize", "partial_moments", "merge_moments", "fold_norm"},
+    norm_gradients: {"partial_moments", "partial_sums", "merge_sums", "pool_sums", "input_gradient"},
     pooling: {"pool_tiles", "pool_teams", "merge_pooled", "pyramid_level", "pool_axis"},
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},

@@ -19,7 +19,7 @@ from processes import python
 X, ONES, WEIGHT = np.ones((2, 4, 6, 6), np.float32), np.ones(4), np.ones((4, 4, 3, 3))
 UNIT = ndnn.ConvBN(WEIGHT, scale=ONES, bias=ONES, mean=ONES, var=ONES, padding=1)
 REQUIRED = {"x": X, "weight": WEIGHT, "kernel_size": 2, "output_size": 2, "conv1": UNIT, "conv2": UNIT}
-REQUIRED |= {"activation": "tanh"}
+REQUIRED |= {"activation": "tanh", "groups": 2}
 REQUIRED |= dict.fromkeys(("scale", "mean", "var"), ONES)
 
 
@@ -107,6 +107,8 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
                 continue  # it takes masks
             if name == "conv_transpose" and is_fit_to_transpose(argument, value):
                 continue
+            if name == "group_norm" and argument == "groups" and value == 2:
+                continue  # it has no weight to disagree with
             case = valid(name, **out | {argument: value})
             for prepared in (False, True):
                 with pytest.raises(error, match=rf"(?s)(?=.*\b{argument}\b).*; (expected|pass|name its axes)"):
@@ -133,7 +135,9 @@ def test_a_wrong_x_says_how_to_convert(x, advice):
         ndnn.affine_channel(x, ONES)
 
 
-@pytest.mark.parametrize("name", ["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "instance_norm"])
+@pytest.mark.parametrize(
+    "name", ["max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "instance_norm", "group_norm"]
+)
 @pytest.mark.parametrize(("x", "likely"), [(X[0], "'HWC', 'CHW'.*'NCL'"), (X[0, 0], "'HW'"), (X[0, 0, 0], "'L'")])
 def test_a_lone_image_is_never_misread(name, x, likely):
     with pytest.raises(ValueError, match=f"data_format.*{likely}"):
@@ -174,7 +178,7 @@ WITH_CHANNELS = [name for name in NAMES if "data_format" in parameters(name) and
     ],
 )
 def test_a_wrong_format_says_how_x_was_read_and_what_would_fit(name, shape, given, read, fits):
-    if name == "instance_norm" and len(shape) == 3:
+    if name in ("instance_norm", "group_norm") and len(shape) == 3:
         given = read
     case = valid(name, x=np.ones(shape, np.float32), data_format=given, **{"scale": ONES} if "norm" in name else {})
     for prepared in (False, True):

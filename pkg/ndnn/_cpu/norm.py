@@ -1,8 +1,8 @@
 """Plans channel affine and the norms: what the lanes of vectors hold, and how the work divides.
 
 x is (samples, outer, channels, inner). A row is one place on `outer`, and a plane is one channel of a row. A band is a
-range of one sample's channels, in whole groups. A box is a band, or a part of one: `part_rows` of its rows, cut to
-`part_length`.
+range of one sample's channels, in whole groups. A box is a band, or a part of one: `part_rows` of its rows, or
+`part_channels` of a group's channels, cut to `part_length`.
 """
 
 from __future__ import annotations
@@ -35,7 +35,6 @@ LEAST_ROWS = 64  # for a part to be worth a sum for each column
 _MOST_COLUMNS = 4096  # in a band; threads slow each other down if they share shorter rows
 _MOST_PLANES = 256  # in a row of a band, which keeps its table small
 _MOST_PARTS = 4 * ENOUGH_TASKS  # each leaves sums, which one thread adds up
-_LEAST_CUT = 256  # elements. A group may be large though its planes are too short to be worth cutting
 _ENTRY_BYTES = 32  # about what a table holds for a column
 _MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
 _ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for each element of a row
@@ -89,8 +88,13 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> Nor
             parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
         parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads
     part_rows = _even_size(outer, ceil_div(outer, parts), joined_rows)
-    wanted_length = max(ceil_div(inner, ceil_div(parts, outer)), _LEAST_CUT if group > 1 else 1)
-    part_length = inner if by_column else _even_size(inner, wanted_length, lanes)
+    slices, part_channels = ceil_div(outer, part_rows), 0
+    if group > 1 and not by_column:  # there is one row, and a large group is cut between its planes first
+        parts = parts if band_size == group else 1
+        part_channels = ceil_div(band_size, parts)
+        slices = ceil_div(band_size, part_channels)
+    cuts = ceil_div(parts, band_size if part_channels else outer)
+    part_length = inner if by_column else _even_size(inner, ceil_div(inner, cuts), lanes)
     parts_of_a_row = ceil_div(inner, part_length)
     return NormPlan(
         outer=outer,
@@ -103,7 +107,8 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> Nor
         part_rows=part_rows,
         part_length=part_length,
         parts_of_a_row=parts_of_a_row,
-        parts=parts_of_a_row * ceil_div(outer, part_rows),
+        parts=parts_of_a_row * slices,
+        part_channels=part_channels,
         round_bands=_even_size(bands, ROUND_BYTES // band_bytes),
         task_boxes=max(TASK_BYTES // _SHARED_TASK // band_bytes, 1),
         by_column=by_column,

@@ -22,6 +22,7 @@ class NormPlan(TypedDict):
     part_length: int
     parts_of_a_row: int
     parts: int
+    part_channels: int
     round_bands: int
     task_boxes: int
     by_column: bool
