@@ -1,7 +1,7 @@
 # How lines are divided, and brought into the form that sweeps take. x is (outer, length, inner).
 #
 # A band is some whole lines: a range of `outer`, or a range of `inner` in one sample. A box is a range of a band's
-# places. Unless a box is rows of `real` already, it is staged, and columns are padded with lines of zeros to whole
+# places. Unless a box is a matrix of `real` already, it is staged, and columns are padded with lines of zeros to whole
 # vectors. It assumes that a transposed box is one dense stretch of x, and that a row has at least LANES elements.
 from common.integers cimport ceil_div, round_up
 from common.move cimport Move, move_in, plain_move
@@ -16,12 +16,13 @@ cdef enum:  # the fields of LineTables, and those of Moments with two totals
 
 cdef struct LinePlan:
     Py_ssize_t outer, length, inner
-    bint by_column, transposed, staged
+    bint by_column, transposed
     Py_ssize_t band_outers, band_inners
     Py_ssize_t task_bands  # that one task takes through every step
     Py_ssize_t parts  # tasks that share each step of a band; 0 if one task takes it whole
     Py_ssize_t box_length  # with parts; the last box of a band also takes what is left over
     Py_ssize_t line_room, box_room  # entries in a table, and elements in a staged box
+    Py_ssize_t ahead  # how far to prefetch, in elements
     Storage storage
     bint threaded
 
@@ -33,7 +34,7 @@ cdef struct Job:
     PlaceTable scale, bias
     double epsilon
     bint from_result
-    real* mean  # statistics, or NULL
+    real* mean  # statistics to write, or for a gradient to read; or NULL
     real* var
     real* invstd
     double* parameter_sums  # (tasks, 2, length), or NULL
@@ -42,6 +43,7 @@ cdef struct Band:
     const Job* job
     Py_ssize_t outer, inner, outers, inners  # where it starts, and its size
     Py_ssize_t lines, inner_step  # with padding; from one line to the next along `inner`, in the tables
+    bint staged
     const void* source  # the user's array that the next step reads, if the band is in parts
     Matrix matrix  # its tables, and unless it is in parts, its data
     Moments moments
@@ -59,7 +61,7 @@ cdef inline Py_ssize_t table_bytes(const LinePlan* plan) noexcept nogil:
 
 cdef inline Py_ssize_t staging_bytes(const Job* job) noexcept nogil:
     """For x, and for dy or a result on its way back through a transposition."""
-    return 2 * job.plan.box_room * sizeof(real) if job.plan.staged else 0
+    return 2 * job.plan.box_room * sizeof(real)
 
 
 cdef inline void lay_out_tables(Band* band, const Job* job, char* memory) noexcept nogil:
@@ -83,11 +85,16 @@ cdef inline void choose_band(Band* band, Py_ssize_t index) noexcept nogil:
     band.inners = min(plan.band_inners, plan.inner - band.inner)
     band.inner_step = round_up(band.outers, LANES) if plan.by_column and plan.transposed else band.outers
     band.lines = round_up(band.inners * band.inner_step, LANES if plan.by_column else 1)
+    band.staged = plan.transposed or plan.storage != NATIVE or band.lines > band.outers * band.inners
     band.source = band.job.x
 
 
 cdef inline Py_ssize_t box_start(const Band* band, Py_ssize_t place) noexcept nogil:
     return (band.outer * band.job.plan.length + place) * band.job.plan.inner + band.inner
+
+
+cdef inline Py_ssize_t stats_start(const Band* band, Py_ssize_t outer) noexcept nogil:
+    return (band.outer + outer) * band.job.plan.inner + band.inner
 
 
 cdef inline Move staging_move(const Band* band, Py_ssize_t places) noexcept nogil:
@@ -110,10 +117,12 @@ cdef inline out_of_line open_box(const Band* band, Py_ssize_t place, Py_ssize_t 
     cdef const LinePlan* plan = job.plan
     cdef Py_ssize_t start = box_start(band, place)
     m.rows, m.width = places if plan.by_column else band.lines, band.lines if plan.by_column else places
-    if not plan.staged:
-        m.x, m.pitch = <const real*>band.source + start, plan.length
+    m.ahead = 0
+    if not band.staged:
+        m.x, m.pitch = <const real*>band.source + start, plan.inner if plan.by_column else plan.length
+        m.ahead = plan.ahead
         m.dy = <const real*>job.dy + start if with_dy else NULL
-        m.y = <real*>job.y + start if job.y else NULL
+        m.y = <real*>job.y + start if job.y else <real*>m.x  # with no result, it is only prefetched
         return
     cdef Move move = staging_move(band, places)
     m.x, m.y, m.dy = scratch, scratch, scratch + plan.box_room

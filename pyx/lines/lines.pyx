@@ -4,7 +4,7 @@ One task takes a small band through a whole recipe while it is in cache. For lon
 recipe, and all threads share each step.
 """
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, fabs
 from libc.string cimport memset
 
 from common.elementary cimport v_log
@@ -13,13 +13,16 @@ from common.storage cimport NATIVE
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_load, v_store
 from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_bands, emit_box, lay_out_tables, open_box,
-                          staging_bytes, table_bytes)
+                          staging_bytes, stats_start, table_bytes)
 from lines.steps cimport (DOT, DY_SUM, EXP_SUM, EXPONENTIATE, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORM_GRADIENT, NORM_SUMS, NORMALISE, PARAMETER_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step,
                           count_totals, reads_dy, writes)
 from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, sweep
 from norm.box cimport Arrays, Box, Table
 from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
+
+cdef enum:
+    FARTHEST_MEAN = 8  # in standard deviations from 0; beyond it, a mean that was rounded to `real` is too coarse
 
 ctypedef int (*Recipe)(Band* band) except -1 nogil
 
@@ -68,7 +71,7 @@ cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexce
         m.bias.values = band.job.bias.values + place * m.bias.step
         open_box(band, place, places, reads_dy(step), <real*>worker.scratch, &m)
         sweep(&m, step)
-        if plan.staged and writes(step):
+        if band.staged and writes(step):
             emit_box(band, place, places, <real*>worker.scratch)
 
 
@@ -201,9 +204,29 @@ cdef int standardise(Band* band) except -1 nogil:
         offset, gain = moments.offset[i], moments.first[i]
         terms.gain[i] = gain
         terms.offset[i] = -offset * (gain if offset else 0)  # the gain may be infinite
+        terms.invstd[i] = 0 if moments.invstd[i] == INFINITY else moments.invstd[i]  # a constant line, with no epsilon
     for i in range(lines, band.lines):  # padding
-        terms.shift[i] = terms.gain[i] = terms.offset[i] = moments.invstd[i] = 0
+        terms.shift[i] = terms.gain[i] = terms.offset[i] = terms.invstd[i] = 0
     return 0
+
+
+cdef bint standardise_by_stats(Band* band) noexcept nogil:
+    """Take the terms from the forward call's statistics, if they are precise enough."""
+    cdef LineTables terms = band.matrix.lines
+    cdef Py_ssize_t outer, inner, line, at
+    cdef real mean, invstd
+    fill(band, terms.shift, 0)
+    fill(band, terms.gain, 0)
+    fill(band, terms.offset, 0)
+    fill(band, terms.invstd, 0)
+    for outer in range(band.outers):
+        for inner in range(band.inners):
+            line, at = inner * band.inner_step + outer, stats_start(band, outer) + inner
+            mean, invstd = band.job.mean[at], band.job.invstd[at]
+            if not fabs(mean * invstd) <= FARTHEST_MEAN:
+                return False
+            terms.shift[line], terms.gain[line], terms.invstd[line] = mean, invstd, invstd
+    return True
 
 
 cdef int layer_norm(Band* band) except -1 nogil:
@@ -212,7 +235,7 @@ cdef int layer_norm(Band* band) except -1 nogil:
     standardise(band)
     for outer in range(band.outers if job.mean else 0):
         for inner in range(band.inners):
-            line, at = inner * band.inner_step + outer, (band.outer + outer) * job.plan.inner + band.inner + inner
+            line, at = inner * band.inner_step + outer, stats_start(band, outer) + inner
             job.mean[at] = band.matrix.lines.shift[line] + band.moments.offset[line]
             job.var[at], job.invstd[at] = band.moments.var[line], band.moments.invstd[line]
     return take_step(band, NORMALISE)
@@ -220,10 +243,9 @@ cdef int layer_norm(Band* band) except -1 nogil:
 
 cdef int layer_norm_gradient(Band* band) except -1 nogil:
     cdef LineTables terms = band.matrix.lines
-    cdef const double* invstd = band.moments.invstd
     cdef double share = 1.0 / band.job.plan.length
-    cdef Py_ssize_t i, lines = band.lines
-    standardise(band)
+    if not (band.job.mean and standardise_by_stats(band)):
+        standardise(band)
     if band.job.y:
         take_step(band, NORM_SUMS)
         keep(band, band.matrix.first, share, terms.mean)
@@ -231,8 +253,6 @@ cdef int layer_norm_gradient(Band* band) except -1 nogil:
     if band.parameter_sums:
         take_step(band, PARAMETER_SUMS)
     if band.job.y:
-        for i in range(lines):
-            terms.invstd[i] = 0 if invstd[i] == INFINITY else invstd[i]  # a constant line, with no epsilon
         take_step(band, NORM_GRADIENT)
     return 0
 
@@ -257,7 +277,7 @@ cdef void bands_task(const void* context, Py_ssize_t task, Worker* worker) noexc
         choose_band(&band, index)
         open_box(&band, 0, plan.length, job.dy != NULL, scratch, &band.matrix)
         (<const Call*>context).recipe(&band)
-        if plan.staged and job.y:
+        if band.staged and job.y:
             emit_box(&band, 0, plan.length, scratch)
 
 
@@ -338,10 +358,11 @@ cdef class Lines:
             job.invstd = <real*>address(stats.invstd)
         run(&job, layer_norm)
 
-    def layer_norm_gradient(self, dy, x, scale, double epsilon, dx, dscale, dbias, /):
+    def layer_norm_gradient(self, dy, x, scale, double epsilon, mean, invstd, dx, dscale, dbias, /):
         cdef Job job = self.job(dy, x, dx)
         cdef Py_ssize_t tasks = count_tasks(&self.plan), length = self.plan.length
         job.scale, job.epsilon = place_table(scale, ONES), epsilon
+        job.mean, job.invstd = <real*>address(mean), <real*>address(invstd)
         if dscale is None and dbias is None:
             run(&job, layer_norm_gradient)
             return

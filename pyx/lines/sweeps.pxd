@@ -2,11 +2,11 @@
 # columns, with totals for each column. Either the rows or the columns are lines, and the others are places on them.
 #
 # Short sums gather in vectors and are then added to totals in double precision, so the error does not grow with the
-# size. It assumes a width of at least LANES, and of whole vectors if columns are written. y may be x.
+# size. It assumes a width of at least LANES, and of whole vectors if the columns are lines. y may be x.
 from libc.math cimport INFINITY
 
-from common.vector cimport (LANES, i_all, i_count, i_greater, out_of_line, real, v_all, v_highest, v_load, v_max,
-                            v_select, v_store, v_sum, vec)
+from common.vector cimport (CACHE_LINE, LANES, i_all, i_count, i_greater, opaque_index, out_of_line, prefetch_far, real,
+                            v_all, v_highest, v_load, v_max, v_select, v_store, v_sum, vec)
 from lines.steps cimport (DOT, DY_SUM, EXP_SUM, EXPONENTIATE, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORM_GRADIENT, NORM_SUMS, NORMALISE, PARAMETER_SUMS, SOFTMAX_GRADIENT, SUBTRACT, LineTerms,
                           Outcome, PlaceTerms, Step, apply_step, count_totals, reads_dy, writes)
@@ -32,6 +32,7 @@ cdef struct Matrix:
     const real* dy
     real* y
     Py_ssize_t rows, width, pitch
+    Py_ssize_t ahead  # from an element to its like in the next band, or 0
     bint by_column  # whether the columns are the lines
     LineTables lines
     PlaceTable scale, bias
@@ -51,17 +52,32 @@ cdef inline LineTerms line_terms(const Matrix* m, Py_ssize_t line, bint by_lane)
     return terms
 
 
+cdef inline bint crosses_lines(Step step, bint by_column) noexcept nogil:
+    """A step with no totals goes in the order of memory."""
+    return step == PARAMETER_SUMS or (by_column and not count_totals(step))
+
+
 cdef inline Outcome outcome_at(const Matrix* m, Py_ssize_t row, Py_ssize_t column, const LineTerms* held, Step step,
                                bint by_column) noexcept nogil:
-    """`held` has the terms of the lines there, unless a sweep crosses lines."""
+    """`held` has the terms of the lines there, unless the sweep crosses lines."""
     cdef Py_ssize_t at = row * m.pitch + column, place = row if by_column else column
     cdef LineTerms line = held[0]
     cdef PlaceTerms terms
-    if step == PARAMETER_SUMS:
+    if crosses_lines(step, by_column):
         line = line_terms(m, column if by_column else row, by_column)
     terms.scale = term(m.scale.values, place * m.scale.step, not by_column)
     terms.bias = term(m.bias.values, place * m.bias.step, not by_column)
     return apply_step(step, v_load(m.x + at), v_load(m.dy + at) if reads_dy(step) else v_all(0), line, terms)
+
+
+cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, Step step) noexcept nogil:
+    """Only a recipe's first step reads new memory, and only one writes it. So the others fetch the next band's."""
+    if step in (EXP_SUM, EXPONENTIATE, NORMALISE, SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
+        prefetch_far(m.x + at + m.ahead)
+    if step in (SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
+        prefetch_far(m.dy + at + m.ahead)
+    if step in (EXP_SUM, EXPONENTIATE, MOMENTS, DOT, LOG_SOFTMAX_GRADIENT, NORM_SUMS):
+        prefetch_far(m.y + at + m.ahead)
 
 
 cdef inline vec nothing(Step step) noexcept nogil:
@@ -95,7 +111,7 @@ cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogi
     for row in range(m.rows):
         held = line_terms(&m, 0 if by_column else row, False)
         totals[0].first, totals[0].second = nothing(step), v_all(0)
-        if whole < m.width:
+        if not by_column and whole < m.width:
             end = outcome_at(&m, row, last, &held, step, by_column)
             totals[0].first = v_select(i_greater(i_all(whole - last), i_count()), nothing(step), end.first)
             totals[0].second = v_select(i_greater(i_all(whole - last), i_count()), v_all(0), end.second)
@@ -106,11 +122,14 @@ cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogi
                 totals[v].first, totals[v].second = nothing(step), v_all(0)
             while column + SIDE_BY_SIDE * LANES <= stop:
                 for v in range(SIDE_BY_SIDE):
+                    if v * sizeof(vec) % CACHE_LINE == 0:
+                        fetch_ahead(&m, row * m.pitch + column + v * LANES, step)
                     visit(&m, row, column + v * LANES, &held, &totals[v], step, by_column)
                 column += SIDE_BY_SIDE * LANES
             while column < stop:
+                fetch_ahead(&m, row * m.pitch + column, step)
                 visit(&m, row, column, &held, &totals[1], step, by_column)
-                column += LANES
+                column = opaque_index(column + LANES)  # or the compiler would unroll it
             for v in range(1, SIDE_BY_SIDE):
                 merge(&totals[0], totals[v], step)
             if count_totals(step):
@@ -119,14 +138,14 @@ cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogi
             if count_totals(step) == 2:
                 m.second[row] += v_sum(totals[0].second)
             totals[0].first, totals[0].second = nothing(step), v_all(0)
-        if writes(step) and whole < m.width:
+        if writes(step) and not by_column and whole < m.width:
             v_store(m.y + row * m.pitch + last, end.value)
 
 
 cdef inline void add_lanes(double* totals, vec v, int skipped, Step step) noexcept nogil:
     cdef real[LANES] lanes
     cdef int lane
-    v_store(lanes, v_select(i_greater(i_all(skipped), i_count()), nothing(step), v))
+    v_store(lanes, v_select(i_greater(i_all(skipped), i_count()), nothing(step), v) if skipped else v)
     for lane in range(LANES):
         totals[lane] = merged(totals[lane], lanes[lane], step)
 
@@ -144,6 +163,8 @@ cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, in
             totals[v].first, totals[v].second = nothing(step), v_all(0)
         for row in range(start, min(start + CHUNK, m.rows)):
             for v in range(vectors):
+                if v * sizeof(vec) % CACHE_LINE == 0:
+                    fetch_ahead(m, row * m.pitch + column + v * LANES, step)
                 visit(m, row, column + v * LANES, &held[v], &totals[v], step, by_column)
         for v in range(vectors):
             if count_totals(step):
@@ -167,10 +188,15 @@ cdef inline void sweep_if(const Matrix* m, Step wanted, Step step) noexcept nogi
     """`step` is a constant, and so is whether columns are lines in each call below."""
     if wanted != step:
         return
-    if m.by_column != (step == PARAMETER_SUMS):
-        sweep_down(m[0], step, step != PARAMETER_SUMS)
+    if m.by_column:
+        if crosses_lines(step, True):
+            sweep_across(m[0], step, True)
+        else:
+            sweep_down(m[0], step, True)
+    elif crosses_lines(step, False):
+        sweep_down(m[0], step, False)
     else:
-        sweep_across(m[0], step, step == PARAMETER_SUMS)
+        sweep_across(m[0], step, False)
 
 
 cdef inline out_of_line sweep(const Matrix* m, Step step) noexcept nogil:

@@ -9,7 +9,7 @@ from accuracy import BOUNDS, FLOATS, assert_close
 from cases import Case
 
 # As (outer, length, inner), with the lines along axis 1.
-SHORT = [(601, 2, 1), (70, 21, 1), (37, 43, 1), (9, 320, 1), (19, 10, 3), (3, 300, 3), (2, 21, 150)]
+SHORT = [(601, 2, 1), (70, 21, 1), (37, 43, 1), (9, 320, 1), (19, 10, 3), (3, 300, 3), (2, 21, 150), (2, 70, 32)]
 LONG = [(2, 70_001, 1), (1, 23_001, 3), (1, 2_100, 35)]
 each_shape = pytest.mark.parametrize("shape", SHORT + LONG, ids=str)
 some_shapes = pytest.mark.parametrize("shape", [(6, 10, 1), (6, 301, 1), (1, 50, 20), (6, 70_001, 1)], ids=str)
@@ -41,7 +41,7 @@ def test_each_division_of_the_lines(device, name, dtype, shape):
     case.verify(result, magnitude=1.0 if name == "layer_norm" else 0.0)  # a mean cancels
     gradient = Case(f"grad.{name}", case.arguments | {"dy": normal(shape, dtype, seed=3)})
     expected = gradient.expected()
-    for given in [None] if name == "layer_norm" else [None, result]:
+    for given in None, result:
         gradient.verify(device.call(gradient.function(), **gradient.arguments, result=given), expected, magnitude=0.0)
 
 
@@ -122,11 +122,18 @@ def test_layer_norm_of_hard_lines(device, dtype, far, shape):
     huge *= far
     tiny /= far
     expected_dx[4:6] *= [[1 / far], [far]]
-    y, dx = lines_of(device.layer_norm(x, **options)), lines_of(device.call(ndnn.grad.layer_norm, dy, x, **options).x)
+    result = device.layer_norm(x, return_stats=True, **options)
+    y, dx = lines_of(result[0]), lines_of(device.call(ndnn.grad.layer_norm, dy, x, result=result, **options).x)
     np.testing.assert_array_equal(y[1], options["bias"])
     for line in range(len(y)):
         assert_close(y[line], expected[line])
         assert_close(dx[line], expected_dx[line], 2 * BOUNDS[dtype])
+
+
+def test_a_rounded_mean_does_not_spoil_the_gradient(device):
+    x = 1000 + normal((5, 50)) / 10
+    case = Case("grad.layer_norm", {"dy": normal(x.shape, seed=3), "x": x, "scale": normal(50, seed=1)})
+    case.verify(device.call(case.function(), **case.arguments, result=device.layer_norm(x, return_stats=True)))
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 2), (3, 0, 2)], ids=str)

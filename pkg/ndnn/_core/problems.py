@@ -319,12 +319,17 @@ class LayerNormGradientProblem(NamedTuple):
         x: Array,
         scale: Array | None,
         epsilon: float,
+        mean: Array | None,
+        invstd: Array | None,
         dx: Array | None,
         dscale: Array | None,
         dbias: Array | None,
         /,
     ) -> None:
-        """Parameters and their gradients are (length,), in the compute type. Where invstd is infinite, dx is 0."""
+        """Parameters and their gradients are (length,), in the compute type. Where invstd is infinite, dx is 0.
+
+        `mean` and `invstd` are the forward call's, or None together. They may be too coarse, as for a large mean.
+        """
 
 
 class AbsMaxProblem(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TypeAlias
 
 from .._core.device import Kernel
 from .._core.geometry import ceil_div
@@ -13,7 +14,7 @@ from .._core.problems import (
     SoftmaxGradientProblem,
     SoftmaxProblem,
 )
-from .._core.types import WIDE, DType
+from .._core.types import WIDE
 from .compiled import Cpu, lines
 from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE
 from .scratch import even_part, round_up
@@ -23,26 +24,29 @@ _SMALL_SAMPLE = 512  # elements: too few for a band of their own
 _NARROWEST_BAND = 64  # columns, so that each row that is read is several cache lines
 _MOST_LINES = 512  # in a band, so that its tables leave room in the cache
 _LEAST_SUMMED_LINES = 16  # in a band, to repay adding to the parameters' sums
+_FEW_LINES = 64  # too few to repay a copy of the parameters' sums for each task
 _TASK_SIZE = 8192  # elements: a few microseconds of work
 _MOST_PARTS = 4 * ENOUGH_TASKS
 _PARAMETER_SUMS_BYTES = 8 << 20  # of all tasks together; each has two float64 sums for each place
+_Problem: TypeAlias = SoftmaxProblem | SoftmaxGradientProblem | LayerNormProblem | LayerNormGradientProblem
 
 
-def _orientation(shape: LineShape, lanes: int) -> tuple[bool, bool]:
+def _orientation(shape: LineShape, lanes: int, mostly_copies: bool) -> tuple[bool, bool]:
     """Whether lines are the columns of a box, and whether it takes a transposition to make them so, or rows."""
     if shape.inner == 1:
-        return (shape.length < _SHORTEST_ROW,) * 2
+        return (shape.length < (_SHORTEST_ROW // 2 if mostly_copies else _SHORTEST_ROW),) * 2
     many_small_samples = shape.length * shape.inner <= _SMALL_SAMPLE and shape.outer >= lanes
     if many_small_samples or (shape.inner < lanes and shape.length < _SHORTEST_ROW):
         return True, True
     return (True, False) if shape.inner >= lanes else (False, True)
 
 
-def plan_lines(shape: LineShape, dtype: DType, lanes: int, sums_parameters: bool) -> lines.LinePlan:
+def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
+    shape, dtype, sums_parameters = problem.shape, problem.dtype, isinstance(problem, LayerNormGradientProblem)
     outer, length, inner = shape.outer, shape.length, shape.inner
     size, itemsize = outer * length * inner, WIDE[dtype].itemsize
     small_box, large_box = NEAREST_CACHE // 2 // itemsize, OWN_CACHE // 4 // itemsize
-    by_column, transposed = _orientation(shape, lanes)
+    by_column, transposed = _orientation(shape, lanes, isinstance(problem, SoftmaxGradientProblem))
 
     outers, inners = 1, inner
     if by_column and transposed:
@@ -56,9 +60,10 @@ def plan_lines(shape: LineShape, dtype: DType, lanes: int, sums_parameters: bool
     bands = ceil_div(outer, outers) * ceil_div(inner, inners)
 
     band_size, parts, box_length = outers * inners * length, 0, length
-    if band_size > 2 * large_box or (bands == 1 and band_size >= large_box):
+    few_long_rows = not by_column and length > small_box and outer * inner < _FEW_LINES
+    if band_size > 2 * large_box or (bands == 1 and band_size >= large_box) or (sums_parameters and few_long_rows):
         if not by_column and not transposed:  # several lines share the cost of starting each step
-            outers = even_part(outer, min(OWN_CACHE // itemsize // length, _MOST_LINES))
+            outers = even_part(outer, max(OWN_CACHE // itemsize // length, _LEAST_SUMMED_LINES * sums_parameters))
         box_length = min(round_up(max(_TASK_SIZE // (outers * inners), _SHORTEST_ROW), lanes), length)
         parts = min(length // box_length, _MOST_PARTS)
 
@@ -70,13 +75,16 @@ def plan_lines(shape: LineShape, dtype: DType, lanes: int, sums_parameters: bool
     longest_box = box_length + length % box_length
     band_lines = outers * inners
     box_room = longest_box * (band_lines + lanes) if by_column else band_lines * round_up(longest_box, lanes)
+    if parts:
+        ahead = 0 if by_column else box_length
+    else:
+        ahead = inners if by_column else min(band_size, small_box)
     return lines.LinePlan(
         outer=outer,
         length=length,
         inner=inner,
         by_column=by_column,
         transposed=transposed,
-        staged=by_column or transposed or dtype != WIDE[dtype],
         band_outers=outers,
         band_inners=inners,
         task_bands=task_bands,
@@ -84,27 +92,28 @@ def plan_lines(shape: LineShape, dtype: DType, lanes: int, sums_parameters: bool
         box_length=box_length,
         line_room=round_up(band_lines + lanes, CACHE_LINE // itemsize),
         box_room=round_up(box_room + lanes, CACHE_LINE // itemsize),
+        ahead=ahead,
         storage=dtype.num,
         threaded=size > _TASK_SIZE,
     )
 
 
-def _compiled(cpu: Cpu, shape: LineShape, dtype: DType, sums_parameters: bool = False) -> lines.Lines:
-    kernels = lines.load(cpu, dtype)
-    return kernels.Lines(plan_lines(shape, dtype, kernels.lanes, sums_parameters))
+def _compiled(cpu: Cpu, problem: _Problem) -> lines.Lines:
+    kernels = lines.load(cpu, problem.dtype)
+    return kernels.Lines(plan_lines(problem, kernels.lanes))
 
 
 def plan_softmax(cpu: Cpu, problem: SoftmaxProblem) -> Kernel:
-    return partial(_compiled(cpu, problem.shape, problem.dtype).softmax, problem.log)
+    return partial(_compiled(cpu, problem).softmax, problem.log)
 
 
 def plan_softmax_gradient(cpu: Cpu, problem: SoftmaxGradientProblem) -> Kernel:
-    return partial(_compiled(cpu, problem.shape, problem.dtype).softmax_gradient, problem.log, problem.from_result)
+    return partial(_compiled(cpu, problem).softmax_gradient, problem.log, problem.from_result)
 
 
 def plan_layer_norm(cpu: Cpu, problem: LayerNormProblem) -> Kernel:
-    return _compiled(cpu, problem.shape, problem.dtype).layer_norm
+    return _compiled(cpu, problem).layer_norm
 
 
 def plan_layer_norm_gradient(cpu: Cpu, problem: LayerNormGradientProblem) -> Kernel:
-    return _compiled(cpu, problem.shape, problem.dtype, sums_parameters=True).layer_norm_gradient
+    return _compiled(cpu, problem).layer_norm_gradient

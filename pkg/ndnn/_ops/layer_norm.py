@@ -86,6 +86,17 @@ def layer_norm(
     return y if stats is None else (y, Stats(**stats._asdict()))
 
 
+def _take_moments(device: Device, stats: Any, lines: Lines, dtype: DType) -> tuple[Array | None, Array | None]:
+    if stats is None:
+        return None, None
+    if not (hasattr(stats, "mean") and hasattr(stats, "invstd")):
+        raise TypeError(f"result[1] is a {type(stats).__name__}; expected the statistics of the forward call")
+    return (
+        take_exactly(device, "result[1].mean", stats.mean, lines.across, WIDE[dtype]),
+        take_exactly(device, "result[1].invstd", stats.invstd, lines.across, WIDE[dtype]),
+    )
+
+
 def layer_norm_gradient(
     dy: Array,
     x: Array,
@@ -107,8 +118,7 @@ def layer_norm_gradient(
     x, scale, bias, axis, epsilon, return_stats
         As in `ndnn.layer_norm`.
     result : array or tuple, optional
-        What `ndnn.layer_norm` returned. It saves no time: a rounded mean is too coarse for a line whose mean is far
-        above its spread, so the moments are found again while the line is in cache.
+        What `ndnn.layer_norm` returned. On the CPU, its statistics save a pass over `x`.
     wrt : str or tuple of str, optional
         The gradients to compute, from ``"x"``, ``"scale"`` and ``"bias"``. By default all.
 
@@ -130,7 +140,7 @@ def layer_norm_gradient(
     bias = _take_parameter(device, "bias", bias, lines, dtype)
     flag("return_stats", return_stats)
     dy = take_exactly(device, "dy", dy, shape, dtype)
-    take_paired_result(device, result, shape, dtype)
+    mean, invstd = _take_moments(device, take_paired_result(device, result, shape, dtype)[1], lines, dtype)
     wanted = wanted_fields(wrt, x=x, scale=scale, bias=bias, residual=None)
 
     def for_parameter(name: str) -> Array | None:
@@ -141,5 +151,5 @@ def layer_norm_gradient(
     dx = device.empty(shape, dtype) if "x" in wanted else None
     dscale, dbias = for_parameter("scale"), for_parameter("bias")
     if kernel and wanted:
-        kernel(dy, x, scale, epsilon, dx, dscale, dbias)
+        kernel(dy, x, scale, epsilon, mean, invstd, dx, dscale, dbias)
     return NormGradients(x=dx, scale=dscale, bias=dbias, residual=None)

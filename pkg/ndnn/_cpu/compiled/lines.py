@@ -15,7 +15,6 @@ class LinePlan(TypedDict):
     inner: int
     by_column: bool
     transposed: bool
-    staged: bool
     band_outers: int
     band_inners: int
     task_bands: int
@@ -23,6 +22,7 @@ class LinePlan(TypedDict):
     box_length: int
     line_room: int
     box_room: int
+    ahead: int
     storage: int
     threaded: bool
 
