@@ -70,14 +70,18 @@ cdef inline Outcome outcome_at(const Matrix* m, Py_ssize_t row, Py_ssize_t colum
     return apply_step(step, v_load(m.x + at), v_load(m.dy + at) if reads_dy(step) else v_all(0), line, terms)
 
 
-cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, Step step) noexcept nogil:
+cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, int vectors, Step step) noexcept nogil:
     """Only a recipe's first step reads new memory, and only one writes it. So the others fetch the next band's."""
-    if step in (EXP_SUM, EXPONENTIATE, NORMALISE, SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
-        prefetch_far(m.x + at + m.ahead)
-    if step in (SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
-        prefetch_far(m.dy + at + m.ahead)
-    if step in (EXP_SUM, EXPONENTIATE, MOMENTS, DOT, LOG_SOFTMAX_GRADIENT, NORM_SUMS):
-        prefetch_far(m.y + at + m.ahead)
+    cdef Py_ssize_t i
+    if not m.ahead:
+        return
+    for i from 0 <= i < vectors * LANES by CACHE_LINE // sizeof(real):
+        if step in (EXP_SUM, EXPONENTIATE, NORMALISE, SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
+            prefetch_far(m.x + at + m.ahead + i)
+        if step in (SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
+            prefetch_far(m.dy + at + m.ahead + i)
+        if step in (EXP_SUM, EXPONENTIATE, MOMENTS, DOT, LOG_SOFTMAX_GRADIENT, NORM_SUMS):
+            prefetch_far(m.y + at + m.ahead + i)
 
 
 cdef inline vec nothing(Step step) noexcept nogil:
@@ -121,13 +125,11 @@ cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogi
             for v in range(1, SIDE_BY_SIDE):
                 totals[v].first, totals[v].second = nothing(step), v_all(0)
             while column + SIDE_BY_SIDE * LANES <= stop:
+                fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
                 for v in range(SIDE_BY_SIDE):
-                    if v * sizeof(vec) % CACHE_LINE == 0:
-                        fetch_ahead(&m, row * m.pitch + column + v * LANES, step)
                     visit(&m, row, column + v * LANES, &held, &totals[v], step, by_column)
                 column += SIDE_BY_SIDE * LANES
             while column < stop:
-                fetch_ahead(&m, row * m.pitch + column, step)
                 visit(&m, row, column, &held, &totals[1], step, by_column)
                 column = opaque_index(column + LANES)  # or the compiler would unroll it
             for v in range(1, SIDE_BY_SIDE):
@@ -162,9 +164,9 @@ cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, in
         for v in range(vectors):
             totals[v].first, totals[v].second = nothing(step), v_all(0)
         for row in range(start, min(start + CHUNK, m.rows)):
+            if vectors > 1:
+                fetch_ahead(m, row * m.pitch + column, vectors, step)
             for v in range(vectors):
-                if v * sizeof(vec) % CACHE_LINE == 0:
-                    fetch_ahead(m, row * m.pitch + column + v * LANES, step)
                 visit(m, row, column + v * LANES, &held[v], &totals[v], step, by_column)
         for v in range(vectors):
             if count_totals(step):

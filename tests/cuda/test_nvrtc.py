@@ -51,6 +51,12 @@ def pooling(new):
     ndnn.max_pool(new(1, 1, 1024, 1024), 201, 1)
 
 
+def lines(new):
+    for x in new(4096, 768), new(64, 50_257), new(8, 96, 56, 56):
+        ndnn.softmax(x, 1)
+        ndnn.grad.layer_norm(x, x, new(x.shape[1]), axis=1)
+
+
 def fc(new):
     ndnn.fc(new(1, 512), new(512, 1000))
     ndnn.fc(new(512, 2).T, new(512, 1000))
@@ -153,6 +159,7 @@ FAMILIES = {
     norms: {"affine", "standardize", "partial_moments", "merge_moments", "fold_norm"},
     norm_gradients: {"partial_moments", "partial_sums", "merge_sums", "pool_sums", "input_gradient"},
     pooling: {"pool_tiles", "pool_teams", "merge_pooled", "pyramid_level", "pool_axis"},
+    lines: {"softmax", "layer_norm", "parameter_sums"},
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},

@@ -16,7 +16,7 @@ from .._core.problems import (
 )
 from .._core.types import WIDE
 from .compiled import Cpu, lines
-from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE
+from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
 from .scratch import even_part, round_up
 
 _SHORTEST_ROW = 32  # a shorter line costs less to transpose than to reduce across its lanes
@@ -46,6 +46,7 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
     outer, length, inner = shape.outer, shape.length, shape.inner
     size, itemsize = outer * length * inner, WIDE[dtype].itemsize
     small_box, large_box = NEAREST_CACHE // 2 // itemsize, OWN_CACHE // 4 // itemsize
+    small_box //= 2 if isinstance(problem, SoftmaxGradientProblem | LayerNormGradientProblem) else 1  # room for dy
     by_column, transposed = _orientation(shape, lanes, isinstance(problem, SoftmaxGradientProblem))
 
     outers, inners = 1, inner
@@ -75,9 +76,8 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
     longest_box = box_length + length % box_length
     band_lines = outers * inners
     box_room = longest_box * (band_lines + lanes) if by_column else band_lines * round_up(longest_box, lanes)
-    if parts:
-        ahead = 0 if by_column else box_length
-    else:
+    ahead = 0  # from the shared cache, rows arrive quickly enough without help
+    if not parts and (by_column or size * dtype.itemsize > SHARED_CACHE // 4):
         ahead = inners if by_column else min(band_size, small_box)
     return lines.LinePlan(
         outer=outer,

@@ -36,6 +36,8 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 inline float __int_as_float(int bits) { return reinterpreted<float>(bits); }
 inline float exp(float value) { return __builtin_expf(value); }
 inline double exp(double value) { return __builtin_exp(value); }
+inline float log(float value) { return __builtin_logf(value); }
+inline double log(double value) { return __builtin_log(value); }
 inline float tanh(float value) { return __builtin_tanhf(value); }
 inline double tanh(double value) { return __builtin_tanh(value); }
 // CUDA's is good to a few units in the last place even in the tail, which takes a wider type here.

@@ -299,11 +299,10 @@ struct Measure {
 };
 """
 
+MEASURING = PARAMETERS + WALK + _MOMENTS + _MEASURE  # all that a kernel needs to find moments
+
 STANDARDIZE = (
-    PARAMETERS
-    + WALK
-    + _MOMENTS
-    + _MEASURE
+    MEASURING
     + r"""
 // A team loads whole channels into its registers, merges their moments, and applies the maps, so it reads x once. Each
 // thread's share must fit in HELD bursts.
@@ -327,10 +326,7 @@ KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T
 )
 
 PARTIAL_MOMENTS = (
-    PARAMETERS
-    + WALK
-    + _MOMENTS
-    + _MEASURE
+    MEASURING
     + r"""
 // A team leaves the moments of one split of its channels in `partial`, which is (samples, splits, columns). Blocks go
 // from last to first, so that the cache holds what `affine` reads first.
