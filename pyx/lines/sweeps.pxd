@@ -144,12 +144,12 @@ cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogi
             v_store(m.y + row * m.pitch + last, end.value)
 
 
-cdef inline void add_lanes(double* totals, vec v, int skipped, Step step) noexcept nogil:
-    cdef real[LANES] lanes
-    cdef int lane
-    v_store(lanes, v_select(i_greater(i_all(skipped), i_count()), nothing(step), v) if skipped else v)
-    for lane in range(LANES):
-        totals[lane] = merged(totals[lane], lanes[lane], step)
+cdef inline out_of_line add_to_totals(double* totals, const vec* more, int skipped, int count,
+                                      Step step) noexcept nogil:
+    cdef const real* lanes = <const real*>more
+    cdef int i
+    for i in range(skipped, count):
+        totals[i] = merged(totals[i], lanes[i], step)
 
 
 cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, int skipped, Step step,
@@ -158,6 +158,7 @@ cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, in
     cdef Py_ssize_t start, row, v
     cdef Outcome[SIDE_BY_SIDE] totals
     cdef LineTerms[SIDE_BY_SIDE] held
+    cdef vec[SIDE_BY_SIDE] firsts, seconds
     for v in range(vectors):
         held[v] = line_terms(m, column + v * LANES if by_column else 0, by_column)
     for start from 0 <= start < m.rows by CHUNK:
@@ -169,10 +170,10 @@ cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, in
             for v in range(vectors):
                 visit(m, row, column + v * LANES, &held[v], &totals[v], step, by_column)
         for v in range(vectors):
-            if count_totals(step):
-                add_lanes(m.first + column + v * LANES, totals[v].first, skipped, step)
-            if count_totals(step) == 2:
-                add_lanes(m.second + column + v * LANES, totals[v].second, skipped, step)
+            firsts[v], seconds[v] = totals[v].first, totals[v].second
+        add_to_totals(m.first + column, firsts, skipped, vectors * LANES, step)
+        if count_totals(step) == 2:
+            add_to_totals(m.second + column, seconds, skipped, vectors * LANES, step)
 
 
 cdef inline void sweep_down(Matrix m, Step step, bint by_column) noexcept nogil:
@@ -183,7 +184,7 @@ cdef inline void sweep_down(Matrix m, Step step, bint by_column) noexcept nogil:
     while column < m.width:
         start = column if by_column else min(column, m.width - LANES)
         sweep_strip(&m, start, 1, column - start, step, by_column)
-        column += LANES
+        column = opaque_index(column + LANES)
 
 
 cdef inline void sweep_if(const Matrix* m, Step wanted, Step step) noexcept nogil:

@@ -143,8 +143,8 @@ struct Measured {
   }
 };
 
-// With dy, y is the gradient or null, and `kept`, if it is not null, gets the Map that standardises each line. The first
-// launch of split lines saves their pivots, since the last may write over them while other teams still need them.
+// With dy, y is the gradient or null, and `kept`, if it is not null, gets the Map that standardises each line. The
+// first launch of split lines saves their pivots, since the last may write over them while other teams need them.
 KERNEL(LARGEST_TEAM) layer_norm(const Sizes p, const T* dy, const T* x, const Wide* scale, const Wide* bias,
                                 double epsilon, T* y, Wide* mean, Wide* var, Wide* invstd, void* kept, double* pivots,
                                 double* partial, long long stage) {
