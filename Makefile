@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 QUICK_TESTS := $(addprefix tests/ops/test_,operators.py activations.py values.py arrays.py) \
   $(filter-out %/test_memory.py %/test_threads.py,$(wildcard tests/cpu/test_*.py))
 
-.PHONY: build quick test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo
+.PHONY: build quick test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo train
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -37,6 +37,10 @@ quick: $(VENV)/extra-test
 
 demo: build
 	$(BIN)/python -m ndnn classify --time
+
+# For example: make train ARGS="--seed 1"
+train: build $(VENV)/extra-train
+	$(BIN)/python examples/train_digits.py --plot build/loss.png $(ARGS)
 
 test: build $(VENV)/extra-test
 	$(PYTEST) --ignore tests/cuda

@@ -79,8 +79,7 @@ def seeded_state(seed: int = 0, width: int = 32) -> dict[str, Array]:
 
 if __name__ == "__main__":
     import skimage.data
-    import skimage.util
 
-    photo = skimage.util.img_as_float32(skimage.data.coffee())
+    photo = skimage.data.coffee().astype(np.float32) / 255
     painting = StyleTransfer(seeded_state())(photo[None])[0]
     print(f"photo {photo.shape}, painting {painting.shape}, from {painting.min():.2f} to {painting.max():.2f}")

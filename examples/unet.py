@@ -90,9 +90,8 @@ def seeded_state(seed: int = 0, widths: Sequence[int] = (16, 32, 64, 128), class
 
 if __name__ == "__main__":
     import skimage.data
-    import skimage.util
 
-    photo = skimage.util.img_as_float32(skimage.data.coffee())
+    photo = skimage.data.coffee().astype(np.float32) / 255
     probabilities = ndnn.softmax(UNet(seeded_state())(photo[None]))[0]
     print(f"photo {photo.shape}, probabilities {probabilities.shape}")
     print("pixels in each class:", *np.bincount(probabilities.argmax(axis=-1).ravel()))

@@ -20,9 +20,7 @@ _NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": 
 _FIRST_KEY = "conv1.weight"
 _PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
 _STEM_VALUES = 16  # in the stem's result for each pixel of x: 64 channels at a stride of 2
-_PART_BYTES = (
-    8 << 20
-)  # of the stem's result, for the images that the CPU takes through the first stage at once
+_PART_BYTES = 8 << 20  # of the stem's result, for the images that the CPU takes through the first stage at once
 
 
 class _Bottleneck(NamedTuple):
@@ -174,7 +172,7 @@ class _StateReader:
             return ResNetBasicBlock(unit(1, kernel=3, stride=stride), unit(2, kernel=3), shortcut(), data_format="NHWC")
         narrow, spatial, widen = unit(1, kernel=1), unit(2, kernel=3, stride=stride, may_group=True), unit(3, kernel=1)
         skip = shortcut()
-        return _Bottleneck(_layer(narrow), _layer(spatial), _layer(widen), skip and _layer(skip, activation=None))
+        return _Bottleneck(_layer(narrow), _layer(spatial), _layer(widen), _layer(skip, None) if skip else None)
 
 
 class ResNet(Layer):

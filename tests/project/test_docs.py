@@ -37,8 +37,10 @@ def test_docstring(name):
 def pages():
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         if blocks := re.findall(r"^```(?:python|pycon)\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE):
-            needs_peers = re.search(r"import (torch|paddle)", "".join(blocks))
-            yield pytest.param(blocks, id=path.name, marks=[pytest.mark.peers] if needs_peers else [])
+            plain = [block for block in blocks if not re.search(r"\b(torch|paddle|autograd)\b", block)]
+            yield pytest.param(plain, id=path.name)
+            if plain != blocks:
+                yield pytest.param(blocks, id=f"{path.name}-peers", marks=pytest.mark.peers)
 
 
 @pytest.mark.parametrize("blocks", list(pages()))

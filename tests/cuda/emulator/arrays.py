@@ -147,7 +147,20 @@ class ndarray:
         return self
 
     __add__, __sub__, __mul__ = map(_arithmetic, (operator.add, operator.sub, operator.mul))
+    __radd__, __rmul__ = __add__, __mul__
     __neg__, __pow__ = map(_arithmetic, (operator.neg, operator.pow))
+
+    def __float__(self):
+        return float(self.get())
+
+    def sum(self):
+        return asarray(_operand(self).sum())
+
+    def argmax(self, axis):
+        return asarray(_operand(self).argmax(axis))
+
+    def tolist(self):
+        return self.get().tolist()
 
     @property
     def device(self):
