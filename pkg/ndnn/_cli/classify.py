@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .. import get_num_threads
+from .. import get_num_threads, softmax
 from .._core.types import Array
 from ..models import ResNet
 from .checkpoint import load_checkpoint
@@ -73,8 +73,7 @@ class _Guess(NamedTuple):
 def _guesses(path: str, logits: Array, labels: Sequence[str], top: int) -> list[_Guess]:
     if not np.isfinite(logits).all():
         raise UserError(f"the model gave NaN or infinity for {path}: its weights or configuration are damaged")
-    odds = np.exp(logits - logits.max())
-    probabilities = odds / odds.sum()
+    probabilities = softmax(logits)
     best = np.argsort(-logits, kind="stable")[:top].tolist()
     return [_Guess(str(labels[index]), index, float(probabilities[index])) for index in best]
 
