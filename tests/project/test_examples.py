@@ -1,6 +1,7 @@
 """The programs in examples/ run, and their networks agree with the float64 reference."""
 
 import functools
+import gc
 import re
 import subprocess
 import sys
@@ -120,12 +121,18 @@ def test_the_same_code_trains_on_any_device(device, monkeypatch):
     assert guesses == train_digits.predict(exact, images[:3]).argmax(axis=1).tolist()
 
 
+def bytes_and_objects():
+    resident = memory_in_use()[1]
+    gc.collect()  # which also empties Python's lists of free objects
+    return np.array([resident, sys.getallocatedblocks()])
+
+
 def growth_over_200_steps():
     training = train_digits.train(*start_training(5))
     list(islice(training, 20))
-    before = memory_in_use()[1], sys.getallocatedblocks()
+    before = bytes_and_objects()
     assert len(list(islice(training, 200))) == 200
-    return memory_in_use()[1] - before[0], sys.getallocatedblocks() - before[1]
+    return bytes_and_objects() - before
 
 
 @linux_only
