@@ -65,6 +65,19 @@ def test_any_route_through_any_boxes(device, draw, name):
         case.check(device)
 
 
+@pytest.mark.usefixtures("cpu")
+@pytest.mark.parametrize("name", POOLS)
+@drawn(20, elements=10_000)
+def test_integers_through_any_boxes(device, draw, name):
+    case = draw.case(name)
+    x = case.arguments["x"] = draw.values.integers(-128, 128, case.arguments["x"].shape, np.int8)
+    limits = {"PASS_BYTES": 256, "SCRATCH_ELEMENTS": draw.pick(300, 3000), "LEAST_TASK_CYCLES": draw.pick(30, 10_000)}
+    with replanned(pool, "Division", **limits):
+        y, expected = case.function()(**case.arguments), case.expected()
+    for got, want in zip(y, expected, strict=True) if isinstance(y, tuple) else [(y, expected)]:
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(x.astype(int)).max(initial=0))
+
+
 @pytest.mark.parametrize("name", ["max_pool", "avg_pool"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_short_windows_side_by_side(cpu, name, dtype):

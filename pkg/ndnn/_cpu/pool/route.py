@@ -108,8 +108,8 @@ def _best_walk(kernels: Kernels, sweep: Sweep, width: int, above: Sweep, how: Re
         if width == 1 and taps >= lanes:
             shared, alone = _in_squares(sweep, lanes, sweep.interior if how != Reduction.ARGMAX else 0)
             reading = ceil_div(taps, lanes)
-            cycles = shared * (reading + SHARED_ACROSS_LANES_CYCLES) + alone * (reading + ACROSS_LANES_CYCLES)
-            walks.append((cycles, Walk.WITHIN))
+            across = shared * SHARED_ACROSS_LANES_CYCLES + alone * ACROSS_LANES_CYCLES
+            walks.append(((shared + alone) * reading + across, Walk.WITHIN))
         elif width == 1 and taps >= _LEAST_TRANSPOSED_TAPS and 2 * axis.stride >= lanes and how != Reduction.ARGMAX:
             shared, alone = _in_squares(sweep, lanes, sweep.interior - 1)
             cycles = shared * SHORT_WINDOW_TAP_CYCLES * taps + alone * _vector_cycles(kernels, sweep, width, above)
