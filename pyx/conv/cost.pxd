@@ -101,7 +101,10 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     if across.points > 1 or across.segments == across.window.dilation == 1:  # the taps of a row are one run
         runs *= <double>across.points / across.slots
     fmas = s.rows * s.vectors
-    return (s.depth * (price.fma * fmas + price.latency * max(FMAS_IN_FLIGHT * tiles - fmas, 0.0))
+    cdef double idle = max(FMAS_IN_FLIGHT * tiles - fmas, 0.0)
+    if s.outputs - (s.tasks - 1) * scheme.task_outputs <= s.lanes:  # the last task has a lone vector
+        idle = max(idle, FMAS_IN_FLIGHT * ceil(s.rows / s.target.tile_rows) - s.rows)
+    return (s.depth * (price.fma * fmas + price.latency * idle)
             + tiles * (price.tile * s.points * ceil(s.depth / s.points / s.chunk) + price.run * runs)
             + s.tasks * s.points * (price.point + price.far_operand * s.misses * s.operand * s.inputs / s.lanes))
 

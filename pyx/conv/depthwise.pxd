@@ -7,7 +7,7 @@ from common.integers cimport ceil_div, round_up
 from common.move cimport Epilogue, prepare_epilogue
 from common.storage cimport NATIVE, Storage, element, for_storage, load, store
 from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch, real, v_all, v_fma, v_load,
-                            v_once, v_store, vec)
+                            v_once, vec)
 from conv.box cimport staged_pixel
 from conv.plan cimport Box, ConvJob, ConvPlan, placed_pixel, tap_count, y_pixels
 from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
@@ -82,7 +82,8 @@ cdef inline void depthwise_tile(const Depthwise* d, const Epilogue* e, const rea
     cdef vec scale = v_load(e.scale + channel), bias = v_load(e.bias + channel)
     if d.uses_spare:
         for i in range(WIDEST):
-            v_store(e.spare + i * d.channels + channel, v_fma(sums[i], scale, bias))
+            sums[i] = v_fma(sums[i], scale, bias)
+        store_sums(sums, WIDEST, 1, e.spare + channel, d.channels)
         return
     for i in range(WIDEST):
         if likely(i < d.outputs):
@@ -174,13 +175,16 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
     cdef const ConvPlan* plan = job.plan
     cdef const AxisScheme* w = &plan.axes[WIDTH]
     cdef Py_ssize_t n, z, y, x, channels = plan.filters.groups, taps = tap_count(&plan.filters)
+    cdef const Axis* h = &plan.axes[HEIGHT].window
+    cdef Py_ssize_t line_size = w.window.size * channels
+    cdef Storage storage = plan.filters.storage
     cdef TapGroup* row = <TapGroup*>(scratch + plan.scratch.row_at)
     cdef TapGroup* window
     cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, box.group, box.groups,
                                        plan.activation)
     cdef Depthwise d
-    d.sliding = Sliding(x=element(job.x, box.group, plan.filters.storage), groups=NULL, groups_end=NULL,
-                       x_step=w.window.stride * channels, weight_step=w.window.stride * PANEL)
+    d.sliding = Sliding(x=NULL, groups=NULL, groups_end=NULL, x_step=w.window.stride * channels,
+                        weight_step=w.window.stride * PANEL)
     d.channels, d.uses_spare = round_up(box.groups, LANES), job.residual != NULL or not is_floor(plan.activation)
     d.y, d.y_step, e.residual = job.y, plan.placements[WIDTH].step * channels, job.residual
     d.y_ahead = (placed_pixel(plan, 0, 1, 0) - placed_pixel(plan, 0, 0, 0)) * channels
@@ -190,10 +194,14 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
                 d.sliding.groups = window = group_row(w.window, x, channels, row)
                 d.outputs = w.window.out - x
                 for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
-                    d.sliding.groups_end = group_window(plan, n, z, y, row, window)
-                    d.x_ahead = (d.sliding.groups_end - 1).x_at + w.window.size * channels
+                    if y > box.first[HEIGHT] and input_at(h, y - 1, 0) >= 0 and input_at(h, y, h.kernel - 1) < h.size:
+                        d.sliding.x = element(d.sliding.x, h.stride * line_size, storage)  # the groups are the same
+                    else:
+                        d.sliding.x = element(job.x, box.group, storage)
+                        d.sliding.groups_end = group_window(plan, n, z, y, row, window)
+                        d.x_ahead = (d.sliding.groups_end - 1).x_at + line_size
                     d.y_at = (n * y_pixels(plan) + placed_pixel(plan, z, y, x)) * channels + box.group
-                    convolve_tile(&d, &e, job.packed + box.group * taps, taps, box.groups, plan.filters.storage)
+                    convolve_tile(&d, &e, job.packed + box.group * taps, taps, box.groups, storage)
 
 
 cdef inline Sliding sliding_down(const ConvJob* job, const Box* box, Py_ssize_t weight_size) noexcept nogil:
