@@ -32,8 +32,6 @@ FITTED = {
     "far_operand": (0.82, 9.4),  # read from outside the core's cache
     # Emitting
     "depthwise_out": (5.4, 7),
-    "register_row": (4, 6),  # of y, that the micro-kernel stores itself
-    "register_out": (2, 3),
     "task": (32, 0),
     "row_out": (66, 0),
     "transpose_out": (6.3, 9.2),
@@ -45,6 +43,8 @@ FITTED = {
     "far_weight": (0.4, 0),
 }
 _ESTIMATED = {
+    "register_row": (4, 6),  # of y, that the micro-kernel stores itself
+    "register_out": (2, 3),
     "dot_gather": (1.5, 1.5),  # one element of a window
     "dot_fma": (0.68, 0.68),
     "dot_sum": (6, 8),  # across the lanes
