@@ -84,8 +84,12 @@ def _plan_dot_products(device: CudaDevice, problem: FCProblem) -> Kernel:
         teams = Teams.whole(device, jobs, depth, width, SECTOR_BYTES // item)
         sizes = {"rows": rows, "columns": Divisor(columns), **activation_sizes(problem.epilogue)}
         reach = rows * max(depth, columns)
-        constants = {"Y_LAST": True, "PLACED": False, "X_TRANSPOSED": problem.x_transposed}
-        constants |= activation_constants(problem.epilogue)
+        constants = {
+            "Y_LAST": True,
+            "PLACED": False,
+            "X_TRANSPOSED": problem.x_transposed,
+            **activation_constants(problem.epilogue),
+        }
         return teams.launch("dot_products", EPILOGUE + TOTAL + _DOT_PRODUCTS, dtype, reach, constants, sizes)
 
     plain, transposed = launch(rows, columns), launch(rows * columns, 1)

@@ -98,9 +98,14 @@ def farthest_repeat(axes: tuple[Axis, ...]) -> int:
 def plan_fold(device: CudaDevice, problem: FoldPaddingProblem) -> Kernel:
     axes, inner, vector = problem.axes, problem.inner, vector_for(problem.dtype, problem.inner)
     lengths = [axis.before + axis.size + axis.after for axis in axes]
-    sizes = {
-        name: {"size": axis.size, "elements": Divisor(axis.size), "before": axis.before, "padded": length}
-        | dict(repeat_sizes(axis, problem.mode))
+    sizes: Sizes = {
+        name: {
+            "size": axis.size,
+            "elements": Divisor(axis.size),
+            "before": axis.before,
+            "padded": length,
+            **repeat_sizes(axis, problem.mode),
+        }
         for name, axis, length in zip("dhw", axes, lengths, strict=True)
     }
     return Launch(

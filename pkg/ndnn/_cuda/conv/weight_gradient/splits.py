@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...._core.types import WIDE
 from ...runtime.device import CudaDevice
-from ...runtime.launch import Divisor, Launch
+from ...runtime.launch import Divisor, Launch, Sizes
 from ...runtime.teams import TOTAL, Teams, lanes_in_a_line
 from ..shape import ConvShape
 
@@ -32,7 +32,7 @@ def plan_add_splits(
     """It takes (partial, dweight, skip). The strides are those within a split."""
     wide, out_channels = WIDE[shape.problem.dtype], shape.problem.out_channels
     split = out_channels * output_stride
-    sizes = {
+    sizes: Sizes = {
         "taps": Divisor(shape.taps),
         "inputs": Divisor(shape.inputs),
         "strides": {"split": split, "output": output_stride, "input": input_stride, "tap": tap_stride},
