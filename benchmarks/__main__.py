@@ -18,6 +18,7 @@ from .cases import FIXED, TARGETS, Case
 from .contenders import CONTENDERS, OURS, PEERS, configure
 from .floor import Limits
 from .fresh import fresh_cases
+from .kinds import shrunk
 from .measure import Runner
 from .results import Results
 
@@ -37,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, nargs="+", help="draw fresh shapes from each seed, in place of the fixed ones")
     add("--match", default="", metavar="TEXT", help="only cases whose name holds this text")
     add("--part", type=part, default=slice(None), metavar="I/N", help="only every Nth case, from the Ith")
-    add("--toy", action="store_true", help="check shrunk cases with NumPy as the only peer, and time nothing")
+    add("--toy", action="store_true", help="check shrunk cases and time nothing; the default peer is NumPy")
     add = parser.add_argument_group("contenders").add_argument
     add("--only", nargs="+", choices=CONTENDERS, metavar="NAME", help=f"some of: {', '.join(CONTENDERS)}")
     add("--peers-from", type=Path, nargs="+", metavar="JSON", help="take the peers' times from earlier runs")
@@ -56,13 +57,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 def select(options: argparse.Namespace) -> list[Case]:
     cases = [case for seed in options.seed for case in fresh_cases(seed)] if options.seed else FIXED
-    if unknown := set(options.words) - {word for case in cases for word in (case.group, case.op)}:
+    if unknown := set(options.words) - {word for case in cases for word in (case.group, case.operator)}:
         sys.exit(f"no such group or operator: {', '.join(sorted(unknown))}")
     words = set(options.words) or set(TARGETS)
-    cases = [case for case in cases if words & {case.group, case.op} and options.match in case.name][options.part]
+    cases = [case for case in cases if words & {case.group, case.operator} and options.match in case.name][options.part]
     if not cases:
         sys.exit("no case matches")
-    return [case.shrunk() for case in cases] if options.toy else cases
+    return [shrunk(case) for case in cases] if options.toy else cases
 
 
 def describe_setup(options: argparse.Namespace, contenders: list[str], limits: Limits) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 
@@ -14,50 +15,86 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "resnet18": Target(1.5, 1.3),
-    "block": Target(1.6, 1.0),
-    "block-training": Target(1.8, 1.3),
-    "conv": Target(1.4, 0.9),
-    "unprepared": Target(1.4, 0.9),
-    "fc": Target(1.15, 0.9),
-    "pool": Target(2.0, 0.9),
-    "norm": Target(3.0, 1.5),
-    "stream": Target(1.3, 0.9),
-    "tiny": Target(1.0, 0.6),
+    "resnet18": Target(2.0, 1.75),
+    "networks": Target(1.4, 1.0),
+    "training": Target(2.5, 2.0),
+    "block": Target(2.0, 1.4),
+    "block-training": Target(2.3, 1.6),
+    "conv": Target(2.0, 1.0),
+    "unprepared": Target(2.0, 1.0),
+    "conv-transpose": Target(1.7, 1.0),
+    "fc": Target(1.2, 1.0),
+    "pool": Target(4.0, 1.3),
+    "norm": Target(3.5, 1.6),
+    "stream": Target(2.95, 1.22),
+    "other-ops": Target(1.6, 1.0),  # activations, softmax, layer and group norm, resize
+    "views": Target(2.0, 1.0),  # and integer images
+    "tiny": Target(2.63, 1.63),
+    "grad-products": Target(2.0, 1.0),  # of convolutions and fc
+    "grad-others": Target(2.0, 1.0),
 }
+
+
+class Mode(Enum):
+    """What is timed. The value starts the names of its cases."""
+
+    FORWARD = ""
+    GRADIENT = "grad."  # every gradient, given the forward call's result
+    TRAINING = "train."  # the forward pass, the loss, the parameters' gradients and their update
+
+
+_MODES = {"grad-products": Mode.GRADIENT, "grad-others": Mode.GRADIENT, "training": Mode.TRAINING}
 
 
 @dataclass(frozen=True)
 class Case:
     group: str  # shares a target; in "unprepared", every contender gets plain weights at each call
-    op: str
+    op: str  # a key of `kinds.KINDS`
     shape: tuple[int, ...]  # always written channels first
     args: dict[str, Any] = field(default_factory=dict)
     channels_last: bool = False
     dtype: str = "float32"
+    view: str = ""  # x is a view of memory that has channels "first" or "last", or is in "fortran" order
+
+    @property
+    def mode(self) -> Mode:
+        return _MODES.get(self.group, Mode.FORWARD)
+
+    @property
+    def operator(self) -> str:
+        return self.mode.value + self.op
+
+    @property
+    def float_type(self) -> str:
+        """An integer image's average is float32."""
+        return self.dtype if self.dtype.startswith("float") else "float32"
 
     @property
     def name(self) -> str:
-        words = [self.op, "x".join(map(str, self.shape))]
+        words = [self.operator, "x".join(map(str, self.shape))]
         words += [f"{key}={value}".replace(" ", "") for key, value in self.args.items()]
         words += ["last"] * self.channels_last + [self.dtype] * (self.dtype != "float32")
-        return " ".join(words)
-
-    def shrunk(self) -> Case:
-        """A case of the same kind that takes no time."""
-        batch, channels, *plane = self.shape
-        if self.op == "fc":
-            return replace(self, shape=(min(batch, 9), min(channels, 70)))
-        return replace(self, shape=(min(batch, 2), channels, *(min(size, 11 + i) for i, size in enumerate(plane))))
+        return " ".join(words + [f"view={self.view}"] * bool(self.view))
 
 
-def case(group: str, op: str, *shape: int, last: bool = False, dtype: str = "float32", **args: Any) -> Case:
-    return Case(group, op, shape, args, last, dtype)
+def case(
+    group: str, op: str, *shape: int, last: bool = False, dtype: str = "float32", view: str = "", **args: Any
+) -> Case:
+    return Case(group, op, shape, args, last, dtype, view)
 
 
 FIXED = [
     case("resnet18", "resnet18", 1, 3, 224, 224),
     case("resnet18", "resnet18", 16, 3, 224, 224),
+    case("resnet18", "real_resnet18", 1, 3, 224, 224),
+    case("networks", "resnet50", 1, 3, 224, 224),
+    case("networks", "efficientnet_b0", 1, 3, 224, 224),
+    case("networks", "mobilenet_v3_small", 1, 3, 224, 224),
+    case("networks", "convnext_atto", 1, 3, 224, 224),
+    case("networks", "style_transfer", 1, 3, 256, 256),
+    case("networks", "unet", 1, 3, 256, 256),
+    case("training", "resnet18", 16, 3, 224, 224),
+    case("training", "resnet20", 64, 3, 32, 32),
     case("block", "block", 1, 64, 56, 56, out=64, stride=1),
     case("block", "block", 1, 256, 14, 14, out=256, stride=1),
     case("block", "block", 1, 512, 7, 7, out=512, stride=1),
@@ -76,12 +113,20 @@ FIXED = [
     case("conv", "conv", 8, 64, 2000, out=64, k=5),
     case("conv", "conv", 4, 64, 40, 40, out=64, k=3, dtype="float16"),
     case("conv", "conv", 4, 32, 96, 96, out=64, k=3, data="sparse"),
+    case("conv", "conv", 1, 64, 96, 96, out=64, k=3, padding_mode="reflect", last=True),
+    case("conv", "real_conv", 8, 3, 224, 224, layer="layer1.1.conv2"),
+    case("conv", "real_conv", 8, 3, 224, 224, layer="layer3.1.conv1", last=True),
     case("unprepared", "conv", 1, 128, 28, 28, out=128, k=3),
     case("unprepared", "conv", 4, 1, 512, 512, out=4, k=5),
     case("unprepared", "fc", 1, 2048, out=2048),
     case("unprepared", "fc", 64, 512, out=512),
     case("unprepared", "fc", 16, 1024, out=1024, weight="padded"),
     case("unprepared", "fc", 4, 768, out=3072, weight="transposed"),
+    case("conv-transpose", "conv_transpose", 1, 128, 64, 64, out=64, k=2, stride=2, last=True),
+    case("conv-transpose", "conv_transpose", 16, 256, 8, 8, out=128, k=4, stride=2),
+    case("conv-transpose", "conv_transpose", 1, 64, 96, 96, out=32, k=3, stride=2),
+    case("conv-transpose", "conv_transpose", 2, 128, 500, out=64, k=16, stride=8),
+    case("conv-transpose", "conv_transpose", 1, 64, 12, 16, 16, out=32, k=2, stride=2),
     case("fc", "fc", 32, 768, out=768, dtype="float16"),
     case("fc", "fc", 1, 512, out=1000),
     case("fc", "fc", 1, 768, out=768),
@@ -110,8 +155,57 @@ FIXED = [
     case("stream", "affine_channel", 8, 256, 56, 56),
     case("stream", "affine_channel", 1, 3, 1080, 1920, last=True),
     case("stream", "affine_channel", 8, 64, 28, 28, dtype="float64"),
+    case("other-ops", "activate", 8, 96, 56, 56, activation="silu"),
+    case("other-ops", "activate", 512, 3072, activation="gelu"),
+    case("other-ops", "activate", 1, 72, 56, 56, activation="hardswish"),
+    case("other-ops", "softmax", 12, 197, 197, axis=-1),
+    case("other-ops", "softmax", 1, 21, 256, 256, axis=1),
+    case("other-ops", "log_softmax", 256, 1000, axis=-1),
+    case("other-ops", "layer_norm", 1576, 768, axis=-1),
+    case("other-ops", "layer_norm", 4, 96, 56, 56, axis=1),
+    case("other-ops", "group_norm", 2, 320, 64, 64, groups=32, activation="silu"),
+    case("other-ops", "group_norm", 8, 128, 28, 28, groups=32, last=True),
+    case("other-ops", "resize", 1, 128, 64, 64, factor=2, mode="nearest", last=True),
+    case("other-ops", "resize", 2, 64, 64, 64, factor=2, mode="linear"),
+    case("other-ops", "resize", 1, 3, 720, 1280, factor=0.6, mode="linear", last=True),
+    case("views", "max_pool", 1, 3, 1080, 1920, k=2, stride=2, view="last"),
+    case("views", "avg_pool", 8, 64, 56, 56, k=3, stride=2, pad=1, view="last"),
+    case("views", "instance_norm", 2, 64, 128, 128, view="last"),
+    case("views", "conv", 1, 3, 480, 640, out=32, k=3, stride=2, view="last"),
+    case("views", "fc", 256, 768, out=768, view="fortran"),
+    case("views", "max_pool", 1, 3, 1080, 1920, k=3, stride=2, pad=1, last=True, dtype="uint8"),
+    case("views", "avg_pool", 1, 3, 1080, 1920, k=4, stride=4, dtype="uint8", view="last"),
+    case("views", "adaptive_avg_pool", 1, 1, 2048, 2048, size=224, dtype="uint16"),
     case("tiny", "fc", 1, 32, out=32),
     case("tiny", "max_pool", 1, 4, 8, 8, k=2, stride=2),
     case("tiny", "instance_norm", 1, 4, 8, 8),
     case("tiny", "affine_channel", 1, 4, 8, 8),
+    case("grad-products", "conv", 16, 64, 56, 56, out=64, k=3),
+    case("grad-products", "conv", 16, 256, 14, 14, out=256, k=3, last=True),
+    case("grad-products", "conv", 8, 64, 56, 56, out=128, k=3, stride=2, last=True),
+    case("grad-products", "conv", 16, 256, 28, 28, out=64, k=1),
+    case("grad-products", "conv", 4, 3, 224, 224, out=64, k=7, stride=2),
+    case("grad-products", "conv", 4, 144, 56, 56, out=144, k=3, groups=144, last=True),
+    case("grad-products", "real_conv", 8, 3, 224, 224, layer="layer1.1.conv2", last=True),
+    case("grad-products", "real_conv", 8, 3, 224, 224, layer="layer2.1.conv1"),
+    case("grad-products", "real_conv", 8, 3, 224, 224, layer="layer4.1.conv1", last=True),
+    case("grad-products", "conv_transpose", 8, 128, 16, 16, out=64, k=4, stride=2),
+    case("grad-products", "fc", 256, 768, out=3072),
+    case("grad-products", "fc", 16, 512, out=1000),
+    case("grad-others", "block_training", 8, 64, 56, 56, out=64, stride=1, last=True),
+    case("grad-others", "batch_norm_training", 16, 64, 56, 56, activation="relu", last=True),
+    case("grad-others", "batch_norm_training", 32, 256, 14, 14),
+    case("grad-others", "batch_norm", 8, 64, 56, 56),
+    case("grad-others", "affine_channel", 8, 128, 28, 28),
+    case("grad-others", "instance_norm", 2, 64, 128, 128),
+    case("grad-others", "group_norm", 8, 128, 32, 32, groups=32),
+    case("grad-others", "layer_norm", 1576, 768, axis=-1),
+    case("grad-others", "max_pool", 8, 64, 112, 112, k=3, stride=2, pad=1, last=True),
+    case("grad-others", "avg_pool", 8, 128, 56, 56, k=2, stride=2),
+    case("grad-others", "adaptive_avg_pool", 32, 512, 7, 7, size=1, last=True),
+    case("grad-others", "adaptive_max_pool", 2, 256, 60, 60, size=7),
+    case("grad-others", "resize", 2, 64, 64, 64, factor=2, mode="linear"),
+    case("grad-others", "activate", 512, 3072, activation="gelu"),
+    case("grad-others", "softmax", 12, 197, 197, axis=-1),
+    case("grad-others", "log_softmax", 256, 1000, axis=-1),
 ]

@@ -10,27 +10,31 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import ndnn
 
-from .cases import case
-from .contenders import ours
-from .data import Array, Data
+from .cases import Case, case
+from .contenders import CONTENDERS, OURS
+from .graph import Array
+from .workload import make_workload
 
 PHOTO_WIDTHS = (224, 240, 256, 280, 299, 320, 336, 360, 398)
 NOISE = 1.15  # what "no slower" allows
+UNITS = {"ms": 1e-3, "MB": 1e6}
 BLAS_SPIN_SECONDS = 0.3  # for which OpenBLAS's threads go on spinning after a product
 
 
 class Comparison(NamedTuple):
     name: str
-    seconds: float
+    cost: float  # in seconds or bytes
     neighbour: str
-    neighbour_seconds: float
+    neighbour_cost: float
     most: float  # times the neighbour
+    unit: str = "ms"  # to print it in
 
 
 def normal(*shape: int) -> Array:
@@ -65,8 +69,8 @@ def between_products() -> Iterator[Comparison]:
 
 
 def photo_shapes() -> Iterator[Comparison]:
-    resnet = case("resnet18", "resnet18", 1, 3, 8, 8)
-    model = ours.layer(resnet, Data(resnet))
+    [resnet] = make_workload(case("resnet18", "resnet18", 1, 3, 8, 8), fused=True).nodes
+    model = ndnn.models.ResNet(resnet.arrays)
     photos = [normal(1, 3, *shape) for width in PHOTO_WIDTHS for shape in {(224, width), (width, 224)}]
     repeated = sum(mean_seconds(partial(model, photo), 0.05) for photo in photos)
     in_turn = mean_seconds(lambda: [model(photo) for photo in photos])
@@ -124,7 +128,33 @@ def large_filters() -> Iterator[Comparison]:
         )
 
 
-CLIFFS = [between_products, photo_shapes, first_calls, scales_of_data, long_windows, large_filters]
+def resident_bytes(field: str) -> int:
+    """Linux's count for this process: VmRSS is the present one, and VmHWM its peak."""
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024
+
+
+def peak_of_steps(step: Case, contender: str) -> int:
+    """How far three steps raise the resident memory above that of the library, the parameters and the batch."""
+    call = CONTENDERS[contender].build(make_workload(step, fused=contender in OURS))
+    before = resident_bytes("VmRSS")
+    for _ in range(3):
+        call()
+    return resident_bytes("VmHWM") - before
+
+
+def training_memory() -> Iterator[Comparison]:
+    step = case("training", "resnet18", 16, 3, 224, 224)
+    own, *peers = (in_fresh_process(peak_of_steps, step, name) for name in ("function", "torch", "torch-cl"))
+    yield Comparison("peak memory of a ResNet-18 training step", own, "PyTorch's", min(peers), 1, "MB")
+
+
+CLIFFS = [between_products, photo_shapes, first_calls, scales_of_data, long_windows, large_filters, training_memory]
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
 
 
 def run(cliff: Callable[[], Iterator[Comparison]]) -> list[Comparison]:
@@ -138,14 +168,13 @@ def main() -> None:
     names, missed = parser.parse_args().names or list(by_name), 0
     if unknown := set(names) - set(by_name):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    print("| Case | ms | Beside | ms | Ratio | At most |\n|---|---|---|---|---|---|")
+    print("| Case | Cost | Beside | Cost | Ratio | At most |\n|---|---|---|---|---|---|")
     for name in names:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            for row in fresh.submit(run, by_name[name]).result():
-                ratio = row.seconds / row.neighbour_seconds
-                times = f"{row.seconds * 1e3:.3g} | {row.neighbour} | {row.neighbour_seconds * 1e3:.3g}"
-                print(f"| {row.name} | {times} | {ratio:.2f} | {row.most} |", flush=True)
-                missed += ratio > row.most
+        for row in in_fresh_process(run, by_name[name]):
+            ratio = row.cost / row.neighbour_cost
+            own, other = (f"{cost / UNITS[row.unit]:.3g} {row.unit}" for cost in (row.cost, row.neighbour_cost))
+            print(f"| {row.name} | {own} | {row.neighbour} | {other} | {ratio:.2f} | {row.most} |", flush=True)
+            missed += ratio > row.most
     sys.exit(f"{missed} cases are past their limits" if missed else 0)
 
 

@@ -20,10 +20,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .cases import Case
-from .data import Array, Data
-from .graph import nodes
+from .cases import Case, Mode
+from .graph import Array
+from .workload import Workload
 
+_INDEX_BYTES = 4
 FMA_STEPS = 10**7
 STREAMED_BYTES = 2 * 10**8  # by each thread in one trial
 FMA_TRIALS, STREAM_TRIALS = 25, 3  # a core can take a while to reach its full clock
@@ -35,22 +36,19 @@ class Work(NamedTuple):
     written: int  # bytes of result
 
 
-def count_work(case: Case, data: Data) -> Work:
-    graph, shapes, operations = nodes(case, data), [case.shape], 0
-    for op, inputs, attrs in graph:
-        batch, channels, *plane = shapes[inputs[0]]
-        if "size" in attrs:
-            plane = [attrs["size"]] * len(plane)
-        elif "stride" in attrs:
-            span = attrs["k"] if "k" in attrs else (attrs["weight"].shape[2] - 1) * attrs["dilation"] + 1
-            plane = [(size + 2 * attrs["pad"] - span) // attrs["stride"] + 1 for size in plane]
-        if "weight" in attrs:
-            channels = attrs["weight"].shape[op == "fc"]
-            operations += 2 * batch * math.prod(plane) * attrs["weight"].size
-        shapes.append((batch, channels, *plane))
-    weights = sum(node.attrs["weight"].nbytes for node in graph if "weight" in node.attrs)
-    bytes_per_output = data.x.itemsize + 4 * case.op.endswith("index")
-    return Work(operations, data.x.nbytes + weights, math.prod(shapes[-1]) * bytes_per_output)
+def count_work(w: Workload) -> Work:
+    """Of a plain workload."""
+    operations, last = sum(node.operations for node in w.nodes), w.nodes[-1]
+    weights = sum(node.arrays["weight"].nbytes for node in w.nodes if "weight" in node.arrays)
+    if w.case.mode is Mode.TRAINING:  # the first layer needs no gradient for its input
+        return Work(3 * operations - w.nodes[0].operations, w.x.nbytes + weights, weights)
+    if w.case.mode is Mode.GRADIENT:  # pooling and resizing do not read x
+        needs_x = last.op not in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "resize")
+        indices = _INDEX_BYTES * w.dy.size * ("max" in last.op)
+        return Work(2 * operations, w.dy.nbytes + w.x.nbytes * needs_x + indices + weights, w.x.nbytes + weights)
+    itemsize = np.dtype(w.case.float_type if "avg" in last.op else w.case.dtype).itemsize
+    itemsize += _INDEX_BYTES * ("return_indices" in last.options)
+    return Work(operations, w.x.nbytes + weights, math.prod(last.shape) * itemsize)
 
 
 def _touched_lines(size: int) -> Array:

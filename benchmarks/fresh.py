@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .cases import Case, case
+from .cases import TARGETS, Case, case
 
 WIDTHS = (32, 48, 64, 96, 128, 192, 256)
 AWKWARD_WIDTHS = (24, 40, 72, 100, 200)
+ACTIVATIONS = ("relu6", "leaky_relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hardsigmoid", "hardswish")
+REAL_LAYERS = tuple(f"layer{stage}.{unit}" for stage in (1, 2, 3, 4) for unit in ("0.conv2", "1.conv1", "1.conv2"))
 FEATURES = (384, 512, 640, 768, 1000, 1280, 1536, 2048)
 
 
@@ -145,6 +147,92 @@ def _tiny(r: Draw) -> Iterator[Case]:
         yield case("tiny", op, 1, r.randint(2, 8), *r.plane(4, 12))
 
 
+def _whole_networks(r: Draw) -> Iterator[Case]:
+    yield case("resnet18", "real_resnet18", r.randint(1, 2), 3, *r.plane(160, 330))
+    for op in ("resnet50", "efficientnet_b0", "mobilenet_v3_small", "convnext_atto"):
+        yield case("networks", op, r.choice([1, 1, 2, 4]), 3, *r.plane(128, 288))
+    for op in ("style_transfer", "unet"):
+        yield case("networks", op, 1, 3, *(8 * size for size in r.plane(16, 36)))
+    yield case("training", "resnet18", r.randint(6, 16), 3, *r.plane(128, 224))
+    yield case("training", "resnet20", r.randint(24, 128), 3, 32, 32)
+
+
+def _transposed(r: Draw) -> Iterator[Case]:
+    transposed = partial(case, "conv-transpose", "conv_transpose")
+    for k in (2, 3, 4):
+        yield transposed(*r.images(r.width(), 3e5), out=r.choice([r.width(), r.awkward()]), k=k, stride=2, last=r.coin())
+    stride = r.choice([2, 4, 8])
+    yield transposed(*r.images(r.width(), 1e5, rank=1, most=4), out=r.awkward(), k=2 * stride, stride=stride)
+    yield transposed(*r.images(r.choice([32, 48, 64]), 1.5e5, rank=3, most=2), out=r.choice([16, 32]), k=2, stride=2)
+
+
+def _other_operators(r: Draw, group: str = "other-ops") -> Iterator[Case]:
+    other = partial(case, group)
+    for activation in r.sample(ACTIVATIONS, 2):
+        yield other("activate", *r.images(r.awkward(), 1.5e6), activation=activation)
+    yield other("softmax", r.randint(4, 24), *r.plane(100, 300), axis=-1)
+    yield other("log_softmax", r.randint(64, 700), r.features(), axis=-1)
+    yield other("layer_norm", r.randint(200, 2000), r.features(), axis=-1)
+    yield other("group_norm", *r.images(r.width(), 2e6), groups=r.choice([4, 8, 16]), last=r.coin())
+    yield other("resize", *r.images(r.width(), 5e5), factor=r.choice([1.5, 2]), mode="linear", last=r.coin())
+    yield other("resize", *r.images(r.awkward(), 5e5), factor=2, mode="nearest", last=r.coin())
+
+
+def _further_forward(r: Draw) -> Iterator[Case]:
+    yield case("other-ops", "softmax", *r.images(r.randint(2, 40), 1e6, most=2), axis=1)
+    yield case("other-ops", "layer_norm", *r.images(r.awkward(), 1e6), axis=1, last=r.coin())
+    yield case("other-ops", "resize", 1, 3, *r.plane(500, 1200), factor=r.randint(3, 9) / 10, mode="linear", last=True)
+    yield case("conv", "conv", *r.images(r.width(), 5e5, most=2), out=r.width(), k=3, padding_mode="reflect")
+
+    views = partial(case, "views")
+    pools = ("max_pool", "avg_pool")
+    yield views(r.choice(pools), 1, 3, *r.plane(600, 1500), k=r.randint(2, 3), stride=2, view="last")
+    yield views(r.choice(pools), *r.images(r.width(), 2e6), k=r.randint(2, 3), stride=2, view="last")
+    yield views(r.choice(pools), 1, 1, *r.plane(800, 1600), k=2, stride=2, view="fortran")
+    yield views("instance_norm", *r.images(r.awkward(), 2e6), last=True, view="first")
+    yield views("conv", 1, 3, *r.plane(300, 700), out=r.choice([16, 24, 32]), k=3, stride=2, view="last")
+    yield views("fc", r.randint(30, 400), r.features(), out=r.features(), view="fortran")
+    yield views("max_pool", 1, 3, *r.plane(600, 1500), k=r.randint(2, 3), stride=2, last=True, dtype="uint8")
+    side = r.randint(2, 5)
+    yield views("avg_pool", 1, 3, *r.plane(600, 1500), k=side, stride=side, dtype="uint8", view="last")
+    yield views(r.choice(pools), 1, 1, *r.plane(1000, 2000), k=3, stride=r.randint(1, 2), dtype="int16")
+
+
+def _real_data(r: Draw) -> Iterator[Case]:
+    photos = (r.randint(4, 12), 3, *r.plane(160, 260))
+    for group in ("conv", "grad-products"):
+        for layer in r.sample(REAL_LAYERS, 2):
+            yield case(group, "real_conv", *photos, layer=layer, last=r.coin())
+
+
+def _gradients(r: Draw) -> Iterator[Case]:
+    product = partial(case, "grad-products")
+    yield product("conv", *r.images(r.width(), 1e6, most=16), out=r.width(), k=3, last=r.coin())
+    yield product("conv", *r.images(r.awkward(), 5e5), out=r.awkward(), k=r.choice([3, 5]), last=r.coin())
+    yield product("conv", *r.images(r.width(), 1e6), out=r.width(), k=3, stride=2, last=r.coin())
+    yield product("conv", *r.images(r.width(), 1e6), out=r.awkward(), k=1, last=r.coin())
+    yield product("conv", *r.images(3, 4e5), out=r.choice([16, 32, 64]), k=r.choice([3, 7]), stride=2, last=r.coin())
+    width = r.width()
+    yield product("conv", *r.images(width, 1e6), out=width, k=r.choice([3, 5]), groups=width, last=r.coin())
+    yield product("conv", *r.images(r.width(), 5e5, rank=1), out=r.width(), k=r.choice([3, 5, 7]))
+    yield product("conv_transpose", *r.images(r.width(), 2e5), out=r.width(), k=r.randint(2, 4), stride=2)
+    yield product("fc", r.randint(100, 700), r.features(), out=r.features())
+    yield product("fc", r.randint(4, 64), r.features(), out=r.features())
+
+    other = partial(case, "grad-others")
+    yield other("block_training", *r.images(r.width(), 6e5), out=r.width(), stride=r.randint(1, 2), last=r.coin())
+    yield other("batch_norm_training", *r.images(r.width(), 2e6, most=32), activation="relu", last=r.coin())
+    for op in ("batch_norm_training", "batch_norm", "affine_channel", "instance_norm"):
+        yield other(op, *r.images(r.choice(WIDTHS + AWKWARD_WIDTHS), 1.5e6), last=r.coin())
+    for op in ("max_pool", "avg_pool"):
+        yield other(op, *r.images(r.width(), 2e6), k=r.randint(2, 3), stride=2, last=r.coin())
+    yield other("adaptive_avg_pool", r.randint(8, 32), r.features(), *r.plane(5, 12), size=1, last=r.coin())
+    yield other("adaptive_max_pool", *r.images(r.width(), 1.5e6, most=4), size=r.randint(2, 8))
+    yield from _other_operators(r, "grad-others")
+
+
 def fresh_cases(seed: int) -> list[Case]:
-    families = (_networks, _convolutions, _products, _pools, _norms, _tiny)
-    return [drawn for family in families for drawn in family(Draw(f"{seed} {family.__name__}"))]
+    families: tuple[Callable[[Draw], Iterator[Case]], ...] = (_networks, _convolutions, _products, _pools, _norms, _tiny)
+    families += (_whole_networks, _transposed, _other_operators, _further_forward, _real_data, _gradients)
+    cases = [drawn for family in families for drawn in family(Draw(f"{seed} {family.__name__}"))]
+    return sorted(cases, key=lambda drawn: list(TARGETS).index(drawn.group))

@@ -1,59 +1,164 @@
-"""A case as a list of nodes, from which each peer and the reference build their own programs."""
+"""A case as a list of nodes, from which ndnn, each peer and the reference build their own programs."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from .cases import Case
-from .data import Data, Unit
+import numpy as np
+
+Array: TypeAlias = "np.ndarray[Any, Any]"
+Shape: TypeAlias = tuple[int, ...]
+Function: TypeAlias = Callable[..., Any]
+
+EPSILON = 1e-5  # of every norm: the default in ndnn, PyTorch and ONNX
+INPUT = 0  # the number of the graph's input; node i writes value i + 1
 
 
 class Node(NamedTuple):
+    """A call of the ndnn function `op`, under that function's names for its arguments.
+
+    Shapes and `axis` are written for channels first. An `fc` of an image acts on its channels.
+    """
+
     op: str
-    inputs: tuple[int, ...]  # 0 is the input; node i writes value i + 1
-    attrs: dict[str, Any]
+    x: int
+    others: dict[str, int]  # further arguments that are values, such as a residual
+    arrays: dict[str, Any]
+    options: dict[str, Any]
+    x_shape: Shape
+    shape: Shape
+
+    @property
+    def trained(self) -> list[str]:
+        """The names of the arrays that have gradients."""
+        return [name for name in self.arrays if name.endswith(("weight", "scale", "bias"))]
+
+    @property
+    def operations(self) -> int:
+        """Of the direct algorithm."""
+        if "weight" not in self.arrays:
+            return 0
+        batch, _, *plane = self.x_shape if self.op == "conv_transpose" else self.shape
+        return 2 * batch * math.prod(plane) * self.arrays["weight"].size
 
 
-def nodes(case: Case, data: Data) -> list[Node]:
-    graph: list[Node] = []
+class Graph:
+    """Collects nodes, and draws their arrays from a fixed seed.
 
-    def add(op: str, *inputs: int, **attrs: Any) -> int:
-        graph.append(Node(op, inputs, attrs))
-        return len(graph)
+    A `fused` graph is ndnn's own, and may have a block or a whole model as one node. The plain graph of the same case
+    draws the same arrays, and spells those nodes out for the peers and the reference.
+    """
 
-    def unit(x: int, u: Unit) -> int:
-        window = {"stride": u.stride, "pad": u.padding, "dilation": 1, "groups": 1}
-        if case.op == "block_training":
-            y = add("conv", x, weight=u.weight, bias=None, **window)
-            return add("batch_norm_training", y, scale=u.scale, bias=u.bias, mean=u.mean, var=u.var)
-        weight, bias = u.folded()
-        return add("conv", x, weight=weight, bias=bias, **window)
+    def __init__(self, shape: Shape, dtype: str, fused: bool) -> None:
+        self.nodes: list[Node] = []
+        self.shapes = [shape]
+        self.dtype, self.fused = dtype, fused
+        self.last_inside = False  # whether ndnn turns a channels-first input to channels last, as a network should
+        self.rng = np.random.default_rng(0)
 
-    def blocks(x: int) -> int:
-        for first, second, shortcut in data.blocks:
-            skip = unit(x, shortcut) if shortcut else x
-            x = add("relu", add("add", unit(add("relu", unit(x, first)), second), skip))
-        return x
+    def normal(self, *shape: int, spread: float = 1.0) -> Array:
+        values = self.rng.standard_normal(shape, dtype=np.float32)
+        values *= spread
+        return values.astype(self.dtype, copy=False)
 
-    args = case.args
-    if case.op == "resnet18":
-        x = add("max_pool", add("relu", unit(0, data.stem)), k=3, stride=2, pad=1)
-        x = add("flatten", add("adaptive_avg_pool", blocks(x), size=1))
-        add("fc", x, weight=data.weight, bias=data.bias)
-    elif case.op.startswith("block"):
-        blocks(0)
-    elif case.op == "fc":
-        add("relu", add("fc", 0, weight=data.weight, bias=data.bias))
-    elif case.op == "conv":
-        window = conv_window(case)
-        add("relu", add("conv", 0, weight=data.weight, bias=data.bias, **window))
-    elif "pool" in case.op:
-        add(case.op, 0, **({"pad": 0} | args))
-    else:
-        add(case.op, 0, scale=data.scale, bias=data.bias, mean=data.mean, var=data.var)
-    return graph
+    def filters(self, out: int, inp: int, *kernel: int, gain: float = 1.0) -> Array:
+        return self.normal(out, inp, *kernel, spread=gain / math.sqrt(inp * math.prod(kernel)))
+
+    def affine(self, channels: int) -> dict[str, Array]:
+        scale = self.rng.uniform(0.5, 1.5, channels).astype(self.dtype)
+        return {"scale": scale, "bias": self.normal(channels, spread=0.1)}
+
+    def batch_norm_arrays(self, channels: int) -> dict[str, Array]:
+        var, mean = self.affine(channels).values()
+        return self.affine(channels) | {"mean": mean, "var": var}
+
+    def channels(self, x: int) -> int:
+        return self.shapes[x][1]
+
+    def add(
+        self,
+        op: str,
+        x: int,
+        arrays: dict[str, Any] | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        others: dict[str, int] | None = None,
+        residual: int | None = None,
+        **options: Any,
+    ) -> int:
+        """The new value's number. Its shape is by default that of `x`. Options that are None are left out."""
+        others = (others or {}) | ({} if residual is None else {"residual": residual})
+        options = {name: value for name, value in options.items() if value is not None}
+        self.shapes.append(tuple(shape or self.shapes[x]))
+        self.nodes.append(Node(op, x, others, arrays or {}, options, self.shapes[x], self.shapes[-1]))
+        return len(self.nodes)
+
+    def windowed(self, x: int, channels: int, span: int, stride: int, padding: int) -> Shape:
+        batch, _, *plane = self.shapes[x]
+        return (batch, channels, *((size + 2 * padding - span) // stride + 1 for size in plane))
+
+    def conv(
+        self,
+        x: int,
+        arrays: dict[str, Array],
+        stride: int = 1,
+        dilation: int = 1,
+        padding: int | None = None,
+        **rest: Any,
+    ) -> int:
+        """The padding is by default half the kernel. The weight's shape tells the groups."""
+        out, inp, k, *_ = arrays["weight"].shape
+        padding = k // 2 * dilation if padding is None else padding
+        shape = self.windowed(x, out, (k - 1) * dilation + 1, stride, padding)
+        window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": self.channels(x) // inp}
+        return self.add("conv", x, arrays, shape=shape, **window, **rest)
+
+    def conv_transpose(self, x: int, out: int, k: int, stride: int, groups: int = 1, **rest: Any) -> int:
+        """Padded so that each axis grows by a factor of `stride`."""
+        batch, channels, *plane = self.shapes[x]
+        spread = (channels / groups * (k / stride) ** len(plane)) ** -0.5
+        weight = self.normal(channels, out // groups, *[k] * len(plane), spread=spread)
+        arrays = {"weight": weight, "bias": self.normal(out, spread=0.1)}
+        padding, extra = (k - stride + 1) // 2, (k - stride) % 2
+        window = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups}
+        shape = (batch, out, *(size * stride for size in plane))
+        return self.add("conv_transpose", x, arrays, shape=shape, **window, **rest)
+
+    def fc(self, x: int, arrays: dict[str, Array], flatten: bool = False, **rest: Any) -> int:
+        batch, _, *plane = self.shapes[x]
+        shape = (batch, len(arrays["bias"]), *([] if flatten else plane))
+        return self.add("fc", x, arrays, shape=shape, in_num_col_dims=1 if flatten else None, **rest)
+
+    def pool(self, op: str, x: int, k: int, stride: int, padding: int = 0, **rest: Any) -> int:
+        shape = self.windowed(x, self.channels(x), k, stride, padding)
+        return self.add(op, x, shape=shape, kernel_size=k, stride=stride, padding=padding, **rest)
+
+    def adaptive_pool(self, op: str, x: int, size: int) -> int:
+        batch, channels, *plane = self.shapes[x]
+        return self.add(op, x, shape=(batch, channels, *[size] * len(plane)), output_size=size)
+
+    def resize(self, x: int, factor: float, mode: str) -> int:
+        batch, channels, *plane = self.shapes[x]
+        sizes = tuple(round(size * factor) for size in plane)
+        return self.add("resize", x, shape=(batch, channels, *sizes), output_size=sizes, mode=mode)
 
 
-def conv_window(case: Case) -> dict[str, int]:
-    window = {key: case.args.get(key, 1) for key in ("stride", "dilation", "groups")}
-    return window | {"pad": case.args["k"] // 2 * window["dilation"]}
+def chain(nodes: Sequence[Node], functions: Sequence[Function]) -> Function:
+    """The function of the input that calls one function for each node, and frees each value after its last use."""
+    last_use = {value: i for i, node in enumerate(nodes) for value in (node.x, *node.others.values())}
+    steps = [
+        (function, node.x, node.others.items(), [value for value, user in last_use.items() if user == i])
+        for i, (node, function) in enumerate(zip(nodes, functions, strict=True))
+    ]
+
+    def forward(x: Any) -> Any:
+        values = [x]
+        for function, source, others, finished in steps:
+            values.append(function(values[source], **{name: values[i] for name, i in others}))
+            for i in finished:
+                values[i] = None
+        return values[-1]
+
+    return functions[0] if len(nodes) == 1 and not nodes[0].others else forward

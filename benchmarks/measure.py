@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from .cases import Case
 from .contenders import CONTENDERS, OURS
-from .data import Array
 from .floor import Limits
 from .results import Row
-from .verify import excess
 from .workers import Bench, Worker, WorkerError
 
 PEER_ALLOWANCE = 10  # a less accurate peer still counts
+HOPELESS = 3  # a peer that takes this many times as long as the fastest gets no further round
+
+
+def _is_hopeless(name: str, row: Row) -> bool:
+    fastest = row.fastest_peer
+    return name not in OURS and fastest is not None and row.seconds[name] > HOPELESS * row.seconds[fastest]
 
 
 @dataclass
@@ -32,33 +38,39 @@ class Runner:
     _workers: defaultdict[str, Worker] = field(default_factory=lambda: defaultdict(Worker))
 
     def measure(self, case: Case) -> Row:
-        row = Row(case.group, case.name)
-        reference = self._workers["reference"]
-        reference.ask(Bench.load, case)
-        expected = reference.ask(Bench.expected) if self.verify else None
-        for distribution in {CONTENDERS[name].distribution for name in self.contenders}:
-            self._workers[distribution].ask(Bench.load, case)
-        ready = [name for name in self.contenders if self._admit(name, case, expected, row)]
-        for name in ready * self.rounds:
-            if name not in row.failures:
-                self._time(name, row)
-        if self.limits:
-            row.floor, row.limit = self.limits.floor(case, reference.ask(Bench.work))
-        if self.memory and row.ours:
-            with closing(Worker()) as fresh:
-                fresh.ask(Bench.load, case)
-                row.peak_bytes = fresh.ask(Bench.peak_bytes, row.ours)
+        row, reference = Row(case.group, case.name), self._workers["reference"]
+        with tempfile.TemporaryDirectory() as folder:
+            fused, plain = Path(folder, "fused"), Path(folder, "plain")
+            reference.ask(Bench.save, case, True, fused)
+            reference.ask(Bench.save, case, False, plain)
+            work = reference.ask(Bench.work)
+            if self.verify:
+                reference.ask(Bench.expect)
+            for distribution in {CONTENDERS[name].distribution for name in self.contenders}:
+                self._workers[distribution].ask(Bench.load, fused if distribution == "ndnn" else plain)
+            ready = [name for name in self.contenders if self._admit(name, row)]
+            for _ in range(self.rounds):
+                for name in ready:
+                    self._time(name, row)
+                ready = [name for name in ready if name not in row.failures and not _is_hopeless(name, row)]
+            if self.limits:
+                row.floor, row.limit = self.limits.floor(case, work)
+            if self.memory and row.ours:
+                with closing(Worker()) as fresh:
+                    fresh.ask(Bench.load, fused)
+                    row.peak_bytes = fresh.ask(Bench.peak_bytes, row.ours)
         return row
 
     def _worker(self, name: str) -> Worker:
         return self._workers[CONTENDERS[name].distribution]
 
-    def _admit(self, name: str, case: Case, expected: Array | None, row: Row) -> bool:
+    def _admit(self, name: str, row: Row) -> bool:
         """Whether the contender runs the case, and gets it right."""
         try:
             if not self._worker(name).ask(Bench.build, name):
                 return False
-            error = 0 if expected is None else excess(case, self._worker(name).ask(Bench.result, name), expected)
+            got = self._worker(name).ask(Bench.first_call, name, self.verify)
+            error = self._workers["reference"].ask(Bench.excess, got) if self.verify else 0
             if not error <= (1 if name in OURS else PEER_ALLOWANCE):
                 row.failures[name] = f"wrong result, {error:.3g} times the bound"
         except WorkerError as error:

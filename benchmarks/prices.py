@@ -30,7 +30,8 @@ from ndnn._cpu.conv.tables import compile_scheme
 from ndnn._cpu.conv.weights import Packer
 from ndnn._cpu.device import CpuDevice
 
-from .data import Array
+from .graph import Array
+from .cases import Mode
 from .floor import Limits
 from .fresh import fresh_cases
 
@@ -61,7 +62,7 @@ def problems(chance: random.Random) -> Iterator[ConvProblem]:
     """From negative seeds, so that the benchmarks' own stay untuned."""
     for seed in count(-1, -1):
         for case in fresh_cases(seed):
-            if case.op in ("conv", "block") and case.dtype == "float32":
+            if case.op in ("conv", "block") and case.dtype == "float32" and case.mode is Mode.FORWARD:
                 batch, channels, *plane = case.shape
                 kernel, stride = case.args.get("k", 3), case.args.get("stride", 1)
                 windows = [window_axis("", size, kernel, stride, case.args.get("dilation", 1), None) for size in plane]

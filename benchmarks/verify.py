@@ -1,63 +1,72 @@
-"""What a case should give, by the tests' float64 reference, and how far a result is from that."""
+"""What a case should give in float64, and how far a result is from that."""
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .cases import Case
-from .data import EPSILON, Array, Data
-from .graph import nodes
+from .cases import Mode
+from .contenders import ours
+from .floor import count_work
+from .graph import Array
+from .kinds import KINDS
+from .workload import Workload
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import reference
 from accuracy import BOUNDS
 
-_DEPTH_ALLOWANCE = {"block": 2, "block_training": 2, "resnet18": 10}
+_MOST_TRAINING_OPERATIONS = 10**9  # for the tests' reference, which would take minutes over a full step
+_CORNER_ALLOWANCE = 2
 
 
-def _pool(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda x, k, stride, pad: function(x, k, stride, pad)
+def parts(result: Any) -> list[Any]:
+    return result if isinstance(result, list) else [result]
 
 
-# Each node of a graph, on channels-first values.
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "conv": lambda x, pad, **rest: reference.conv(x, padding=pad, **rest),
-    "fc": reference.fc,
-    "relu": lambda x: reference.activate(x, "relu"),
-    "add": np.add,
-    "flatten": lambda x: x.reshape(len(x), -1),
-    "max_pool": _pool(reference.max_pool),
-    "max_pool_index": _pool(reference.max_pool),
-    "avg_pool": _pool(reference.avg_pool),
-    "adaptive_avg_pool": lambda x, size, **_: reference.adaptive_avg_pool(x, size),
-    "adaptive_max_pool": lambda x, size, **_: reference.adaptive_max_pool(x, size),
-    "instance_norm": lambda x, scale, bias, **_: reference.instance_norm(x, scale, bias, epsilon=EPSILON),
-    "batch_norm_training": lambda x, **arrays: reference.batch_norm_training(x, **arrays, epsilon=EPSILON)[0],
-    "batch_norm": lambda x, **arrays: reference.batch_norm(x, **arrays, epsilon=EPSILON),
-    "affine_channel": lambda x, scale, bias, **_: reference.affine_channel(x, scale, bias),
-}
+def expected(w: Workload) -> list[Array]:
+    """Of a plain workload: by the tests' reference, or for a large training step by PyTorch."""
+    wide = w.converted(lambda array: array.astype(np.float64))
+    if w.case.mode is Mode.TRAINING and count_work(w).operations > _MOST_TRAINING_OPERATIONS:
+        from .contenders import torch_eager
+
+        return [np.asarray(part) for part in torch_eager.build(wide)()]
+    return parts(ours.program(wide, prepared=False, library=reference)(wide.x, wide.dy)())
 
 
-def expected(case: Case, data: Data) -> Array:
-    values = [(np.moveaxis(data.x, -1, 1) if case.channels_last else data.x).astype(np.float64, order="C")]
-    for op, inputs, attrs in nodes(case, data):
-        values.append(_OPERATORS[op](*(values[i] for i in inputs), **attrs))
-    return np.moveaxis(values[-1], 1, -1) if case.channels_last else values[-1]
-
-
-def bound(case: Case) -> float:
+def bound(w: Workload) -> float:
     """ndnn's documented bound, as a fraction of the largest magnitude in the result."""
-    return BOUNDS[np.dtype(case.dtype).type] * _DEPTH_ALLOWANCE.get(case.op, 1)
+    kind = KINDS[w.case.op]
+    allowance = kind.allowance if w.case.mode is Mode.FORWARD else kind.gradient_allowance
+    return BOUNDS[np.dtype(w.case.float_type).type] * allowance
 
 
-def excess(case: Case, got: Array, want: Array) -> float:
-    """The error as a multiple of that bound."""
-    if got.shape != want.shape:
-        return np.inf
-    return float(np.abs(got - want).max() / np.abs(want).max() / bound(case))
+def _has_corners(w: Workload) -> bool:
+    """Whether a gradient passes through a ReLU whose input was rounded."""
+    relus = (node.op != "activate" and node.options.get("activation") == "relu" for node in w.nodes)
+    return w.case.mode is not Mode.FORWARD and any(relus)
+
+
+def excess(w: Workload, got: Sequence[Any], want: Sequence[Any]) -> float:
+    """The worst error in the parts of a result, as a multiple of the bound. The arrays are NumPy's or PyTorch's.
+
+    A rounding that takes a ReLU's input across zero changes its gradient in full. About `bound` of the elements may be
+    so near, so there the root-mean-square error is held to a multiple of the bound's square root. A loss has no such
+    jumps.
+    """
+    if [tuple(part.shape) for part in got] != [tuple(part.shape) for part in want]:
+        return math.inf
+
+    def one(actual: Any, right: Any) -> float:
+        error = actual - right
+        if right.ndim and _has_corners(w):
+            return math.sqrt((error**2).sum() / (right**2).sum() / bound(w)) / _CORNER_ALLOWANCE
+        return float(abs(error).max() / abs(right).max() / bound(w))
+
+    return float(np.max([one(*pair) for pair in zip(got, want, strict=True)]))  # NumPy's keeps a NaN

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import pickle
 import signal
 import statistics
 import time
@@ -11,6 +12,7 @@ import tracemalloc
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,11 @@ import numpy as np
 from . import verify
 from .cases import Case
 from .contenders import CONTENDERS, Call
-from .data import Array, Data
 from .floor import Work, count_work
+from .graph import Array
+from .workload import Workload, make_workload
+
+LONG_CALL_SECONDS = 0.3  # waking the threads and filling the caches are no noticeable part of such a call
 
 
 class WorkerError(Exception):
@@ -29,31 +34,43 @@ class WorkerError(Exception):
 class Bench:
     """What a worker holds: one case at a time, and the calls that it has built for it."""
 
-    def load(self, case: Case) -> None:
+    def load(self, path: Path) -> None:
         self._calls: dict[str, Call] = {}
-        self._case, self._data = case, Data(case)
+        # The copies lie in memory as a user's arrays would, and not inside the pickle's buffers.
+        self._workload: Workload = pickle.loads(path.read_bytes()).converted(np.copy)
+
+    def save(self, case: Case, fused: bool, path: Path) -> None:
+        """Make the workload once, for all the workers."""
+        self._workload = make_workload(case, fused)
+        path.write_bytes(pickle.dumps(self._workload, pickle.HIGHEST_PROTOCOL))
 
     def work(self) -> Work:
-        return count_work(self._case, self._data)
+        return count_work(self._workload)
 
-    def expected(self) -> Array:
-        return verify.expected(self._case, self._data)
+    def expect(self) -> None:
+        self._expected = verify.expected(self._workload)
+
+    def excess(self, got: list[Array]) -> float:
+        return verify.excess(self._workload, got, self._expected)
 
     def build(self, name: str) -> bool:
         """Whether the contender can run the case."""
         try:
-            self._calls[name] = CONTENDERS[name].build(self._case, self._data)
+            self._calls[name] = CONTENDERS[name].build(self._workload)
         except NotImplementedError:
             return False
-        self._calls[name]()
         return True
 
-    def result(self, name: str) -> Array:
-        return np.asarray(self._calls[name]())
+    def first_call(self, name: str, wanted: bool) -> list[Array]:
+        """The result, if it is wanted. Later ones differ in training."""
+        result = self._calls[name]()
+        return [np.asarray(part) for part in verify.parts(result)] if wanted else []
 
     def median_seconds(self, name: str, duration: float) -> float:
-        call = self._calls[name]
+        call, start = self._calls[name], time.perf_counter()
         call()
+        if (warming := time.perf_counter() - start) > LONG_CALL_SECONDS:
+            return warming
         times: list[float] = []
         deadline = time.perf_counter() + duration
         while (start := time.perf_counter()) < deadline or not times:
@@ -63,10 +80,9 @@ class Bench:
 
     def peak_bytes(self, name: str) -> int:
         """The most that ndnn allocates to prepare and make a first call. It keeps scratch, so ask a new worker."""
-        import ndnn  # noqa: F401
-
         tracemalloc.start()
         self.build(name)
+        self._calls[name]()
         return tracemalloc.get_traced_memory()[1]
 
 
@@ -90,7 +106,8 @@ class Worker:
     def ask(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call a method of the worker's Bench."""
         if self._process is None:
-            context = multiprocessing.get_context("spawn")
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload([__name__, "ndnn"])  # a new worker then starts at once
             self._pipe, other_end = context.Pipe()
             self._process = context.Process(target=_serve, args=(other_end,), daemon=True)
             self._process.start()

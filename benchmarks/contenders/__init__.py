@@ -11,10 +11,11 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..cases import Case
-from ..data import Data
+from ..cases import Mode
+from ..workload import Workload
 
-Call = Callable[[], Any]
+Call = Callable[[], Any]  # gives the result, or a list of gradients
+Program = Callable[[Any, Any], Call]  # takes `x` and `dy`
 
 
 class Contender(NamedTuple):
@@ -22,8 +23,8 @@ class Contender(NamedTuple):
     module: str
     builder: str = "build"
 
-    def build(self, case: Case, data: Data) -> Call:
-        return getattr(importlib.import_module(f"{__name__}.{self.module}"), self.builder)(case, data)
+    def build(self, workload: Workload) -> Call:
+        return getattr(importlib.import_module(f"{__name__}.{self.module}"), self.builder)(workload)
 
 
 OURS = {
@@ -56,6 +57,13 @@ def configure(thread_count: int, avx2: bool) -> None:
     os.environ.update({f"{pool}_NUM_THREADS": str(thread_count) for pool in ("OMP", "MKL", "OPENBLAS")})
     if avx2:
         os.environ.update(_HOLD_TO_AVX2)
+
+
+def require_plain_inference(workload: Workload) -> None:
+    """Gradients, training, views and integer images are timed against PyTorch alone."""
+    case = workload.case
+    if case.mode is not Mode.FORWARD or case.view or case.dtype != case.float_type:
+        raise NotImplementedError
 
 
 def threads() -> int:

@@ -8,50 +8,71 @@ from pathlib import Path
 import ncnn
 import numpy as np
 
-from ..cases import Case
-from ..data import Array, Data
-from ..graph import Node, nodes
-from . import Call, threads
+from ..graph import INPUT, Array, Node
+from ..workload import Workload
+from . import Call, require_plain_inference, threads
+
+_SERVED = ("conv", "real_conv", "block", "resnet18", "real_resnet18", "resnet50")
+_FLOAT32_TAG = bytes(4)  # comes before a weight
 
 
-def _model(graph: list[Node]) -> tuple[str, bytes]:
-    """The contents of ncnn's two model files."""
-    uses = [sum(node.inputs.count(i) for node in graph) for i in range(len(graph) + 1)]
-    lines, blob, free = ["Input x 0 1 v0"], b"", {}
-    for i, (op, inputs, a) in enumerate(graph):
-        free[i] = [f"v{i}"] if uses[i] < 2 else [f"v{i}a", f"v{i}b"]
-        if uses[i] == 2:
-            lines.append(f"Split s{i} 1 2 v{i} v{i}a v{i}b")
-        relu_follows = i + 1 < len(graph) and graph[i + 1].op == "relu"
-        if op == "conv":
-            w = a["weight"]
-            kind = "ConvolutionDepthWise" if a["groups"] > 1 else "Convolution"
-            rest = f"0={len(w)} 1={w.shape[2]} 2={a['dilation']} 3={a['stride']} 4={a['pad']} 5=1 6={w.size}"
-            rest += f" 7={a['groups']}" * (a["groups"] > 1) + " 9=1" * relu_follows
-            blob += bytes(4) + w.tobytes() + a["bias"].tobytes()
-        elif op == "fc":
-            kind, rest = "InnerProduct", f"0={len(a['bias'])} 1=1 2={a['weight'].size}"
-            blob += bytes(4) + a["weight"].T.tobytes() + a["bias"].tobytes()
-        elif op == "max_pool":
-            kind, rest = "Pooling", f"0=0 1={a['k']} 2={a['stride']} 3={a['pad']} 5=1"
-        elif op == "relu":
-            kind, rest = "Noop" if graph[i - 1].op == "conv" else "ReLU", ""
-        else:
-            kind, rest = {"add": ("BinaryOp", "0=0"), "adaptive_avg_pool": ("Pooling", "0=1 4=1")}.get(
-                op, ("Flatten", "")
-            )
-        lines.append(f"{kind} n{i} {len(inputs)} 1 {' '.join(free[j].pop() for j in inputs)} v{i + 1} {rest}")
-    header = ["7767517", f"{len(lines)} {len(graph) + 1 + 2 * uses.count(2)}"]
-    return "\n".join(header + lines) + "\n", blob
-
-
-def build(case: Case, d: Data) -> Call:
-    if case.op not in ("conv", "block", "resnet18") or case.dtype != "float32" or case.channels_last:
+def _layer(node: Node, relu: bool) -> tuple[str, str, bytes]:
+    """ncnn's name for the node, its numbered parameters, and its weights."""
+    options, weight = node.options, node.arrays.get("weight", np.empty(0))
+    if node.op == "max_pool":
+        return "Pooling", "0=0 1={kernel_size} 2={stride} 3={padding} 5=1".format(**options), b""
+    if node.op == "adaptive_avg_pool":
+        return "Pooling", "0=1 4=1", b""
+    bias = node.arrays["bias"].tobytes() if "bias" in node.arrays else b""
+    if node.op == "fc":
+        return "InnerProduct", f"0={weight.shape[1]} 1=1 2={weight.size}", _FLOAT32_TAG + weight.T.tobytes() + bias
+    if "padding_mode" in options:
         raise NotImplementedError
-    if d.x.ndim != 4 or case.group == "unprepared":
+    rest = f"0={len(weight)} 1={weight.shape[2]} 5={int(bool(bias))} 6={weight.size} 9={int(relu)} "
+    rest += "2={dilation} 3={stride} 4={padding}".format(**options)
+    blob = _FLOAT32_TAG + weight.tobytes() + bias
+    if options["groups"] > 1:
+        return "ConvolutionDepthWise", f"{rest} 7={options['groups']}", blob
+    return "Convolution", rest, blob
+
+
+def _model(nodes: list[Node]) -> tuple[str, bytes]:
+    """The contents of ncnn's two model files. A value that is read twice must be split first."""
+    reads = [value for node in nodes for value in (node.x, *node.others.values())]
+    lines, blobs, unread = [], [], {}
+
+    def emit(kind: str, inputs: list[str], outputs: list[str], rest: str = "") -> None:
+        lines.append(" ".join([kind, f"n{len(lines)}", str(len(inputs)), str(len(outputs)), *inputs, *outputs, rest]))
+
+    def offer(value: int) -> None:
+        unread[value] = [f"v{value}"]
+        if reads.count(value) == 2:
+            unread[value] = [f"v{value}a", f"v{value}b"]
+            emit("Split", [f"v{value}"], unread[value])
+
+    emit("Input", [], [f"v{INPUT}"])
+    offer(INPUT)
+    for value, node in enumerate(nodes, 1):
+        name, residual = f"v{value}", node.others.get("residual")
+        kind, rest, blob = _layer(node, relu="activation" in node.options and residual is None)
+        emit(kind, [unread[node.x].pop()], [name if residual is None else f"{name}x"], rest)
+        if residual is not None:
+            emit("BinaryOp", [f"{name}x", unread[residual].pop()], [f"{name}y"], "0=0")
+            emit("ReLU", [f"{name}y"], [name])
+        blobs.append(blob)
+        offer(value)
+    splits = sum(line.startswith("Split") for line in lines)
+    return "\n".join(["7767517", f"{len(lines)} {len(lines) + splits}", *lines]) + "\n", b"".join(blobs)
+
+
+def build(w: Workload) -> Call:
+    require_plain_inference(w)
+    case, x = w.case, w.x
+    if case.op not in _SERVED or case.dtype != "float32" or case.channels_last:
         raise NotImplementedError
-    graph = nodes(case, d)
-    text, blob = _model(graph)
+    if x.ndim != 4 or case.group == "unprepared":
+        raise NotImplementedError
+    text, blob = _model(w.nodes)
     net = ncnn.Net()
     net.opt.num_threads, net.opt.use_vulkan_compute = threads(), False
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = net.opt.use_bf16_storage = False
@@ -65,12 +86,12 @@ def build(case: Case, d: Data) -> Call:
     def one(image: Array) -> Array:
         with net.create_extractor() as extractor:
             extractor.input("v0", ncnn.Mat(image))
-            return np.array(extractor.extract(f"v{len(graph)}")[1], copy=False)
+            return np.array(extractor.extract(f"v{len(w.nodes)}")[1], copy=False)
 
     def batch() -> Array:  # into one buffer: keeping each image's result costs ncnn page faults
-        for i, image in enumerate(d.x):
+        for i, image in enumerate(x):
             out[i] = one(image)
         return out
 
-    out = np.empty((len(d.x), *one(d.x[0]).shape), np.float32)
-    return batch if len(d.x) > 1 else lambda: one(d.x[0])[None]
+    out = np.empty((len(x), *one(x[0]).shape), np.float32)
+    return batch if len(x) > 1 else lambda: one(x[0])[None]

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..cases import Case
-from ..data import Array, Data
-from . import Call
+from ..graph import Array
+from ..workload import Workload
+from . import Call, require_plain_inference
 
 
-def build(case: Case, d: Data) -> Call:
+def build(w: Workload) -> Call:
+    require_plain_inference(w)
+    if w.case.op not in ("fc", "affine_channel"):
+        raise NotImplementedError
+    x, (factor, bias) = w.x, w.nodes[0].arrays.values()
+
     def fc() -> Array:
-        y = d.x @ d.weight
-        y += d.bias
+        y = x @ factor
+        y += bias
         return np.maximum(y, 0, out=y)
 
     def affine() -> Array:
-        y = d.x * scale
+        y = x * factor
         y += bias
         return y
 
-    if case.op == "fc":
+    if w.case.op == "fc":
         return fc
-    if case.op != "affine_channel":
-        raise NotImplementedError
-    shape = (-1,) + (1,) * (0 if case.channels_last else d.x.ndim - 2)
-    scale, bias = d.scale.reshape(shape), d.bias.reshape(shape)
+    shape = (-1,) + (1,) * (0 if w.case.channels_last else x.ndim - 2)
+    factor, bias = factor.reshape(shape), bias.reshape(shape)
     return affine

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import onnxruntime as ort
 
-from ..cases import Case
-from ..data import Data
+from ..workload import Workload
 from . import Call, threads
 from .onnx_model import onnx_model
 
 
-def build(case: Case, d: Data) -> Call:
+def build(w: Workload) -> Call:
     ort.disable_telemetry_events()
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads(), 3
     try:
-        session = ort.InferenceSession(onnx_model(case, d), options, providers=["CPUExecutionProvider"])
+        session = ort.InferenceSession(onnx_model(w), options, providers=["CPUExecutionProvider"])
     except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
         raise NotImplementedError from error
-    return lambda: session.run(None, {"x": d.x})[0]
+    x = w.x
+    return lambda: session.run(None, {"x": x})[0]

@@ -2,78 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import ndnn
 
-from ..cases import Case
-from ..data import Array, Data
-from ..graph import conv_window
-from . import Call
+from ..cases import Mode
+from ..programs import has_layer
+from ..workload import Workload
+from . import Call, Program
+from ..programs import Tape, inference
 
 
-def _state_dict(d: Data) -> dict[str, Array]:
-    state = {"fc.weight": d.weight.T.copy(), "fc.bias": d.bias}
-    named = [("conv1", "bn1", d.stem)]
-    for i, block in enumerate(d.blocks):
-        at = f"layer{i // 2 + 1}.{i % 2}."
-        names = [("conv1", "bn1"), ("conv2", "bn2"), ("downsample.0", "downsample.1")]
-        named += [(at + conv, at + bn, u) for (conv, bn), u in zip(names, block, strict=True) if u]
-    for conv, bn, u in named:
-        state |= {f"{conv}.weight": u.weight, f"{bn}.weight": u.scale, f"{bn}.bias": u.bias}
-        state |= {f"{bn}.running_mean": u.mean, f"{bn}.running_var": u.var}
-    return state
+def uses_layers(w: Workload) -> bool:
+    return w.case.mode is Mode.FORWARD and w.case.group != "unprepared" and any(map(has_layer, w.nodes))
 
 
-def _arguments(case: Case, d: Data) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What follows `x` in the function's call, which is also what makes the layer."""
-    args = case.args
-    if case.op == "fc":
-        padded = args.get("weight") == "padded"
-        weight = ndnn.pad_weights(d.weight) if padded else d.weight
-        return (weight, d.bias), {"activation": "relu", "padding_weights": padded}
-    spatial = "DHW"[5 - d.x.ndim :] if d.x.ndim > 3 else "L"
-    options: dict[str, Any] = {"data_format": f"N{spatial}C" if case.channels_last else f"NC{spatial}"}
-    if case.op == "conv":
-        window = conv_window(case)
-        return (d.weight, d.bias), options | {"activation": "relu", "padding": window.pop("pad")} | window
-    if case.op.startswith("block"):
-        return tuple(unit and ndnn.ConvBN(**vars(unit)) for unit in d.blocks[0]), options
-    if case.op.startswith("batch_norm"):
-        return (d.mean, d.var, d.scale, d.bias), options
-    if case.op == "max_pool_index":
-        options["return_indices"] = True
-    if "pool" in case.op:
-        return (args["size"],) if "size" in args else (args["k"], args["stride"], args.get("pad", 0)), options
-    return (d.scale, d.bias), options
+def program(w: Workload, prepared: bool, library: Any = ndnn) -> Program:
+    channels_last = w.case.channels_last or w.last_inside
+    tape = Tape(library, w.nodes, channels_last)
+    if w.case.mode is Mode.GRADIENT:
+        return lambda x, dy: partial(tape.gradients, tape.forward(x), dy)
+    if w.case.mode is Mode.TRAINING:
+        return lambda x, dy: lambda: tape.train(x.transpose(0, 2, 3, 1), dy)
+    forward = inference(library, w.nodes, channels_last, prepared)
+
+    def network(x: Any) -> Any:
+        y = forward(x.transpose(0, 2, 3, 1))
+        return y.transpose(0, 3, 1, 2).copy() if y.ndim == 4 else y
+
+    return lambda x, _: partial(network if w.last_inside else forward, x)
 
 
-def function(case: Case, d: Data) -> Callable[[Any], Any]:
-    if case.op == "resnet18":
+def build_function(w: Workload) -> Call:
+    if uses_layers(w) and (w.last_inside or w.nodes[0].op == "ResNet"):  # nobody runs a network unprepared
         raise NotImplementedError
-    name = f"resnet_basic_{case.op}" if case.op.startswith("block") else case.op.removesuffix("_index")
-    operator = getattr(ndnn, name)
-    rest, options = _arguments(case, d)
-    if case.op.endswith(("training", "index")):
-        return lambda x: operator(x, *rest, **options)[0]
-    return lambda x: operator(x, *rest, **options)
+    return program(w, prepared=False)(w.x, w.dy)
 
 
-def layer(case: Case, d: Data) -> Callable[[Any], Any]:
-    layers: dict[str, Any] = {"fc": ndnn.FC, "conv": ndnn.Conv, "block": ndnn.ResNetBasicBlock}
-    if case.op == "resnet18":
-        return ndnn.models.ResNet(_state_dict(d))
-    if case.op in layers and case.group != "unprepared":
-        rest, options = _arguments(case, d)
-        return layers[case.op](*rest, **options)
-    raise NotImplementedError
-
-
-def build_function(case: Case, d: Data) -> Call:
-    return partial(function(case, d), d.x)
-
-
-def build_layer(case: Case, d: Data) -> Call:
-    return partial(layer(case, d), d.x)
+def build_layer(w: Workload) -> Call:
+    if not uses_layers(w):
+        raise NotImplementedError
+    return program(w, prepared=True)(w.x, w.dy)

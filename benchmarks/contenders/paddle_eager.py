@@ -5,22 +5,23 @@ from __future__ import annotations
 import paddle
 from paddle.nn import functional as F
 
-from ..cases import Case
-from ..data import Data
-from . import Call, threads
+from ..workload import Workload
+from . import Call, require_plain_inference, threads
 
 
-def build(case: Case, d: Data) -> Call:
+def build(w: Workload) -> Call:
+    require_plain_inference(w)
+    case = w.case
     if case.dtype == "float16" or not ("pool" in case.op or case.op == "instance_norm"):
         raise NotImplementedError
     paddle.base.core.set_num_threads(threads())
-    x, a, rank = paddle.to_tensor(d.x), case.args, len(case.shape) - 2
+    x, a, rank = paddle.to_tensor(w.x), case.args, len(case.shape) - 2
     spatial = "DHW"[3 - rank :]
     layout = {"data_format": f"N{spatial}C"} if case.channels_last else {}
     if layout and (rank == 1 or case.op in ("instance_norm", "max_pool_index", "adaptive_max_pool")):
         raise NotImplementedError
     if case.op == "instance_norm":
-        scale, bias = paddle.to_tensor(d.scale), paddle.to_tensor(d.bias)
+        scale, bias = map(paddle.to_tensor, w.nodes[0].arrays.values())
         return lambda: F.instance_norm(x, weight=scale, bias=bias)
     pool = getattr(F, f"{case.op.removesuffix('_index')}{rank}d")
     rest = (a["size"],) if "size" in a else (a["k"], a["stride"], a.get("pad", 0))

@@ -1,82 +1,221 @@
-"""PyTorch's eager operators."""
+"""PyTorch's eager operators, and its autograd."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 
-from ..cases import Case
-from ..data import Data
-from ..graph import Node, nodes
-from . import Call
+from ..cases import Mode
+from ..graph import Function, Node, chain
+from ..programs import RATE
+from ..workload import Workload
+from . import Call, Program
 
 LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-
-def program(case: Case, d: Data, channels_last: bool, device: str = "cpu") -> Any:
-    rank = len(case.shape) - 2
-
-    def tensor(value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return value
-        t = torch.from_numpy(value.copy(order="K")).to(device)
-        return t.contiguous(memory_format=LAST_FORMATS[t.ndim]) if channels_last and t.ndim in LAST_FORMATS else t
-
-    def step(node: Node) -> Callable[..., Any]:
-        a = {key: tensor(value) for key, value in node.attrs.items()}
-        if node.op.startswith("adaptive"):
-            pool = getattr(F, f"{node.op}{rank}d")
-        elif "pool" in node.op:
-            pool = getattr(F, f"{node.op[:8]}{rank}d")
-        elif node.op == "conv":
-            conv = getattr(F, f"conv{rank}d")
-        elif node.op == "affine_channel":
-            scale, bias = (a[key].view(-1, *[1] * rank) for key in ("scale", "bias"))
-        operators: dict[str, Callable[..., Any]] = {
-            "conv": lambda x: conv(x, a["weight"], a["bias"], a["stride"], a["pad"], a["dilation"], a["groups"]),
-            "fc": lambda x: torch.addmm(a["bias"], x, a["weight"]),
-            "relu": torch.relu_,
-            "add": torch.Tensor.add_,
-            "flatten": lambda x: x.flatten(1),
-            "max_pool": lambda x: pool(x, a["k"], a["stride"], a["pad"]),
-            "max_pool_index": lambda x: pool(x, a["k"], a["stride"], a["pad"], return_indices=True)[0],
-            "avg_pool": lambda x: pool(x, a["k"], a["stride"], a["pad"], count_include_pad=False),
-            "adaptive_avg_pool": lambda x: pool(x, a["size"]),
-            "adaptive_max_pool": lambda x: pool(x, a["size"]),
-            "instance_norm": lambda x: F.instance_norm(x, weight=a["scale"], bias=a["bias"]),
-            "batch_norm": lambda x: F.batch_norm(x, a["mean"], a["var"], a["scale"], a["bias"]),
-            "batch_norm_training": lambda x: F.batch_norm(x, a["mean"], a["var"], a["scale"], a["bias"], True),
-            "affine_channel": lambda x: torch.addcmul(bias, x, scale),
-        }
-        return operators[node.op]
-
-    steps = [(step(node), node.inputs) for node in nodes(case, d)]
-    last_use = {value: i for i, (_, inputs) in enumerate(steps) for value in inputs}
-
-    def forward(x: Any) -> Any:
-        values = {0: x}
-        for i, (function, inputs) in enumerate(steps):
-            values[i + 1] = function(*[values.pop(j) if last_use[j] == i else values[j] for j in inputs])
-        return values[len(steps)]
-
-    return steps[0][0] if len(steps) == 1 else forward
+_ACTIVATIONS: dict[str, Function] = {
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+} | {name: getattr(F, name) for name in ("relu6", "leaky_relu", "silu", "hardsigmoid", "hardswish")}
+_IN_PLACE: dict[str, Function] = {"relu": torch.relu_, "sigmoid": torch.sigmoid_, "gelu": torch.ops.aten.gelu_} | {
+    name: partial(getattr(F, name), inplace=True) for name in ("silu", "hardsigmoid", "hardswish")
+}
 
 
-def build(case: Case, d: Data, channels_last: bool = False) -> Call:
-    torch.set_grad_enabled(False)
-    forward = program(case, d, channels_last or case.channels_last)
-    x = d.x
-    if case.channels_last:
-        return lambda: forward(torch.from_numpy(x).movedim(-1, 1)).movedim(1, -1).contiguous().numpy()
+def in_format(tensor: Any, channels_last: bool) -> Any:
+    if tensor.ndim not in LAST_FORMATS:
+        return tensor
+    return tensor.contiguous(memory_format=LAST_FORMATS[tensor.ndim] if channels_last else torch.contiguous_format)
+
+
+# Each of these takes a node and then its arrays and options, and gives the function of the node's values.
+
+
+def _ranked(node: Node) -> Function:
+    return getattr(F, f"{node.op}{len(node.shape) - 2}d")
+
+
+def _conv(node: Node, weight: Any, bias: Any = None, padding_mode: str = "zeros", **window: int) -> Function:
+    conv, (stride, padding, dilation, groups) = _ranked(node), window.values()
+    if padding_mode == "zeros":
+        return lambda x: conv(x, weight, bias, stride, padding, dilation, groups)
+    pads = [padding] * 2 * (weight.ndim - 2)
+    return lambda x: conv(F.pad(x, pads, padding_mode), weight, bias, stride, 0, dilation, groups)
+
+
+def _fc(node: Node, weight: Any, bias: Any, in_num_col_dims: int | None = None) -> Function:
+    if len(node.x_shape) == 2:
+        return lambda x: torch.addmm(bias, x, weight)
+    if in_num_col_dims:
+        return lambda x: torch.addmm(bias, x.flatten(1), weight)
+    rows = weight.T.contiguous()  # as torch.nn.Linear keeps them
+    return lambda x: F.linear(x.movedim(1, -1), rows, bias).movedim(-1, 1)
+
+
+def _max_pool(node: Node, kernel_size: int, stride: int, padding: int, return_indices: bool = False) -> Function:
+    pool = _ranked(node)
+    if return_indices:
+        return lambda x: pool(x, kernel_size, stride, padding, return_indices=True)[0]
+    return lambda x: pool(x, kernel_size, stride, padding)
+
+
+def _resize(node: Node, output_size: tuple[int, ...], mode: str) -> Function:
+    linear = ["linear", "bilinear", "trilinear"][len(output_size) - 1]
+    return partial(F.interpolate, size=output_size, mode=linear if mode == "linear" else mode.replace("_", "-"))
+
+
+def _affine_channel(node: Node, **arrays: Any) -> Function:
+    if not arrays:
+        return lambda x, scale: x.mul_(scale)
+    scale, bias = (arrays[name].view(-1, *[1] * (len(node.shape) - 2)) for name in ("scale", "bias"))
+    return lambda x: torch.addcmul(bias, x, scale)
+
+
+def _batch_norm(node: Node, scale: Any, bias: Any, mean: Any, var: Any) -> Function:
+    training = node.op.endswith("training")
+    return lambda x: F.batch_norm(x, mean, var, scale, bias, training)
+
+
+def _layer_norm(node: Node, scale: Any, bias: Any, axis: int) -> Function:
+    if axis == -1:
+        return lambda x: F.layer_norm(x, scale.shape, scale, bias)
+    return lambda x: F.layer_norm(x.movedim(axis, -1), scale.shape, scale, bias).movedim(-1, axis)
+
+
+def _same_names(node: Node, **arguments: Any) -> Function:
+    return partial(_ranked(node), **arguments)
+
+
+_OPERATORS: dict[str, Callable[..., Function]] = {
+    "conv": _conv,
+    "conv_transpose": _same_names,
+    "fc": _fc,
+    "max_pool": _max_pool,
+    "avg_pool": partial(_same_names, count_include_pad=False),
+    "adaptive_avg_pool": _same_names,
+    "adaptive_max_pool": _same_names,
+    "resize": _resize,
+    "softmax": lambda _, axis: lambda x: torch.softmax(x, axis),
+    "log_softmax": lambda _, axis: lambda x: torch.log_softmax(x, axis),
+    "concatenate": lambda _, axis: lambda x, other: torch.cat([x, other], axis),
+    "affine_channel": _affine_channel,
+    "batch_norm": _batch_norm,
+    "batch_norm_training": _batch_norm,
+    "instance_norm": lambda _, scale, bias: lambda x: F.instance_norm(x, weight=scale, bias=bias),
+    "group_norm": lambda _, scale, bias, groups: lambda x: F.group_norm(x, groups, scale, bias),
+    "layer_norm": _layer_norm,
+}
+
+
+def _step(node: Node, mode: Mode) -> Function:
+    options = dict(node.options)
+    name = options.pop("activation", None)
+    if node.op == "activate":
+        return _ACTIVATIONS[name]
+    operator = _OPERATORS[node.op](node, **node.arrays, **options)
+    # In place, autograd would copy what any other activation overwrites.
+    activate = name and (_IN_PLACE if mode is Mode.FORWARD or name == "relu" else _ACTIVATIONS)[name]
+    summed = (lambda x, residual: operator(x).add_(residual)) if "residual" in node.others else operator
+    return (lambda x, **others: activate(summed(x, **others))) if activate else summed
+
+
+def _backward_alone(y: Any, leaves: list[Any], dy: Any) -> Call:
+    """Where one backward operator gives every gradient, it is called without autograd's engine."""
+    sources = [getattr(source, "variable", source) for source, _ in y.grad_fn.next_functions]
+    places = {id(source): place for place, source in enumerate(sources) if source is not None}
+    if places.keys() != set(map(id, leaves)):
+        return lambda: list(torch.autograd.grad(y, leaves, dy, retain_graph=True))
+    order = [places[id(leaf)] for leaf in leaves]
+
+    def call() -> list[Any]:
+        with torch.no_grad():
+            found = y.grad_fn(dy)
+        return [found[place] for place in order] if isinstance(found, tuple) else [found]
+
+    return call
+
+
+def _as_tensors(w: Workload, channels_last: bool, device: str) -> list[Node]:
+    def tensor(array: Any, trained: bool) -> Any:
+        made = in_format(torch.from_numpy(array.copy(order="K")).to(device), channels_last)
+        return made.requires_grad_(trained and w.case.mode is not Mode.FORWARD)
+
+    return [
+        node._replace(arrays={name: tensor(array, name in node.trained) for name, array in node.arrays.items()})
+        for node in w.nodes
+    ]
+
+
+def program(w: Workload, channels_last: bool, device: str = "cpu") -> Program:
+    """Of tensors whose axes are channels first, in either memory format."""
+    mode = w.case.mode
+    if mode is Mode.FORWARD:
+        infer = _inference(w, channels_last, device)
+        return lambda x, _: partial(infer, x)
+    nodes = _as_tensors(w, channels_last, device)
+    forward = chain(nodes, [_step(node, mode) for node in nodes])
+    parameters = [node.arrays[name] for node in nodes for name in node.trained]
+
+    def gradients(x: Any, dy: Any) -> Call:
+        x = x.detach().requires_grad_()
+        return _backward_alone(forward(x), [x, *parameters], dy)
+
+    def train(x: Any, dy: Any) -> list[Any]:
+        loss = (forward(in_format(x, channels_last)) * dy).sum()
+        found = torch.autograd.grad(loss, parameters)
+        with torch.no_grad():
+            torch._foreach_add_(parameters, found, alpha=-RATE)  # as torch.optim.SGD does
+        return [loss.detach(), *found]
+
+    return gradients if mode is Mode.GRADIENT else lambda x, dy: partial(train, x, dy)
+
+
+def _inference(w: Workload, channels_last: bool, device: str) -> Function:
+    nodes = _as_tensors(w, channels_last, device)
+    forward = chain(nodes, [_step(node, Mode.FORWARD) for node in nodes])
+    if w.case.dtype == w.case.float_type:  # for one operator, entering inference mode costs more than it saves
+        return forward if len(nodes) == 1 else torch.inference_mode()(forward)
+    # PyTorch averages no integers, and takes their maxima only on the CPU and in its contiguous format.
+    if "avg" in w.case.op:
+        return lambda x: forward(x.float())
+    return lambda x: forward(x) if x.is_contiguous() and x.is_cpu else forward(x.float()).to(x.dtype)
+
+
+def build(w: Workload, channels_last: bool = False) -> Call:
+    case, x = w.case, w.x
+
+    def tensor(array: Any) -> Any:
+        return torch.from_numpy(array).movedim(-1, 1) if case.channels_last else torch.from_numpy(array)
+
+    def as_case(y: Any) -> Any:
+        return y.movedim(1, -1) if case.channels_last else y
+
+    if case.mode is Mode.TRAINING:
+        return program(w, channels_last)(tensor(x), tensor(w.dy))
+    if case.mode is Mode.GRADIENT:  # inside a training step, the tensors are already in PyTorch's format
+        backward = program(w, channels_last)(in_format(tensor(x), channels_last), in_format(tensor(w.dy), channels_last))
+
+        def gradients() -> list[Any]:
+            dx, *others = backward()
+            return [as_case(dx), *others]
+
+        return gradients
+    forward = _inference(w, channels_last, "cpu")
+    if case.view:  # whoever passes a view does not mind the result's strides
+        return lambda: as_case(forward(in_format(tensor(x), channels_last))).numpy()
+    if case.channels_last or channels_last:
+        return lambda: as_case(forward(in_format(tensor(x), channels_last))).contiguous().numpy()
     return lambda: forward(torch.from_numpy(x)).contiguous().numpy()
 
 
-def build_channels_last(case: Case, d: Data) -> Call:
-    """Channels-first data, run through PyTorch's channels-last convolutions."""
-    if case.channels_last or d.x.ndim != 4 or case.op not in ("conv", "block", "block_training", "resnet18"):
+def build_channels_last(w: Workload) -> Call:
+    if w.x.ndim not in LAST_FORMATS:
         raise NotImplementedError
-    return build(case, d, channels_last=True)
+    return build(w, channels_last=True)
