@@ -12,26 +12,27 @@ class Target(NamedTuple):
 
     geomean: float
     worst: float
+    title: str  # of the group, in the chart
 
 
 TARGETS = {
-    "resnet18": Target(2.0, 1.75),
-    "networks": Target(1.4, 1.0),
-    "training": Target(2.5, 2.0),
-    "block": Target(2.0, 1.4),
-    "block-training": Target(2.3, 1.6),
-    "conv": Target(2.0, 1.0),
-    "unprepared": Target(2.0, 1.0),
-    "conv-transpose": Target(1.7, 1.0),
-    "fc": Target(1.2, 1.0),
-    "pool": Target(4.0, 1.3),
-    "norm": Target(3.5, 1.6),
-    "stream": Target(2.95, 1.22),
-    "other-ops": Target(1.6, 1.0),  # activations, softmax, layer and group norm, resize
-    "views": Target(2.0, 1.0),  # and integer images
-    "tiny": Target(2.63, 1.63),
-    "grad-products": Target(2.0, 1.0),  # of convolutions and fc
-    "grad-others": Target(2.0, 1.0),
+    "resnet18": Target(2.0, 1.75, "ResNet-18"),
+    "networks": Target(1.4, 1.0, "Six other networks"),
+    "training": Target(2.5, 2.0, "Training steps"),
+    "block": Target(2.0, 1.4, "ResNet block"),
+    "block-training": Target(2.3, 1.6, "The block's training forward"),
+    "conv": Target(2.0, 1.0, "Convolution"),
+    "unprepared": Target(2.0, 1.0, "conv and fc, unprepared"),
+    "conv-transpose": Target(1.7, 1.0, "Transposed convolution"),
+    "fc": Target(1.2, 1.0, "Fully connected"),
+    "pool": Target(4.0, 1.3, "Pooling"),
+    "norm": Target(3.5, 1.6, "Instance and batch norm"),
+    "stream": Target(2.95, 1.22, "Affine, stored batch norm"),
+    "other-ops": Target(1.6, 1.0, "Other operators"),  # activations, softmax, layer and group norm, resize
+    "views": Target(2.0, 1.0, "Views, integer images"),
+    "tiny": Target(2.63, 1.63, "Tiny calls"),
+    "grad-products": Target(2.0, 1.0, "Gradients of conv and fc"),
+    "grad-others": Target(2.0, 1.0, "Other gradients"),
 }
 
 

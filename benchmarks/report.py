@@ -9,7 +9,7 @@ from .results import Results, Row
 
 _CASE_COLUMNS = {
     "Group": 14,
-    "Case": 64,
+    "Case": 72,
     "Ratio": 6,
     "Layer ms": 8,
     "Function ms": 11,
@@ -51,7 +51,7 @@ def case_line(row: Row) -> str:
 
 
 def verdict(row: Row) -> str:
-    return f"{'FAILED' if row.failed else 'ok':<6} {row.name}"
+    return f"{'FAILED' if row.failed else 'ok':<6} {row.group:<14} {row.name}"
 
 
 def summary(results: Results) -> str:
@@ -81,7 +81,7 @@ def draw_chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = results.summaries()
-    figure = Figure(figsize=(8, 1.5 + 0.33 * len(groups)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + 0.28 * len(groups)), layout="constrained")
     axes = figure.subplots()
     axes.set_xscale("log")
     axes.axvline(1, color="0.3", linewidth=1)
@@ -89,10 +89,13 @@ def draw_chart(results: Results, path: Path) -> None:
     axes.scatter(ratios, lines, s=18, color="tab:blue", alpha=0.45, linewidths=0, label="one case")
     means = [group.geomean for group in groups]
     axes.scatter(means, range(len(groups)), s=50, marker="D", color="tab:orange", label="geometric mean")
-    axes.set_yticks(range(len(groups)), [f"{group.group}  {group.geomean:.2f}x" for group in groups])
+    for line in range(0, len(groups), 2):
+        axes.axhspan(line - 0.5, line + 0.5, color="0.96", zorder=0)
+    axes.set_yticks(range(len(groups)), [f"{group.target.title}  {group.geomean:.1f}x" for group in groups])
+    axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(groups) - 0.5, -0.5)
     low, high = axes.get_xlim()
-    ticks = [tick for tick in (0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 20, 50, 100) if low <= tick <= high]
+    ticks = [tick for tick in (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 50, 100) if low <= tick <= high]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     axes.grid(axis="x", color="0.9")

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from .cases import Mode
-from .contenders import ours
 from .floor import count_work
 from .graph import Array
 from .kinds import KINDS
@@ -32,6 +31,8 @@ def parts(result: Any) -> list[Any]:
 
 def expected(w: Workload) -> list[Array]:
     """Of a plain workload: by the tests' reference, or for a large training step by PyTorch."""
+    from .contenders import ours  # not at the top: a peer's process must not load ndnn's OpenMP
+
     wide = w.converted(lambda array: array.astype(np.float64))
     if w.case.mode is Mode.TRAINING and count_work(w).operations > _MOST_TRAINING_OPERATIONS:
         from .contenders import torch_eager

@@ -80,6 +80,8 @@ class Bench:
 
     def peak_bytes(self, name: str) -> int:
         """The most that ndnn allocates to prepare and make a first call. It keeps scratch, so ask a new worker."""
+        import ndnn  # noqa: F401
+
         tracemalloc.start()
         self.build(name)
         self._calls[name]()
@@ -107,7 +109,7 @@ class Worker:
         """Call a method of the worker's Bench."""
         if self._process is None:
             context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload([__name__, "ndnn"])  # a new worker then starts at once
+            context.set_forkserver_preload([__name__])  # a new worker then starts at once
             self._pipe, other_end = context.Pipe()
             self._process = context.Process(target=_serve, args=(other_end,), daemon=True)
             self._process.start()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import cupy
@@ -12,14 +13,11 @@ import numpy as np
 import torch
 
 from ..cases import Case
-from ..contenders.torch_eager import LAST_FORMATS, program
-from ..data import Data
+from ..contenders import Call, ours, torch_eager
 from ..floor import count_work
-from ..verify import bound
-from .cases import reads_of_x, x_bytes
-from .programs import ndnn_program, with_parameters
-
-Program = Callable[[Any], Any]
+from ..verify import excess, parts
+from ..workload import Workload, make_workload
+from .cases import passes
 
 _ROUNDS = 5
 _WALL_CALLS = 100
@@ -43,76 +41,87 @@ def _allow_tf32(allowed: bool) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
-def host_seconds(call: Program, x: Any, calls: int) -> float:
+def host_seconds(call: Call, calls: int) -> float:
     def once() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
-            call(x)
+            call()
         return (time.perf_counter() - start) / calls
 
     return statistics.median(once() for _ in range(_ROUNDS))
 
 
-def wall_seconds(call: Program, copies: Sequence[Any]) -> float:
+def wall_seconds(calls: Sequence[Call]) -> float:
     """From the call until the result is ready."""
-    return host_seconds(lambda x: (call(x), torch.cuda.synchronize()), copies[0], _WALL_CALLS)
+    return host_seconds(lambda: (calls[0](), torch.cuda.synchronize()), _WALL_CALLS)
+
+
+def _torch_calls(w: Workload, channels_last: bool, count: int) -> list[Call]:
+    """Each has its own data, which is already in that memory format."""
+
+    def tensor(array: Any) -> Any:
+        made = torch.from_numpy(array).cuda()
+        return torch_eager.in_format(made.movedim(-1, 1) if w.case.channels_last else made, channels_last)
+
+    bind, data = torch_eager.program(w, channels_last, "cuda"), (tensor(w.x), None if w.dy is None else tensor(w.dy))
+    return [bind(*(part if part is None else part.clone() for part in data)) for _ in range(count)]
+
+
+def _excess(w: Workload, result: Any) -> float:
+    """Against PyTorch in float64."""
+    [exact] = _torch_calls(w.converted(lambda array: array.astype(np.float64)), False, 1)
+    got = [torch.from_dlpack(part) for part in parts(result)]
+    if w.case.channels_last:
+        got[0] = got[0].movedim(-1, 1)
+    return excess(w, got, parts(exact()))
 
 
 class Bench:
     def __init__(self) -> None:
-        torch.set_grad_enabled(False)
         torch.backends.cudnn.benchmark = True
         self._ballast = torch.rand(_ROTATED_BYTES // 4, device="cuda")
-        target = torch.empty_like(self._ballast)
-        self.copy_bandwidth = 2 * _ROTATED_BYTES / self.device_seconds(target.copy_, [self._ballast] * 4)
+        copy = partial(torch.empty_like(self._ballast).copy_, self._ballast)
+        self.copy_bandwidth = 2 * _ROTATED_BYTES / self.device_seconds([copy] * 4)
 
-    def device_seconds(self, call: Program, copies: Sequence[Any]) -> float:
-        """Each call reads its own `x` from memory, and the calls are queued before the first starts."""
-        call(copies[0])  # compiles and tunes
-        queueing = host_seconds(call, copies[0], 1) * len(copies)
+    def device_seconds(self, calls: Sequence[Call]) -> float:
+        """Each call reads its own data from memory, and the calls are queued before the first starts."""
+        calls[0]()  # compiles and tunes
+        queueing = host_seconds(calls[0], 1) * len(calls)
 
         def once() -> float:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             self._ballast.sum()  # empties the cache
             torch.cuda._sleep(int((2 * queueing + 1e-4) * _CYCLES_PER_SECOND))
             start.record()
-            for x in copies:
-                call(x)
+            for call in calls:
+                call()
             stop.record()
             stop.synchronize()
-            return start.elapsed_time(stop) / 1e3 / len(copies)
+            return start.elapsed_time(stop) / 1e3 / len(calls)
 
         return statistics.median(once() for _ in range(_ROUNDS))
 
     def measure(self, case: Case, wall_clock: bool) -> Times:
-        data, seconds = Data(case), wall_seconds if wall_clock else self.device_seconds
-        count = min(max(_ROTATED_BYTES // x_bytes(case), _FEWEST_COPIES), _MOST_COPIES)
-        x = cupy.asarray(data.x)
-        channels_first = torch.from_dlpack(x).movedim(-1, 1) if case.channels_last else torch.from_dlpack(x)
+        plain, seconds = make_workload(case, fused=False), wall_seconds if wall_clock else self.device_seconds
+        count = min(max(_ROTATED_BYTES // plain.x.nbytes, _FEWEST_COPIES), _MOST_COPIES)
 
         def torch_seconds(tf32: bool) -> float:
             """In the better of its memory formats, whichever ndnn has."""
             _allow_tf32(tf32)
-            return min(
-                seconds(
-                    program(case, data, form is not torch.contiguous_format, "cuda"),
-                    [channels_first.clone(memory_format=form) for _ in range(count)],
-                )
-                for form in {torch.contiguous_format, LAST_FORMATS.get(x.ndim, torch.contiguous_format)}
-            )
+            formats = {False, plain.x.ndim in torch_eager.LAST_FORMATS}
+            return min(seconds(_torch_calls(plain, channels_last, count)) for channels_last in formats)
 
-        call, work = ndnn_program(case, data, cupy.asarray), count_work(case, data)
-        got = torch.from_dlpack(call(x))
-        want = program(case, with_parameters(data, np.float64), False, "cuda")(channels_first.double())
-        error = ((got.movedim(-1, 1) if case.channels_last else got) - want).abs().max() / want.abs().max()
+        own, work = make_workload(case, fused=True).converted(cupy.asarray), count_work(plain)
+        bind = ours.program(own, prepared=ours.uses_layers(own))
+        calls = [bind(copy.x, copy.dy) for copy in (own.with_data(cupy.copy) for _ in range(count))]
         times = Times(
-            ndnn=seconds(call, [x.copy() for _ in range(count)]),
+            excess=_excess(plain, calls[0]()),  # first, since training changes the parameters
+            ndnn=seconds(calls),
             torch=torch_seconds(tf32=False),
             torch_tf32=torch_seconds(tf32=True) if work.operations and case.dtype == "float32" else None,
-            copy=(work.read + work.written + (reads_of_x(case) - 1) * x.nbytes) / self.copy_bandwidth,
-            host=host_seconds(call, x, _WALL_CALLS if wall_clock else 1),
-            excess=error.item() / bound(case),
+            copy=(passes(case) * work.read + work.written) / self.copy_bandwidth,
+            host=host_seconds(calls[0], _WALL_CALLS if wall_clock else 1),
         )
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()

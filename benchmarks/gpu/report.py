@@ -34,7 +34,9 @@ def _summarise(groups: dict[str, list[Times]]) -> None:
         goal = GOALS[group]
         figures = [_figures(times)[goal.figure] for times in rows]
         mean, worst = statistics.geometric_mean(figures), (max if goal.figure == HOST_TIME else min)(figures)
-        met = worst < goal.each if goal.figure == HOST_TIME else mean >= goal.geomean and worst >= goal.each
+        copy_share = statistics.geometric_mean(_figures(times)[COPY_SHARE] for times in rows)
+        fast_enough = mean >= goal.geomean or copy_share >= goal.or_copy_share
+        met = worst < goal.each if goal.figure == HOST_TIME else fast_enough and worst >= goal.each
         _row(group, goal.figure, len(rows), mean, goal.geomean or "", worst, goal.each or "", "yes" if met else "no")
 
 

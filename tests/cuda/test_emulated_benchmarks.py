@@ -1,16 +1,36 @@
-"""The GPU benchmark's cases, and the whole model, on the emulator."""
+"""The GPU benchmark's cases, shrunk, on the emulator."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from benchmarks import reference
-from benchmarks.cases import case
-from benchmarks.data import Data
+from benchmarks import verify
+from benchmarks.cases import FIXED, case
+from benchmarks.contenders import ours
 from benchmarks.gpu.cases import GOALS, gpu_cases, x_bytes
-from benchmarks.gpu.programs import ndnn_program
+from benchmarks.kinds import KINDS
+from benchmarks.workload import make_workload
 
-import ndnn
-from accuracy import assert_close
 from emulator import emulated
+
+MOST_CHANNELS = 8
+
+
+def tiniest(large):
+    batch, channels, *plane = large.shape
+    args = {name: min(value, MOST_CHANNELS) if name in ("out", "size") else value for name, value in large.args.items()}
+    args |= {"groups": 2} if "groups" in args else {}
+    shape = (min(batch, 2), min(channels, MOST_CHANNELS), *(min(size, 8) for size in plane))
+    return replace(large, shape=shape, args=args)
+
+
+def first_of_each_operator():
+    """Whole networks add no operator to these, and each of their layers costs a compilation."""
+    cases = {}
+    for _, large in gpu_cases(None):
+        if large.group not in ("resnet18", "networks", "training"):
+            cases.setdefault(large.operator, tiniest(large))
+    return list(cases.values())
 
 
 @pytest.mark.parametrize("seed", [None, 1])
@@ -18,30 +38,30 @@ def test_every_goal_has_cases(seed):
     cases = gpu_cases(seed)
     assert {group for group, _ in cases} == set(GOALS)
     assert all(2**28 <= x_bytes(large) < 2**29 for group, large in cases if group == "256 MB")
+    assert [large.shape[0] for group, large in cases if group == "training step"] == [64]
+
+
+def test_every_operator_and_gradient_has_a_case():
+    offline = {fixed.operator for fixed in FIXED if not KINDS[fixed.op].downloads}
+    assert {large.operator for _, large in gpu_cases(None)} == offline
 
 
 @pytest.mark.parametrize(
     "small",
     [
+        *first_of_each_operator(),
         case("unprepared", "fc", 9, 20, out=12, weight="padded"),
-        case("block-training", "block_training", 2, 4, 6, 5, out=8, stride=2),
-        case("stream", "batch_norm", 2, 4, 6, 5, last=True),
+        case("views", "max_pool", 1, 3, 6, 8, k=2, stride=2, dtype="uint8", view="last"),
+        case("training", "resnet20", 2, 3, 8, 8, thin=4),
+        case("resnet18", "resnet18", 1, 3, 33, 40),
+        case("resnet18", "resnet18", 1, 3, 33, 40, dtype="float16"),
     ],
-    ids=lambda small: small.op,
+    ids=lambda small: small.name,
 )
-def test_a_program_takes_its_parameters_to_the_device(small):
-    data = Data(small)
-    with emulated() as cupy:
-        y = ndnn_program(small, data, cupy.asarray)(cupy.asarray(data.x)).get()
-    assert reference.excess(small, y, reference.expected(small, data)) <= 1
-
-
-@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("float16", 1e-2)])
-def test_resnet18_matches_the_cpu(dtype, bound):
-    small = case("resnet18", "resnet18", 1, 3, 33, 40, dtype=dtype)
-    data = Data(small)
-    with emulated(reverse=dtype == "float16") as cupy:
-        model = ndnn_program(small, data, cupy.asarray)
-        assert isinstance(model, ndnn.models.ResNet)
-        logits = model(cupy.asarray(data.x)).get()
-    assert_close(logits, model(data.x.astype(np.float32)), bound)
+def test_a_case_runs_on_the_device_and_is_right(small):
+    with emulated(reverse=small.dtype == "float16") as cupy:
+        w = make_workload(small, fused=True).converted(cupy.asarray)
+        got = [part.get() for part in verify.parts(ours.program(w, ours.uses_layers(w))(w.x, w.dy)())]
+    plain = make_workload(small, fused=False)
+    assert got[0].dtype == np.dtype(small.dtype)
+    assert verify.excess(plain, got, verify.expected(plain)) <= 1

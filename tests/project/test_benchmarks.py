@@ -6,14 +6,16 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from benchmarks import measure, prices, report
-from benchmarks.cases import FIXED, TARGETS, case
-from benchmarks.data import Data
+from benchmarks import measure, prices, report, verify
+from benchmarks.cases import FIXED, TARGETS, Mode, case
+from benchmarks.contenders import CONTENDERS
 from benchmarks.floor import count_work
 from benchmarks.fresh import fresh_cases
 from benchmarks.results import Results, Row
-from benchmarks.verify import excess, expected
+from benchmarks.kinds import KINDS, shrunk
+from benchmarks.workload import make_workload
 
+import ndnn
 from ndnn._core.types import FLOAT32
 from ndnn._cpu.compiled.conv import load
 from ndnn._cpu.conv import choice as conv_choice
@@ -25,7 +27,7 @@ def fc_results(*ratios):
     return Results({}, [Row("fc", str(i), {"layer": 1, "torch": ratio, "ort": 9}) for i, ratio in enumerate(ratios)])
 
 
-@pytest.mark.parametrize(("ratios", "met"), [((1.0, 1.4), True), ((1.0, 1.3), False), ((0.8, 5), False)])
+@pytest.mark.parametrize(("ratios", "met"), [((1.0, 1.5), True), ((1.0, 1.4), False), ((0.9, 5), False)])
 def test_a_group_needs_its_mean_and_its_worst_case(ratios, met):
     results = fc_results(*ratios)
     assert results.meet_targets() == met
@@ -50,23 +52,69 @@ def test_merged_runs_keep_each_best_time(tmp_path):
 def test_fresh_cases_follow_the_seed_and_cover_every_group_and_operator():
     assert fresh_cases(3) == fresh_cases(3) != fresh_cases(4)
     assert {drawn.group for drawn in fresh_cases(3)} == TARGETS.keys()
-    assert {drawn.op for seed in range(5) for drawn in fresh_cases(seed)} >= {fixed.op for fixed in FIXED}
+    assert {drawn.operator for seed in range(5) for drawn in fresh_cases(seed)} >= {one.operator for one in FIXED}
+
+
+def test_every_group_kind_and_gradient_has_a_fixed_case():
+    assert {fixed.group for fixed in FIXED} == TARGETS.keys()
+    assert {fixed.op for fixed in FIXED} == KINDS.keys()
+    gradients = (shrunk(fixed) for fixed in FIXED if fixed.mode is Mode.GRADIENT and not KINDS[fixed.op].downloads)
+    called = {node.op for small in gradients for node in make_workload(small, fused=True).nodes}
+    assert called == set(ndnn.grad.__all__) - {"pool2d", "pool3d", "max_pool2d_with_index"}  # these call the others
+
+
+@pytest.mark.parametrize(
+    ("op", "billions"),
+    [("resnet50", 4.09), ("efficientnet_b0", 0.386), ("mobilenet_v3_small", 0.0565)],
+)
+def test_a_network_has_its_usual_count_of_multiplications(op, billions):
+    work = count_work(make_workload(case("networks", op, 1, 3, 224, 224), fused=False))
+    assert work.operations / 2e9 == pytest.approx(billions, rel=0.01)
+
+
+@pytest.mark.parametrize(("view", "last"), [("last", False), ("first", True), ("fortran", False)])
+def test_a_view_holds_the_values_of_the_contiguous_case(view, last):
+    dense, permuted = (
+        make_workload(case("views", "max_pool", 2, 3, 4, 5, k=2, stride=2, last=last, view=name), True).x
+        for name in ("", view)
+    )
+    assert not permuted.flags.c_contiguous
+    np.testing.assert_array_equal(permuted, dense)
+
+
+def test_a_training_step_matches_the_reference_and_lowers_the_loss():
+    small = case("training", "resnet20", 3, 3, 8, 8, thin=4, dtype="float64")
+    step = CONTENDERS["function"].build(make_workload(small, fused=True))
+    first, want = step(), verify.expected(make_workload(small, fused=False))
+    for got, right in zip(first, want, strict=True):
+        np.testing.assert_allclose(got, right, rtol=0, atol=1e-10 * np.abs(right).max())
+    assert step()[0] < first[0]
+
+
+def test_a_gradient_through_a_relu_is_still_checked():
+    w = make_workload(case("grad-others", "batch_norm_training", 4, 3, 5, 5, activation="relu"), fused=False)
+    dx, dscale, dbias = want = verify.expected(w)
+    assert verify.excess(w, [dx, dscale, dbias], want) == 0
+    assert verify.excess(w, [dx, dscale * 1.02, dbias], want) > 1
+    assert verify.excess(w, [dx, dscale], want) == np.inf
+    assert np.isnan(verify.excess(w, [dx, dscale, dbias * np.nan], want))
 
 
 def test_work_is_counted_for_the_direct_algorithm():
     strided = case("conv", "conv", 2, 4, 9, 7, out=6, k=3, stride=2, groups=2)
     outputs = 2 * 6 * 5 * 4
-    assert count_work(strided, Data(strided)) == (2 * outputs * 2 * 9, 4 * (2 * 4 * 9 * 7 + 6 * 2 * 9), 4 * outputs)
+    assert count_work(make_workload(strided, False)) == (2 * outputs * 2 * 9, 4 * (2 * 4 * 9 * 7 + 6 * 2 * 9), 4 * outputs)
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
     small = case("fc", "fc", 3, 5, out=7)
-    want = expected(small, Data(small))
-    assert excess(small, want * (1 + 2e-5), want) == pytest.approx(2)
-    assert excess(small, want.T, want) == np.inf
+    w = make_workload(small, fused=False)
+    [want] = verify.expected(w)
+    assert verify.excess(w, [want * (1 + 2e-5)], [want]) == pytest.approx(2)
+    assert verify.excess(w, [want.T], [want]) == np.inf
     with closing(measure.Runner(["numpy"], 1, 0, None)) as runner:
         assert runner.measure(small).fastest_peer == "numpy"
-        monkeypatch.setattr(measure, "excess", lambda *_: np.nan)
+        monkeypatch.setattr(measure, "PEER_ALLOWANCE", 0)  # which float32 cannot meet
         row = runner.measure(small)
     assert (row.seconds, list(row.failures)) == ({}, ["numpy"])
 
