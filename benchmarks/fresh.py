@@ -160,7 +160,9 @@ def _whole_networks(r: Draw) -> Iterator[Case]:
 def _transposed(r: Draw) -> Iterator[Case]:
     transposed = partial(case, "conv-transpose", "conv_transpose")
     for k in (2, 3, 4):
-        yield transposed(*r.images(r.width(), 3e5), out=r.choice([r.width(), r.awkward()]), k=k, stride=2, last=r.coin())
+        yield transposed(
+            *r.images(r.width(), 3e5), out=r.choice([r.width(), r.awkward()]), k=k, stride=2, last=r.coin()
+        )
     stride = r.choice([2, 4, 8])
     yield transposed(*r.images(r.width(), 1e5, rank=1, most=4), out=r.awkward(), k=2 * stride, stride=stride)
     yield transposed(*r.images(r.choice([32, 48, 64]), 1.5e5, rank=3, most=2), out=r.choice([16, 32]), k=2, stride=2)
@@ -232,7 +234,14 @@ def _gradients(r: Draw) -> Iterator[Case]:
 
 
 def fresh_cases(seed: int) -> list[Case]:
-    families: tuple[Callable[[Draw], Iterator[Case]], ...] = (_networks, _convolutions, _products, _pools, _norms, _tiny)
+    families: tuple[Callable[[Draw], Iterator[Case]], ...] = (
+        _networks,
+        _convolutions,
+        _products,
+        _pools,
+        _norms,
+        _tiny,
+    )
     families += (_whole_networks, _transposed, _other_operators, _further_forward, _real_data, _gradients)
     cases = [drawn for family in families for drawn in family(Draw(f"{seed} {family.__name__}"))]
     return sorted(cases, key=lambda drawn: list(TARGETS).index(drawn.group))

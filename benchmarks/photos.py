@@ -44,7 +44,9 @@ def photos(shape: Shape) -> Array:
         zoom, place = divmod(index, len(_PHOTOS))
         image = Image.fromarray(getattr(data, list(_PHOTOS)[place])()).convert("RGB")
         left, top = (side * (1 - 0.8**zoom) / 2 for side in image.size)
-        images.append(np.asarray(image.resize((width, height), box=(left, top, image.width - left, image.height - top))))
+        images.append(
+            np.asarray(image.resize((width, height), box=(left, top, image.width - left, image.height - top)))
+        )
     return ((np.array(images) / 255 - _MEAN) / _STD).transpose(0, 3, 1, 2).astype(np.float32, order="C")
 
 

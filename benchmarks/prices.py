@@ -30,10 +30,10 @@ from ndnn._cpu.conv.tables import compile_scheme
 from ndnn._cpu.conv.weights import Packer
 from ndnn._cpu.device import CpuDevice
 
-from .graph import Array
 from .cases import Mode
 from .floor import Limits
 from .fresh import fresh_cases
+from .graph import Array
 
 Prices = dict[str, float]
 

@@ -103,7 +103,9 @@ class _Writer:
         return self.emit("MaxPool", x, more_outputs=more, kernel_shape=kernel, **_window(node, **window))
 
     def _avg_pool(self, node: Node, x: str, kernel_size: int, **window: int) -> str:
-        return self.emit("AveragePool", x, kernel_shape=[kernel_size] * (len(node.shape) - 2), **_window(node, **window))
+        return self.emit(
+            "AveragePool", x, kernel_shape=[kernel_size] * (len(node.shape) - 2), **_window(node, **window)
+        )
 
     def _adaptive_avg_pool(self, node: Node, x: str, output_size: int) -> str:
         if output_size != 1:
@@ -167,10 +169,15 @@ def onnx_model(w: Workload) -> bytes:
         values.append(writer.write(node, values[node.x], {name: values[i] for name, i in node.others.items()}))
     y = writer.to_last(values[-1], x.ndim) if w.case.channels_last else values[-1]
     kind = helper.np_dtype_to_tensor_dtype(x.dtype)
-    inputs, outputs = [helper.make_tensor_value_info("x", kind, x.shape)], [helper.make_tensor_value_info(y, kind, None)]
+    inputs, outputs = (
+        [helper.make_tensor_value_info("x", kind, x.shape)],
+        [helper.make_tensor_value_info(y, kind, None)],
+    )
     if "return_indices" in w.nodes[-1].options:
         outputs.append(helper.make_tensor_value_info("indices", TensorProto.INT64, None))
     used = {y, *(name for made in writer.nodes for name in made.input)}
-    graph = helper.make_graph([made for made in writer.nodes if made.output[0] in used], "case", inputs, outputs, writer.constants)
+    graph = helper.make_graph(
+        [made for made in writer.nodes if made.output[0] in used], "case", inputs, outputs, writer.constants
+    )
     opsets = [helper.make_opsetid("", _OPSET)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION).SerializeToString()

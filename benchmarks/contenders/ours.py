@@ -8,10 +8,9 @@ from typing import Any
 import ndnn
 
 from ..cases import Mode
-from ..programs import has_layer
+from ..programs import Tape, has_layer, inference
 from ..workload import Workload
 from . import Call, Program
-from ..programs import Tape, inference
 
 
 def uses_layers(w: Workload) -> bool:

@@ -200,7 +200,9 @@ def build(w: Workload, channels_last: bool = False) -> Call:
     if case.mode is Mode.TRAINING:
         return program(w, channels_last)(tensor(x), tensor(w.dy))
     if case.mode is Mode.GRADIENT:  # inside a training step, the tensors are already in PyTorch's format
-        backward = program(w, channels_last)(in_format(tensor(x), channels_last), in_format(tensor(w.dy), channels_last))
+        backward = program(w, channels_last)(
+            in_format(tensor(x), channels_last), in_format(tensor(w.dy), channels_last)
+        )
 
         def gradients() -> list[Any]:
             dx, *others = backward()

@@ -11,8 +11,8 @@ from benchmarks.cases import FIXED, TARGETS, Mode, case
 from benchmarks.contenders import CONTENDERS
 from benchmarks.floor import count_work
 from benchmarks.fresh import fresh_cases
-from benchmarks.results import Results, Row
 from benchmarks.kinds import KINDS, shrunk
+from benchmarks.results import Results, Row
 from benchmarks.workload import make_workload
 
 import ndnn
@@ -103,7 +103,11 @@ def test_a_gradient_through_a_relu_is_still_checked():
 def test_work_is_counted_for_the_direct_algorithm():
     strided = case("conv", "conv", 2, 4, 9, 7, out=6, k=3, stride=2, groups=2)
     outputs = 2 * 6 * 5 * 4
-    assert count_work(make_workload(strided, False)) == (2 * outputs * 2 * 9, 4 * (2 * 4 * 9 * 7 + 6 * 2 * 9), 4 * outputs)
+    assert count_work(make_workload(strided, False)) == (
+        2 * outputs * 2 * 9,
+        4 * (2 * 4 * 9 * 7 + 6 * 2 * 9),
+        4 * outputs,
+    )
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
