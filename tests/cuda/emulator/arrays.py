@@ -176,6 +176,9 @@ class ndarray:
     def reshape(self, *shape):
         return self._view(self.host.reshape(*shape)) if self.flags.c_contiguous else asarray(self.host.reshape(*shape))
 
+    def view(self, dtype):
+        return self._view(self.host.view(dtype))
+
     def astype(self, dtype, order="K"):
         with np.errstate(all="ignore"):
             return asarray(_operand(self).astype(dtype))
