@@ -55,5 +55,6 @@ cdef class Activate:
         run_tasks(activate_task, &job, ceil_div(self.plan.size, self.plan.task_size), 0, self.plan.threaded)
 
     def backward(self, dy, values, residual, dx, /):
-        cdef Job job = Job(plan=&self.plan, dy=address(dy), x=address(values), residual=address(residual), y=address(dx))
+        cdef Job job = Job(plan=&self.plan, dy=address(dy), x=address(values), residual=address(residual),
+                           y=address(dx))
         run_tasks(gradient_task, &job, ceil_div(self.plan.size, self.plan.task_size), 0, self.plan.threaded)

@@ -134,5 +134,6 @@ cdef inline vec through_activation(vec dy, vec v, real slope, bint from_result, 
     if kind == HARDSIGMOID:
         return unless_outside(dy * v_all(1.0 / 6), v, 0 if from_result else -3, 1 if from_result else 3)
     if kind == HARDSWISH:
-        return v_select(v_at_least(v, v_all(3)), dy, unless_outside(dy * v_fma(v, v_all(1.0 / 3), v_all(0.5)), v, -3, 3))
+        return v_select(v_at_least(v, v_all(3)), dy,
+                        unless_outside(dy * v_fma(v, v_all(1.0 / 3), v_all(0.5)), v, -3, 3))
     return dy

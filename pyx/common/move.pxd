@@ -7,9 +7,10 @@ from libc.string cimport memset
 from common.activation cimport IDENTITY, Activation, floor_of, floored, is_floor
 from common.epilogue cimport Finishing, activate_in_place, finish
 from common.integers cimport round_up
-from common.storage cimport NATIVE, Storage, element, for_storage, is_float16, itemsize, load, load_one, store, store_one
-from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch_far, real, transpose, v_all, v_evens, v_fma, v_load,
-                            v_spread, v_store, vec)
+from common.storage cimport (NATIVE, Storage, element, for_storage, is_float16, itemsize, load, load_one, store,
+                             store_one)
+from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch_far, real, transpose, v_all,
+                            v_evens, v_fma, v_load, v_spread, v_store, vec)
 
 cdef enum:
     SHORT_LINE_BYTES = 512
@@ -56,7 +57,8 @@ cdef inline out_of_line gather(const void* source, Py_ssize_t at, Py_ssize_t ste
         values[i] = load_one(source, at + i * step, storage)
 
 
-cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction direction, Storage storage) noexcept nogil:
+cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction direction,
+                     Storage storage) noexcept nogil:
     cdef real[LANES] values
     if direction != INWARD:
         return v_load(<const real*>m.source + at)
@@ -68,7 +70,8 @@ cdef inline vec take(const Move* m, Py_ssize_t at, Py_ssize_t count, Direction d
     return v_load(values)
 
 
-cdef inline void put_finished(void* y, Py_ssize_t at, vec v, Py_ssize_t count, const Epilogue* e, Storage storage) noexcept nogil:
+cdef inline void put_finished(void* y, Py_ssize_t at, vec v, Py_ssize_t count, const Epilogue* e,
+                              Storage storage) noexcept nogil:
     if e.residual:
         v = v + load(e.residual, at, count, storage)
     store(y, at, floored(v, e.floor), count, storage)

@@ -100,8 +100,8 @@ cdef void convolve_by_dots(const ConvJob* job, const Box* box, Py_ssize_t first,
         dots(d, plan.filters.storage)
 
 
-cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                            Fetch* fetch, char* scratch) noexcept nogil:
+cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
+                            char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef Product p = product_of(job, box, first, channels, fetch, scratch)
     cdef real* products = <real*>(scratch + plan.scratch.products)
@@ -131,7 +131,8 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
         gather_windows(job, box, scratch)
     if plan.method == WINOGRAD:
         find_suspects(job, box, scratch)
-        input_transform_box(plan, box, staged, <real*>(scratch + plan.scratch.spectrum), <real*>(scratch + plan.scratch.between))
+        input_transform_box(plan, box, staged, <real*>(scratch + plan.scratch.spectrum),
+                            <real*>(scratch + plan.scratch.between))
 
 
 cdef inline Py_ssize_t tasks_in_box(const ConvPlan* plan) noexcept nogil:
@@ -176,7 +177,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_sliding(job, box, first, channels, worker.scratch)
     else:
         convolve_planar(job, box, first, channels, worker.scratch)
-    emit(job, box, <const real*>(worker.scratch + plan.scratch.sums), first, channels, <real*>(worker.scratch + plan.scratch.epilogue))
+    emit(job, box, <const real*>(worker.scratch + plan.scratch.sums), first, channels,
+         <real*>(worker.scratch + plan.scratch.epilogue))
 
 
 cdef class Conv:

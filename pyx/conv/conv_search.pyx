@@ -23,7 +23,7 @@ cdef enum:
     PLANAR_TASK_OUTPUTS = 48
     ROW_OVERHEAD = 24  # staging and emitting a row costs about as much as so many pixels more
 
-cdef Py_ssize_t[4] TASK_OUTPUTS = [32, 16, 64, 160]  # the first is tried with every method, and the others with the best
+cdef Py_ssize_t[4] TASK_OUTPUTS = [32, 16, 64, 160]  # the first for every method, and the others for the best
 cdef double PAST_THE_BEST = 1.15  # a box stops growing when it costs so much more than a smaller one did
 cdef double LEAST_OVERHEAD = 1.1  # of any scheme, over its multiplications
 cdef double HUGE_FILTER_ROOM = 1.1  # scratch beyond that of the smallest box, where that is already past the limit
@@ -92,7 +92,8 @@ cdef class Search:
         if together == 1:
             planar.task_outputs = min(outputs, even_part(outputs, PLANAR_TASK_OUTPUTS, self.target.tile_rows))
         self.add(planar)
-        if outputs <= MOST_SLIDING_OUTPUTS and p.windows[HEIGHT].kernel > 1 and filter_taps(p) * p.channels <= MOST_TAPS:
+        if (outputs <= MOST_SLIDING_OUTPUTS and p.windows[HEIGHT].kernel > 1
+                and filter_taps(p) * p.channels <= MOST_TAPS):
             self.add(sliding)
 
     cdef void add_winograd(self, Scheme plain) noexcept:

@@ -13,7 +13,8 @@ cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
     double box, row_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
     double sliding_fma, planar_fma, planar_load, fma, latency, tile, run, point, far_operand
     double dot_gather, dot_fma, dot_sum
-    double depthwise_out, register_row, register_out, task, row_out, transpose_out, copy_out, pixel_out, output_transform
+    double depthwise_out, register_row, register_out
+    double task, row_out, transpose_out, copy_out, pixel_out, output_transform
     double shared_weight, far_weight, memory_weight, pack, mix, mixed_call
     double own_cache, shared_cache
 
@@ -96,7 +97,8 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     if scheme.method == PLANAR:
         tile_rows = min(s.problem.outputs, s.target.tile_rows)
         tile_vectors = s.target.widest / tile_rows if tile_rows <= 2 else 2
-        return rounded_up(s.rows, tile_vectors) * s.outputs * s.depth * (price.planar_fma + price.planar_load / tile_rows)
+        fmas = rounded_up(s.rows, tile_vectors) * s.outputs * s.depth
+        return fmas * (price.planar_fma + price.planar_load / tile_rows)
     cdef double tiles = ceil(s.rows / s.target.tile_rows) * ceil(s.outputs / s.target.panel), runs = slot_count(scheme)
     if across.points > 1 or across.segments == across.window.dilation == 1:  # the taps of a row are one run
         runs *= <double>across.points / across.slots

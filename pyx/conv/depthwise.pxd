@@ -54,8 +54,8 @@ cdef inline void add_taps(const Sliding* s, const TapGroup* group, const real* w
         at = opaque_index(at + s.x_step)
 
 
-cdef inline void slide(const Sliding* s, const real* weights, Py_ssize_t at, vec* sums, Py_ssize_t count, Storage storage,
-                       bint planar) noexcept nogil:
+cdef inline void slide(const Sliding* s, const real* weights, Py_ssize_t at, vec* sums, Py_ssize_t count,
+                       Storage storage, bint planar) noexcept nogil:
     """Sum WIDEST neighbouring windows. If `planar`, a weight serves every lane and the input is staged."""
     cdef const TapGroup* group = s.groups
     clear_sums(sums, WIDEST)
@@ -97,8 +97,8 @@ cdef inline const real* weight_column(const real* packed, Py_ssize_t taps, size_
 
 cdef inline void fetch_tile_below(const Depthwise* d, Py_ssize_t channel, Storage storage) noexcept nogil:
     cdef Py_ssize_t x_at = d.x_ahead + channel, y_at = d.y_at + d.y_ahead + channel
-    cdef int i
-    for i in range(WIDEST):
+    cdef int _
+    for _ in range(WIDEST):
         prefetch(element(d.sliding.x, x_at, storage))
         prefetch(element(d.y, y_at, storage))
         x_at, y_at = opaque_index(x_at + d.sliding.x_step), opaque_index(y_at + d.y_step)
@@ -180,8 +180,8 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
     cdef Storage storage = plan.filters.storage
     cdef TapGroup* row = <TapGroup*>(scratch + plan.scratch.row_at)
     cdef TapGroup* window
-    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, box.group, box.groups,
-                                       plan.activation)
+    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, box.group,
+                                       box.groups, plan.activation)
     cdef Depthwise d
     d.sliding = Sliding(x=NULL, groups=NULL, groups_end=NULL, x_step=w.window.stride * channels,
                         weight_step=w.window.stride * PANEL)

@@ -50,7 +50,7 @@ cdef inline out_of_line list_lines(Fetch* fetch, const void* array, const Region
 
 
 cdef inline out_of_line list_output(Fetch* fetch, const ConvJob* job, const Box* box, Py_ssize_t first,
-                      Py_ssize_t channels) noexcept nogil:
+                                    Py_ssize_t channels) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef Region r
     cdef int a

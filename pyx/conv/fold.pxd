@@ -32,9 +32,8 @@ cdef inline Py_ssize_t padded_size(const Axis* axis) noexcept nogil:
     return axis.before + axis.size + axis.after
 
 
-cdef inline Py_ssize_t next_repeat(const Axis* axis, PaddingMode mode, Py_ssize_t index,
-                                   Py_ssize_t at) noexcept nogil:
-    """The first position from `at` on that holds element `index`, or the padded size. Positions count from the padding."""
+cdef inline Py_ssize_t next_repeat(const Axis* axis, PaddingMode mode, Py_ssize_t index, Py_ssize_t at) noexcept nogil:
+    """The first position from `at` on that holds element `index`, or the padded size. Both count the padding."""
     while at < padded_size(axis) and repeated_element(at - axis.before, axis.size, mode) != index:
         if axis.before <= at < axis.before + axis.size:  # skip the other real elements
             at = axis.before + (index if at - axis.before < index else axis.size)

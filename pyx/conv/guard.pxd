@@ -49,7 +49,7 @@ cdef inline Suspects suspects_of(const ConvPlan* plan, const Box* box, char* scr
 
 
 cdef inline real gain_for(const void* x, Py_ssize_t size, Storage storage) noexcept nogil:
-    """What to multiply by so that squares are in range. It goes by a sample's mean exponent, which outliers move little."""
+    """A factor that keeps squares in range. It goes by a sample's mean exponent, which outliers move little."""
     cdef Py_ssize_t i, at, exponents = 0, count = 0
     cdef real peak
     for i in range(min(size, SAMPLED_VECTORS)):
@@ -60,8 +60,8 @@ cdef inline real gain_for(const void* x, Py_ssize_t size, Storage storage) noexc
     return ldexp(1, min(max(-exponents // max(count, 1), LEAST_GAIN), MOST_GAIN))
 
 
-cdef inline out_of_line measure_energy(const real* staged, Py_ssize_t pixels, Py_ssize_t channels, const real* amplitudes, real gain,
-                         real* energy) noexcept nogil:
+cdef inline out_of_line measure_energy(const real* staged, Py_ssize_t pixels, Py_ssize_t channels,
+                                       const real* amplitudes, real gain, real* energy) noexcept nogil:
     """Each pixel's sum of squares, with channels weighed by their amplitudes. NaN becomes infinity."""
     cdef vec[LANES] sums
     cdef vec total, value, weight
@@ -86,16 +86,17 @@ cdef inline out_of_line measure_energy(const real* staged, Py_ssize_t pixels, Py
 
 
 cdef inline bint keep_inner(const ConvPlan* plan, const Box* box, const real* energy, Py_ssize_t pixels,
-                     real* inner) noexcept nogil:
+                            real* inner) noexcept nogil:
     """Copy the energies with those of outer pixels set to 0, if the box has any such."""
     cdef const AxisScheme* axis
-    cdef Py_ssize_t a, segment, i, at, start, k
+    cdef Py_ssize_t a, origin, segment, i, at, start, k
     cdef bint is_zero, found = False
     for a in range(DEPTH, AXES):
         axis = &plan.axes[a]
+        origin = box.first[a] * axis.window.stride - axis.window.before
         for segment in range(axis.segments):
             for i in range(axis.length):
-                at = box.first[a] * axis.window.stride - axis.window.before + segment * axis.segment_step + i * axis.step
+                at = origin + segment * axis.segment_step + i * axis.step
                 is_zero = plan.padding_mode == ZEROS and not 0 <= at < axis.window.size
                 if is_zero or axis.inner_start <= at < axis.inner_stop:
                     continue
@@ -141,8 +142,9 @@ cdef inline bint is_blank(const ConvJob* job, const real* window) noexcept nogil
     return v_sum(total) == 0
 
 
-cdef inline out_of_line judge_tile(const ConvJob* job, Box* box, char* scratch, const Energies* energy, Py_ssize_t window,
-                     Py_ssize_t output, Py_ssize_t y, Py_ssize_t x, real strongest) noexcept nogil:
+cdef inline out_of_line judge_tile(const ConvJob* job, Box* box, char* scratch, const Energies* energy,
+                                   Py_ssize_t window, Py_ssize_t output, Py_ssize_t y, Py_ssize_t x,
+                                   real strongest) noexcept nogil:
     """List the suspects of the tile that starts at output (y, x) of the plane at `window` and `output`."""
     cdef const ConvPlan* plan = job.plan
     cdef Suspects suspects = suspects_of(plan, box, scratch)
@@ -168,8 +170,8 @@ cdef inline bint is_sound(real energy, real strongest) noexcept nogil:
     return energy >= FAINTEST and strongest < INFINITY and strongest / MOST_CONTRAST <= energy
 
 
-cdef inline out_of_line judge_row(const ConvJob* job, Box* box, char* scratch, const Energies* energy, Py_ssize_t window,
-                    Py_ssize_t output, Py_ssize_t y) noexcept nogil:
+cdef inline out_of_line judge_row(const ConvJob* job, Box* box, char* scratch, const Energies* energy,
+                                  Py_ssize_t window, Py_ssize_t output, Py_ssize_t y) noexcept nogil:
     cdef real* extremes = energy.spare
     cdef const ConvPlan* plan = job.plan
     cdef const AxisScheme* h = &plan.axes[HEIGHT]
@@ -230,7 +232,7 @@ cdef inline out_of_line find_suspects(const ConvJob* job, Box* box, char* scratc
 
 
 cdef inline out_of_line mend_suspects(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                        char* scratch) noexcept nogil:
+                                      char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef Suspects suspects = suspects_of(plan, box, scratch)
     cdef real* sums = <real*>(scratch + plan.scratch.sums)

@@ -25,15 +25,15 @@ cdef struct PackJob:
     real* power  # (groups, panels, channels): the sum of squares of the scaled weights
 
 
-cdef inline out_of_line transpose_filters(const Filters* f, const void* weight, Py_ssize_t first, Py_ssize_t outputs, Py_ssize_t at,
-                            Py_ssize_t count, real* lines) noexcept nogil:
+cdef inline out_of_line transpose_filters(const Filters* f, const void* weight, Py_ssize_t first, Py_ssize_t outputs,
+                                          Py_ssize_t at, Py_ssize_t count, real* lines) noexcept nogil:
     cdef Py_ssize_t size = f.channels * tap_count(f)
     move_in(plain_move(element(weight, first * size + at, f.storage), size, lines, PANEL, count, outputs), True,
             f.storage)
 
 
 cdef inline out_of_line pack_panel(const Filters* f, const void* weight, Py_ssize_t first, Py_ssize_t outputs,
-                     real* panel) noexcept nogil:
+                                   real* panel) noexcept nogil:
     cdef real[PACK_PIECE * PANEL] lines
     cdef Py_ssize_t at, i, count, taps = tap_count(f), tap = 0, channel = 0
     for at from 0 <= at < f.channels * taps by PACK_PIECE:
@@ -75,7 +75,7 @@ cdef inline real filter_power(const real* lines, Py_ssize_t taps, const real* sc
 
 
 cdef inline out_of_line pack_mixed_panel(const PackJob* job, Py_ssize_t index, Py_ssize_t first, Py_ssize_t outputs,
-                           real* lines) noexcept nogil:
+                                         real* lines) noexcept nogil:
     cdef const Filters* f = &job.filters
     cdef Py_ssize_t taps = tap_count(f), slots = f.depth * job.height_slots * job.width_slots
     cdef real* panel = job.packed + index * slots * f.channels * PANEL

@@ -71,7 +71,7 @@ cdef inline out_of_line planar_any_rows(Planar t, Py_ssize_t count, int rows) no
 
 
 cdef inline out_of_line convolve_planar(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                          char* scratch) noexcept nogil:
+                                        char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef const Filters* f = &plan.filters
     cdef Planar t = Planar(staged=NULL, vector_at=<const Py_ssize_t*>(scratch + plan.scratch.row_at), taps=job.taps,
@@ -83,13 +83,14 @@ cdef inline out_of_line convolve_planar(const ConvJob* job, const Box* box, Py_s
         left = min(channels - done, (group + 1) * f.outputs - first - done)
         rows = ceil_div(left, ceil_div(left, TILE_ROWS))
         t.staged = box.staged + (group - box.group) * f.channels * plan.plane_stride
-        t.weights, t.sums = job.packed + (first + done) * t.depth, <real*>(scratch + plan.scratch.sums) + done * t.row_stride
+        t.weights = job.packed + (first + done) * t.depth
+        t.sums = <real*>(scratch + plan.scratch.sums) + done * t.row_stride
         planar_any_rows(t, box.rows, rows)
         done += rows
 
 
 cdef inline out_of_line convolve_sliding(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                           char* scratch) noexcept nogil:
+                                         char* scratch) noexcept nogil:
     """One output channel at a time, by tiles of WIDEST rows that share what they load."""
     cdef const ConvPlan* plan = job.plan
     cdef const Filters* f = &plan.filters

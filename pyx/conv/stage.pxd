@@ -69,9 +69,9 @@ cdef inline void pad_pixels(const Source* s, const void* row, Py_ssize_t first, 
 cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* row, real* target) noexcept nogil:
     """NULL is a row of zeros."""
     cdef const AxisScheme* axis = &s.axes[WIDTH]
-    cdef Py_ssize_t segment, low, high, length = staged_length(s.axes, box, WIDTH)
+    cdef Py_ssize_t _, low, high, length = staged_length(s.axes, box, WIDTH)
     cdef Py_ssize_t origin = box.first[WIDTH] * axis.window.stride - axis.window.before
-    for segment in range(axis.segments):
+    for _ in range(axis.segments):
         low = high = 0
         if row and origin < axis.window.size:
             low = min(ceil_div(-origin, axis.step), length) if origin < 0 else 0

@@ -41,7 +41,8 @@ cdef inline double point(int size, int pair) noexcept nogil:
     return sqrt(point_squared(size, pair))
 
 
-cdef inline void input_transform_pair(const vec* data, real* target, Py_ssize_t target_step, int size, int pair) noexcept nogil:
+cdef inline void input_transform_pair(const vec* data, real* target, Py_ssize_t target_step, int size,
+                                      int pair) noexcept nogil:
     cdef vec[MOST_POINTS] rest
     cdef int i
     # Filter by (z**2 - p**2) for every other pair's p, which leaves four values.
@@ -60,8 +61,8 @@ cdef inline void input_transform_pair(const vec* data, real* target, Py_ssize_t 
         v_store(target + (size - 1) * target_step, v_fma(v_all(-point_squared(size, 0)), rest[1], rest[3]))
 
 
-cdef inline void input_transform_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
-                                int size) noexcept nogil:
+cdef inline void input_transform_vector(const real* source, Py_ssize_t source_step, real* target,
+                                        Py_ssize_t target_step, int size) noexcept nogil:
     cdef vec[MOST_POINTS] data
     cdef int i
     for i in range(size):
@@ -73,8 +74,8 @@ cdef inline void input_transform_vector(const real* source, Py_ssize_t source_st
         input_transform_pair(data, target, target_step, size, 2)
 
 
-cdef inline void output_transform_vector(const real* source, Py_ssize_t source_step, real* target, Py_ssize_t target_step,
-                                 int size, int tile) noexcept nogil:
+cdef inline void output_transform_vector(const real* source, Py_ssize_t source_step, real* target,
+                                         Py_ssize_t target_step, int size, int tile) noexcept nogil:
     cdef vec[MOST_POINTS] both  # each pair's sum and difference
     cdef double[MOST_POINTS] power
     cdef vec plus, minus, total
@@ -120,10 +121,10 @@ cdef inline void gradient_transform_vector(const real* source, Py_ssize_t source
 
 
 cdef inline void transform_sized(Lines t, int size, int tile, Transform which) noexcept nogil:
-    cdef Py_ssize_t line, at
+    cdef Py_ssize_t _, at
     cdef const real* source
     cdef real* target
-    for line in range(t.count):
+    for _ in range(t.count):
         for at from 0 <= at < t.length by LANES:
             source, target = opaque(t.source + at), <real*>opaque(t.target + at)
             if which == OF_GRADIENT:
@@ -181,7 +182,7 @@ cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, Py_ssize_t tiles, Py_ss
 
 
 cdef inline out_of_line input_transform_row(const ConvPlan* plan, const Box* box, const real* source, real* target,
-                      real* between) noexcept nogil:
+                                            real* between) noexcept nogil:
     """Transform one row of tiles: down, then across, in strips that keep what lies between in the nearest cache."""
     cdef const AxisScheme* h = &plan.axes[HEIGHT]
     cdef const AxisScheme* w = &plan.axes[WIDTH]
@@ -190,7 +191,9 @@ cdef inline out_of_line input_transform_row(const ConvPlan* plan, const Box* box
     cdef const real* line
     cdef Py_ssize_t count = transformed_count(plan, box, WIDTH)
     if w.points == 1:
-        input_transform(Lines(source=source, source_step=down, source_stride=0, target=target, target_step=plan.point_stride, target_stride=0, count=1, length=count * channels), h.points)
+        input_transform(Lines(source=source, source_step=down, source_stride=0, target=target,
+                              target_step=plan.point_stride, target_stride=0, count=1,
+                              length=count * channels), h.points)
         return
     cdef Py_ssize_t strip = strip_tiles(plan, count, item)
     while done < count:
@@ -198,17 +201,20 @@ cdef inline out_of_line input_transform_row(const ConvPlan* plan, const Box* box
         length = ((tiles - 1) * w.tile + w.points) * item
         stride = round_up(length, LANES) | LANES
         if h.points > 1:
-            input_transform(Lines(source=source, source_step=down, source_stride=0, target=between, target_step=stride, target_stride=0, count=1, length=length), h.points)
+            input_transform(Lines(source=source, source_step=down, source_stride=0, target=between, target_step=stride,
+                                  target_stride=0, count=1, length=length), h.points)
         for i in range(h.points):
             line = <const real*>between + i * stride if h.points > 1 else source
-            input_transform(Lines(source=line, source_step=item, source_stride=w.tile * item, target=target + i * w.points * plan.point_stride, target_step=plan.point_stride, target_stride=item, count=tiles, length=item), w.points)
+            input_transform(Lines(source=line, source_step=item, source_stride=w.tile * item,
+                                  target=target + i * w.points * plan.point_stride, target_step=plan.point_stride,
+                                  target_stride=item, count=tiles, length=item), w.points)
         done += tiles
         source += tiles * w.tile * item
         target += tiles * item
 
 
 cdef inline out_of_line input_transform_box(const ConvPlan* plan, const Box* box, const real* staged, real* spectrum,
-                      real* between) noexcept nogil:
+                                            real* between) noexcept nogil:
     cdef const AxisScheme* d = &plan.axes[DEPTH]
     cdef const AxisScheme* h = &plan.axes[HEIGHT]
     cdef Py_ssize_t plane, row, y, channels = plan.filters.channels
@@ -216,7 +222,7 @@ cdef inline out_of_line input_transform_box(const ConvPlan* plan, const Box* box
         for row in range(transformed_count(plan, box, HEIGHT) * h.interleave):
             y = row // h.interleave * h.interleave * h.tile + row % h.interleave
             input_transform_row(plan, box, staged + (plane * d.pitch + y * h.pitch) * channels,
-                        spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels, between)
+                                spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels, between)
 
 
 cdef inline void output_side_row(const ConvPlan* plan, const Box* box, real* points, Py_ssize_t point_stride,

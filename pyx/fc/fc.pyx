@@ -87,8 +87,8 @@ cdef void pack_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_
                     panels, panel_stride)
 
 
-cdef void multiply_fc_chunk(const FCJob* job, Product p, Py_ssize_t k, Py_ssize_t column, Py_ssize_t columns,
-                            bint add, real* panels) noexcept nogil:
+cdef void multiply_fc_chunk(const FCJob* job, Product p, Py_ssize_t k, Py_ssize_t column, Py_ssize_t columns, bint add,
+                            real* panels) noexcept nogil:
     cdef const FCPlan* plan = job.plan
     cdef Py_ssize_t depth = p.runs.length, whole = 0
     if plan.reading == PACKED:

@@ -98,7 +98,8 @@ cdef inline out_of_line multiply_outer(Outer p) noexcept nogil:
                 left = run.length - done
                 rows = TILE_ROWS if left >= 2 * TILE_ROWS else left if left <= TILE_ROWS else (left + 1) // 2
                 p.a_ahead, p.b_ahead = fetch_lines(p.a_ahead, p.a_rate), fetch_lines(p.b_ahead, p.b_rate)
-                outer_any_tile(&p, p.a + run.start + done, p.b + vector * LANES, c + (row + done) * PANEL, rows, vectors)
+                outer_any_tile(&p, p.a + run.start + done, p.b + vector * LANES, c + (row + done) * PANEL, rows,
+                               vectors)
                 done += rows
             row += run.length
             run += 1

@@ -188,7 +188,8 @@ cdef inline void multiply_rows(const Product* p, Tile* tile, int count, int rows
         multiply_tiles(p, tile, count, rows, 1)
 
 
-cdef inline out_of_line multiply_any_tiles(const Product* p, Tile* tile, int count, int rows, int vectors) noexcept nogil:
+cdef inline out_of_line multiply_any_tiles(const Product* p, Tile* tile, int count, int rows,
+                                           int vectors) noexcept nogil:
     if rows == 6:
         multiply_rows(p, tile, count, 6, vectors)
     elif rows == 5:

@@ -75,7 +75,11 @@ cdef Allocation obtain(size_t size) noexcept:
             return take_idle(index)
     while idle_count and live_bytes + idle_bytes + size > max(peak_bytes, live_bytes + size) + PEAK_SLACK:
         release(take_idle(0))
-    return Allocation(start=system.malloc(system.ctx, size + 2 * LINE), size=size)
+    cdef void* start = system.malloc(system.ctx, size + 2 * LINE)
+    while idle_count and not start:
+        release(take_idle(0))
+        start = system.malloc(system.ctx, size + 2 * LINE)
+    return Allocation(start=start, size=size)
 
 
 cdef void* allocate_data(void* context, size_t size) noexcept:

@@ -186,7 +186,7 @@ cdef void be_member(int seat, Py_ssize_t team_size) noexcept nogil:
 
 cdef void serve(void* unused) noexcept nogil:
     """The service thread. It opens the region again whenever the team must grow."""
-    # OMP_PROC_BIND ties a region's first thread to the main thread's CPU, so then it takes the caller's seat, and idles.
+    # OMP_PROC_BIND ties a region's first thread to the main thread's CPU, so it then idles in the caller's seat.
     cdef int first_seat = 0 if omp_get_proc_bind() else 1
     cdef Py_ssize_t size
     while True:

@@ -1,6 +1,7 @@
 """How much memory calls take, and what happens when there is none."""
 
 import random
+import resource
 import threading
 import tracemalloc
 
@@ -107,6 +108,24 @@ def growth_over_shapes_and_threads():
 
 def test_memory_stays_flat_over_thousands_of_shapes_and_short_lived_threads():
     assert in_fresh_process(growth_over_shapes_and_threads) < 4 * MB
+
+
+def page_faults_of_later_steps():
+    """Each step holds many results of several sizes and then frees them, as training does."""
+    x = np.ones(MB, np.float32)
+
+    def step():
+        return sum(map(len, [ndnn.activate(x[: MB >> index % 6], "relu") for index in range(40)]))
+
+    step()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(10):
+        step()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+def test_a_repeated_step_needs_no_fresh_pages():
+    assert in_fresh_process(page_faults_of_later_steps) < 500
 
 
 def run_out_of_memory():
