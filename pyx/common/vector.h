@@ -196,13 +196,14 @@ PRIMITIVE hvec v_narrow(vec v) { return (hvec)_mm256_cvtps_ph(v, _MM_FROUND_TO_N
 PRIMITIVE vec v_widen(hvec h) { return (vec)vcvt_f32_f16((float16x4_t)h); }
 PRIMITIVE hvec v_narrow(vec v) { return (hvec)vcvt_f16_f32((float32x4_t)v); }
 #else
-PRIMITIVE vec v_widen(hvec h) {
+#define LONG_PRIMITIVE static __attribute__((noinline, const, unused)) /* inlined, these would be a third of the code */
+LONG_PRIMITIVE vec v_widen(hvec h) {
     ivec bits = __builtin_convertvector(h, ivec), size = bits & 0x7fff;
     vec normal = (vec)((size << 13) + (112 << 23) + ((size >= 0x7c00) & (112 << 23)));
     vec v = v_select(size < 0x400, __builtin_convertvector(size, vec) * 0x1p-24f, normal);
     return (vec)((ivec)v | ((bits > 0x7fff) & INT32_MIN));
 }
-PRIMITIVE hvec v_narrow(vec v) {
+LONG_PRIMITIVE hvec v_narrow(vec v) {
     /* Adding a power of two 2**13 times larger rounds to float16's precision, ties to even. */
     vec size = v_select(v_greater(v_abs(v), v_all(65536)), v_all(65536), v_abs(v));
     ivec power = (ivec)v_max(size, v_all(0x1p-14f)) & 0x7f800000, magic = power + (13 << 23);
