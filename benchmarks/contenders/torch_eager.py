@@ -128,18 +128,21 @@ def _step(node: Node, mode: Mode) -> Function:
 
 def _backward_alone(y: Any, leaves: list[Any], dy: Any) -> Call:
     """Where one backward operator gives every gradient, it is called without autograd's engine."""
-    sources = [getattr(source, "variable", source) for source, _ in y.grad_fn.next_functions]
-    places = {id(source): place for place, source in enumerate(sources) if source is not None}
-    if places.keys() != set(map(id, leaves)):
-        return lambda: list(torch.autograd.grad(y, leaves, dy, retain_graph=True))
-    order = [places[id(leaf)] for leaf in leaves]
+    sources = [id(getattr(source, "variable", None)) for source, _ in y.grad_fn.next_functions]
+    unused_outputs = [None] * (len(y.grad_fn._input_metadata) - 1)  # such as a group norm's statistics
 
-    def call() -> list[Any]:
+    def by_engine() -> list[Any]:
+        return list(torch.autograd.grad(y, leaves, dy, retain_graph=True))
+
+    def by_operator() -> list[Any]:
         with torch.no_grad():
-            found = y.grad_fn(dy)
-        return [found[place] for place in order] if isinstance(found, tuple) else [found]
+            found = y.grad_fn(dy, *unused_outputs)
+        return [found[sources.index(id(leaf))] for leaf in leaves] if isinstance(found, tuple) else [found]
 
-    return call
+    if not all(id(leaf) in sources for leaf in leaves):
+        return by_engine
+    # It is the engine that sums the gradient of a broadcast bias.
+    return by_operator if [part.shape for part in by_operator()] == [leaf.shape for leaf in leaves] else by_engine
 
 
 def _as_tensors(w: Workload, channels_last: bool, device: str) -> list[Node]:
