@@ -1,4 +1,4 @@
-"""Measure ways of use that could cost far more than a close neighbour, each in a fresh process beside that neighbour."""
+"""Measure ways of use that could cost far more than a close neighbour, each in a fresh process beside it."""
 
 from __future__ import annotations
 

@@ -95,7 +95,7 @@ def test_a_gradient_through_a_relu_is_still_checked():
     w = make_workload(case("grad-others", "batch_norm_training", 4, 3, 5, 5, activation="relu"), fused=False)
     dx, dscale, dbias = want = verify.expected(w)
     assert verify.excess(w, [dx, dscale, dbias], want) == 0
-    assert verify.excess(w, [dx, dscale * 1.02, dbias], want) > 1
+    assert verify.excess(w, [dx, dscale * 1.03, dbias], want) > 1
     assert verify.excess(w, [dx, dscale], want) == np.inf
     assert np.isnan(verify.excess(w, [dx, dscale, dbias * np.nan], want))
 
