@@ -96,6 +96,7 @@ PRIMITIVE ivec v_greater(vec a, vec b) { return (ivec)(a > b); }
 PRIMITIVE ivec v_at_least(vec a, vec b) { return (ivec)(a >= b); }
 PRIMITIVE ivec v_equal(vec a, vec b) { return (ivec)(a == b); }
 PRIMITIVE ivec i_greater(ivec a, ivec b) { return (ivec)(a > b); }
+PRIMITIVE ivec i_equal(ivec a, ivec b) { return (ivec)(a == b); }
 PRIMITIVE ivec i_shifted(ivec v, int bits) { return (ivec)((uvec)v << bits); }
 PRIMITIVE vec v_select(ivec mask, vec a, vec b) { return (vec)((mask & (ivec)a) | (~mask & (ivec)b)); }
 PRIMITIVE vec v_abs(vec v) { return (vec)((ivec)v & ~(ivec)v_all(-0.0)); }

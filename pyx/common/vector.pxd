@@ -32,6 +32,7 @@ cdef extern from "common/vector.h" nogil:
     ivec v_at_least(vec a, vec b)
     ivec v_equal(vec a, vec b)
     ivec i_greater(ivec a, ivec b)
+    ivec i_equal(ivec a, ivec b)
     vec v_select(ivec mask, vec a, vec b)
     vec v_abs(vec v)
     vec v_max(vec a, vec b)  # b if either is NaN

@@ -5,17 +5,24 @@ from libc.string cimport memset
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport Task, TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
+from gather.maxima cimport MOST_TAPS, Pooling, follow_maxima
 from gather.passes cimport UNROLL, run_pass
-from gather.scatter cimport pixels_of, scatter
-from gather.table cimport Table, Term, Walk, prepare
+from gather.scatter cimport Sums, scatter, sums_of
+from gather.table cimport ALONG, Table, Term, Walk, count_of, list_terms, prepare
 from gather.taps cimport Gather, Taps, windows_over
-from gather.view cimport (AXES, CHANNELS, DIMENSIONS, Box, View, dense_view, emit_totals, find_box, size_of, view_of)
+from gather.view cimport (AXES, CHANNELS, DIMENSIONS, WIDTH, Box, View, dense_view, emit_totals, find_box, range_of,
+                          size_of, view_of)
 from pool.windows cimport Range
 
 cdef TaskRunner run_tasks = import_task_runner()
 
-lanes, unroll = LANES, UNROLL
+lanes, unroll, most_searched_taps = LANES, UNROLL, MOST_TAPS
 tables_bytes, taps_bytes, term_bytes = AXES * sizeof(Table), sizeof(Taps), sizeof(Term)
+
+cdef Taps one_tap = Taps(first=0, count=1)
+cdef real one_weight = 1
+cdef Table one_row = Table(targets=Range(0, 1), first_tap=0, piece=1, reach=Range(0, 1), tap_step=1, taps=&one_tap,
+                           weights=&one_weight, terms=NULL, source_length=0, target_length=0)
 
 cdef struct Division:
     Py_ssize_t[DIMENSIONS] source_shape, target_shape, box, boxes
@@ -24,6 +31,7 @@ cdef struct Division:
     bint in_totals  # whether sums are gathered in float64, at the start of scratch
     Py_ssize_t scratch_bytes
     bint threaded
+    bint has_small_windows  # only for a maximum: whether maxima.pxd can take them
 
 cdef struct Pass:
     Py_ssize_t axis, piece
@@ -33,12 +41,14 @@ cdef struct Pass:
 cdef struct Route:
     Pass[AXES] passes
     Py_ssize_t count
+    bint fused  # whether the two passes, along the height and then the width, are made as one
     Py_ssize_t tables  # an offset in scratch
 
 cdef struct Job:
     const Division* division
     const Route* route
     const void* source
+    const void* x
     const int32_t* indices
     void* target
 
@@ -51,7 +61,8 @@ cdef void clear_tables(const Job* job, char* scratch) noexcept nogil:
         each = &job.route.passes[i]
         tables[i] = Table(targets=Range(0, 0), first_tap=0, piece=each.piece, reach=Range(0, 0),
                           tap_step=job.division.gathers[each.axis].tap_step, taps=<Taps*>(scratch + each.taps),
-                          weights=<real*>(scratch + each.weights), terms=<Term*>(scratch + each.terms))
+                          weights=<real*>(scratch + each.weights), terms=<Term*>(scratch + each.terms),
+                          source_length=0, target_length=0)
 
 
 cdef void gather_piece(const Job* job, const Box* box, const Py_ssize_t* first_taps, const View* result,
@@ -60,22 +71,25 @@ cdef void gather_piece(const Job* job, const Box* box, const Py_ssize_t* first_t
     cdef const Division* division = job.division
     cdef Table* tables = <Table*>(scratch + job.route.tables)
     cdef const Pass* each
+    cdef const Table* rows = &tables[0] if job.route.fused else &one_row
+    cdef bint is_new
     cdef Box reach = box[0]
     cdef View source, target
     cdef Py_ssize_t i, dim
     for i in range(job.route.count):
         each = &job.route.passes[i]
         dim = each.axis + 1
-        prepare(&tables[i], &division.gathers[each.axis], Range(box.start[dim], box.start[dim] + box.shape[dim]),
-                first_taps[i], each.walk, box.shape[CHANNELS])
-        reach.start[dim], reach.shape[dim] = tables[i].reach.start, tables[i].reach.stop - tables[i].reach.start
+        is_new = prepare(&tables[i], &division.gathers[each.axis], range_of(box, dim), first_taps[i])
+        if is_new and each.walk == ALONG:  # if that is fused, every box has the same rows
+            list_terms(&tables[i], rows, division.source_shape[WIDTH] * box.shape[CHANNELS], box.shape[CHANNELS])
+        reach.start[dim], reach.shape[dim] = tables[i].reach.start, count_of(tables[i].reach)
     source = view_of(job.source, division.source_shape, &reach, division.storage)
-    for i in range(job.route.count):
+    for i in range(job.route.fused, job.route.count):
         each = &job.route.passes[i]
         dim = each.axis + 1
         reach.shape[dim] = box.shape[dim]
         target = result[0] if i == job.route.count - 1 else dense_view(scratch + each.result, reach.shape, NATIVE)
-        run_pass(&source, &target, dim, &tables[i], each.walk)
+        run_pass(&source, &target, dim, job.route.fused, rows, &tables[i], each.walk)
         source = target
 
 
@@ -124,21 +138,21 @@ cdef void scatter_task(const void* context, Py_ssize_t index, Worker* worker) no
     find_box(&box, index, division.target_shape, division.box, division.boxes)
     windows = box
     for dim in range(1, CHANNELS):
-        reaching = windows_over(&division.gathers[dim - 1], Range(box.start[dim], box.start[dim] + box.shape[dim]))
+        reaching = windows_over(&division.gathers[dim - 1], range_of(&box, dim))
         windows.start[dim], windows.shape[dim] = min(reaching.start, reaching.stop), max(reaching.stop - reaching.start, 0)
     cdef View dx = view_of(job.target, division.target_shape, &box, division.storage)
-    cdef View dy = view_of(job.source, division.source_shape, &windows, division.storage)
-    cdef View totals = dense_view(worker.scratch, box.shape, NATIVE)
-    cdef const int32_t* indices = job.indices
-    for dim in range(DIMENSIONS):
-        indices += windows.start[dim] * dy.strides[dim]
+    cdef View target = dense_view(worker.scratch, box.shape, NATIVE) if division.in_totals else dx
+    cdef Sums sums = sums_of(&target, &box, division.target_shape, division.in_totals)
+    cdef Pooling pooling = Pooling(gathers=&division.gathers[0], channels=division.source_shape[CHANNELS], x=job.x,
+                                   dy=job.source, indices=job.indices, storage=division.storage)
+    cdef bint in_vectors = pooling.channels >= LANES and not division.in_totals
+    memset(sums.data, 0, size_of(box.shape) * (sizeof(double) if division.in_totals else sizeof(real)))
+    if job.indices == NULL or (division.has_small_windows and in_vectors):
+        follow_maxima(&pooling, &windows, &sums)
+    else:
+        scatter(sums, job.source, job.indices, division.source_shape, &windows, division.storage)
     if division.in_totals:
-        memset(totals.data, 0, size_of(box.shape) * sizeof(double))
-        scatter(totals.data, pixels_of(&box, division.target_shape, &totals), &dy, indices, True, division.storage)
-        emit_totals(<double*>totals.data, &dx)
-    else:  # the box is contiguous
-        memset(dx.data, 0, size_of(box.shape) * sizeof(real))
-        scatter(dx.data, pixels_of(&box, division.target_shape, &dx), &dy, indices, False, NATIVE)
+        emit_totals(<double*>sums.data, &dx)
 
 
 cdef int run(Task task, const Job* job) except -1:
@@ -153,7 +167,7 @@ cdef class WeightedGather:
         self.division, self.route = division, route
 
     def __call__(self, source, target, /):
-        cdef Job job = Job(division=&self.division, route=&self.route, source=address(source), indices=NULL,
+        cdef Job job = Job(division=&self.division, route=&self.route, source=address(source), x=NULL, indices=NULL,
                            target=address(target))
         run(gather_task, &job)
 
@@ -164,7 +178,7 @@ cdef class MaxPoolGradient:
     def __init__(self, Division division):
         self.division = division
 
-    def __call__(self, dy, indices, dx, /):
-        cdef Job job = Job(division=&self.division, route=NULL, source=address(dy),
+    def __call__(self, dy, x, indices, dx, /):
+        cdef Job job = Job(division=&self.division, route=NULL, source=address(dy), x=address(x),
                            indices=<const int32_t*>address(indices), target=address(dx))
         run(scatter_task, &job)

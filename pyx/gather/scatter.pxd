@@ -2,63 +2,63 @@
 # at its index if that lies in the box. So no index, however wrong, leads outside the box.
 from libc.stdint cimport int32_t
 
-from common.storage cimport Storage, load_one
-from common.vector cimport real
-from gather.view cimport CHANNELS, WIDTH, Box, View
+from common.storage cimport NATIVE, Storage, load_one
+from common.vector cimport out_of_line, real
+from gather.view cimport CHANNELS, DIMENSIONS, WIDTH, Box, View, dense_view
 
-cdef enum:
-    STRAYS = 16  # places for what is not the box's, which spares a branch; with only one, additions would queue
-
-cdef struct Pixels:  # those of a box are consecutive
-    Py_ssize_t first, count, pitch, plane_stride
-
-
-cdef inline Py_ssize_t sum_bytes(bint in_totals) noexcept nogil:
-    return sizeof(double) if in_totals else sizeof(real)
+cdef struct Sums:  # those of a box, whose pixels are consecutive: dx itself, or float64 totals in scratch
+    char* data
+    bint in_totals
+    Py_ssize_t first_pixel, pixels, pitch, plane_stride
 
 
-cdef inline void add_windows(char* sums, Pixels pixels, const void* dy, const int32_t* indices, Py_ssize_t at,
-                             Py_ssize_t count, Py_ssize_t step, double* strays, bint in_totals,
+cdef inline Sums sums_of(const View* view, const Box* box, const Py_ssize_t* shape, bint in_totals) noexcept nogil:
+    return Sums(data=view.data, in_totals=in_totals,
+                first_pixel=(box.start[1] * shape[2] + box.start[2]) * shape[WIDTH] + box.start[WIDTH],
+                pixels=box.shape[1] * box.shape[2] * box.shape[WIDTH], pitch=view.strides[WIDTH],
+                plane_stride=view.strides[0])
+
+
+cdef inline bint holds(const Sums* sums, Py_ssize_t pixel) noexcept nogil:
+    return <size_t>(pixel - sums.first_pixel) < <size_t>sums.pixels
+
+
+cdef inline void add_at(const Sums* sums, Py_ssize_t origin, Py_ssize_t pixel, real value) noexcept nogil:
+    """`origin` is the place of the channel in the first pixel of its plane of the box."""
+    if not holds(sums, pixel):
+        return
+    if sums.in_totals:
+        (<double*>sums.data)[origin + (pixel - sums.first_pixel) * sums.pitch] += value
+    else:
+        (<real*>sums.data)[origin + (pixel - sums.first_pixel) * sums.pitch] += value
+
+
+cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, View whole, Box windows, bint in_totals,
                              Storage storage) noexcept nogil:
-    """`count` neighbouring elements of dy: channels if `step` is 1, or the windows of one channel if it is 0."""
-    cdef size_t i, pixel
-    cdef char* place
-    for i in range(<size_t>count):
-        pixel = indices[at + i] - pixels.first
-        place = <char*>(strays + i % STRAYS)
-        if pixel < <size_t>pixels.count:
-            place = sums + (pixel * pixels.pitch + i * step) * sum_bytes(in_totals)
-        if in_totals:
-            (<double*>place)[0] += load_one(dy, at + i, storage)
-        else:
-            (<real*>place)[0] += load_one(dy, at + i, storage)
-
-
-cdef inline void scatter(char* sums, Pixels pixels, const View* dy, const int32_t* indices, bint in_totals,
-                         Storage storage) noexcept nogil:
-    """`dy` and `indices` start at the first window that reaches the box. `sums` is of `real`, or float64 `in_totals`."""
-    cdef double[STRAYS] strays
-    cdef Py_ssize_t plane, d, h, w, at, height = dy.shape[2], width = dy.shape[WIDTH]
-    cdef Pixels single = pixels
-    single.pitch = 1
-    for w in range(STRAYS):
-        strays[w] = 0
-    if dy.strides[2] == width * dy.strides[WIDTH]:
+    cdef Py_ssize_t plane, d, h, w, channel, at, start = 0, height = windows.shape[2], width = windows.shape[WIDTH]
+    sums.in_totals = in_totals
+    for d in range(DIMENSIONS):
+        start += windows.start[d] * whole.strides[d]
+    if width == whole.shape[WIDTH]:
         height, width = 1, height * width
-    for plane in range(dy.shape[0]):
-        for d in range(dy.shape[1]):
+    for plane in range(windows.shape[0]):
+        for d in range(windows.shape[1]):
             for h in range(height):
-                at = plane * dy.strides[0] + d * dy.strides[1] + h * dy.strides[2]
-                if dy.strides[WIDTH] == 1:
-                    add_windows(sums, single, dy.data, indices, at, width, 0, strays, in_totals, storage)
+                at = start + plane * whole.strides[0] + d * whole.strides[1] + h * whole.strides[2]
+                if whole.shape[CHANNELS] == 1 and sums.pitch == 1:
+                    for w in range(at, at + width):
+                        add_at(&sums, plane * sums.plane_stride, indices[w], load_one(dy, w, storage))
                     continue
                 for w in range(width):
-                    add_windows(sums, pixels, dy.data, indices, at + w * dy.strides[WIDTH], dy.shape[CHANNELS], 1,
-                                strays, in_totals, storage)
-        sums += pixels.plane_stride * sum_bytes(in_totals)
+                    for channel in range(windows.shape[CHANNELS]):
+                        add_at(&sums, plane * sums.plane_stride + channel, indices[at + channel],
+                               load_one(dy, at + channel, storage))
+                    at += whole.strides[WIDTH]
 
 
-cdef inline Pixels pixels_of(const Box* box, const Py_ssize_t* shape, const View* sums) noexcept nogil:
-    return Pixels(first=(box.start[1] * shape[2] + box.start[2]) * shape[WIDTH] + box.start[WIDTH],
-                  count=box.shape[1] * box.shape[2] * box.shape[WIDTH], pitch=sums.strides[WIDTH],
-                  plane_stride=sums.strides[0])
+cdef inline out_of_line scatter(Sums sums, const void* dy, const int32_t* indices, const Py_ssize_t* shape,
+                                const Box* windows, Storage storage) noexcept nogil:
+    if sums.in_totals:
+        scatter_box(sums, dy, indices, dense_view(dy, shape, storage), windows[0], True, storage)
+    else:
+        scatter_box(sums, dy, indices, dense_view(dy, shape, NATIVE), windows[0], False, NATIVE)

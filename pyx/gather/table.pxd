@@ -7,6 +7,7 @@ cdef enum Walk:  # what the lanes of a vector hold
     BESIDE  # the neighbouring elements that follow the axis, which share their weights
     ALONG  # neighbouring targets, where few elements follow the axis
     WITHIN  # neighbouring taps of one target
+    SINGLY  # one target, where so few lines share a table that listing its terms would not pay
 
 cdef struct Term:  # one load towards a vector of targets: a lane adds `weights` times the lane that `order` names
     vec weights  # 0 in a lane that takes nothing
@@ -21,65 +22,87 @@ cdef struct Table:
     Py_ssize_t tap_step
     Taps* taps
     real* weights  # `piece` for each target
-    Term* terms  # only for the walk ALONG
+    Term* terms  # only for the walk ALONG, as are the next two
+    Py_ssize_t source_length, target_length  # the elements of a line
+
+cdef struct Lane:  # the taps that one lane has yet to take
+    Py_ssize_t left, source, column, columns
+    const real* weights
+    const real* row_weight
 
 
-cdef inline Term* list_vector(const Table* table, Py_ssize_t start, Py_ssize_t lanes, Py_ssize_t run,
+cdef inline Py_ssize_t count_of(Range each) noexcept nogil:
+    return each.stop - each.start
+
+
+cdef inline Term* list_vector(Lane* lanes, Py_ssize_t step, Py_ssize_t row_step, Py_ssize_t last_load,
                               Term* term) noexcept nogil:
     """Each load starts at the lowest tap that is left, and serves every lane whose next tap it holds."""
-    cdef Py_ssize_t[LANES] source, left
-    cdef (const real*)[LANES] weight
     cdef real[LANES] idle  # adding -0 changes nothing, not even a zero's sign
-    cdef Py_ssize_t lane, target = start // run, channel = start % run, total = 0
-    cdef Py_ssize_t last_load = max((table.reach.stop - table.reach.start) * run - <Py_ssize_t>LANES, 0)
-    for lane in range(LANES):
-        left[lane] = table.taps[target].count if lane < lanes else 0
-        source[lane], weight[lane] = table.taps[target].first * run + channel, table.weights + target * table.piece
-        idle[lane] = -0.0 if left[lane] else 0.0
-        total += left[lane]
-        channel += 1
-        if channel == run and lane + 1 < lanes:
-            target, channel = target + 1, 0
+    cdef Py_ssize_t i, left = 0
+    cdef Lane* lane
+    for i in range(LANES):
+        idle[i] = -0.0 if lanes[i].left else 0.0
+        left += lanes[i].left
     while True:
         term.at = last_load
-        for lane in range(LANES):
-            if left[lane]:
-                term.at = min(term.at, source[lane])
-        for lane in range(LANES):
-            (<real*>&term.weights)[lane], (<lane_int*>&term.order)[lane] = idle[lane], 0
-            if left[lane] and source[lane] - term.at < LANES:
-                (<real*>&term.weights)[lane], (<lane_int*>&term.order)[lane] = weight[lane][0], source[lane] - term.at
-                source[lane] += table.tap_step * run
-                weight[lane] += 1
-                left[lane] -= 1
-                total -= 1
-        term.is_last = total == 0
+        for i in range(LANES):
+            if lanes[i].left:
+                term.at = min(term.at, lanes[i].source)
+        for i in range(LANES):
+            lane = &lanes[i]
+            (<real*>&term.weights)[i], (<lane_int*>&term.order)[i] = idle[i], 0
+            if lane.left and lane.source - term.at < LANES:
+                (<real*>&term.weights)[i] = lane.row_weight[0] * lane.weights[lane.column]
+                (<lane_int*>&term.order)[i] = lane.source - term.at
+                left, lane.left, lane.source, lane.column = left - 1, lane.left - 1, lane.source + step, lane.column + 1
+                if lane.column == lane.columns:
+                    lane.source += row_step - lane.columns * step
+                    lane.column, lane.row_weight = 0, lane.row_weight + 1
+        term.is_last = left == 0
         term += 1
-        if total == 0:
+        if left == 0:
             return term
 
 
-cdef inline out_of_line list_terms(Table* table, Py_ssize_t run) noexcept nogil:
-    """The last vector of a line overlaps the one before it, so that it is whole."""
-    cdef Py_ssize_t start, length = (table.targets.stop - table.targets.start) * run
-    cdef Py_ssize_t lanes = min(length, <Py_ssize_t>LANES)
+cdef inline out_of_line list_terms(Table* table, const Table* rows, Py_ssize_t row_pitch, Py_ssize_t run) noexcept nogil:
+    """A line is (rows, targets, run). Its last vector overlaps the one before it, so that it is whole."""
+    cdef Py_ssize_t start, i, row, target, channel, width = count_of(table.targets)
+    cdef Py_ssize_t length = count_of(rows.targets) * width * run, used = min(length, <Py_ssize_t>LANES)
     cdef Term* term = table.terms
+    cdef Lane[LANES] lanes
+    table.source_length = (count_of(rows.reach) - 1) * row_pitch + count_of(table.reach) * run
+    table.target_length = length
     for start from 0 <= start < length by LANES:
-        term = list_vector(table, min(start, length - lanes), lanes, run, term)
+        i = min(start, length - used)
+        row, target, channel = i // run // width, i // run % width, i % run
+        for i in range(LANES):
+            lanes[i] = Lane(left=rows.taps[row].count * table.taps[target].count * (i < used),
+                            source=rows.taps[row].first * row_pitch + table.taps[target].first * run + channel,
+                            column=0, columns=table.taps[target].count, weights=table.weights + target * table.piece,
+                            row_weight=rows.weights + row * rows.piece)
+            channel += i + 1 < used
+            if channel == run:
+                target, channel = target + 1, 0
+            if target == width:
+                row, target = row + 1, 0
+        term = list_vector(lanes, table.tap_step * run, rows.tap_step * row_pitch,
+                           max(table.source_length - <Py_ssize_t>LANES, 0), term)
 
 
-cdef inline out_of_line list_taps(Table* table, const Gather* g) noexcept nogil:
-    cdef Py_ssize_t i, count = table.targets.stop - table.targets.start
+cdef inline out_of_line list_taps(Table* table, const Gather* gather) noexcept nogil:
+    cdef Gather g = gather[0]  # a copy, which no store to the table can change
+    cdef Py_ssize_t i, count = count_of(table.targets)
     cdef Range reach = Range(g.sources - 1, 0)
     cdef Taps taps
     for i in range(count):
-        taps = taps_of(g, table.targets.start + i)
+        taps = taps_of(&g, table.targets.start + i)
         taps.first += table.first_tap * g.tap_step
         taps.count = min(max(taps.count - table.first_tap, 0), table.piece)
         if taps.count:
             reach = Range(min(reach.start, taps.first), max(reach.stop, taps.first + (taps.count - 1) * g.tap_step + 1))
         table.taps[i] = taps
-        find_weights(g, table.targets.start + i, taps, table.weights + i * table.piece)
+        find_weights(&g, table.targets.start + i, taps, table.weights + i * table.piece)
     table.reach = Range(reach.start, max(reach.stop, reach.start + 1))
     for i in range(count):
         table.taps[i].first -= reach.start
@@ -90,18 +113,16 @@ cdef inline bint repeats(const Gather* g, Range targets) noexcept nogil:
     return g.margin <= targets.start and targets.start + g.period <= targets.stop <= g.targets - g.margin
 
 
-cdef inline void prepare(Table* table, const Gather* g, Range targets, Py_ssize_t first_tap, Walk walk,
-                         Py_ssize_t run) noexcept nogil:
-    """Make it the table of these targets. Often it is that already, or but for a shift."""
+cdef inline bint prepare(Table* table, const Gather* g, Range targets, Py_ssize_t first_tap) noexcept nogil:
+    """Make it the table of these targets. Often it is that already, or but for a shift: true if it was not."""
     cdef Py_ssize_t moved = targets.start - table.targets.start, shift
     cdef bint alike = first_tap == table.first_tap and targets.stop - table.targets.stop == moved
     if alike and moved == 0:
-        return
+        return False
     if alike and first_tap == 0 and repeats(g, targets) and repeats(g, table.targets) and moved % g.period == 0:
         shift = moved // g.period * g.shift
         table.targets, table.reach = targets, Range(table.reach.start + shift, table.reach.stop + shift)
-        return
+        return False
     table.targets, table.first_tap = targets, first_tap
     list_taps(table, g)
-    if walk == ALONG:
-        list_terms(table, run)
+    return True

@@ -1,7 +1,7 @@
 # The taps and the weights of each target along one axis, by the rules of ndnn._core.gather. Positions are whole numbers.
 from common.axis cimport Axis, span
 from common.integers cimport ceil_div
-from common.vector cimport out_of_line, real
+from common.vector cimport real
 from pool.windows cimport Range, Sweep, series_from
 
 cdef enum Rule:
@@ -85,19 +85,18 @@ cdef inline real closeness(const Gather* g, Py_ssize_t output, Py_ssize_t input)
     return <double>(g.unit - max(distance, -distance)) / <double>g.unit
 
 
-cdef inline out_of_line find_weights(const Gather* gather, Py_ssize_t target, Taps taps, real* weights) noexcept nogil:
-    cdef Gather g = gather[0]  # a copy, which no store to `weights` can change
+cdef inline void find_weights(const Gather* g, Py_ssize_t target, Taps taps, real* weights) noexcept nogil:
     cdef Py_ssize_t i
     if g.rule == NEAREST or g.rule == NEAREST_ADJOINT:
         for i in range(taps.count):
             weights[i] = 1
     elif g.rule == LINEAR:
         for i in range(taps.count):
-            weights[i] = closeness(&g, target, taps.first + i)
+            weights[i] = closeness(g, target, taps.first + i)
     elif g.rule == LINEAR_ADJOINT:
         for i in range(taps.count):
-            weights[i] = closeness(&g, taps.first + i, target)
+            weights[i] = closeness(g, taps.first + i, target)
     else:
         for i in range(taps.count):
             weights[i] = (<double>(g.axis.kernel if g.rule == WINDOW_STARTS else 1)
-                          / <double>divisor_of(&g, taps.first + i * g.tap_step))
+                          / <double>divisor_of(g, taps.first + i * g.tap_step))

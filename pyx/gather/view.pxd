@@ -1,6 +1,7 @@
 # Boxes of arrays of (planes, depth, height, width, channels), in a user's memory or in scratch.
 from common.storage cimport Storage, element, store
 from common.vector cimport LANES, out_of_line, real, v_load
+from pool.windows cimport Range
 
 cdef enum:
     AXES = 3  # axis `a` is dimension `a + 1`
@@ -33,6 +34,10 @@ cdef inline View view_of(const void* array, const Py_ssize_t* shape, const Box* 
     for dim in range(DIMENSIONS):
         view.data, view.shape[dim] = element(view.data, box.start[dim] * view.strides[dim], storage), box.shape[dim]
     return view
+
+
+cdef inline Range range_of(const Box* box, Py_ssize_t dim) noexcept nogil:
+    return Range(box.start[dim], box.start[dim] + box.shape[dim])
 
 
 cdef inline Py_ssize_t size_of(const Py_ssize_t* shape) noexcept nogil:

@@ -14,8 +14,12 @@ LINE = {"data_format": "L"}
 
 
 def check_gradient(device, draw, name, x, scale=1.0, **options):
-    shape = main_result(Case(name, {"x": x, **options}).function()(x, **options)).shape
-    check(device, f"grad.{name}", x, dy=draw.array(shape, scale, 0.1, x.dtype), **options)
+    """A maximum's both with its indices and without."""
+    result = getattr(ndnn, name)(x, **options, **{"return_indices": True} if name.endswith("max_pool") else {})
+    case = Case(f"grad.{name}", {"dy": draw.array(main_result(result).shape, scale, 0.1, x.dtype), "x": x, **options})
+    expected = case.expected()
+    for given in [None, result][: 1 + isinstance(result, tuple)]:
+        case.verify(device.call(case.function(), **case.arguments, result=given), expected, magnitude=0.0)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +36,14 @@ def test_known_values(device, name, x, options, expected):
     x = np.float32(x)
     dy = np.ones_like(getattr(ndnn, name)(x, **options, **LINE))
     assert_close(device.call(getattr(ndnn.grad, name), dy, x, **options, **LINE), expected)
+
+
+@pytest.mark.parametrize("data_format", ["CHW", "HWC"])
+@pytest.mark.parametrize("window", [(2, 2, 0), (3, 2, 1), (3, 1, 1), (5, 4, 2)])
+def test_the_first_nan_or_maximum_gets_the_gradient(device, draw, data_format, window):
+    x = draw.values.choice(np.float32([np.nan, np.inf, 1, 0.0, -0.0, *[-np.inf] * 15]), (19, 9, 51))
+    options = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
+    check_gradient(device, draw, "max_pool", x, data_format=data_format, **options)
 
 
 def test_the_given_indices_decide(device):

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from .device import Device, Kernel, make_kernel
 from .geometry import ceil_div
 from .problems import Axis, PoolProblem
-from .types import Array, DType
+from .types import INT32, Array, DType
 
 
 class Rule(IntEnum):
@@ -140,3 +141,16 @@ def window_gathers(pool: PoolProblem) -> list[Gather]:
         return Gather(rule=Rule.WINDOWS, axis=axis, exclusive=pool.exclusive)
 
     return [along(axis) for axis in pool.axes]
+
+
+def finding_indices(device: Device, pool: PoolProblem, by_indices: Kernel) -> Kernel:
+    """The kernel of a MaxPoolGradientProblem, from one that needs indices. It pools `x` again if there are none."""
+    find = make_kernel(device, pool._replace(indices=True))
+
+    def kernel(dy: Array, x: Array | None, indices: Array | None, dx: Array, /) -> None:
+        if indices is None:
+            indices = device.empty(dy.shape, INT32)
+            find(x, device.empty(dy.shape, pool.dtype), indices)
+        by_indices(dy, None, indices, dx)
+
+    return kernel

@@ -361,8 +361,9 @@ class MaxPoolGradientProblem(NamedTuple):
 
     pool: PoolProblem
 
-    def kernel(self, dy: Array, indices: Array, dx: Array, /) -> None:
+    def kernel(self, dy: Array, x: Array | None, indices: Array | None, dx: Array, /) -> None:
         """Each input gets the sum of `dy` over the windows whose index names it, in their order.
 
-        `indices` is int32, and is not trusted. One outside its channel adds nothing; one outside its window may not.
+        Either `indices` is given, or `x` to find them in. They are int32, and are not trusted. One outside its channel
+        adds nothing, and one outside its window may not.
         """

@@ -8,17 +8,20 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._core.device import Kernel
-from .._core.gather import Gather, GatherProblem, window_gathers
+from .._core.gather import Gather, GatherProblem, Rule, finding_indices, window_gathers
 from .._core.geometry import ceil_div
-from .._core.problems import MaxPoolGradientProblem
+from .._core.problems import MaxPoolGradientProblem, PoolProblem
 from .._core.types import FLOAT64, WIDE
 from .compiled import Cpu
 from .compiled.gather import Division, Kernels, Pass, Route, Walk, load
 from .machine import ENOUGH_TASKS, OWN_CACHE
 from .scratch import even_part, lay_out
+
+if TYPE_CHECKING:
+    from .device import CpuDevice
 
 LONGEST_SUM = 64  # terms added in turn. Longer sums are made in pieces, whose totals are float64.
 _AXES, _WIDTH, _CHANNELS = 3, 2, 4  # the number of axes, the last of them, and the last dimension
@@ -30,7 +33,10 @@ _MOST_WEIGHTS = 1 << 13  # in a table; each may need a term of three vectors
 _LEAST_TASK_ELEMENTS = 1 << 14  # read and written: a few times what it costs to hand work to a waiting thread
 _STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
-_PERMUTE_COST, _RUN_COST = 2, 4  # of a term of the walk ALONG, and of starting a run, in loads of a vector
+_LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
+_MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
+# In loads of a vector: a term of the walk ALONG; listing it; starting a run, or storing part of a vector.
+_TERM_COST, _LISTING_COST, _RUN_COST = 3, 100, 10
 
 
 def _described(gather: Gather) -> dict[str, Any]:
@@ -68,7 +74,7 @@ class _Boxes:
             self.box[dim] = even_part(self.shape[dim], self.box[dim], unit if unit <= self.box[dim] else 1)
             self.box[dim] = min(self.box[dim], self.shape[dim])
 
-    def division(self, in_totals: bool, scratch_bytes: int) -> Division:
+    def division(self, in_totals: bool, scratch_bytes: int, has_small_windows: bool = False) -> Division:
         return Division(
             source_shape=self.source_shape,
             target_shape=self.shape,
@@ -79,6 +85,7 @@ class _Boxes:
             in_totals=in_totals,
             scratch_bytes=scratch_bytes,
             threaded=self.wanted_tasks > 1,
+            has_small_windows=has_small_windows,
         )
 
 
@@ -93,12 +100,16 @@ class _Passes(_Boxes):
             min(gather.most_taps, LONGEST_SUM * (self.lanes if walk == Walk.WITHIN else 1))
             for gather, walk in zip(self.gathers, self.walks, strict=True)
         ]
+        self.fused = len(axes) == 2 and 0 not in axes and self._fusing_pays()
+        if self.fused:
+            self.order = tuple(axes)
         for at in range(_AXES):
             if self.is_pieced(at):  # or else each piece would reach over all the sources
                 self.box[at + 1] = 1
             self.box[at + 1] = min(self.box[at + 1], _MOST_WEIGHTS // self.weights(at, 1))
         self._fit_cache(kernels.unroll)
-        self._fit_scratch()
+        if not self.fused:  # or else there are no buffers
+            self._fit_scratch()
 
     def is_pieced(self, at: int) -> bool:
         return self.pieces[at] < self.gathers[at].most_taps
@@ -119,7 +130,25 @@ class _Passes(_Boxes):
         if self.problem.inner >= self.lanes:
             return Walk.BESIDE
         is_long = width.most_taps >= max(self.lanes, 4) and width.sources >= 2 * width.targets
-        return Walk.WITHIN if self.problem.inner == 1 and width.tap_step == 1 and is_long else Walk.ALONG
+        if self.problem.inner == 1 and width.tap_step == 1 and is_long:
+            return Walk.WITHIN
+        lines = math.prod(map(min, self.shape[:3], self.source_shape[:3]))
+        repeats = width.period[0] * width.most_taps * self.problem.inner <= _MOST_WEIGHTS <= width.targets
+        return Walk.ALONG if lines >= _LEAST_LINES or repeats else Walk.SINGLY
+
+    def _fusing_pays(self) -> bool:
+        """Whether to take the height and the width in one pass."""
+        _, height, width = self.gathers
+        taps, row = height.most_taps * width.most_taps, width.targets * self.problem.inner
+        if self.walks[_WIDTH] == Walk.BESIDE:
+            shares_rows = height.rule == Rule.LINEAR and height.targets > height.sources  # which two passes exploit
+            return taps <= _MOST_FUSED_TAPS and not shares_rows
+        if self.walks[_WIDTH] != Walk.ALONG or taps > LONGEST_SUM or height.targets * row * taps > _MOST_WEIGHTS:
+            return False
+        loads = min(max(width.sources / width.targets, 1) + height.sources / height.targets * self.lanes / row, self.lanes)
+        vectors = ceil_div(height.targets * row, self.lanes)
+        cost = vectors * (loads * taps * (_TERM_COST * self.problem.outer + _LISTING_COST) + self.problem.outer)
+        return cost < self._cost(self.order)
 
     def _cost(self, order: Sequence[int]) -> float:
         shape, cost = self.source_shape.copy(), 0.0
@@ -131,7 +160,9 @@ class _Passes(_Boxes):
                 cost += size / run * (ceil_div(run, self.lanes) * (gather.most_taps + 1) + _RUN_COST)
             elif self.walks[at] == Walk.ALONG:
                 loads = min(max(gather.sources / gather.targets, 1), self.lanes)  # for one tap of a vector of targets
-                cost += size / self.lanes * (loads * gather.most_taps * _PERMUTE_COST + 1)
+                row = gather.targets * run
+                cost += size / row * (ceil_div(row, self.lanes) * (loads * gather.most_taps * _TERM_COST + 1))
+                cost += size / row * _RUN_COST * (row < self.lanes)
             else:
                 cost += size * (gather.most_taps / self.lanes + _RUN_COST)
         return cost
@@ -150,8 +181,11 @@ class _Passes(_Boxes):
 
         def excess() -> float:
             *between, last = self.result_sizes()
-            return itemsize * max(max(between, default=0) / _PASS_BYTES, last / _BOX_BYTES)
+            return itemsize * max(0 if self.fused else max(between, default=0) / _PASS_BYTES, last / _BOX_BYTES)
 
+        if self.fused and self.walks[_WIDTH] == Walk.ALONG:  # its lines are whole planes
+            self.shrink(0, unroll, excess, unit=unroll)
+            return
         self.shrink(0, ceil_div(unroll, self.box[1] * self.box[2]) if self.problem.inner < self.lanes else 1, excess)
         for at, gather in enumerate(self.gathers):
             least = ceil_div(_STREAMED_ELEMENTS, self.problem.inner) if at == _WIDTH else unroll
@@ -178,12 +212,15 @@ def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
     sizes = {"totals": in_totals * (math.prod(route.box) + kernels.lanes) * FLOAT64.itemsize}
     for at, result in zip(route.order, route.result_sizes(), strict=True):
         targets = route.box[at + 1]
-        terms = route.weights(at, targets + kernels.lanes) if route.walks[at] == Walk.ALONG else 0
+        rows = route.weights(at - 1, route.box[at]) if route.fused and at == _WIDTH else 1
+        # A vector has a term for each of its weights at most, and the last one repeats some lanes.
+        repeated = kernels.lanes * math.prod(route.pieces[at - route.fused :])
+        terms = rows * route.weights(at, targets) + repeated if route.walks[at] == Walk.ALONG else 0
         sizes |= {
             f"taps{at}": targets * kernels.taps_bytes,
             f"weights{at}": targets * route.pieces[at] * itemsize,
             f"terms{at}": terms * kernels.term_bytes,
-            f"result{at}": result * itemsize if in_totals or at != route.order[-1] else 0,
+            f"result{at}": result * itemsize if in_totals or not (route.fused or at == route.order[-1]) else 0,
         }
     offsets = lay_out(**sizes, tables=kernels.tables_bytes)
     passes = [
@@ -200,11 +237,19 @@ def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
     ]
     padded = (passes * _AXES)[:_AXES]  # the struct has room for three
     return kernels.WeightedGather(
-        route.division(in_totals, offsets["end"]), Route(passes=padded, count=len(passes), tables=offsets["tables"])
+        route.division(in_totals, offsets["end"]), Route(passes=padded, count=len(passes), fused=route.fused, tables=offsets["tables"])
     )
 
 
-def plan_max_gradient(cpu: Cpu, problem: MaxPoolGradientProblem) -> Kernel:
+def _has_small_windows(kernels: Kernels, pool: PoolProblem) -> bool:
+    """Whether the gradient can go through each window's taps with vectors, whose lanes hold 32-bit positions."""
+    width, padded = pool.axes[_WIDTH], math.prod(axis.before + axis.size + axis.span for axis in pool.axes)
+    fills_lanes = pool.inner >= kernels.lanes or (pool.inner == 1 and width.stride <= 2 and width.out >= kernels.lanes // 2)
+    taps = math.prod(axis.kernel for axis in pool.axes)
+    return not pool.adaptive and fills_lanes and taps <= kernels.most_searched_taps and padded < 2**30
+
+
+def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel:
     """A dimension is cut only if the box has length 1 in all before it, so that its pixels are consecutive."""
     pool, gathers = problem.pool, window_gathers(problem.pool)
     kernels = load(cpu, pool.dtype)
@@ -218,4 +263,6 @@ def plan_max_gradient(cpu: Cpu, problem: MaxPoolGradientProblem) -> Kernel:
         if boxes.box[dim] > 1:
             break
     scratch_bytes = in_totals * (math.prod(boxes.box) + kernels.lanes) * itemsize
-    return kernels.MaxPoolGradient(boxes.division(in_totals, scratch_bytes))
+    is_small = _has_small_windows(kernels, pool)
+    kernel = kernels.MaxPoolGradient(boxes.division(in_totals, scratch_bytes, is_small))
+    return kernel if is_small else finding_indices(cpu, pool, kernel)

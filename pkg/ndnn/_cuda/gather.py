@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .._core.device import Kernel
-from .._core.gather import Gather, GatherProblem, window_gathers
+from .._core.gather import Gather, GatherProblem, finding_indices, window_gathers
 from .._core.geometry import ceil_div
 from .._core.problems import MaxPoolGradientProblem
 from . import gather_source
@@ -86,4 +86,5 @@ def plan(device: CudaDevice, problem: GatherProblem) -> Kernel:
 def plan_max_gradient(device: CudaDevice, problem: MaxPoolGradientProblem) -> Kernel:
     pool = problem.pool
     windows = GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=tuple(window_gathers(pool)), inner=pool.inner)
-    return _launch(device, windows, maximum=True)
+    launch = _launch(device, windows, maximum=True)
+    return finding_indices(device, pool, lambda dy, x, indices, dx: launch(dy, indices, dx))

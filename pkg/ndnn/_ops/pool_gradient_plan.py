@@ -70,11 +70,6 @@ def _plan_maximum(device: Device, pool: PoolProblem) -> Kernel:
     return make_kernel(device, MaxPoolGradientProblem(pool=pool))
 
 
-@memoised
-def _plan_indices(device: Device, pool: PoolProblem) -> Kernel:
-    return make_kernel(device, pool._replace(indices=True))
-
-
 def pool_gradient(device: Device, plan: PoolPlan, dy: Any, x: Array, dtype: DType, result: Any) -> Array:
     """`x` may have any strides. It is read only to find a maximum's indices, if `result` lacks them."""
     dy = take_exactly(device, "dy", dy, plan.shape, dtype)
@@ -90,10 +85,6 @@ def pool_gradient(device: Device, plan: PoolPlan, dy: Any, x: Array, dtype: DTyp
         dx = device.empty(x.shape, dtype)
         _plan_average(device, pool)(dy, dx)
         return dx
-    kernel = _plan_maximum(device, pool)
-    if indices is None:
-        indices = device.empty(plan.shape, INT32)
-        _plan_indices(device, pool)(device.dense(x, dtype), device.empty(plan.shape, dtype), indices)
-    dx = device.empty(x.shape, dtype)
-    kernel(dy, indices, dx)
+    kernel, dx = _plan_maximum(device, pool), device.empty(x.shape, dtype)
+    kernel(dy, device.dense(x, dtype) if indices is None else None, indices, dx)
     return dx

@@ -16,6 +16,7 @@ class Walk(IntEnum):
     BESIDE = 0  # the neighbouring elements that follow the axis, which share their weights
     ALONG = 1  # neighbouring targets, where few elements follow the axis
     WITHIN = 2  # neighbouring taps of one target
+    SINGLY = 3  # one target, where so few lines share a table that listing its terms would not pay
 
 
 class Division(TypedDict):
@@ -28,6 +29,7 @@ class Division(TypedDict):
     in_totals: bool
     scratch_bytes: int
     threaded: bool
+    has_small_windows: bool
 
 
 class Pass(TypedDict):
@@ -43,12 +45,14 @@ class Pass(TypedDict):
 class Route(TypedDict):
     passes: list[Pass]
     count: int
+    fused: bool
     tables: int
 
 
 class Kernels(Protocol):
     lanes: int
     unroll: int  # lines that the walk ALONG takes at once
+    most_searched_taps: int  # of a window whose maximum the gradient finds by itself
     tables_bytes: int
     taps_bytes: int
     term_bytes: int

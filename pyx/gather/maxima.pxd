@@ -1,0 +1,205 @@
+# The gradient of a maximum over small fixed windows, with vectors. Without indices, it finds the maxima in x as it goes.
+#
+# A vector holds the channels of one window, if there are enough. Or there is only one channel, and it holds neighbouring
+# windows, whose stride is 1 or 2.
+from libc.math cimport INFINITY
+from libc.stdint cimport int32_t
+
+from common.axis cimport Axis, span
+from common.storage cimport NATIVE, Storage, load, load_one
+from common.vector cimport (LANES, REAL_BITS, i_all, i_count, i_equal, i_greater, i_shifted, ivec, lane_int, out_of_line,
+                            real, v_all, v_at_least, v_bits, v_equal, v_evens, v_from_bits, v_load, v_max, v_select,
+                            v_store, vec)
+from gather.scatter cimport Sums, add_at, holds
+from gather.taps cimport Gather
+from gather.view cimport CHANNELS, WIDTH, Box
+
+cdef enum:
+    MOST_TAPS = 32
+    STRETCH = 32  # vectors of windows
+
+cdef struct Pooling:
+    const Gather* gathers
+    Py_ssize_t channels
+    const void* x
+    const void* dy
+    const int32_t* indices  # or NULL
+    Storage storage
+
+cdef struct Row:  # of windows, in one plane
+    Py_ssize_t x_start, x_size, dy_start, origin  # the plane in x, a bound on x, the row in dy, the plane in the sums
+    Py_ssize_t count
+    Py_ssize_t[MOST_TAPS] pixels, columns  # the first window's taps, in order, without those above or below the data
+
+cdef struct Best:
+    vec value
+    ivec pixel
+
+
+cdef inline void list_row(Row* row, const Gather* gathers, Py_ssize_t d, Py_ssize_t h) noexcept nogil:
+    cdef Axis depth = gathers[0].axis, height = gathers[1].axis, width = gathers[2].axis
+    cdef Py_ssize_t i, j, k, z, y, count = 0
+    for i in range(depth.kernel):
+        for j in range(height.kernel):
+            z = d * depth.stride + i * depth.dilation - depth.before
+            y = h * height.stride + j * height.dilation - height.before
+            for k in range(width.kernel if 0 <= z < depth.size and 0 <= y < height.size else 0):
+                row.columns[count] = k * width.dilation - width.before
+                row.pixels[count] = (z * height.size + y) * width.size + row.columns[count]
+                count += 1
+    row.count = count
+
+
+cdef inline Best no_best() noexcept nogil:
+    cdef Best best
+    best.value, best.pixel = v_all(-INFINITY), i_all(0)
+    return best
+
+
+cdef inline void challenge(Best* best, vec value, ivec pixel, ivec valid) noexcept nogil:
+    """Taps come last to first, so the first NaN wins, or else the first maximum."""
+    value = v_select(valid, value, v_all(-INFINITY))
+    cdef ivec is_nan = ~v_equal(value, value), wins = (v_at_least(value, best.value) | is_nan) & valid
+    best.value = v_from_bits(v_bits(v_max(value, best.value)) | is_nan)  # all ones are NaN; this does not wait for `wins`
+    best.pixel = v_bits(v_select(wins, v_from_bits(pixel), v_from_bits(best.pixel)))
+
+
+cdef inline ivec load_indices(const int32_t* indices, Py_ssize_t count) noexcept nogil:
+    if REAL_BITS == 32:
+        return v_bits(load(indices, 0, count, NATIVE))
+    cdef lane_int[LANES] widened
+    cdef Py_ssize_t lane
+    for lane in range(LANES):
+        widened[lane] = indices[lane] if lane < count else 0
+    return v_bits(v_load(<real*>widened))
+
+
+cdef inline void add_lanes(const Sums* sums, Py_ssize_t origin, ivec pixels, const Pooling* p, Py_ssize_t at,
+                           Py_ssize_t count) noexcept nogil:
+    cdef lane_int[LANES] named
+    cdef real[LANES] values
+    cdef Py_ssize_t lane
+    v_store(<real*>named, v_from_bits(pixels))
+    v_store(values, load(p.dy, at, count, p.storage))
+    for lane in range(count):
+        add_at(sums, origin + lane, named[lane], values[lane])
+
+
+cdef inline void follow_channels(const Pooling* p, const Sums* sums, const Py_ssize_t* pixels, Py_ssize_t taps,
+                                 Py_ssize_t x_start, Py_ssize_t dy_start, Py_ssize_t origin,
+                                 Py_ssize_t count) noexcept nogil:
+    """Up to a vector of the channels of one window. Each tap adds dy in the lanes that name it, and 0 in the others."""
+    cdef Best best = no_best()
+    cdef Py_ssize_t tap
+    cdef real* place
+    cdef vec dy
+    if p.indices:
+        best.pixel = load_indices(p.indices + dy_start, count)
+    else:
+        for tap in range(taps - 1, -1, -1):
+            challenge(&best, load(p.x, x_start + pixels[tap] * p.channels, count, p.storage), i_all(pixels[tap]),
+                      i_all(-1))
+    if sums.in_totals or count < LANES:
+        add_lanes(sums, origin, best.pixel, p, dy_start, count)
+        return
+    dy = load(p.dy, dy_start, LANES, p.storage)
+    for tap in range(taps):
+        if holds(sums, pixels[tap]):
+            place = <real*>sums.data + origin + (pixels[tap] - sums.first_pixel) * sums.pitch
+            v_store(place, v_load(place) + v_select(i_equal(best.pixel, i_all(pixels[tap])), dy, v_all(0)))
+
+
+cdef inline void follow_pixels(const Pooling* p, const Sums* sums, const Row* row, const Box* windows) noexcept nogil:
+    cdef Py_ssize_t[MOST_TAPS] pixels
+    cdef Py_ssize_t w, tap, taps, c, x_start, dy_start, channels = windows.shape[CHANNELS]
+    cdef Py_ssize_t stride = p.gathers[2].axis.stride, size = p.gathers[2].axis.size, whole = channels // LANES * LANES
+    for w in range(windows.start[WIDTH], windows.start[WIDTH] + windows.shape[WIDTH]):
+        taps = 0
+        for tap in range(row.count):
+            pixels[taps] = row.pixels[tap] + w * stride
+            taps += <size_t>(row.columns[tap] + w * stride) < <size_t>size
+        x_start, dy_start = row.x_start + windows.start[CHANNELS], row.dy_start + w * p.channels + windows.start[CHANNELS]
+        for c from 0 <= c < whole by LANES:
+            follow_channels(p, sums, pixels, taps, x_start + c, dy_start + c, row.origin + c, LANES)
+        if whole < channels:
+            follow_channels(p, sums, pixels, taps, x_start + whole, dy_start + whole, row.origin + whole,
+                            channels % LANES)
+
+
+cdef inline out_of_line load_at_an_end(const void* x, Py_ssize_t size, Py_ssize_t at, Py_ssize_t stride, real* values,
+                                       Storage storage) noexcept nogil:
+    cdef Py_ssize_t lane
+    for lane in range(LANES):
+        values[lane] = load_one(x, min(max(at + lane * stride, 0), size - 1), storage)
+
+
+cdef inline ivec find_maxima(const Pooling* p, const Row* row, Py_ssize_t w, Py_ssize_t stride,
+                             bint at_edge) noexcept nogil:
+    """Of neighbouring windows. At an edge of the row, lanes may load from the next row, and are then not valid."""
+    cdef ivec shifts = i_shifted(i_count(), stride - 1) + i_all(w * stride), valid = i_all(-1), columns
+    cdef Best best = no_best()
+    cdef real[LANES] values
+    cdef Py_ssize_t tap, at
+    cdef vec value
+    for tap in range(row.count - 1, -1, -1):
+        at = row.x_start + row.pixels[tap] + w * stride
+        if at_edge:
+            columns = shifts + i_all(row.columns[tap])
+            valid = i_greater(columns, i_all(-1)) & i_greater(i_all(p.gathers[2].axis.size), columns)
+        if at_edge and (at < 0 or at + LANES * stride > row.x_size):
+            load_at_an_end(p.x, row.x_size, at, stride, values, p.storage)
+            value = v_load(values)
+        elif stride == 1:
+            value = load(p.x, at, LANES, p.storage)
+        else:
+            value = v_evens(load(p.x, at, LANES, p.storage), load(p.x, at + LANES, LANES, p.storage))
+        challenge(&best, value, i_all(row.pixels[tap]), valid)
+    return best.pixel + shifts
+
+
+cdef inline void follow_windows(const Pooling* p, const Sums* sums, const Row* row, const Box* windows) noexcept nogil:
+    """It finds a stretch of maxima before it adds at any, so that the searches overlap."""
+    cdef ivec[STRETCH] found
+    cdef Axis axis = p.gathers[2].axis
+    cdef Py_ssize_t i, w, first, vectors, start = windows.start[WIDTH], stop = start + windows.shape[WIDTH]
+    while start < stop:
+        vectors = min((stop - start + LANES - 1) // LANES, <Py_ssize_t>STRETCH)
+        for i in range(vectors):
+            w = start + i * LANES
+            first = w * axis.stride - axis.before
+            if first < 0 or first + LANES * axis.stride + span(&axis) - 1 > axis.size:
+                found[i] = find_maxima(p, row, w, axis.stride, True)
+            elif axis.stride == 2:
+                found[i] = find_maxima(p, row, w, 2, False)
+            else:
+                found[i] = find_maxima(p, row, w, 1, False)
+        for w in range(min(stop - start, vectors * LANES)):
+            add_at(sums, row.origin, (<lane_int*>found)[w], load_one(p.dy, row.dy_start + start + w, p.storage))
+        start += vectors * LANES
+
+
+cdef inline void follow_rows(Pooling p, Box windows, Sums sums, bint in_totals) noexcept nogil:
+    cdef Py_ssize_t plane, d, h, depth = p.gathers[0].sources, height = p.gathers[1].sources
+    cdef Py_ssize_t plane_size = p.gathers[0].targets * p.gathers[1].targets * p.gathers[2].targets * p.channels
+    cdef Row row
+    sums.in_totals = in_totals
+    if not in_totals:
+        p.storage = NATIVE
+    row.x_size = (windows.start[0] + windows.shape[0]) * plane_size
+    for plane in range(windows.start[0], windows.start[0] + windows.shape[0]):
+        row.x_start, row.origin = plane * plane_size, (plane - windows.start[0]) * sums.plane_stride
+        for d in range(windows.start[1], windows.start[1] + windows.shape[1]):
+            for h in range(windows.start[2], windows.start[2] + windows.shape[2]):
+                list_row(&row, p.gathers, d, h)
+                row.dy_start = ((plane * depth + d) * height + h) * p.gathers[2].sources * p.channels
+                if p.channels == 1:
+                    follow_windows(&p, &sums, &row, &windows)
+                else:
+                    follow_pixels(&p, &sums, &row, &windows)
+
+
+cdef inline out_of_line follow_maxima(const Pooling* pooling, const Box* windows, const Sums* sums) noexcept nogil:
+    if sums.in_totals:
+        follow_rows(pooling[0], windows[0], sums[0], True)
+    else:
+        follow_rows(pooling[0], windows[0], sums[0], False)
