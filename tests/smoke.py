@@ -47,6 +47,10 @@ def check(dtype):
         compare("avg_pool", x, 3, 1, 1, **layout)
         compare("adaptive_avg_pool", x, 1, **layout)
         compare("adaptive_max_pool", x, 4, **layout)
+        compare("resize", x, (30, 11), **layout)
+        for name, window in [("max_pool", (3, 1, 1)), ("avg_pool", (3, 1, 1))]:
+            expected = getattr(reference.grad, name)(x, x, *window, **layout)
+            assert_matches(getattr(ndnn.grad, name)(x, x, *window, **layout), expected, dtype)
         compare("affine_channel", x, normal(2, 36), normal(36), activation="gelu", residual=x, **layout)
         compare("instance_norm", x, normal(36), normal(36), return_stats=True, **layout)
         compare("group_norm", x, 4, normal(36), normal(36), return_stats=True, **layout)

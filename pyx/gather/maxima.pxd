@@ -10,12 +10,13 @@ from common.storage cimport NATIVE, Storage, load, load_one
 from common.vector cimport (LANES, REAL_BITS, i_all, i_count, i_equal, i_greater, i_shifted, ivec, lane_int, out_of_line,
                             real, v_all, v_at_least, v_bits, v_equal, v_evens, v_from_bits, v_load, v_max, v_select,
                             v_store, vec)
-from gather.scatter cimport Sums, add_at, holds
+from gather.scatter cimport Sums, add_at, add_each, holds
 from gather.taps cimport Gather
 from gather.view cimport CHANNELS, WIDTH, Box
 
 cdef enum:
     MOST_TAPS = 32
+    SIDE_BY_SIDE = 4  # vectors of channels
     STRETCH = 32  # vectors of windows
 
 cdef struct Pooling:
@@ -74,56 +75,63 @@ cdef inline ivec load_indices(const int32_t* indices, Py_ssize_t count) noexcept
     return v_bits(v_load(<real*>widened))
 
 
-cdef inline void add_lanes(const Sums* sums, Py_ssize_t origin, ivec pixels, const Pooling* p, Py_ssize_t at,
-                           Py_ssize_t count) noexcept nogil:
-    cdef lane_int[LANES] named
-    cdef real[LANES] values
+cdef inline void store_indices(int32_t* indices, ivec pixels) noexcept nogil:
+    cdef lane_int[LANES] wide
     cdef Py_ssize_t lane
-    v_store(<real*>named, v_from_bits(pixels))
-    v_store(values, load(p.dy, at, count, p.storage))
-    for lane in range(count):
-        add_at(sums, origin + lane, named[lane], values[lane])
+    v_store(<real*>wide, v_from_bits(pixels))
+    for lane in range(LANES):
+        indices[lane] = wide[lane]
 
 
 cdef inline void follow_channels(const Pooling* p, const Sums* sums, const Py_ssize_t* pixels, Py_ssize_t taps,
-                                 Py_ssize_t x_start, Py_ssize_t dy_start, Py_ssize_t origin,
-                                 Py_ssize_t count) noexcept nogil:
-    """Up to a vector of the channels of one window. Each tap adds dy in the lanes that name it, and 0 in the others."""
-    cdef Best best = no_best()
-    cdef Py_ssize_t tap
+                                 Py_ssize_t x_start, Py_ssize_t dy_start, Py_ssize_t origin, int vectors,
+                                 Py_ssize_t lanes) noexcept nogil:
+    """Some channels of one window. Each tap adds dy in the lanes that name it, and 0 in the others."""
+    cdef Best[SIDE_BY_SIDE] best
+    cdef int32_t[SIDE_BY_SIDE * LANES] found
+    cdef Py_ssize_t tap, i, pixel
     cdef real* place
     cdef vec dy
-    if p.indices:
-        best.pixel = load_indices(p.indices + dy_start, count)
-    else:
-        for tap in range(taps - 1, -1, -1):
-            challenge(&best, load(p.x, x_start + pixels[tap] * p.channels, count, p.storage), i_all(pixels[tap]),
-                      i_all(-1))
-    if sums.in_totals or count < LANES:
-        add_lanes(sums, origin, best.pixel, p, dy_start, count)
+    for i in range(vectors):
+        best[i] = no_best()
+        if p.indices:
+            best[i].pixel = load_indices(p.indices + dy_start + i * LANES, lanes)
+    for tap in range(-1 if p.indices else taps - 1, -1, -1):
+        for i in range(vectors):
+            challenge(&best[i], load(p.x, x_start + pixels[tap] * p.channels + i * LANES, lanes, p.storage),
+                      i_all(pixels[tap]), i_all(-1))
+    if sums.in_totals or lanes < LANES:
+        for i in range(vectors):
+            store_indices(&found[i * LANES], best[i].pixel)
+        for i in range(vectors * lanes):
+            add_at(sums, origin + i, found[i], load_one(p.dy, dy_start + i, p.storage))
         return
-    dy = load(p.dy, dy_start, LANES, p.storage)
     for tap in range(taps):
-        if holds(sums, pixels[tap]):
-            place = <real*>sums.data + origin + (pixels[tap] - sums.first_pixel) * sums.pitch
-            v_store(place, v_load(place) + v_select(i_equal(best.pixel, i_all(pixels[tap])), dy, v_all(0)))
+        pixel = pixels[tap]
+        if holds(sums, pixel):
+            place = <real*>sums.data + origin + (pixel - sums.first_pixel) * sums.pitch
+            for i in range(vectors):
+                dy = v_select(i_equal(best[i].pixel, i_all(pixel)), load(p.dy, dy_start + i * LANES, LANES, NATIVE),
+                              v_all(0))
+                v_store(place + i * LANES, v_load(place + i * LANES) + dy)
 
 
 cdef inline void follow_pixels(const Pooling* p, const Sums* sums, const Row* row, const Box* windows) noexcept nogil:
     cdef Py_ssize_t[MOST_TAPS] pixels
     cdef Py_ssize_t w, tap, taps, c, x_start, dy_start, channels = windows.shape[CHANNELS]
-    cdef Py_ssize_t stride = p.gathers[2].axis.stride, size = p.gathers[2].axis.size, whole = channels // LANES * LANES
+    cdef Py_ssize_t stride = p.gathers[2].axis.stride, size = p.gathers[2].axis.size
+    cdef Py_ssize_t unrolled = channels - channels % (SIDE_BY_SIDE * LANES)
     for w in range(windows.start[WIDTH], windows.start[WIDTH] + windows.shape[WIDTH]):
         taps = 0
         for tap in range(row.count):
             pixels[taps] = row.pixels[tap] + w * stride
             taps += <size_t>(row.columns[tap] + w * stride) < <size_t>size
         x_start, dy_start = row.x_start + windows.start[CHANNELS], row.dy_start + w * p.channels + windows.start[CHANNELS]
-        for c from 0 <= c < whole by LANES:
-            follow_channels(p, sums, pixels, taps, x_start + c, dy_start + c, row.origin + c, LANES)
-        if whole < channels:
-            follow_channels(p, sums, pixels, taps, x_start + whole, dy_start + whole, row.origin + whole,
-                            channels % LANES)
+        for c from 0 <= c < unrolled by SIDE_BY_SIDE * LANES:
+            follow_channels(p, sums, pixels, taps, x_start + c, dy_start + c, row.origin + c, SIDE_BY_SIDE, LANES)
+        for c from unrolled <= c < channels by LANES:
+            follow_channels(p, sums, pixels, taps, x_start + c, dy_start + c, row.origin + c, 1,
+                            min(channels - c, <Py_ssize_t>LANES))
 
 
 cdef inline out_of_line load_at_an_end(const void* x, Py_ssize_t size, Py_ssize_t at, Py_ssize_t stride, real* values,
@@ -159,7 +167,8 @@ cdef inline ivec find_maxima(const Pooling* p, const Row* row, Py_ssize_t w, Py_
 
 cdef inline void follow_windows(const Pooling* p, const Sums* sums, const Row* row, const Box* windows) noexcept nogil:
     """It finds a stretch of maxima before it adds at any, so that the searches overlap."""
-    cdef ivec[STRETCH] found
+    cdef int32_t[STRETCH * LANES] found
+    cdef ivec pixels
     cdef Axis axis = p.gathers[2].axis
     cdef Py_ssize_t i, w, first, vectors, start = windows.start[WIDTH], stop = start + windows.shape[WIDTH]
     while start < stop:
@@ -168,13 +177,13 @@ cdef inline void follow_windows(const Pooling* p, const Sums* sums, const Row* r
             w = start + i * LANES
             first = w * axis.stride - axis.before
             if first < 0 or first + LANES * axis.stride + span(&axis) - 1 > axis.size:
-                found[i] = find_maxima(p, row, w, axis.stride, True)
+                pixels = find_maxima(p, row, w, axis.stride, True)
             elif axis.stride == 2:
-                found[i] = find_maxima(p, row, w, 2, False)
+                pixels = find_maxima(p, row, w, 2, False)
             else:
-                found[i] = find_maxima(p, row, w, 1, False)
-        for w in range(min(stop - start, vectors * LANES)):
-            add_at(sums, row.origin, (<lane_int*>found)[w], load_one(p.dy, row.dy_start + start + w, p.storage))
+                pixels = find_maxima(p, row, w, 1, False)
+            store_indices(&found[i * LANES], pixels)
+        add_each(sums[0], row.origin, 0, found, p.dy, row.dy_start + start, min(stop - start, vectors * LANES), p.storage)
         start += vectors * LANES
 
 

@@ -3,8 +3,11 @@
 from libc.stdint cimport int32_t
 
 from common.storage cimport NATIVE, Storage, load_one
-from common.vector cimport out_of_line, real
+from common.vector cimport opaque_index, out_of_line, real
 from gather.view cimport CHANNELS, DIMENSIONS, WIDTH, Box, View, dense_view
+
+cdef enum:
+    BATCH = 8  # indices that are loaded together, as some CPUs hold back a load until earlier stores have addresses
 
 cdef struct Sums:  # those of a box, whose pixels are consecutive: dx itself, or float64 totals in scratch
     char* data
@@ -33,9 +36,25 @@ cdef inline void add_at(const Sums* sums, Py_ssize_t origin, Py_ssize_t pixel, r
         (<real*>sums.data)[origin + (pixel - sums.first_pixel) * sums.pitch] += value
 
 
+cdef inline void add_each(Sums sums, Py_ssize_t origin, Py_ssize_t step, const int32_t* indices, const void* dy,
+                          Py_ssize_t at, Py_ssize_t count, Storage storage) noexcept nogil:
+    """Neighbouring elements of dy: channels if `step` is 1, or the windows of the only channel if it is 0."""
+    cdef Py_ssize_t[BATCH] pixels
+    cdef Py_ssize_t start, i, whole = count // BATCH * BATCH
+    if step == 0:
+        sums.pitch = 1
+    for start from 0 <= start < whole by BATCH:
+        for i in range(BATCH):
+            pixels[i] = opaque_index(indices[start + i])
+        for i in range(BATCH):
+            add_at(&sums, origin + (start + i) * step, pixels[i], load_one(dy, at + start + i, storage))
+    for i in range(whole, count):
+        add_at(&sums, origin + i * step, indices[i], load_one(dy, at + i, storage))
+
+
 cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, View whole, Box windows, bint in_totals,
                              Storage storage) noexcept nogil:
-    cdef Py_ssize_t plane, d, h, w, channel, at, start = 0, height = windows.shape[2], width = windows.shape[WIDTH]
+    cdef Py_ssize_t plane, d, h, w, at, start = 0, height = windows.shape[2], width = windows.shape[WIDTH]
     sums.in_totals = in_totals
     for d in range(DIMENSIONS):
         start += windows.start[d] * whole.strides[d]
@@ -45,14 +64,11 @@ cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, 
         for d in range(windows.shape[1]):
             for h in range(height):
                 at = start + plane * whole.strides[0] + d * whole.strides[1] + h * whole.strides[2]
-                if whole.shape[CHANNELS] == 1 and sums.pitch == 1:
-                    for w in range(at, at + width):
-                        add_at(&sums, plane * sums.plane_stride, indices[w], load_one(dy, w, storage))
+                if whole.shape[CHANNELS] == 1:
+                    add_each(sums, plane * sums.plane_stride, 0, indices + at, dy, at, width, storage)
                     continue
                 for w in range(width):
-                    for channel in range(windows.shape[CHANNELS]):
-                        add_at(&sums, plane * sums.plane_stride + channel, indices[at + channel],
-                               load_one(dy, at + channel, storage))
+                    add_each(sums, plane * sums.plane_stride, 1, indices + at, dy, at, windows.shape[CHANNELS], storage)
                     at += whole.strides[WIDTH]
 
 

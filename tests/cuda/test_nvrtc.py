@@ -57,6 +57,16 @@ def lines(new):
         ndnn.grad.layer_norm(x, x, new(x.shape[1]), axis=1)
 
 
+def gathers(new):
+    for x, options in [(new(8, 64, 56, 56), {}), (new(8, 56, 56, 64), LAST)]:
+        ndnn.resize(x, 112, mode="nearest", **options)
+        for size in (112, 448):
+            ndnn.grad.resize(ndnn.resize(x, size, **options), x, size, **options)
+        for window in [(3, 2, 1), (13, 1, 6)]:
+            result = ndnn.max_pool(x, *window, return_indices=True, **options)
+            ndnn.grad.max_pool(result[0], x, *window, result=result, **options)
+
+
 def fc(new):
     ndnn.fc(new(1, 512), new(512, 1000))
     ndnn.fc(new(512, 2).T, new(512, 1000))
@@ -151,6 +161,7 @@ def huge(new):
     ndnn.instance_norm(x)
     ndnn.max_pool(x, 3, 2)
     ndnn.adaptive_avg_pool(x, 7)
+    ndnn.resize(x, 64)
     ndnn.conv(x, new(64, 1, 3, 3), groups=64)
     ndnn.conv(x, new(128, 64, 3, 3), stride=2)
 
@@ -160,6 +171,7 @@ FAMILIES = {
     norm_gradients: {"partial_moments", "partial_sums", "merge_sums", "pool_sums", "input_gradient"},
     pooling: {"pool_tiles", "pool_teams", "merge_pooled", "pyramid_level", "pool_axis"},
     lines: {"softmax", "layer_norm", "parameter_sums"},
+    gathers: {"gather_few", "gather_teams"},
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
     gemm: {"conv_gemm", "repack", "finish"},
@@ -168,7 +180,7 @@ FAMILIES = {
     repeats_and_phases: {"conv_direct", "conv_gemm", "finish", "fold_padding"},
     weight_gradients: {"weight_gradient_direct", "weight_gradient_gemm", "add_splits"},
     activations: {"activate", "dot_products", "finish", "standardize", "affine", "conv_direct", "conv_gemm"},
-    huge: {"pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
+    huge: {"gather_few", "pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},
 }
 
 

@@ -145,7 +145,9 @@ class _Passes(_Boxes):
             return taps <= _MOST_FUSED_TAPS and not shares_rows
         if self.walks[_WIDTH] != Walk.ALONG or taps > LONGEST_SUM or height.targets * row * taps > _MOST_WEIGHTS:
             return False
-        loads = min(max(width.sources / width.targets, 1) + height.sources / height.targets * self.lanes / row, self.lanes)
+        loads = min(
+            max(width.sources / width.targets, 1) + height.sources / height.targets * self.lanes / row, self.lanes
+        )
         vectors = ceil_div(height.targets * row, self.lanes)
         cost = vectors * (loads * taps * (_TERM_COST * self.problem.outer + _LISTING_COST) + self.problem.outer)
         return cost < self._cost(self.order)
@@ -237,14 +239,17 @@ def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
     ]
     padded = (passes * _AXES)[:_AXES]  # the struct has room for three
     return kernels.WeightedGather(
-        route.division(in_totals, offsets["end"]), Route(passes=padded, count=len(passes), fused=route.fused, tables=offsets["tables"])
+        route.division(in_totals, offsets["end"]),
+        Route(passes=padded, count=len(passes), fused=route.fused, tables=offsets["tables"]),
     )
 
 
 def _has_small_windows(kernels: Kernels, pool: PoolProblem) -> bool:
     """Whether the gradient can go through each window's taps with vectors, whose lanes hold 32-bit positions."""
     width, padded = pool.axes[_WIDTH], math.prod(axis.before + axis.size + axis.span for axis in pool.axes)
-    fills_lanes = pool.inner >= kernels.lanes or (pool.inner == 1 and width.stride <= 2 and width.out >= kernels.lanes // 2)
+    fills_lanes = pool.inner >= kernels.lanes or (
+        pool.inner == 1 and width.stride <= 2 and width.out >= kernels.lanes // 2
+    )
     taps = math.prod(axis.kernel for axis in pool.axes)
     return not pool.adaptive and fills_lanes and taps <= kernels.most_searched_taps and padded < 2**30
 
