@@ -139,15 +139,14 @@ cdef void scatter_task(const void* context, Py_ssize_t index, Worker* worker) no
     windows = box
     for dim in range(1, CHANNELS):
         reaching = windows_over(&division.gathers[dim - 1], range_of(&box, dim))
-        windows.start[dim], windows.shape[dim] = min(reaching.start, reaching.stop), max(reaching.stop - reaching.start, 0)
+        windows.start[dim], windows.shape[dim] = reaching.start, max(count_of(reaching), 0)
     cdef View dx = view_of(job.target, division.target_shape, &box, division.storage)
     cdef View target = dense_view(worker.scratch, box.shape, NATIVE) if division.in_totals else dx
     cdef Sums sums = sums_of(&target, &box, division.target_shape, division.in_totals)
     cdef Pooling pooling = Pooling(gathers=&division.gathers[0], channels=division.source_shape[CHANNELS], x=job.x,
                                    dy=job.source, indices=job.indices, storage=division.storage)
-    cdef bint in_vectors = pooling.channels >= LANES and not division.in_totals
     memset(sums.data, 0, size_of(box.shape) * (sizeof(double) if division.in_totals else sizeof(real)))
-    if job.indices == NULL or (division.has_small_windows and in_vectors):
+    if job.indices == NULL or (division.has_small_windows and not division.in_totals):
         follow_maxima(&pooling, &windows, &sums)
     else:
         scatter(sums, job.source, job.indices, division.source_shape, &windows, division.storage)

@@ -1,23 +1,19 @@
-# The gradient of a maximum over small fixed windows, with vectors. Without indices, it finds the maxima in x as it goes.
-#
-# A vector holds the channels of one window, if there are enough. Or there is only one channel, and it holds neighbouring
-# windows, whose stride is 1 or 2.
+# The gradient of a maximum over small fixed windows, where a vector holds the channels of one window. Without indices,
+# it finds the maxima in x as it goes.
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t
 
-from common.axis cimport Axis, span
+from common.axis cimport Axis
 from common.storage cimport NATIVE, Storage, load, load_one
-from common.vector cimport (LANES, REAL_BITS, i_all, i_count, i_equal, i_greater, i_shifted, ivec, lane_int, out_of_line,
-                            real, v_all, v_at_least, v_bits, v_equal, v_evens, v_from_bits, v_load, v_max, v_select,
-                            v_store, vec)
-from gather.scatter cimport Sums, add_at, add_each, holds
+from common.vector cimport (LANES, REAL_BITS, i_all, i_equal, ivec, lane_int, out_of_line, real, v_all, v_at_least,
+                            v_bits, v_equal, v_from_bits, v_load, v_max, v_select, v_store, vec)
+from gather.scatter cimport Sums, add_at, holds
 from gather.taps cimport Gather
 from gather.view cimport CHANNELS, WIDTH, Box
 
 cdef enum:
     MOST_TAPS = 32
     SIDE_BY_SIDE = 4  # vectors of channels
-    STRETCH = 32  # vectors of windows
 
 cdef struct Pooling:
     const Gather* gathers
@@ -28,7 +24,7 @@ cdef struct Pooling:
     Storage storage
 
 cdef struct Row:  # of windows, in one plane
-    Py_ssize_t x_start, x_size, dy_start, origin  # the plane in x, a bound on x, the row in dy, the plane in the sums
+    Py_ssize_t x_start, dy_start, origin  # the plane in x, the row in dy, the plane in the sums
     Py_ssize_t count
     Py_ssize_t[MOST_TAPS] pixels, columns  # the first window's taps, in order, without those above or below the data
 
@@ -57,11 +53,10 @@ cdef inline Best no_best() noexcept nogil:
     return best
 
 
-cdef inline void challenge(Best* best, vec value, ivec pixel, ivec valid) noexcept nogil:
+cdef inline void challenge(Best* best, vec value, ivec pixel) noexcept nogil:
     """Taps come last to first, so the first NaN wins, or else the first maximum."""
-    value = v_select(valid, value, v_all(-INFINITY))
-    cdef ivec is_nan = ~v_equal(value, value), wins = (v_at_least(value, best.value) | is_nan) & valid
-    best.value = v_from_bits(v_bits(v_max(value, best.value)) | is_nan)  # all ones are NaN; this does not wait for `wins`
+    cdef ivec is_nan = ~v_equal(value, value), wins = v_at_least(value, best.value) | is_nan
+    best.value = v_from_bits(v_bits(v_max(value, best.value)) | is_nan)  # all ones are NaN
     best.pixel = v_bits(v_select(wins, v_from_bits(pixel), v_from_bits(best.pixel)))
 
 
@@ -99,7 +94,7 @@ cdef inline void follow_channels(const Pooling* p, const Sums* sums, const Py_ss
     for tap in range(-1 if p.indices else taps - 1, -1, -1):
         for i in range(vectors):
             challenge(&best[i], load(p.x, x_start + pixels[tap] * p.channels + i * LANES, lanes, p.storage),
-                      i_all(pixels[tap]), i_all(-1))
+                      i_all(pixels[tap]))
     if sums.in_totals or lanes < LANES:
         for i in range(vectors):
             store_indices(&found[i * LANES], best[i].pixel)
@@ -126,65 +121,13 @@ cdef inline void follow_pixels(const Pooling* p, const Sums* sums, const Row* ro
         for tap in range(row.count):
             pixels[taps] = row.pixels[tap] + w * stride
             taps += <size_t>(row.columns[tap] + w * stride) < <size_t>size
-        x_start, dy_start = row.x_start + windows.start[CHANNELS], row.dy_start + w * p.channels + windows.start[CHANNELS]
+        x_start = row.x_start + windows.start[CHANNELS]
+        dy_start = row.dy_start + w * p.channels + windows.start[CHANNELS]
         for c from 0 <= c < unrolled by SIDE_BY_SIDE * LANES:
             follow_channels(p, sums, pixels, taps, x_start + c, dy_start + c, row.origin + c, SIDE_BY_SIDE, LANES)
         for c from unrolled <= c < channels by LANES:
             follow_channels(p, sums, pixels, taps, x_start + c, dy_start + c, row.origin + c, 1,
                             min(channels - c, <Py_ssize_t>LANES))
-
-
-cdef inline out_of_line load_at_an_end(const void* x, Py_ssize_t size, Py_ssize_t at, Py_ssize_t stride, real* values,
-                                       Storage storage) noexcept nogil:
-    cdef Py_ssize_t lane
-    for lane in range(LANES):
-        values[lane] = load_one(x, min(max(at + lane * stride, 0), size - 1), storage)
-
-
-cdef inline ivec find_maxima(const Pooling* p, const Row* row, Py_ssize_t w, Py_ssize_t stride,
-                             bint at_edge) noexcept nogil:
-    """Of neighbouring windows. At an edge of the row, lanes may load from the next row, and are then not valid."""
-    cdef ivec shifts = i_shifted(i_count(), stride - 1) + i_all(w * stride), valid = i_all(-1), columns
-    cdef Best best = no_best()
-    cdef real[LANES] values
-    cdef Py_ssize_t tap, at
-    cdef vec value
-    for tap in range(row.count - 1, -1, -1):
-        at = row.x_start + row.pixels[tap] + w * stride
-        if at_edge:
-            columns = shifts + i_all(row.columns[tap])
-            valid = i_greater(columns, i_all(-1)) & i_greater(i_all(p.gathers[2].axis.size), columns)
-        if at_edge and (at < 0 or at + LANES * stride > row.x_size):
-            load_at_an_end(p.x, row.x_size, at, stride, values, p.storage)
-            value = v_load(values)
-        elif stride == 1:
-            value = load(p.x, at, LANES, p.storage)
-        else:
-            value = v_evens(load(p.x, at, LANES, p.storage), load(p.x, at + LANES, LANES, p.storage))
-        challenge(&best, value, i_all(row.pixels[tap]), valid)
-    return best.pixel + shifts
-
-
-cdef inline void follow_windows(const Pooling* p, const Sums* sums, const Row* row, const Box* windows) noexcept nogil:
-    """It finds a stretch of maxima before it adds at any, so that the searches overlap."""
-    cdef int32_t[STRETCH * LANES] found
-    cdef ivec pixels
-    cdef Axis axis = p.gathers[2].axis
-    cdef Py_ssize_t i, w, first, vectors, start = windows.start[WIDTH], stop = start + windows.shape[WIDTH]
-    while start < stop:
-        vectors = min((stop - start + LANES - 1) // LANES, <Py_ssize_t>STRETCH)
-        for i in range(vectors):
-            w = start + i * LANES
-            first = w * axis.stride - axis.before
-            if first < 0 or first + LANES * axis.stride + span(&axis) - 1 > axis.size:
-                pixels = find_maxima(p, row, w, axis.stride, True)
-            elif axis.stride == 2:
-                pixels = find_maxima(p, row, w, 2, False)
-            else:
-                pixels = find_maxima(p, row, w, 1, False)
-            store_indices(&found[i * LANES], pixels)
-        add_each(sums[0], row.origin, 0, found, p.dy, row.dy_start + start, min(stop - start, vectors * LANES), p.storage)
-        start += vectors * LANES
 
 
 cdef inline void follow_rows(Pooling p, Box windows, Sums sums, bint in_totals) noexcept nogil:
@@ -194,17 +137,13 @@ cdef inline void follow_rows(Pooling p, Box windows, Sums sums, bint in_totals) 
     sums.in_totals = in_totals
     if not in_totals:
         p.storage = NATIVE
-    row.x_size = (windows.start[0] + windows.shape[0]) * plane_size
     for plane in range(windows.start[0], windows.start[0] + windows.shape[0]):
         row.x_start, row.origin = plane * plane_size, (plane - windows.start[0]) * sums.plane_stride
         for d in range(windows.start[1], windows.start[1] + windows.shape[1]):
             for h in range(windows.start[2], windows.start[2] + windows.shape[2]):
                 list_row(&row, p.gathers, d, h)
                 row.dy_start = ((plane * depth + d) * height + h) * p.gathers[2].sources * p.channels
-                if p.channels == 1:
-                    follow_windows(&p, &sums, &row, &windows)
-                else:
-                    follow_pixels(&p, &sums, &row, &windows)
+                follow_pixels(&p, &sums, &row, &windows)
 
 
 cdef inline out_of_line follow_maxima(const Pooling* pooling, const Box* windows, const Sums* sums) noexcept nogil:

@@ -77,6 +77,8 @@ cdef inline void sum_row(const Lines* lines, const Table* table, Py_ssize_t row_
             sum_few(lines, source, target, down, across, 1, 1)
         elif native and rows == 1 and taps == 2:
             sum_few(lines, source, target, down, across, 1, 2)
+        elif native and rows == 1 and taps == 3:
+            sum_few(lines, source, target, down, across, 1, 3)
         elif native and rows == 1 and taps == 4:
             sum_few(lines, source, target, down, across, 1, 4)
         elif native and rows == 2 and taps == 2:
@@ -157,7 +159,8 @@ cdef inline void walk_singly(Lines lines, Table table) noexcept nogil:
                 for tap in range(table.taps[i].count):
                     total += table.weights[i * table.piece + tap] * load_one(lines.source, source, lines.source_storage)
                     source = opaque_index(source + table.tap_step * lines.run)  # too few taps to vectorise
-                store_one(lines.target, line * lines.target_stride + i * lines.run + channel, total, lines.target_storage)
+                store_one(lines.target, line * lines.target_stride + i * lines.run + channel, total,
+                          lines.target_storage)
 
 
 cdef inline void walk_lines(Lines lines, const Table* rows, const Table* table, Walk walk, bint native) noexcept nogil:
@@ -173,7 +176,8 @@ cdef inline void walk_lines(Lines lines, const Table* rows, const Table* table, 
         walk_singly(lines, table[0])
 
 
-cdef inline out_of_line gather_lines(const Lines* lines, const Table* rows, const Table* table, Walk walk) noexcept nogil:
+cdef inline out_of_line gather_lines(const Lines* lines, const Table* rows, const Table* table,
+                                     Walk walk) noexcept nogil:
     if is_float16(lines.source_storage) or is_float16(lines.target_storage):
         walk_lines(lines[0], rows, table, walk, False)
     else:

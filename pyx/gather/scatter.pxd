@@ -54,7 +54,7 @@ cdef inline void add_each(Sums sums, Py_ssize_t origin, Py_ssize_t step, const i
 
 cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, View whole, Box windows, bint in_totals,
                              Storage storage) noexcept nogil:
-    cdef Py_ssize_t plane, d, h, w, at, start = 0, height = windows.shape[2], width = windows.shape[WIDTH]
+    cdef Py_ssize_t plane, d, h, at, start = 0, height = windows.shape[2], width = windows.shape[WIDTH]
     sums.in_totals = in_totals
     for d in range(DIMENSIONS):
         start += windows.start[d] * whole.strides[d]
@@ -67,7 +67,7 @@ cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, 
                 if whole.shape[CHANNELS] == 1:
                     add_each(sums, plane * sums.plane_stride, 0, indices + at, dy, at, width, storage)
                     continue
-                for w in range(width):
+                for _ in range(width):
                     add_each(sums, plane * sums.plane_stride, 1, indices + at, dy, at, windows.shape[CHANNELS], storage)
                     at += whole.strides[WIDTH]
 

@@ -65,7 +65,8 @@ cdef inline Term* list_vector(Lane* lanes, Py_ssize_t step, Py_ssize_t row_step,
             return term
 
 
-cdef inline out_of_line list_terms(Table* table, const Table* rows, Py_ssize_t row_pitch, Py_ssize_t run) noexcept nogil:
+cdef inline out_of_line list_terms(Table* table, const Table* rows, Py_ssize_t row_pitch,
+                                   Py_ssize_t run) noexcept nogil:
     """A line is (rows, targets, run). Its last vector overlaps the one before it, so that it is whole."""
     cdef Py_ssize_t start, i, row, target, channel, width = count_of(table.targets)
     cdef Py_ssize_t length = count_of(rows.targets) * width * run, used = min(length, <Py_ssize_t>LANES)

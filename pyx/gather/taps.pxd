@@ -1,4 +1,4 @@
-# The taps and the weights of each target along one axis, by the rules of ndnn._core.gather. Positions are whole numbers.
+# The taps and the weights of each target along one axis, by the rules of ndnn._core.gather. Positions are integers.
 from common.axis cimport Axis, span
 from common.integers cimport ceil_div
 from common.vector cimport real

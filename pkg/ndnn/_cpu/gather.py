@@ -245,13 +245,9 @@ def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
 
 
 def _has_small_windows(kernels: Kernels, pool: PoolProblem) -> bool:
-    """Whether the gradient can go through each window's taps with vectors, whose lanes hold 32-bit positions."""
-    width, padded = pool.axes[_WIDTH], math.prod(axis.before + axis.size + axis.span for axis in pool.axes)
-    fills_lanes = pool.inner >= kernels.lanes or (
-        pool.inner == 1 and width.stride <= 2 and width.out >= kernels.lanes // 2
-    )
+    """Whether the gradient can go through each window's taps with vectors of channels."""
     taps = math.prod(axis.kernel for axis in pool.axes)
-    return not pool.adaptive and fills_lanes and taps <= kernels.most_searched_taps and padded < 2**30
+    return not pool.adaptive and pool.inner >= kernels.lanes and taps <= kernels.most_searched_taps
 
 
 def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel:
