@@ -112,7 +112,8 @@ class Graph:
         out, inp, k, *_ = arrays["weight"].shape
         padding = k // 2 * dilation if padding is None else padding
         shape = self.windowed(x, out, (k - 1) * dilation + 1, stride, padding)
-        window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": self.channels(x) // inp}
+        groups = self.channels(x) // inp
+        window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         return self.add("conv", x, arrays, shape=shape, **window, **rest)
 
     def conv_transpose(self, x: int, out: int, k: int, stride: int, groups: int = 1, **rest: Any) -> int:
@@ -122,7 +123,7 @@ class Graph:
         weight = self.normal(channels, out // groups, *[k] * len(plane), spread=spread)
         arrays = {"weight": weight, "bias": self.normal(out, spread=0.1)}
         padding, extra = (k - stride + 1) // 2, (k - stride) % 2
-        window = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups}
+        window: dict[str, Any] = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups}
         shape = (batch, out, *(size * stride for size in plane))
         return self.add("conv_transpose", x, arrays, shape=shape, **window, **rest)
 

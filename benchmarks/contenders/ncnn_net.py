@@ -39,7 +39,8 @@ def _layer(node: Node, relu: bool) -> tuple[str, str, bytes]:
 def _model(nodes: list[Node]) -> tuple[str, bytes]:
     """The contents of ncnn's two model files. A value that is read twice must be split first."""
     reads = [value for node in nodes for value in (node.x, *node.others.values())]
-    lines, blobs, unread = [], [], {}
+    lines: list[str] = []
+    blobs, unread = [], {}
 
     def emit(kind: str, inputs: list[str], outputs: list[str], rest: str = "") -> None:
         lines.append(" ".join([kind, f"n{len(lines)}", str(len(inputs)), str(len(outputs)), *inputs, *outputs, rest]))

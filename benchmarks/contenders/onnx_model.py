@@ -38,7 +38,7 @@ class _Writer:
         self._dtype = dtype
         self._before_transposing: dict[str, str] = {}
 
-    def emit(self, op: str, *inputs: Any, more_outputs: tuple[str, ...] = (), **attributes: Any) -> str:
+    def emit(self, op: str, *inputs: Any, more_outputs: Any = (), **attributes: Any) -> str:
         names = []
         for value in inputs:
             if isinstance(value, np.ndarray):

@@ -122,7 +122,7 @@ def _step(node: Node, mode: Mode) -> Function:
     operator = _OPERATORS[node.op](node, **node.arrays, **options)
     # In place, autograd would copy what any other activation overwrites.
     activate = name and (_IN_PLACE if mode is Mode.FORWARD or name == "relu" else _ACTIVATIONS)[name]
-    summed = (lambda x, residual: operator(x).add_(residual)) if "residual" in node.others else operator
+    summed: Function = (lambda x, residual: operator(x).add_(residual)) if "residual" in node.others else operator
     return (lambda x, **others: activate(summed(x, **others))) if activate else summed
 
 
