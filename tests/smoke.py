@@ -42,6 +42,14 @@ def check(dtype):
             weight = normal(36, 36 // groups, kernel, kernel)
             compare("conv", x, weight, normal(36), stride=stride, padding=1, groups=groups, layer=ndnn.Conv, **layout)
         compare("conv", x, normal(36, 36, 3, 3), activation="silu", layer=ndnn.Conv, **layout)
+        compare("conv", np.asfortranarray(x), normal(36, 36, 3, 3), padding=2, padding_mode="reflect", **layout)
+        compare("conv_transpose", x, normal(36, 8, 3, 3), stride=2, layer=ndnn.ConvTranspose, **layout)
+        for groups in (1, 36):
+            arguments, options = (normal(*x.shape), x, normal(36, 36 // groups, 3, 3)), {"padding": 1, "groups": groups}
+            found, expected = (each.grad.conv(*arguments, **options, **layout) for each in (ndnn, reference))
+            assert_matches(found, expected, dtype)
+        pixels = (abs(x) * 50).astype(np.uint8)
+        np.testing.assert_array_equal(ndnn.max_pool(pixels, 2, **layout), reference.max_pool(pixels, 2, **layout))
         compare("max_pool", x, 3, 2, 1, **layout)
         compare("max_pool", x, 2, return_indices=True, **layout)
         compare("avg_pool", x, 3, 1, 1, **layout)

@@ -121,7 +121,7 @@ def adopt_anywhere(name: str, value: Any) -> tuple[Device, Array]:
     return device, adopt(device, name, value)
 
 
-def _ready_on(x: Any) -> Device | None:
+def ready_on(x: Any) -> Device | None:
     """The device that can use `x` as it is. Asking those in use is quicker than asking `x` through DLPack."""
     if CPU.is_ready(x):
         return CPU
@@ -136,7 +136,7 @@ def check_input(x: Any, integers: bool = False) -> tuple[Device, Array, DType]:
 
     With `integers`, that may be one of IMAGE_INTEGERS.
     """
-    if device := _ready_on(x):
+    if device := ready_on(x):
         return device, x, x.dtype
     device, x = (CPU, x) if type(x) is ndarray else adopt_anywhere("x", x)
     dtype = (_NATIVE_POOLED if integers else _NATIVE_FLOATS).get(x.dtype)
@@ -149,7 +149,7 @@ def check_input(x: Any, integers: bool = False) -> tuple[Device, Array, DType]:
 
 def take_input(x: Any) -> tuple[Device, Array]:
     """The device that `x` chooses, and `x` as a dense array."""
-    if device := _ready_on(x):
+    if device := ready_on(x):
         return device, x
     device, x, dtype = check_input(x)
     return device, device.dense(x, dtype)

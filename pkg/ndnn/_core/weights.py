@@ -22,12 +22,13 @@ class Memo:
         self._locks: dict[Hashable, threading.RLock] = {}
 
     def get(self, key: Hashable, build: Callable[..., T], *arguments: Any) -> T:
-        if key not in self._values:
-            lock_key = Memo._process, key
-            with self._locks.setdefault(lock_key, threading.RLock()):
-                if key not in self._values:
-                    self._values[key] = build(*arguments)
-                self._locks.pop(lock_key, None)
+        if (value := self._values.get(key)) is not None:
+            return value
+        lock_key = Memo._process, key
+        with self._locks.setdefault(lock_key, threading.RLock()):
+            if key not in self._values:
+                self._values[key] = build(*arguments)
+            self._locks.pop(lock_key, None)
         return self._values[key]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._core import problems
 from .._core.device import Planners
 from .._core.gather import GatherProblem
-from . import activation, conv, fc, lines, gather, norm, pool
+from . import activation, conv, fc, gather, lines, norm, pool
 from .conv import padding, weight_gradient
 from .norm import gradient as norm_gradient
 

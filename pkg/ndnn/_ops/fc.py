@@ -5,7 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._core.arrays import adopt, adopt_anywhere, check_input, deliver, filled, host_copy, result, take_residual
+from .._core.arrays import (
+    adopt,
+    adopt_anywhere,
+    check_input,
+    deliver,
+    filled,
+    host_copy,
+    ready_on,
+    result,
+    take_residual,
+)
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
 from .._core.geometry import Layout, check_result_size
@@ -77,6 +87,8 @@ def _plan_product(device: Device, problem: FCProblem) -> Kernel | None:
 
 def _take_rows(x: Any, kept: int | None) -> tuple[Device, Array, bool]:
     """The device, `x`, and whether that is a transposed matrix, which kernels read in place. Any other is dense."""
+    if device := ready_on(x):
+        return device, x, False
     device, x, dtype = check_input(x)
     if x.ndim == 2 and kept in (None, 1) and not x.flags.c_contiguous and device.is_ready(x.T):
         return device, x, True

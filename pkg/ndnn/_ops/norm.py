@@ -90,6 +90,8 @@ def new_stats(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None)
 def _take_gate(device: Device, name: str, value: Any, x: Layout) -> Array | None:
     if value is None:
         return None
+    if device.is_ready(value) and value.shape in ((x.channels,), (x.batch, x.channels)):
+        return value
     value = adopt(device, name, value)
     if value.ndim != 2:
         return take_channels(device, name, value, x.channels, None, x)
