@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).with_name("support")))
 
 import ndnn
 import reference
-from accuracy import FLOATS, assert_matches
+from accuracy import BOUNDS, FLOATS, assert_close, assert_matches
 
 
 def check(dtype):
@@ -47,7 +47,8 @@ def check(dtype):
         for groups in (1, 36):
             arguments, options = (normal(*x.shape), x, normal(36, 36 // groups, 3, 3)), {"padding": 1, "groups": groups}
             found, expected = (each.grad.conv(*arguments, **options, **layout) for each in (ndnn, reference))
-            assert_matches(found, expected, dtype)
+            assert_matches(found.x, expected.x, dtype)
+            assert_close(found.weight, expected.weight, BOUNDS[dtype])
         pixels = (abs(x) * 50).astype(np.uint8)
         np.testing.assert_array_equal(ndnn.max_pool(pixels, 2, **layout), reference.max_pool(pixels, 2, **layout))
         compare("max_pool", x, 3, 2, 1, **layout)

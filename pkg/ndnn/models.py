@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,21 +23,19 @@ _STEM_VALUES = 16  # in the stem's result for each pixel of x: 64 channels at a 
 _PART_BYTES = 8 << 20  # of the stem's result, for the images that the CPU takes through the first stage at once
 
 
-class _Bottleneck(NamedTuple):
-    narrow: Conv
-    spatial: Conv
-    widen: Conv
-    shortcut: Conv | None
-
-    def __call__(self, x: Array) -> Array:
-        hidden = self.spatial(self.narrow(x))
-        if self.shortcut is None:
-            return self.widen(hidden, residual=x)
-        skip = self.shortcut(x)
-        return self.widen(hidden, residual=skip, out=skip)
+# A bottleneck is a plain tuple of layers, so that a pickle names no private class.
+_Block = ResNetBasicBlock | tuple[Conv, Conv, Conv, Conv | None]
 
 
-_Block = ResNetBasicBlock | _Bottleneck
+def _run_block(block: _Block, x: Array) -> Array:
+    if isinstance(block, ResNetBasicBlock):
+        return block(x)
+    narrow, spatial, widen, shortcut = block
+    hidden = spatial(narrow(x))
+    if shortcut is None:
+        return widen(hidden, residual=x)
+    skip = shortcut(x)
+    return widen(hidden, residual=skip, out=skip)
 
 
 def _layer(unit: ConvBN, activation: str | None = "relu") -> Conv:
@@ -172,7 +170,7 @@ class _StateReader:
             return ResNetBasicBlock(unit(1, kernel=3, stride=stride), unit(2, kernel=3), shortcut(), data_format="NHWC")
         narrow, spatial, widen = unit(1, kernel=1), unit(2, kernel=3, stride=stride, may_group=True), unit(3, kernel=1)
         skip = shortcut()
-        return _Bottleneck(_layer(narrow), _layer(spatial), _layer(widen), _layer(skip, None) if skip else None)
+        return _layer(narrow), _layer(spatial), _layer(widen), _layer(skip, None) if skip else None
 
 
 class ResNet(Layer):
@@ -234,13 +232,13 @@ class ResNet(Layer):
             raise ValueError(f"x has shape {x.shape}; expected (N, 3, H, W){_axes_advice(x.shape)}")
         x = _in_cached_parts(self._first_stage, x)
         for block in itertools.chain(*self._stages[1:]):
-            x = block(x)
+            x = _run_block(block, x)
         return adaptive_avg_pool(x, 1, data_format="NHWC").reshape(len(x), x.shape[3])
 
     def _first_stage(self, x: Array) -> Array:
         x = max_pool(self._stem(x.transpose(0, 2, 3, 1)), 3, 2, 1, data_format="NHWC")
         for block in self._stages[0]:
-            x = block(x)
+            x = _run_block(block, x)
         return x
 
 

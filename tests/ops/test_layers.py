@@ -121,6 +121,14 @@ def test_pickles_of_the_first_release_load(draw):
     assert_close(block(x), reference.resnet_basic_block(x, unit, unit, unit, epsilon=0.5))
 
 
+def test_stored_pickles_with_every_option_load():
+    """The file holds layers of each kind, each beside an input and its result. Never write it again."""
+    stored = pickle.loads(STORED.with_name("layers-format-1-with-results.pickle").read_bytes())
+    assert {type(layer) for layer, _, _ in stored} == {*LAYERS.values(), ndnn.models.ResNet}
+    for layer, x, y in stored:
+        assert_close(layer(x), y)
+
+
 def test_pickles_of_the_first_release_load_before_ndnn_is_imported():
     script = f"""
         import pathlib, pickle
