@@ -58,7 +58,8 @@ cdef inline vec over_logistic(vec numerator, vec v) noexcept nogil:
 
 cdef inline vec gelu_logit(vec v) noexcept nogil:
     """(1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel for negative u."""
-    return v * v_fma(v * v, v_all(GELU_GAIN * GELU_CUBIC), v_all(GELU_GAIN))
+    # The far tail magnifies each rounding here some 70 times. Of the ways to write it, this one rounds least.
+    return v * v_fma(v, v, v_all(1 / GELU_CUBIC)) / v_all(1 / (GELU_GAIN * GELU_CUBIC))
 
 
 cdef inline vec hardsigmoid(vec v) noexcept nogil:

@@ -13,7 +13,16 @@ from backends import map_arrays
 from cases import NAMES, Case, check
 
 ACTIVATIONS = [*reference.ACTIVATIONS, ("leaky_relu", 0.2), ("leaky_relu", -3.0), ("leaky_relu", 0)]
-FUSED = ["fc", "conv", "conv_transpose", "affine_channel", "instance_norm", "batch_norm", "batch_norm_training"]
+FUSED = [
+    "fc",
+    "conv",
+    "conv_transpose",
+    "affine_channel",
+    "instance_norm",
+    "group_norm",
+    "batch_norm",
+    "batch_norm_training",
+]
 # The least magnitude of a result for which docs/accuracy.md promises the bound.
 LEAST = {np.float16: 2.0**-14, np.float32: 1e-30, np.float64: 1e-290}
 LIMITS = {  # at minus and plus infinity
@@ -115,6 +124,7 @@ def fused_case(draw, name, activation, channels_last=False):
         "conv_transpose": layout | {"weight": draw.array((channels, channels, 3, 3), 0.3), "padding": 1},
         "affine_channel": layout | {"scale": draw.array((2, channels), 3)},
         "instance_norm": scaled,
+        "group_norm": scaled | {"groups": 1},
         "batch_norm": scaled | draw.moments(channels),
         "batch_norm_training": scaled | draw.moments(channels),
     }[name]

@@ -65,6 +65,7 @@ REFUSED = {
     ),
     "output_padding": (NO_INTEGERS, [-1, 1, 2**31, [0] * 5]),
     "padding_mode": ([1, ["reflect"]], ["mirror", "", "Zeros"]),
+    "mode": ([1], ["cubic", "", None]),
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
     "axis": ([1.0, "1", None, True, [0.5]], [4, -5, 2**64]),
     "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
@@ -82,7 +83,7 @@ REFUSED = {
             unit(groups=0),
         ],
     ),
-    "ceil_mode exclusive return_indices global_pooling adaptive": (NO_FLAGS, []),
+    "ceil_mode exclusive return_indices global_pooling adaptive align_corners": (NO_FLAGS, []),
     "return_stats padding_weights use_global_stats find_max": (NO_FLAGS, []),
 }
 REFUSED = {argument: values for arguments, values in REFUSED.items() for argument in arguments.split()}
@@ -164,7 +165,9 @@ def test_complex_data_is_sent_to_the_recipe(name):
                     assert "astype" not in str(error.value)
 
 
-WITH_CHANNELS = [name for name in NAMES if "data_format" in parameters(name) and "pool" not in name]
+WITH_CHANNELS = [
+    name for name in NAMES if "data_format" in parameters(name) and "pool" not in name and name != "resize"
+]
 
 
 @pytest.mark.parametrize("name", WITH_CHANNELS)

@@ -14,7 +14,7 @@ from ..._core.device import Kernel
 from ..._core.epilogue import PLAIN
 from ..._core.geometry import ceil_div
 from ..._core.problems import ConvProblem, WeightGradientProblem
-from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
+from ..._core.types import FLOAT32, FLOAT64, WIDE, Array
 from ..compiled import Cpu, arrays
 from ..compiled.conv import Filters, GradientPlan, Kernels, load
 from ..machine import ENOUGH_TASKS, OWN_CACHE
@@ -36,7 +36,7 @@ _WINOGRAD_ROWS, _DIRECT_ROWS = 56, 2048  # in a box. Each box reads and writes a
 _CHUNK, _FLUSHED_CHUNKS, _FLUSHED_WINOGRAD_CHUNKS = 128, 32, 12
 # The most by which unpacking may shrink the largest magnitude. On random data that is up to 5 for float32's
 # forms, and each unit of it costs up to 8e-7 there.
-_MOST_CANCELLATION = {FLOAT16: 256, FLOAT32: 8, FLOAT64: 256}
+_MOST_CANCELLATION = {FLOAT32: 8, FLOAT64: 256}
 
 # Cycles for each vector of the sums, when a box adds to it and when it is flushed, and for each vector of a part.
 _ADDING, _UNMIXING, _WRITING = 4, 6, 12
@@ -44,7 +44,7 @@ _ADDING, _UNMIXING, _WRITING = 4, 6, 12
 
 class _Choice(NamedTuple):
     cycles: float
-    patch: ConvProblem  # with the channels of the pixels in scratch
+    patch: ConvProblem  # with the type and the channels of the pixels in scratch
     scheme: Scheme
     channels: int
     outputs: int
@@ -82,7 +82,7 @@ def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_C
         outputs = min(outputs, round_up(filters["outputs"], lanes))
         dy_pixel = _pixel_length(outputs, kernels, itemsize)
         x_pixel = dy_pixel if is_depthwise else _pixel_length(channels, kernels, itemsize)
-        patch = conv._replace(in_channels=x_pixel, out_channels=dy_pixel, groups=1)
+        patch = conv._replace(dtype=WIDE[conv.dtype], in_channels=x_pixel, out_channels=dy_pixel, groups=1)
         patches = filters["groups"] * ceil_div(filters["channels"], channels) * ceil_div(filters["outputs"], outputs)
         search = Search(kernels, patch)
         for form in search.forms:
@@ -175,7 +175,7 @@ class _Kernel:
         self._run(x, dy, parts, levels)
         if self.choice.scheme.points > 1:
             before, after = levels.max(axis=0).tolist()
-            if not before <= _MOST_CANCELLATION[self._conv.dtype] * after < math.inf:
+            if not before <= _MOST_CANCELLATION[wide] * after < math.inf:
                 del parts
                 self._without_winograd(x, dy, dweight)
                 return
