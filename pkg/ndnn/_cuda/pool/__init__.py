@@ -7,7 +7,7 @@ import math
 from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
 from ..._core.problems import AbsMaxProblem, Axes, Axis, PoolProblem
-from ..._core.types import FLOAT64, Array, DType
+from ..._core.types import FLOAT64, INT32, Array, DType
 from ..axes import farthest, most_taps, upright, window_sizes
 from ..runtime.device import CudaDevice
 from ..runtime.launch import Divisor, Launch, Sizes, vector_for, widest_vector
@@ -87,6 +87,8 @@ def _plan_tiles(device: CudaDevice, problem: PoolProblem) -> Launch:
     pixels, tile_w = _pixels_in_a_vector(problem.dtype, width) if problem.inner == 1 else (1, 1)
     if pixels == 1 and width.stride == 1:
         tile_w = max(outputs for taps, outputs in _TILE_WIDTHS.items() if width.kernel >= taps)
+    if problem.indices and tile_w > 1:  # each value has a position beside it in the registers
+        channels = min(channels, widest_vector(INT32))
     tile_h = min(_TALL_TILE if height.stride == 1 or channels * pixels == 1 else _SHORT_TILE, height.out)
     grid = {
         "vectors": Divisor(problem.inner // channels),
