@@ -205,10 +205,15 @@ def compiled(kernel, architecture):
         nvrtc.destroyProgram(program)
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    ("family", "dtype"),
-    [(family, dtype) for family in FAMILIES for dtype in ([np.float32] if family is winograd else FLOATS)],
+    ("family", "dtype", "architecture"),
+    [
+        (family, dtype, architecture)
+        for family in FAMILIES
+        for dtype in ([np.float32] if family is winograd else FLOATS)
+        # sm_80 gets the same source as sm_90, and only the products have PTX that it could refuse.
+        for architecture in ["sm_75", "sm_90"] + ["sm_80"] * (family in (gemm, weight_gradients))
+    ],
 )
 def test_kernels_compile(family, dtype, architecture):
     kernels = kernels_of(family, dtype)
