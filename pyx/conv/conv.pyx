@@ -16,7 +16,7 @@ from conv.fetch cimport MOST_FETCHED, list_input, list_output
 from conv.fold cimport FoldJob, FoldPlan, fold_task
 from conv.guard cimport find_suspects, gain_for, mend_suspects
 from conv.hand_made cimport looks_hand_made
-from conv.pack cimport PackJob, pack_mixed_panel, pack_panel
+from conv.pack cimport MIX_PIECE, PackJob, pack_mixed_panel, pack_panel
 from conv.plan cimport Box, ConvJob, ConvPlan, Filters, box_length, tap_count
 from conv.planar cimport convolve_planar, convolve_sliding
 from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, STAGED_DEPTHWISE, WIDTH, WINOGRAD
@@ -228,7 +228,7 @@ def pack(Filters filters, weight, packed, bint threaded, scale=None, height_mix=
     cdef Py_ssize_t scratch = 0
     if job.power:
         job.height_slots, job.width_slots = len(height_mix), len(width_mix)
-        scratch = 2 * LANES * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES
+        scratch = MIX_PIECE * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES
     run_tasks(pack_task, &job, filters.groups * ceil_div(filters.outputs, PANEL), scratch * sizeof(real), threaded)
 
 

@@ -10,6 +10,7 @@ from product.tile cimport PANEL, PANEL_VECTORS, WIDEST, clear_sums
 
 cdef enum:
     PACK_PIECE = 64  # elements of a filter transposed at a time
+    MIX_PIECE = 32  # channels transposed at a time under Winograd
     MIX_CHANNELS = WIDEST // PANEL_VECTORS
 
 cdef struct PackJob:
@@ -79,20 +80,20 @@ cdef inline out_of_line pack_mixed_panel(const PackJob* job, Py_ssize_t index, P
     cdef const Filters* f = &job.filters
     cdef Py_ssize_t taps = tap_count(f), slots = f.depth * job.height_slots * job.width_slots
     cdef real* panel = job.packed + index * slots * f.channels * PANEL
-    cdef real* row = lines + 2 * LANES * taps * PANEL
+    cdef real* row = lines + MIX_PIECE * taps * PANEL
     cdef Py_ssize_t start, count, channel, z, y, x
     cdef const Py_ssize_t* order
-    fill_lines(lines, 0, 1, 2 * LANES * taps * PANEL, 0)
-    for start from 0 <= start < f.channels by 2 * LANES:
-        count = min(f.channels - start, <Py_ssize_t>(2 * LANES))
+    fill_lines(lines, 0, 1, MIX_PIECE * taps * PANEL, 0)
+    for start from 0 <= start < f.channels by MIX_PIECE:
+        count = min(f.channels - start, <Py_ssize_t>MIX_PIECE)
         transpose_filters(f, job.weight, first, outputs, start * taps, count * taps, lines)
         for channel in range(count):
             job.power[index * f.channels + start + channel] = filter_power(
                 lines + channel * taps * PANEL, taps, job.scale + first if job.scale else NULL, outputs)
-        for channel from 0 <= channel < count by MIX_CHANNELS:
-            order = job.slot_order
-            for z in range(f.depth):
-                for y in range(job.height_slots):
+        order = job.slot_order
+        for z in range(f.depth):
+            for y in range(job.height_slots):  # outside the channels, so that few slots are being written at a time
+                for channel from 0 <= channel < count by MIX_CHANNELS:
                     for x in range(f.width):
                         mix(job.height_mix + y * f.height, f.height,
                             lines + (channel * taps + z * f.height * f.width + x) * PANEL, f.width * PANEL,
@@ -100,4 +101,4 @@ cdef inline out_of_line pack_mixed_panel(const PackJob* job, Py_ssize_t index, P
                     for x in range(job.width_slots):
                         mix(job.width_mix + x * f.width, f.width, row, WIDEST * LANES, PANEL,
                             panel + (order[x] * f.channels + start + channel) * PANEL, count - channel)
-                    order += job.width_slots
+                order += job.width_slots
