@@ -16,7 +16,7 @@ from .floor import Limits
 from .results import Row
 from .workers import Bench, Worker, WorkerError
 
-PEER_ALLOWANCE = 10  # a less accurate peer still counts
+PEER_ALLOWANCE = 100  # a less accurate peer still counts, such as one that resizes by float32 positions
 HOPELESS = 3  # a peer that takes this many times as long as the fastest gets no further round
 
 

@@ -1,6 +1,8 @@
 """Fast neural-network kernels on NumPy and CuPy arrays."""
 
-from . import grad
+import importlib as _importlib
+import typing as _typing
+
 from ._core.conv_bn import ConvBN
 from ._core.layers import keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
@@ -17,8 +19,19 @@ from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from ._ops.resize import resize
 from ._ops.softmax import log_softmax, softmax
 
-# isort: split
-from . import models  # last, since it uses the names above
+if _typing.TYPE_CHECKING:
+    from . import grad, models
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load these two on first use, to keep the import short."""
+        if name in ("grad", "models"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

@@ -176,7 +176,7 @@ def test_a_float16_weight_s_gradient_may_exceed_float16(device):
         assert (device.call(gradient, x, x, weight, **options).weight == 3e6).all()
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), itertools.product((0, 2), repeat=3))
+@pytest.mark.parametrize(("rows", "depth", "columns"), list(itertools.product((0, 2), repeat=3)))
 def test_fc_s_gradients_with_empty_axes(device, rows, depth, columns):
     arguments = {"dy": np.ones((rows, columns)), "x": np.ones((rows, depth)), "weight": np.ones((depth, columns))}
     Case("grad.fc", arguments | {"bias": np.ones(columns)}).check(device)

@@ -70,8 +70,9 @@ class Peer:
     def activation(self, y, name, *slope):
         return getattr(self.functional, name)(y, *slope)
 
-    def conv(self, x, weight, bias=None, *, stride, padding, dilation, groups, **rest):
-        padded = np.pad(x.numpy(), [(0, 0)] * 2 + pads(x, list(weight.shape[2:]), stride, padding, dilation))
+    def conv(self, x, weight, bias=None, *, stride, padding, dilation, groups, padding_mode="zeros", **rest):
+        widths = [(0, 0)] * 2 + pads(x, list(weight.shape[2:]), stride, padding, dilation)
+        padded = np.pad(x.numpy(), widths, padding_mode.replace("zeros", "constant"))
         return self.epilogue(
             self.function("conv{}d", x)(self.tensor(padded), weight, bias, stride, 0, dilation, groups), **rest
         )

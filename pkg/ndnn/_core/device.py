@@ -25,7 +25,9 @@ class Device(Hashable, Protocol):
     """The memory of one device. There is one object for each, so it serves as a key."""
 
     name: str  # "cpu", "cuda:0"
-    planners: Planners
+
+    @property
+    def planners(self) -> Planners: ...
 
     def selected(self) -> AbstractContextManager[Any]:
         """Make the device current, for arithmetic on its arrays. The other methods and the kernels need no help."""

@@ -9,8 +9,6 @@ order) and of the problem's storage type, `dtype`; only their size matters, not 
 and overlaps no input. A residual has the result's layout, and the result may be its very memory.
 """
 
-from __future__ import annotations
-
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
