@@ -27,7 +27,11 @@ def calls(channels, rank, data_format):
         ("conv", unit.weight, {"stride": 2}),
         ("conv", unit.weight[:, :1], {"groups": channels, "dilation": 2, "padding": 2}),
         ("conv", draw.weight(channels, channels, [1] * rank), {}),
+        ("conv", unit.weight, {"padding": 1, "padding_mode": "reflect", "activation": "gelu"}),
+        ("conv_transpose", unit.weight[:, :1], {"stride": 2, "activation": "silu"}),
         ("affine_channel", ones, {}),
+        ("group_norm", 1, {}),
+        ("resize", 7, {}),
         ("instance_norm", {}),
         ("batch_norm_training", ones, ones, {}),
         ("max_pool", 3, 1, 1, {"return_indices": True}),
@@ -36,6 +40,8 @@ def calls(channels, rank, data_format):
         ("adaptive_avg_pool", 1, {}),
     ]:
         yield name, lambda x: getattr(ndnn, name)(x, *arguments, **extra, **options), 0  # noqa: B023 (called at once)
+    yield "softmax", ndnn.softmax, 0
+    yield "layer_norm", lambda x: ndnn.layer_norm(x, axis=1), 0
     weight = np.ones((channels + 4, 20), np.float32)
     yield "fc", lambda x: ndnn.fc(x.reshape(-1, channels), weight, padding_weights=True), 0
     yield "ResNetBasicBlock", ndnn.ResNetBasicBlock(unit, unit, unit, **options), 2
@@ -72,6 +78,19 @@ def test_working_memory_is_bounded(data_format, shape, dtype):
     size, name = in_fresh_process(working_memory, data_format, shape, dtype)
     print(f"{size / MB:.1f} MB in {name}")
     assert size <= 16 * MB, name
+
+
+def memory_of_a_huge_group(data_format):
+    ndnn.set_num_threads(1)
+    x = np.ones((2, 40_000, 64) if data_format == "NCL" else (2, 64, 40_000), np.float32)
+    tracemalloc.start()
+    ndnn.group_norm(x, 1, data_format=data_format, out=x)
+    return tracemalloc.get_traced_memory()[1]
+
+
+@pytest.mark.parametrize("data_format", ["NCL", "NLC"])
+def test_a_huge_group_of_channels_keeps_the_bound(data_format):
+    assert in_fresh_process(memory_of_a_huge_group, data_format) <= 16 * MB
 
 
 def memory_of_large_weights():

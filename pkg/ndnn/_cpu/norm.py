@@ -35,6 +35,7 @@ LEAST_ROWS = 64  # for a part to be worth a sum for each column
 _MOST_COLUMNS = 4096  # in a band; threads slow each other down if they share shorter rows
 _MOST_PLANES = 256  # in a row of a band, which keeps its table small
 _MOST_PARTS = 4 * ENOUGH_TASKS  # each leaves sums, which one thread adds up
+_MOST_SUMS = _MOST_PARTS * _MOST_COLUMNS  # of all parts together. Only a huge group of channels comes near it.
 _ENTRY_BYTES = 32  # about what a table holds for a column
 _MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
 _ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for each element of a row
@@ -81,9 +82,9 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> Nor
     sample_bands = ceil_div(channels, band_size)
     bands, band_bytes = shape.samples * sample_bands, outer * band_size * plane_bytes
 
-    parts = ceil_div(band_bytes, TASK_BYTES)
+    parts, most_parts = ceil_div(band_bytes, TASK_BYTES), max(_MOST_SUMS // band_size, 1)
     if has_two_passes:
-        parts = 1 if bands >= ENOUGH_TASKS and band_bytes <= WHOLE_BAND_BYTES else min(parts, _MOST_PARTS)
+        parts = 1 if bands >= ENOUGH_TASKS and band_bytes <= WHOLE_BAND_BYTES else min(parts, _MOST_PARTS, most_parts)
         if by_column:
             parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
         parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads
@@ -109,7 +110,7 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> Nor
         parts_of_a_row=parts_of_a_row,
         parts=parts_of_a_row * slices,
         part_channels=part_channels,
-        round_bands=_even_size(bands, ROUND_BYTES // band_bytes),
+        round_bands=_even_size(bands, min(ROUND_BYTES // band_bytes, most_parts // parts if group > 1 else bands)),
         task_boxes=max(TASK_BYTES // _SHARED_TASK // band_bytes, 1),
         by_column=by_column,
         joined_rows=joined_rows,
