@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import os
 import platform
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -26,8 +27,12 @@ WANTED_ISAS = os.environ.get("NDNN_BUILD_ISAS", "").strip() or " ".join(ISA_FLAG
 # Of the instruction sets that this CPU has, narrowest first, those that each of these words stands for.
 NATIVE_CHOICES = {"native": slice(None), "best": slice(-1, None)}
 JOBS = min(os.cpu_count() or 1, 8)
-FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast"]
+FLAGS = ["-O3", "-g0", "-fno-wrapv", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast", "-fno-plt"]
 FLAGS += ["-Wno-unused-function"]  # Cython writes conversions of nested structs in both directions
+FLAGS += ["-Wno-attributes"]  # see FOR_SIZE
+# These shortcuts would add much code to each module, and no kernel uses them.
+FLAGS += [f"-DCYTHON_{name}=0" for name in ("FAST_THREAD_STATE", "USE_PYLONG_INTERNALS", "USE_UNICODE_INTERNALS")]
+RELEASE_FLAGS = ["-fno-asynchronous-unwind-tables", "-fno-unwind-tables"]
 EXTRA_FLAGS = os.environ.get("NDNN_BUILD_FLAGS", "").split()
 # Kernels are specialised by calling inline functions with constants, so inlining is not optional.
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
@@ -43,6 +48,10 @@ DIRECTIVES = {
     "binding": False,
     "auto_pickle": False,
 }
+# Declarations in the C that Cython writes: of its own inline helpers, and of its conversions between dicts and structs.
+HELPER = re.compile(r"^static CYTHON_INLINE (?=[^(=\n]*\b__Pyx_\w+\()", re.MULTILINE)
+CONVERSION = re.compile(r"^static (?=[^(=\n]*\b(__pyx_convert_|__Pyx_carray_)\w+\()", re.MULTILINE)
+FOR_SIZE = 'static __attribute__((noinline, optimize("Os"), minsize)) '  # GCC and Clang each know one of the last two
 ISA_PROBE = """
 #define _GNU_SOURCE
 #include "runtime/platform.h"
@@ -63,6 +72,13 @@ def module(source: Path) -> Extension:
         extra_link_args=EXTRA_FLAGS.copy(),
         depends=["setup.py", *map(str, Path("pyx").rglob("*.h"))],
     )
+
+
+def shrink(source: Path) -> None:
+    """Keep the code that only reads plans from being inlined and optimised as kernels are. That saves a tenth."""
+    code = source.read_text()
+    if (shrunk := CONVERSION.sub(FOR_SIZE, HELPER.sub("static ", code))) != code:
+        source.write_text(shrunk)
 
 
 def short_name(extension: Extension) -> str:
@@ -92,6 +108,8 @@ def extensions() -> list[Extension]:
         include_path=["pyx"],
         compiler_directives=DIRECTIVES,
     )
+    for each in modules:
+        shrink(Path(each.sources[0]))
     shared = [each for each in modules if short_name(each) in BUILT_ONCE]
     kernels = [each for each in modules if each not in shared]
     return [*(variant(each, isa, bits) for each in kernels for isa in isas for bits in (32, 64)), *shared]
@@ -101,8 +119,10 @@ class BuildVariants(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
         self.parallel = self.parallel or JOBS
-        if not self.inplace and "-g" not in EXTRA_FLAGS:  # developers' builds keep their symbols
+        # Developers' builds keep the symbols and unwind tables that debuggers and sanitizers need.
+        if not self.inplace and not any(flag.startswith("-g") for flag in EXTRA_FLAGS):
             for extension in self.extensions:
+                extension.extra_compile_args += RELEASE_FLAGS
                 extension.extra_link_args.append("-Wl,-x" if sys.platform == "darwin" else "-s")
 
     def build_extensions(self) -> None:

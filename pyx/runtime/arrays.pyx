@@ -162,7 +162,7 @@ cdef bint is_copyable(cnp.ndarray array, int type_num) noexcept:
 cdef int copy_strided(cnp.ndarray source, cnp.ndarray target) except -1:
     global run_tasks
     cdef Copy job
-    cdef Py_ssize_t axis, box, boxes
+    cdef Py_ssize_t axis, boxes
     job.source, job.target = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(target)
     job.size, job.rank = cnp.PyArray_ITEMSIZE(source), 0
     for axis in reversed(range(cnp.PyArray_NDIM(source))):
@@ -170,13 +170,9 @@ cdef int copy_strided(cnp.ndarray source, cnp.ndarray target) except -1:
                             target=cnp.PyArray_STRIDE(target, axis)))
     join_axes(&job)
     boxes = cut_into_boxes(&job)
-    if boxes < THREADED_BOXES:
-        for box in range(boxes):
-            copy_box(&job, box, NULL)
-        return 0
     if not run_tasks:
         run_tasks = import_task_runner()
-    return run_tasks(copy_box, &job, boxes, 0, True)
+    return run_tasks(copy_box, &job, boxes, 0, boxes >= THREADED_BOXES)
 
 
 def copy(cnp.ndarray source, cnp.ndarray target):
