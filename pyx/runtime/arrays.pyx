@@ -12,6 +12,7 @@ from common.integers cimport round_up
 from common.tasks cimport TaskRunner, import_task_runner
 from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, join_axes
 from runtime.copy_loops cimport Loop
+from runtime.span cimport Span, span_of
 
 from numpy import errstate
 
@@ -215,11 +216,5 @@ def matrix(cnp.ndarray array, cnp.dtype dtype):
 
 
 def span(cnp.ndarray array):
-    cdef size_t low = <size_t>cnp.PyArray_DATA(array), high = low + cnp.PyArray_ITEMSIZE(array)
-    cdef Py_ssize_t reach
-    cdef int axis
-    for axis in range(cnp.PyArray_NDIM(array)):
-        reach = (cnp.PyArray_DIM(array, axis) - 1) * cnp.PyArray_STRIDE(array, axis)
-        low += min(reach, 0)
-        high += max(reach, 0)
-    return low, high
+    cdef Span reached = span_of(array)
+    return reached.start, reached.stop

@@ -6,9 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from ndnn._ops import norm, norm_backward, pool_plan
-
-MEMOS = pool_plan.plan_fixed, pool_plan.plan_adaptive, norm.plan_affine, norm.plan_standardize, norm_backward._plan
+from ndnn._core.options import forget_plans
 
 
 @contextmanager
@@ -22,12 +20,10 @@ def replanned(module, maker, **changes):
 
     with mock.patch.multiple(module, **{maker: record}, **changes):
         try:
-            for memo in MEMOS:
-                memo.cache_clear()
+            forget_plans()
             yield plans
         finally:
-            for memo in MEMOS:
-                memo.cache_clear()
+            forget_plans()
 
 
 def vectors_of(lanes):

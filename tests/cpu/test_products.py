@@ -14,13 +14,12 @@ from cases import Case, Draw, check
 from ndnn._core import arrays as _arrays
 from ndnn._core.epilogue import PLAIN
 from ndnn._core.geometry import three_axes, window_axis
+from ndnn._core.options import forget_plans
 from ndnn._core.problems import ConvProblem
 from ndnn._core.types import FLOAT32
 from ndnn._cpu import fc
 from ndnn._cpu.compiled import conv as conv_kernels
 from ndnn._cpu.conv import choice as conv_choice
-from ndnn._ops import conv as _conv
-from ndnn._ops import fc as _fc
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
 CONVOLUTIONS = [
@@ -45,13 +44,9 @@ def kind(scheme):
 
 @pytest.fixture
 def fresh_plans():
-    def forget():
-        _conv._plan.cache_clear()
-        _fc._plan.cache_clear()
-
-    forget()
-    yield forget
-    forget()
+    forget_plans()
+    yield forget_plans
+    forget_plans()
 
 
 def under_each_scheme(monkeypatch, forget, call):

@@ -11,8 +11,8 @@ import ndnn
 import reference
 from accuracy import FLOATS, assert_close
 from cases import Draw
+from ndnn._core.options import forget_plans
 from ndnn._cpu.conv import weight_gradient
-from ndnn._ops.conv_gradient import plan_products
 from processes import in_fresh_process, unsanitized
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
@@ -29,9 +29,9 @@ CONVOLUTIONS = [
 
 @pytest.fixture(autouse=True)
 def fresh_plans():
-    plan_products.cache_clear()
+    forget_plans()
     yield
-    plan_products.cache_clear()
+    forget_plans()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -53,7 +53,7 @@ def test_every_form_is_right_with_any_patch_and_parts(cpu, convolution, dtype):
         ndnn.grad.conv(dy, x, weight, **options)
     assert len(by_form) > 1 or groups == channels
     for each in by_form.values():
-        plan_products.cache_clear()
+        forget_plans()
         with mock.patch.object(weight_gradient, "_choices", side_effect=[[draw.pick(*each)]]):  # and no second try
             actual = ndnn.grad.conv(dy, x, weight, **options).weight
         assert_close(actual, expected, 1e-5 if dtype is np.float16 else None)

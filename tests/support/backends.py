@@ -10,6 +10,7 @@ import numpy as np
 import ndnn
 from ndnn._core import arrays as _arrays
 from ndnn._cpu.compiled import cpu as cpu_info
+from ndnn._cpu.compiled import replay
 from ndnn._cpu.device import CpuDevice
 
 ISAS = ("baseline", "avx2", "avx512")
@@ -96,4 +97,6 @@ def activated(name):
             return array
 
         stack.enter_context(mock.patch.object(backend, "empty", poisoned))
+        replay.forget()  # a replay keeps its device's kernel and allocator
+        stack.callback(replay.forget)
         yield Device(name, arrays)

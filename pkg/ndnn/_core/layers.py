@@ -44,11 +44,12 @@ class Layer:
     """Pickles as the arguments that make it, and any attributes that a user or a subclass added."""
 
     _arguments: dict[str, Any]
+    _replays: dict[int, Any]  # for `replayed_method`; empty at first
     _derived: ClassVar[tuple[str, ...]]  # the other attributes that `_prepare` sets
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"format": PICKLE_FORMAT, "arguments": self._arguments}
-        ours = "_arguments", *self._derived
+        ours = "_arguments", "_replays", *self._derived
         if attributes := {name: value for name, value in vars(self).items() if name not in ours}:
             state["attributes"] = attributes
         if slots := {name: getattr(self, name) for name in _slot_names(type(self)) if hasattr(self, name)}:
@@ -64,7 +65,7 @@ class Layer:
         self._prepare(**state["arguments"])
 
     def _prepare(self, *arguments: Any, **options: Any) -> None:
-        """Check and copy the constructor's arguments, and set `_arguments`."""
+        """Check and copy the constructor's arguments, and set `_arguments` and `_replays`."""
         raise NotImplementedError
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
+
+from .._cpu.compiled import replay
 
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Padding: TypeAlias = SupportsIndex | str | Sequence[Ints]
@@ -20,8 +22,22 @@ LARGEST_WINDOW_ARGUMENT = 2**31 - 1  # so that a product of two fits in 64 bits
 _SEQUENCES = tuple, list, range
 _LONGEST_SEQUENCE = 6  # Paddle's flat padding of three axes
 
-# Plans are kept by shape and options, never by array.
-memoised = lru_cache(maxsize=512)
+_memos: list[Any] = []
+
+Plan = TypeVar("Plan")
+
+
+def memoised(planner: Callable[..., Plan]) -> Callable[..., Plan]:
+    """Plans are kept by shape and options, never by array."""
+    _memos.append(lru_cache(maxsize=512)(planner))
+    return _memos[-1]
+
+
+def forget_plans() -> None:
+    """Plan every later call afresh, as a test must if it changes a planner or a device."""
+    replay.forget()
+    for memo in _memos:
+        memo.cache_clear()
 
 
 def integer(name: str, value: Any) -> int:

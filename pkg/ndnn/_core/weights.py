@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import threading
+from _thread import RLock  # importing threading would take 2 ms
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -19,13 +19,13 @@ class Memo:
 
     def __init__(self) -> None:
         self._values: dict[Hashable, Any] = {}
-        self._locks: dict[Hashable, threading.RLock] = {}
+        self._locks: dict[Hashable, RLock] = {}
 
     def get(self, key: Hashable, build: Callable[..., T], *arguments: Any) -> T:
         if (value := self._values.get(key)) is not None:
             return value
         lock_key = Memo._process, key
-        with self._locks.setdefault(lock_key, threading.RLock()):
+        with self._locks.setdefault(lock_key, RLock()):
             if key not in self._values:
                 self._values[key] = build(*arguments)
             self._locks.pop(lock_key, None)
@@ -46,3 +46,10 @@ class Weights:
     def __init__(self, weight: Array, scale: Array | None, bias: Array | None, packed: Memo | None = None) -> None:
         self.weight, self.scale, self.bias = weight, scale, bias
         self.packed = packed  # in a prepared problem, where a planner keeps its own forms of the weights
+
+
+def bind(kernel: Any, weights: Weights) -> Callable[..., None]:
+    """The kernel as a function of `(x, residual, y)`. Its own `bind`, if any, looks up a layer's weights once."""
+    if weights.packed and hasattr(kernel, "bind"):
+        return kernel.bind(weights)
+    return lambda x, residual, y: kernel(x, weights, residual, y)

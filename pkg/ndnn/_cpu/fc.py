@@ -171,17 +171,26 @@ def _pack(kernels: Kernels, weight: Array, reading: Reading) -> Array:
     return packed
 
 
+class _Prepared:
+    def __init__(self, kernels: Kernels, kernel: FC, reading: Reading) -> None:
+        self._kernels, self._kernel, self._reading = kernels, kernel, reading
+
+    def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        self.bind(weights)(x, residual, y)
+
+    def bind(self, weights: Weights) -> Kernel:
+        assert weights.packed
+        packed = weights.packed.get(self._reading, _pack, self._kernels, weights.weight, self._reading)
+        kernel, bias = self._kernel, weights.bias
+        return lambda x, residual, y: kernel(x, packed, bias, residual, y)
+
+
 def plan(cpu: Cpu, problem: FCProblem) -> Kernel:
     kernels = load(cpu, problem.dtype)
     reading = choose_reading(kernels, problem, False)
     kernel = _kernel(kernels, problem, reading)
-
-    def prepared(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
-        assert weights.packed
-        kernel(x, weights.packed.get(reading, _pack, kernels, weights.weight, reading), weights.bias, residual, y)
-
     if problem.prepared:
-        return prepared
+        return _Prepared(kernels, kernel, reading)
     transposed = _kernel(kernels, problem, choose_reading(kernels, problem, True))
     narrow = _prefers_dots(kernels, problem) and problem.rows >= _ROWS_WORTH_TRANSPOSING * problem.columns
     itemsize = problem.dtype.itemsize

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .._core.arrays import deliver, result, take_input, take_residual
+from .._core.arrays import result, take_input, take_residual
+from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, Activation, ActivationName, Epilogue, check_activation
 from .._core.gradients import take_exactly, take_result
@@ -20,6 +21,7 @@ def _plan(device: Device, shape: Shape, dtype: DType, epilogue: Epilogue) -> Ker
     return make_kernel(device, ActivationProblem(dtype=dtype, size=size, epilogue=epilogue)) if size else None
 
 
+@replayed
 def activate(x: Array, activation: ActivationName, *, residual: Array | None = None, out: Array | None = None) -> Array:
     """Compute ``activation(x + residual)``. NaN stays NaN, and an infinity gives the function's limit.
 
@@ -49,9 +51,7 @@ def activate(x: Array, activation: ActivationName, *, residual: Array | None = N
     kernel = _plan(device, shape, dtype, check_activation(activation))
     residual = take_residual(device, residual, shape, dtype)
     y = result(device, out, shape, dtype, (), (x, residual))
-    if kernel:
-        kernel(x, residual, y)
-    return deliver(device, y, out)
+    return run_kernel(device, kernel, (x, residual, y), y, out)
 
 
 @memoised

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._core.arrays import CPU, check_input, deliver, result
+from .._core.arrays import CPU, check_input, result
+from .._core.calls import replayed_method, run_kernel
 from .._core.conv_bn import ConvBN, UnitArrays
-from .._core.device import Device
+from .._core.device import Device, Kernel
 from .._core.epilogue import PLAIN, RELU, Epilogue
 from .._core.geometry import Layout, check_format
 from .._core.layers import Layer
 from .._core.options import check_epsilon, memoised, text
 from .._core.types import Array, DType, Shape
-from .._core.weights import Weights
+from .._core.weights import Weights, bind
 from .conv import ConvPlan, plan_conv
 from .filters import Filters, in_either_layout, read_input
 from .units import check_unit, fold_norm, private_unit, store_unit
@@ -43,14 +44,23 @@ class BlockPlan(NamedTuple):
     shortcut: ConvPlan | None
     x_order: Shape | None  # if x comes in the other layout, the order of its axes that gives the result's
 
-    def run(self, device: Device, x: Array, weights: Sequence[Weights], y: Array) -> Array:
-        hidden = self.conv1.run(x, weights[0], None, device.empty(self.conv1.shape, x.dtype))
-        skip = x
-        if self.shortcut:
-            skip = self.shortcut.run(x, weights[2], None, y)
-        elif self.x_order:
-            device.copy(x.transpose(self.x_order), skip := y)
-        return self.conv2.run(hidden, weights[1], skip, y)
+    def bind(self, device: Device, weights: Sequence[Weights]) -> Kernel | None:
+        """The block as a function of `(x, y)`, or None for an empty batch."""
+        if not self.conv1.kernel:
+            return None
+        first, second = bind(self.conv1.kernel, weights[0]), bind(self.conv2.kernel, weights[1])
+        shortcut = self.shortcut and bind(self.shortcut.kernel, weights[2])
+
+        def run(x: Array, y: Array, /) -> None:
+            hidden = device.empty(self.conv1.shape, x.dtype)
+            first(x, None, hidden)
+            if shortcut:
+                shortcut(x, None, y)
+            elif self.x_order:
+                device.copy(x.transpose(self.x_order), y)
+            second(hidden, y if shortcut or self.x_order else x, y)
+
+        return run
 
 
 @memoised
@@ -135,15 +145,9 @@ def resnet_basic_block(
     data_format = text("data_format", data_format)
     source, swapped = in_either_layout(device, x, dtype, data_format, filters[0])
     plan = _plan(device, x.shape, swapped, dtype, data_format, filters, False)
-    weights = [
-        Weights(
-            device.dense(unit.weight, dtype),
-            *fold_norm(device, unit, epsilon, dtype),
-        )
-        for unit in units
-    ]
+    weights = [Weights(device.dense(unit.weight, dtype), *fold_norm(device, unit, epsilon, dtype)) for unit in units]
     y = result(device, out, plan.conv2.shape, dtype, (source, *[each.weight for each in weights]))
-    return deliver(device, plan.run(device, source, weights, y), out)
+    return run_kernel(device, plan.bind(device, weights), (source, y), y, out)
 
 
 class ResNetBasicBlock(Layer):
@@ -177,15 +181,17 @@ class ResNetBasicBlock(Layer):
         epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
         copies = [private_unit(name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
         units, self._filters = check_units(CPU, *copies)
-        self._weights = [store_unit(unit, epsilon) for unit in units]
+        self._weights, self._replays = [store_unit(unit, epsilon) for unit in units], {}
         self._arguments = {"units": [vars(unit) for unit in copies], "epsilon": epsilon, "data_format": data_format}
 
     def _prepare(self, units: list[dict[str, Any]], **options: Any) -> None:
         ResNetBasicBlock.__init__(self, *(ConvBN(**unit) for unit in units), **options)
 
+    @replayed_method
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         device, x, dtype = check_input(x)
         source, swapped = in_either_layout(device, x, dtype, self._format, self._filters[0])
         plan = _plan(device, x.shape, swapped, dtype, self._format, self._filters, True)
         y = result(device, out, plan.conv2.shape, dtype, (source,))
-        return deliver(device, plan.run(device, source, [each.on(device, dtype) for each in self._weights], y), out)
+        weights = [each.on(device, dtype) for each in self._weights]
+        return run_kernel(device, plan.bind(device, weights), (source, y), y, out)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._core.arrays import (
     CPU,
     adopt,
     check_input,
     check_shape,
-    deliver,
     host_copy,
-    result,
     take_channels,
-    take_residual,
 )
+from .._core.calls import replayed, replayed_method, run_product
 from .._core.conv_bn import ConvBN
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
@@ -106,12 +104,7 @@ def _plan(
     )
 
 
-def _convolve(device: Device, plan: ConvPlan, x: Array, weights: Weights, residual: Any, out: Any) -> Array:
-    residual = take_residual(device, residual, plan.shape, x.dtype)
-    y = result(device, out, plan.shape, x.dtype, (x, weights.weight, weights.bias), (residual,))
-    return deliver(device, plan.run(x, weights, residual, y), out)
-
-
+@replayed
 def conv(
     x: Array,
     weight: Array,
@@ -169,7 +162,8 @@ def conv(
     plan = _plan(device, x.shape, swapped, dtype, data_format, filters, check_activation(activation), False)
     if bias is not None:
         bias = take_channels(device, "bias", bias, filters.shape[0], WIDE[dtype])
-    return _convolve(device, plan, source, Weights(device.dense(weight, dtype), None, bias), residual, out)
+    weights = Weights(device.dense(weight, dtype), None, bias)
+    return run_product(device, plan.kernel, plan.shape, source, weights, residual, out)
 
 
 class Conv(Layer):
@@ -253,8 +247,7 @@ class Conv(Layer):
             **window,
         )
         # The scale stays apart from the weight, as their product may be out of float16's range.
-        layer._arguments["scale"] = folded.scale
-        layer._weights = StoredWeights(layer._weights.weight, folded.scale, layer._weights.bias)
+        layer._prepare(**layer._arguments, scale=folded.scale)
         return layer
 
     def _prepare(
@@ -275,7 +268,7 @@ class Conv(Layer):
         self._format = check_format(data_format)
         if bias is not None:
             bias = check_shape("bias", host_copy("bias", bias), weight.shape[:1])
-        self._weights = StoredWeights(weight, scale, bias)
+        self._weights, self._replays = StoredWeights(weight, scale, bias), {}
         self._arguments = {
             "weight": weight,
             "bias": bias,
@@ -286,8 +279,9 @@ class Conv(Layer):
         if scale is not None:
             self._arguments["scale"] = scale
 
+    @replayed_method
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
         device, x, dtype = check_input(x)
         source, swapped = in_either_layout(device, x, dtype, self._format, self._filters)
         plan = _plan(device, x.shape, swapped, dtype, self._format, self._filters, self._epilogue, True)
-        return _convolve(device, plan, source, self._weights.on(device, dtype), residual, out)
+        return run_product(device, plan.kernel, plan.shape, source, self._weights.on(device, dtype), residual, out)

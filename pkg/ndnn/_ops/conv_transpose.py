@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._core.arrays import adopt, check_shape, deliver, host_copy, result, take_channels, take_input, take_residual
+from .._core.arrays import adopt, check_shape, host_copy, take_channels, take_input
+from .._core.calls import replayed, replayed_method, run_product
 from .._core.device import Device
 from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
 from .._core.geometry import Layout, check_format, check_result_size, three_axes
@@ -88,11 +89,10 @@ def _plan(
 
 
 def _run(device: Device, plan: _Plan, x: Array, weights: Weights, residual: Any, out: Any) -> Array:
-    residual, inputs = take_residual(device, residual, plan.shape, x.dtype), (x, weights.weight, weights.bias)
-    y = result(device, out, plan.shape, x.dtype, (*inputs, residual) if plan.adjoint.has_gaps else inputs, (residual,))
-    return deliver(device, plan.adjoint.run(x, weights, residual, y), out)
+    return run_product(device, plan.adjoint.run, plan.shape, x, weights, residual, out, not plan.adjoint.has_gaps)
 
 
+@replayed
 def conv_transpose(
     x: Array,
     weight: Array,
@@ -197,7 +197,7 @@ class ConvTranspose(Layer):
         self._format = check_format(data_format)
         if bias is not None:
             bias = check_shape("bias", host_copy("bias", bias), (self._filters.out_channels,))
-        self._weights = StoredWeights(weight, None, bias)
+        self._weights, self._replays = StoredWeights(weight, None, bias), {}
         self._arguments = {
             "weight": weight,
             "bias": bias,
@@ -206,6 +206,7 @@ class ConvTranspose(Layer):
             "data_format": data_format,
         } | window
 
+    @replayed_method
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
         device, x = take_input(x)
         plan = _plan(device, x.shape, x.dtype, self._format, self._filters, self._extras, self._epilogue, True)

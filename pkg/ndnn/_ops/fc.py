@@ -13,9 +13,9 @@ from .._core.arrays import (
     filled,
     host_copy,
     ready_on,
-    result,
     take_residual,
 )
+from .._core.calls import replayed, replayed_method, run_product
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
 from .._core.geometry import Layout, check_result_size
@@ -130,6 +130,7 @@ def _plan(
     return y_shape, _plan_product(device, problem._replace(x_transposed=transposed))
 
 
+@replayed
 def fc(
     x: Array,
     weight: Array,
@@ -177,12 +178,7 @@ def fc(
     shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, check_activation(activation), False, transposed)
     if bias is not None:
         bias = device.dense(_check_bias(adopt(device, "bias", bias), shape[-1]), WIDE[dtype])
-    weight = device.matrix(weight, dtype)
-    residual = take_residual(device, residual, shape, dtype)
-    y = result(device, out, shape, dtype, (x, weight, bias), (residual,))
-    if kernel:
-        kernel(x, Weights(weight, None, bias), residual, y)
-    return deliver(device, y, out)
+    return run_product(device, kernel, shape, x, Weights(device.matrix(weight, dtype), None, bias), residual, out)
 
 
 def pad_weights(weight: Array) -> Array:
@@ -226,7 +222,7 @@ class FC(Layer):
     array([[2., 0.]], dtype=float32)
     """
 
-    _derived = "_kept", "_epilogue", "_weights", "_weight_shape"
+    _derived = "_kept", "_epilogue", "_weights"
 
     def __init__(
         self,
@@ -248,7 +244,7 @@ class FC(Layer):
         weight = host_copy("weight", weight)
         if bias is not None:
             bias = _check_bias(host_copy("bias", bias), weight.shape[1], weight.shape[0])
-        self._weights, self._weight_shape = StoredWeights(weight, None, bias), weight.shape
+        self._weights, self._replays = StoredWeights(weight, None, bias), {}
         self._arguments = {
             "weight": weight,
             "bias": bias,
@@ -256,15 +252,12 @@ class FC(Layer):
             "in_num_col_dims": self._kept,
         }
 
+    @replayed_method
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
         device, x, transposed = _take_rows(x, self._kept)
-        dtype = x.dtype
-        shape, kernel = _plan(device, x.shape, dtype, self._weight_shape, self._kept, self._epilogue, True, transposed)
-        residual = take_residual(device, residual, shape, dtype)
-        y = result(device, out, shape, dtype, (x,), (residual,))
-        if kernel:
-            kernel(x, self._weights.on(device, dtype), residual, y)
-        return deliver(device, y, out)
+        dtype, weight_shape = x.dtype, self._weights.weight.shape
+        shape, kernel = _plan(device, x.shape, dtype, weight_shape, self._kept, self._epilogue, True, transposed)
+        return run_product(device, kernel, shape, x, self._weights.on(device, dtype), residual, out)
 
 
 def fc_gradient(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.arrays import adopt, deliver, filled, result, take_input
+from .._core.arrays import adopt, filled, result, take_input
+from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, wanted_fields
 from .._core.lines import Lines, freeze_axes, read_lines
@@ -35,6 +36,7 @@ def _take_parameter(device: Device, name: str, value: Any, lines: Lines, dtype: 
     return device.dense(value, WIDE[dtype])
 
 
+@replayed
 def layer_norm(
     x: Array,
     scale: Array | None = None,
@@ -79,11 +81,16 @@ def layer_norm(
     scale = _take_parameter(device, "scale", scale, lines, dtype)
     bias = _take_parameter(device, "bias", bias, lines, dtype)
     y = result(device, out, shape, dtype, (scale, bias), (x,))
-    stats = new_stats(device, lines.across, dtype, kernel) if flag("return_stats", return_stats) else None
-    if kernel:
-        kernel(x, scale, bias, epsilon, y, stats)
-    y = deliver(device, y, out)
-    return y if stats is None else (y, Stats(**stats._asdict()))
+    if not flag("return_stats", return_stats):
+        return run_kernel(device, kernel, (x, scale, bias, epsilon, y, None), y, out)
+
+    def with_stats(*arguments: Any) -> Stats:
+        stats = new_stats(device, lines.across, dtype, kernel)
+        if kernel:
+            kernel(*arguments, stats)
+        return Stats(*stats)
+
+    return run_kernel(device, with_stats, (x, scale, bias, epsilon, y), y, out, paired=True)
 
 
 def _take_moments(device: Device, stats: Any, lines: Lines, dtype: DType) -> tuple[Array | None, Array | None]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import adopt, deliver, filled, lossless, result, take_channels, take_input, take_residual
+from .._core.arrays import adopt, filled, lossless, result, take_channels, take_input, take_residual
+from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName, Epilogue, check_activation
 from .._core.geometry import Layout, format_advice, read_layout
@@ -113,6 +114,7 @@ def take_scale_and_bias(device: Device, scale: Any, bias: Any, x: Layout) -> tup
     )
 
 
+@replayed
 def affine_channel(
     x: Array,
     scale: Array | None,
@@ -157,11 +159,10 @@ def affine_channel(
         _, kernel = plan_affine(device, shape, dtype, data_format, epilogue, True)
     residual = take_residual(device, residual, shape, dtype)
     y = result(device, out, shape, dtype, (scale, bias), (x, residual))
-    if kernel:
-        kernel(x, None, None, scale, bias, 0.0, residual, y)
-    return deliver(device, y, out)
+    return run_kernel(device, kernel, (x, None, None, scale, bias, 0.0, residual, y), y, out)
 
 
+@replayed
 def batch_norm(
     x: Array,
     mean: Array,
@@ -210,9 +211,7 @@ def batch_norm(
     scale, bias = take_scale_and_bias(device, scale, bias, layout)
     residual = take_residual(device, residual, x.shape, x.dtype)
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
-    if kernel:
-        kernel(x, mean, var, scale, bias, epsilon, residual, y)
-    return deliver(device, y, out)
+    return run_kernel(device, kernel, (x, mean, var, scale, bias, epsilon, residual, y), y, out)
 
 
 def _by_sample(
@@ -234,14 +233,19 @@ def _by_sample(
     scale, bias = take_scale_and_bias(device, scale, bias, layout)
     residual = take_residual(device, residual, shape, dtype)
     y = result(device, out, shape, dtype, (scale, bias), (x, residual))
-    wanted = flag("return_stats", return_stats)
-    stats = new_stats(device, (layout.batch, groups or layout.channels), dtype, kernel) if wanted else None
-    if kernel:
-        kernel(x, scale, bias, epsilon, residual, y, stats, None)
-    y = deliver(device, y, out)
-    return y if stats is None else (y, Stats(**stats._asdict()))
+    if not flag("return_stats", return_stats):
+        return run_kernel(device, kernel, (x, scale, bias, epsilon, residual, y, None, None), y, out)
+
+    def with_stats(*arguments: Any) -> Stats:
+        stats = new_stats(device, (layout.batch, groups or layout.channels), dtype, kernel)
+        if kernel:
+            kernel(*arguments, stats, None)
+        return Stats(*stats)
+
+    return run_kernel(device, with_stats, (x, scale, bias, epsilon, residual, y), y, out, paired=True)
 
 
+@replayed
 def instance_norm(
     x: Array,
     scale: Array | None = None,
@@ -286,6 +290,7 @@ def instance_norm(
     return _by_sample(x, None, scale, bias, epsilon, activation, residual, return_stats, data_format, out)
 
 
+@replayed
 def group_norm(
     x: Array,
     groups: int,
@@ -324,6 +329,7 @@ def group_norm(
     return _by_sample(x, groups, scale, bias, epsilon, activation, residual, return_stats, data_format, out)
 
 
+@replayed
 def batch_norm_training(
     x: Array,
     mean: Array,
@@ -374,15 +380,16 @@ def batch_norm_training(
     residual = take_residual(device, residual, x.shape, x.dtype)
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
     shape, wide = mean.shape, WIDE[x.dtype]
-    stats, new_mean, new_var = (
-        new_stats(device, shape, wide, kernel),
-        device.empty(shape, wide),
-        device.empty(shape, wide),
-    )
-    if kernel:
-        running = Running(momentum=momentum, old_mean=mean, old_var=var, new_mean=new_mean, new_var=new_var)
-        kernel(x, scale, bias, epsilon, residual, y, stats, running)
-    else:
-        with device.selected(), np.errstate(all="ignore"):
-            new_mean[...], new_var[...] = mean, var
-    return deliver(device, y, out), BatchStats(**stats._asdict(), running_mean=new_mean, running_var=new_var)
+
+    def with_stats(mean: Array, var: Array, *arguments: Any) -> BatchStats:
+        stats = new_stats(device, shape, wide, kernel)
+        new_mean, new_var = device.empty(shape, wide), device.empty(shape, wide)
+        if kernel:
+            running = Running(momentum=momentum, old_mean=mean, old_var=var, new_mean=new_mean, new_var=new_var)
+            kernel(*arguments, stats, running)
+        else:
+            with device.selected(), np.errstate(all="ignore"):
+                new_mean[...], new_var[...] = mean, var
+        return BatchStats(*stats, running_mean=new_mean, running_var=new_var)
+
+    return run_kernel(device, with_stats, (mean, var, x, scale, bias, epsilon, residual, y), y, out, paired=True)

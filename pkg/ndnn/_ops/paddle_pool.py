@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from .._core.arrays import check_input
+from .._core.calls import replayed
 from .._core.device import Device
 from .._core.geometry import Layout, read_layout
 from .._core.options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
@@ -158,6 +159,7 @@ def with_index_plan(
     return _plan_fixed(device, shape, dtype, None, 2, *window, flag("ceil_mode", ceil_mode), MAX_WITH_INDICES)
 
 
+@replayed
 def pool2d(
     x: Array,
     kernel_size: Ints,
@@ -209,6 +211,7 @@ def pool2d(
     return run_plan(device, plan, x, dtype, None)
 
 
+@replayed
 def pool3d(
     x: Array,
     kernel_size: Ints,
@@ -249,6 +252,7 @@ def pool3d(
     return run_plan(device, plan, x, dtype, None)
 
 
+@replayed
 def max_pool2d_with_index(
     x: Array,
     kernel_size: Ints,

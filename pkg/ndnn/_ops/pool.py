@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._core.arrays import check_input
+from .._core.calls import replayed
 from .._core.device import Device
 from .._core.options import Ints, Padding, flag, freeze, text
 from .._core.types import Array, DType, Shape
@@ -55,6 +56,7 @@ def adaptive_plan(
     return plan_adaptive(device, shape, dtype, text("data_format", data_format), size, how)
 
 
+@replayed
 def max_pool(
     x: Array,
     kernel_size: Ints,
@@ -102,6 +104,7 @@ def max_pool(
     return run_plan(device, plan, x, dtype, out)
 
 
+@replayed
 def avg_pool(
     x: Array,
     kernel_size: Ints,
@@ -140,6 +143,7 @@ def avg_pool(
     return run_plan(device, plan, x, dtype, out)
 
 
+@replayed
 def adaptive_max_pool(
     x: Array,
     output_size: Ints,
@@ -173,6 +177,7 @@ def adaptive_max_pool(
     return run_plan(device, plan, x, dtype, out)
 
 
+@replayed
 def adaptive_avg_pool(
     x: Array, output_size: Ints, *, data_format: str | None = None, out: Array | None = None
 ) -> Array:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.arrays import deliver, result
+from .._core.calls import run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.geometry import Layout, format_advice, read_layout, three_axes, window_axis, window_rank
 from .._core.options import Frozen, memoised, padding_per_axis, per_axis
@@ -196,10 +197,14 @@ def run_plan(device: Device, plan: PoolPlan, x: Array, dtype: DType, out: Any) -
         if device.is_dense(in_order) and (permuted := _plan_permuted(device, dtype, plan.windows, order)):
             return _run_permuted(device, plan, permuted, in_order, out)
     x = device.dense(x, dtype)
-    shape, kernel, with_indices = plan.shape, plan.kernel, plan.indices
-    y = result(device, out, shape, plan.dtype, (x,))
-    indices = device.empty(shape, INT32) if with_indices else None
-    if kernel:
-        kernel(x, y, indices)
-    y = deliver(device, y, out)
-    return (y, indices) if with_indices else y
+    y = result(device, out, plan.shape, plan.dtype, (x,))
+    if not plan.indices:
+        return run_kernel(device, plan.kernel, (x, y, None), y, out)
+
+    def with_indices(x: Array, y: Array) -> Array:
+        indices = device.empty(plan.shape, INT32)
+        if plan.kernel:
+            plan.kernel(x, y, indices)
+        return indices
+
+    return run_kernel(device, with_indices, (x, y), y, out, paired=True)

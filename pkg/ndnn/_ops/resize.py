@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._core.arrays import check_input, deliver, result, take_input
+from .._core.arrays import check_input, result, take_input
+from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gather import Gather, Rule, gather_problem
 from .._core.geometry import read_layout, window_rank
@@ -74,6 +75,7 @@ def _frozen(
     return size, text("mode", mode), flag("align_corners", align_corners), text("data_format", data_format)
 
 
+@replayed
 def resize(
     x: Array,
     output_size: Ints,
@@ -113,9 +115,7 @@ def resize(
     device, x = take_input(x)
     plan = _plan(device, x.shape, x.dtype, *_frozen(output_size, mode, align_corners, data_format), False)
     y = result(device, out, plan.shape, x.dtype, (x,))
-    if plan.kernel:
-        plan.kernel(x, y)
-    return deliver(device, y, out)
+    return run_kernel(device, plan.kernel, (x, y), y, out)
 
 
 def resize_gradient(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, SupportsIndex
 
-from .._core.arrays import deliver, result, take_input
+from .._core.arrays import result, take_input
+from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gradients import take_exactly, take_result
 from .._core.lines import read_lines
@@ -24,11 +25,10 @@ def _forward(x: Any, axis: Any, out: Any, log: bool) -> Array:
     shape, dtype = x.shape, x.dtype
     kernel = _plan(device, shape, dtype, axis if type(axis) is int else integer("axis", axis), log)
     y = result(device, out, shape, dtype, (), (x,))
-    if kernel:
-        kernel(x, y)
-    return deliver(device, y, out)
+    return run_kernel(device, kernel, (x, y), y, out)
 
 
+@replayed
 def softmax(x: Array, axis: SupportsIndex = -1, *, out: Array | None = None) -> Array:
     """Compute ``exp(x) / sum(exp(x))`` along an axis. It never overflows.
 
@@ -53,6 +53,7 @@ def softmax(x: Array, axis: SupportsIndex = -1, *, out: Array | None = None) -> 
     return _forward(x, axis, out, False)
 
 
+@replayed
 def log_softmax(x: Array, axis: SupportsIndex = -1, *, out: Array | None = None) -> Array:
     """Compute ``x - log(sum(exp(x)))`` along an axis. It stays finite where `softmax` rounds to 0.
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import importlib
 from functools import cache
-from typing import Any, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
-from ..._core.epilogue import Epilogue
 from ..._core.types import WIDE, DType
+
+if TYPE_CHECKING:  # the core imports this package
+    from ..._core.epilogue import Epilogue
 
 
 class Cpu(Protocol):

@@ -30,12 +30,15 @@ class _Kernel:
         return _Kernel(self._kernels, self._problem, winograd=False)
 
     def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        self.bind(weights)(x, residual, y)
+
+    def bind(self, weights: Weights) -> Kernel:
         pack = self._pack
         packed, amplitudes = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
         if packed is None:
-            self._without_winograd(x, weights, residual, y)
-        else:
-            self._run(x, weights.weight, packed, amplitudes, weights.scale, weights.bias, residual, y, thread_count())
+            return self._without_winograd.bind(weights)
+        run, weight, scale, bias = self._run, weights.weight, weights.scale, weights.bias
+        return lambda x, residual, y: run(x, weight, packed, amplitudes, scale, bias, residual, y, thread_count())
 
 
 def with_long_rows(problem: ConvProblem) -> ConvProblem:

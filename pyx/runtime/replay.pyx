@@ -1,0 +1,267 @@
+"""Repeats a call without its checks, when they could only come out as they did before.
+
+A front end decides everything from its options and from its arrays' types, shapes, strides and overlaps, never from
+their values. Those make up a call's *signature*. The first call with a signature runs the front end, which ends by
+noting its kernel and the kernel's arguments. A later one allocates the result, and calls that kernel on its own arrays.
+"""
+cimport numpy as cnp
+from cpython.dict cimport PyDict_Next
+from cpython.long cimport PyLong_AsLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
+from libc.string cimport memcmp, memcpy
+
+from runtime.span cimport Span, span_of
+
+from _thread import _local
+
+cdef extern from "Python.h":
+    bint PyUnicode_IS_COMPACT_ASCII(object text)
+    void* PyUnicode_DATA(object text)
+    object PyMethod_New(object function, object instance)
+
+cnp.import_array()
+
+cdef enum:
+    MOST_WORDS = 256  # of a signature
+    MOST_ITEMS = 8  # arrays in a call, or values in a sequence
+    MOST_DEPTH = 2  # of sequences, as in a padding
+    MOST_KERNEL_ARGUMENTS = 12
+    MOST_FOR_A_FUNCTION = 512  # replays; a full table is emptied
+    MOST_FOR_A_LAYER = 16
+    WORD = 8  # bytes
+    CONSTANT = -1
+
+cdef enum Kind:  # starts each value's words, so that 1, 1.0 and True differ
+    NONE
+    FALSE
+    TRUE
+    INTEGER
+    REAL
+    TEXT
+    TUPLE
+    LIST
+    ARRAY
+
+cdef enum Overlap:
+    APART
+    PARTLY
+    SAME_MEMORY
+    SAME_OBJECT
+
+cdef struct Signature:
+    Py_ssize_t length, array_count
+    size_t[MOST_WORDS] words
+    (PyObject*)[MOST_ITEMS] arrays
+    Span[MOST_ITEMS] spans
+
+cdef size_t generation = 0
+cdef object this_thread = _local()  # has `notes` while it records a call
+
+
+cdef inline void add(Signature* signature, size_t word) noexcept:
+    signature.words[signature.length] = word
+    signature.length += 1
+
+
+cdef inline bint start(Signature* signature, Kind kind, size_t detail, Py_ssize_t more_words) noexcept:
+    if signature.length + more_words >= MOST_WORDS:
+        return False
+    add(signature, detail << 8 | kind)
+    return True
+
+
+cdef bint add_array(Signature* signature, cnp.ndarray array) noexcept:
+    cdef int at, rank = cnp.PyArray_NDIM(array)
+    cdef size_t overlaps = 0, flags = cnp.PyArray_FLAGS(array) & ~cnp.NPY_ARRAY_OWNDATA
+    cdef Span other, span = span_of(array)
+    if signature.array_count == MOST_ITEMS or not start(signature, ARRAY, flags << 8 | rank, 2 + 2 * rank):
+        return False
+    for at in range(signature.array_count):
+        other = signature.spans[at]
+        overlaps = overlaps << 2 | (SAME_OBJECT if signature.arrays[at] == <PyObject*>array
+                                    else SAME_MEMORY if other.start == span.start and other.stop == span.stop
+                                    else PARTLY if other.start < span.stop and span.start < other.stop else APART)
+    add(signature, overlaps)
+    add(signature, cnp.PyArray_TYPE(array) << 1 | cnp.PyArray_ISNOTSWAPPED(array))
+    for at in range(rank):
+        add(signature, cnp.PyArray_DIM(array, at))
+        add(signature, cnp.PyArray_STRIDE(array, at))
+    signature.arrays[signature.array_count], signature.spans[signature.array_count] = <PyObject*>array, span
+    signature.array_count += 1
+    return True
+
+
+cdef bint add_bytes(Signature* signature, Kind kind, const void* data, Py_ssize_t size) noexcept:
+    cdef Py_ssize_t words = size // WORD + 1
+    if not start(signature, kind, size, words):
+        return False
+    signature.words[signature.length + words - 1] = 0
+    memcpy(&signature.words[signature.length], data, size)
+    signature.length += words
+    return True
+
+
+cdef bint add_value(Signature* signature, value, int depth) except -1:
+    """False for a value that is not of a plain type, such as a subclass, a NumPy scalar or a CuPy array."""
+    cdef int overflowed
+    cdef long integer
+    cdef double real
+    if type(value) is cnp.ndarray:
+        return depth == 0 and add_array(signature, <cnp.ndarray>value)
+    if value is None or value is False or value is True:
+        return start(signature, NONE if value is None else FALSE if value is False else TRUE, 0, 0)
+    if type(value) is str:
+        return PyUnicode_IS_COMPACT_ASCII(value) and add_bytes(signature, TEXT, PyUnicode_DATA(value), len(<str>value))
+    if type(value) is int:
+        integer = PyLong_AsLongAndOverflow(value, &overflowed)
+        return not overflowed and add_bytes(signature, INTEGER, &integer, sizeof(integer))
+    if type(value) is float:
+        real = value
+        return add_bytes(signature, REAL, &real, sizeof(real))
+    if (type(value) is tuple or type(value) is list) and depth < MOST_DEPTH and len(value) <= MOST_ITEMS:
+        if not start(signature, TUPLE if type(value) is tuple else LIST, len(value), 0):
+            return False
+        for item in value:
+            if not add_value(signature, item, depth + 1):
+                return False
+        return True
+    return False
+
+
+cdef bint sign(Signature* signature, tuple arguments, Py_ssize_t first, dict options) except -1:
+    """Whether the call has a signature."""
+    cdef Py_ssize_t at, position = 0
+    cdef PyObject* name
+    cdef PyObject* value
+    signature.length = signature.array_count = 0
+    add(signature, generation)
+    add(signature, len(arguments))
+    for at in range(first, len(arguments)):
+        if not add_value(signature, <object>PyTuple_GET_ITEM(arguments, at), 0):
+            return False
+    while PyDict_Next(options, &position, &name, &value):
+        if not (add_value(signature, <object>name, 0) and add_value(signature, <object>value, 0)):
+            return False
+    return True
+
+
+cdef size_t digest(const Signature* signature) noexcept:
+    """A hash. Each word has an odd factor of its own, so that no product waits for another."""
+    cdef size_t total = 0, factor = 1
+    cdef Py_ssize_t at
+    for at in range(signature.length):
+        factor += 0x9E3779B97F4A7C16ULL
+        total += signature.words[at] * (factor ^ factor >> 32 << 1)
+    return (total ^ total >> 32) & 0x3FFFFFFFFFFFFFFULL
+
+
+cdef class Replay:
+    """One call of a kernel. A *source* counts through the signature's arrays, and one past them is a new result."""
+    cdef bytes signature
+    cdef object kernel, empty, shape, dtype
+    cdef tuple constants
+    cdef int[MOST_KERNEL_ARGUMENTS] sources
+    cdef int y_source
+    cdef bint paired
+
+    cdef bint fits(self, const Signature* signature) noexcept:
+        cdef Py_ssize_t size = signature.length * WORD
+        return len(self.signature) == size and not memcmp(<char*>self.signature, signature.words, size)
+
+    cdef run(self, const Signature* signature):
+        cdef int at, source
+        cdef tuple arguments = PyTuple_New(len(self.constants))
+        if self.y_source < signature.array_count:
+            y = <object>signature.arrays[self.y_source]
+        else:
+            y = self.empty(self.shape, self.dtype)
+        for at in range(len(self.constants)):
+            source = self.sources[at]
+            item = (self.constants[at] if source == CONSTANT else y if source == self.y_source
+                    else <object>signature.arrays[source])
+            Py_INCREF(item)
+            PyTuple_SET_ITEM(arguments, at, item)
+        extra = self.kernel(*arguments)
+        return (y, extra) if self.paired else y
+
+
+cdef Replay as_replay(const Signature* signature, returned, empty, kernel, tuple arguments, y, bint paired):
+    """None unless the kernel took the very arrays of the call, all of them, and wrote what was returned.
+
+    That rules out a converted copy, a temporary result, and an array that served as an option.
+    """
+    cdef Py_ssize_t at
+    cdef list ids = [<size_t>signature.arrays[at] for at in range(signature.array_count)]
+    if id(y) not in ids:
+        ids.append(id(y))
+    cdef list taken = [id(item) for item in arguments if item is not None and type(item) is not float]
+    if (returned[0] if paired else returned) is not y or sorted(taken) != sorted(ids):
+        return None
+    assert len(arguments) <= MOST_KERNEL_ARGUMENTS
+    cdef Replay replay = Replay()
+    replay.signature = (<char*>signature.words)[:signature.length * WORD]
+    replay.kernel, replay.empty, replay.shape, replay.dtype, replay.paired = kernel, empty, y.shape, y.dtype, paired
+    replay.constants = tuple([None if id(item) in ids else item for item in arguments])
+    for at, item in enumerate(arguments):
+        replay.sources[at] = ids.index(id(item)) if id(item) in ids else CONSTANT
+    replay.y_source = ids.index(id(y))
+    return replay
+
+
+cdef class Replayed:
+    """A front end whose calls are replayed. A layer's method keeps them in the layer's `_replays`."""
+    cdef object function
+    cdef dict replays, __dict__
+    cdef object __weakref__
+
+    def __init__(self, function, bint is_method):
+        self.function, self.replays = function, None if is_method else {}
+
+    def __call__(self, *arguments, **options):
+        cdef Signature signature
+        cdef bint is_method = self.replays is None
+        if len(arguments) < is_method or not sign(&signature, arguments, is_method, options):
+            return self.function(*arguments, **options)
+        cdef dict replays = arguments[0]._replays if is_method else self.replays
+        cdef object key = digest(&signature)
+        cdef Replay replay = replays.get(key)
+        if replay is not None and replay.fits(&signature):
+            return replay.run(&signature)
+
+        outer, this_thread.notes = getattr(this_thread, "notes", None), []
+        try:
+            returned = self.function(*arguments, **options)
+        finally:
+            notes, this_thread.notes = this_thread.notes, outer
+        if len(notes) == 1:
+            empty, kernel, taken, y, paired = notes[0]
+            replay = as_replay(&signature, returned, empty, kernel, taken, y, paired)
+            if replay is not None:
+                if len(replays) >= (MOST_FOR_A_LAYER if is_method else MOST_FOR_A_FUNCTION):
+                    replays.clear()
+                replays[key] = replay
+        return returned
+
+    def __get__(self, instance, owner):
+        return self if instance is None else PyMethod_New(self, instance)
+
+    def __reduce__(self):
+        return self.__qualname__  # pickled by name, as a function is
+
+    def __repr__(self):
+        return repr(self.function)
+
+
+def note(*call):
+    """Tell the call that this thread is recording, if any, of (empty, kernel, arguments, y, paired)."""
+    notes = getattr(this_thread, "notes", None)
+    if notes is not None:
+        notes.append(call)
+
+
+def forget():
+    """Make every signature differ from all earlier ones."""
+    global generation
+    generation += 1
