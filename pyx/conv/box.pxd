@@ -1,11 +1,8 @@
-# A convolution works on boxes of outputs. This finds a box, and emits its sums to the result. Between staging and
-# emitting, no method knows of borders, types or layouts.
-from common.integers cimport ceil_div, round_up
-from common.move cimport Epilogue, Move, move_out, plain_move, prepare_epilogue, spread_out
-from common.storage cimport Storage, element
-from common.vector cimport LANES, out_of_line, real
-from conv.plan cimport Box, ConvJob, ConvPlan, Placement, box_length, placed_pixel, y_pixels
-from conv.scheme cimport BATCH, DEPTH, HEIGHT, PLANAR, WIDTH, AxisScheme
+# A convolution works on boxes of outputs. This finds a box, and what it reads.
+from common.integers cimport ceil_div
+from common.vector cimport out_of_line, real
+from conv.plan cimport Box, ConvJob, ConvPlan, box_length
+from conv.scheme cimport AXES, BATCH, PLANAR, WIDTH, AxisScheme
 from conv.stage cimport Source
 from product.tile cimport WIDEST
 
@@ -15,6 +12,7 @@ cdef inline out_of_line locate_box(const ConvPlan* plan, Py_ssize_t index, Box* 
     cdef const AxisScheme* axis
     cdef int a
     box.rows = box.pixels = 1
+    box.listed_stride = 0
     if plan.x_channels_last:  # follow the order of memory
         box.group, index = index % boxes * plan.box_groups, index // boxes
     for a in range(WIDTH, BATCH - 1, -1):
@@ -23,7 +21,7 @@ cdef inline out_of_line locate_box(const ConvPlan* plan, Py_ssize_t index, Box* 
             box.group, index = index % boxes * plan.box_groups, index // boxes
         axis = &plan.axes[a]
         boxes = ceil_div(axis.window.out, box_length(axis))
-        box.first[a], index = index % boxes * box_length(axis), index // boxes
+        box.first[a], index = index % boxes * box_length(axis) - axis.lead, index // boxes
         box.count[a] = min(box_length(axis), axis.window.out - box.first[a])
         box.units[a] = ceil_div(box.count[a], axis.unit)
         box.padded[a] = box.units[a] * axis.unit
@@ -51,50 +49,13 @@ cdef inline out_of_line list_rows(const ConvPlan* plan, const Box* box, Py_ssize
         row_at[count + i] = row_at[count - 1]
 
 
-cdef inline out_of_line list_results(const ConvPlan* plan, const Box* box, Py_ssize_t* y_at) noexcept nogil:
-    """Where each output of a box starts in a y whose channels are last."""
-    cdef Py_ssize_t n, z, y, x, at, channels = plan.filters.groups * plan.filters.outputs
-    cdef Py_ssize_t width = box.count[WIDTH], step = plan.placements[WIDTH].step * channels
-    for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
-        for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
-            for y in range(box.first[HEIGHT], box.first[HEIGHT] + box.count[HEIGHT]):
-                at = (n * y_pixels(plan) + placed_pixel(plan, z, y, box.first[WIDTH])) * channels
-                for x in range(width):
-                    y_at[x] = at + x * step
-                y_at += width
-
-
-cdef inline out_of_line emit(const ConvJob* job, const Box* box, const real* sums, Py_ssize_t first,
-                             Py_ssize_t channels, real* scratch) noexcept nogil:
-    """Finish `channels` output channels. Their sums are (channels, pixels) if planar, or else (pixels, vectors)."""
-    cdef const ConvPlan* plan = job.plan
-    cdef const Placement* across = &plan.placements[WIDTH]
-    cdef bint planar = plan.method == PLANAR, last = plan.y_channels_last
-    cdef Storage storage = plan.filters.storage
-    cdef Py_ssize_t y_channels = plan.filters.groups * plan.filters.outputs, plane = y_pixels(plan)
-    cdef Py_ssize_t pixel = 1 if planar else round_up(channels, LANES)
-    cdef Py_ssize_t n, z, y, at, rows = box.count[HEIGHT], width = box.count[WIDTH]
-    cdef Epilogue e = prepare_epilogue(scratch, job.scale, job.bias, first, channels, plan.activation)
-    if width == across.size == box.padded[WIDTH] and plan.placements[HEIGHT].step == 1:  # the rows are one run
-        rows, width = 1, rows * width
-    cdef Move m = plain_move(NULL, pixel, NULL, y_channels * across.step, width, channels)
-    if planar:
-        m.source_stride = box.pixels + WIDEST * LANES
-    if not last:
-        m.target_stride, m.lines, m.length = plane, channels, width
-    for n in range(box.count[BATCH]):
-        for z in range(box.count[DEPTH]):
-            for y in range(rows):
-                m.source = sums + ((n * box.padded[DEPTH] + z) * box.padded[HEIGHT] + y) * box.padded[WIDTH] * pixel
-                at = placed_pixel(plan, box.first[DEPTH] + z, box.first[HEIGHT] + y, box.first[WIDTH])
-                at = at * y_channels + first if last else first * plane + at
-                at += (box.first[BATCH] + n) * y_channels * plane
-                m.target = element(job.y, at, storage)
-                e.residual = element(job.residual, at, storage) if job.residual else NULL
-                if last or across.step == 1:
-                    move_out(m, &e, planar == last, last, storage)
-                else:
-                    spread_out(m, across.step, &e, not planar, storage)
+cdef inline const real* first_input(const ConvJob* job, const Box* box) noexcept nogil:
+    """Where the box's first window starts, in an x that is read in place."""
+    cdef const AxisScheme* axes = &job.plan.axes[0]
+    cdef Py_ssize_t a, pixel = 0
+    for a in range(AXES):
+        pixel += (box.first[a] * axes[a].window.stride - axes[a].window.before) * axes[a].pitch
+    return <const real*>job.x + pixel * job.plan.filters.channels
 
 
 cdef inline Source source_of(const ConvJob* job, const Box* box) noexcept nogil:

@@ -10,14 +10,16 @@ from common.move cimport Epilogue, fill_lines, prepare_epilogue
 from common.storage cimport element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from conv.box cimport emit, list_results, list_rows, locate_box, source_of
+from conv.box cimport first_input, list_rows, locate_box, source_of
 from conv.depthwise cimport SHARING_TAPS, convolve_depthwise, convolve_staged_depthwise
+from conv.edges cimport list_needed_rows, needed_rows
+from conv.emit cimport Piece, emit, list_results, piece_at, piece_offset
 from conv.fetch cimport MOST_FETCHED, list_input, list_output
 from conv.fold cimport FoldJob, FoldPlan, fold_task
 from conv.guard cimport find_suspects, gain_for, mend_suspects
 from conv.hand_made cimport looks_hand_made
 from conv.pack cimport MIX_PIECE, PackJob, pack_mixed_panel, pack_panel
-from conv.plan cimport Box, ConvJob, ConvPlan, Filters, box_length, tap_count
+from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Rows, box_length, tap_count
 from conv.planar cimport convolve_planar, convolve_sliding
 from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, STAGED_DEPTHWISE, WIDTH, WINOGRAD
 from conv.stage cimport stage
@@ -53,24 +55,24 @@ cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, 
     multiply(&p, job.plan.panel_depth, job.plan.chunk)
 
 
-cdef void convolve_into_result(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+cdef void convolve_into_result(const ConvJob* job, const Box* box, Py_ssize_t first, const Piece* piece,
                                char* scratch) noexcept nogil:
     """With nothing to emit, the waits for y's memory are hidden behind the product."""
     cdef const ConvPlan* plan = job.plan
-    cdef Py_ssize_t row, step = plan.placements[WIDTH].step * plan.filters.groups * plan.filters.outputs
-    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, first, channels,
-                                       plan.activation)
+    cdef Py_ssize_t row, at = piece_offset(plan, piece), step = plan.placements[WIDTH].step * plan.y_channels
+    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, piece.channel,
+                                       piece.channels, plan.activation)
     cdef Outlet outlet = Outlet(
-        y=<real*>job.y + first, row_at=<const Py_ssize_t*>(scratch + plan.scratch.y_at), scale=e.scale, bias=e.bias,
+        y=<real*>job.y + at, row_at=<const Py_ssize_t*>(scratch + plan.scratch.y_at), scale=e.scale, bias=e.bias,
         residual=NULL, floor=e.floor)
     if job.residual:
-        outlet.residual = <const real*>job.residual + first
-    cdef Product p = product_of(job, box, first, channels, NULL, scratch)
+        outlet.residual = <const real*>job.residual + at
+    cdef Product p = product_of(job, box, first, piece.channels, NULL, scratch)
     p.outlet = &outlet
     multiply(&p, plan.panel_depth, plan.chunk)
     if not is_floor(plan.activation):
         for row from 0 <= row < box.rows by box.count[WIDTH]:
-            activate_in_place(outlet.y + outlet.row_at[row], step, box.count[WIDTH], channels, plan.activation)
+            activate_in_place(outlet.y + outlet.row_at[row], step, box.count[WIDTH], piece.channels, plan.activation)
 
 
 cdef void gather_windows(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
@@ -100,15 +102,21 @@ cdef void convolve_by_dots(const ConvJob* job, const Box* box, Py_ssize_t first,
         dots(d, plan.filters.storage)
 
 
-cdef void convolve_winograd(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
+cdef void convolve_winograd(const ConvJob* job, Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
                             char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef Product p = product_of(job, box, first, channels, fetch, scratch)
     cdef real* products = <real*>(scratch + plan.scratch.products)
     cdef Py_ssize_t index, stride = round_up(box.rows * p.c_stride, 2 * PANEL) + PANEL  # spreads cache sets
-    p.runs = job.point_runs
+    cdef Outlet outlet = Outlet(y=NULL, row_at=NULL, scale=NULL, bias=NULL, residual=NULL, floor=0)
+    cdef const Rows* rows
+    if box.listed_stride != p.c_stride:
+        list_needed_rows(plan, box, p.row_at, p.c_stride, <Py_ssize_t*>(scratch + plan.scratch.needed))
+    p.runs, p.outlet = job.point_runs, &outlet
     for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
-        p.a, p.c = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride, products + index * stride
+        rows = needed_rows(plan, box, index)
+        p.a = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride
+        p.row_at, p.rows, outlet.y, outlet.row_at = rows.operand_at, rows.count, products + index * stride, rows.result_at
         multiply(&p, job.point_depths[index], plan.chunk)
     output_side_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride,
                     <real*>(scratch + plan.scratch.between), OF_OUTPUT)
@@ -123,7 +131,7 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
     if plan.writes_in_place:
         list_results(plan, box, <Py_ssize_t*>(scratch + plan.scratch.y_at))
     if plan.reads_in_place:
-        box.staged = <const real*>job.x + box.first[WIDTH] * plan.filters.channels
+        box.staged = first_input(job, box)
         return
     box.staged = staged
     stage(source_of(job, box), box, staged)
@@ -155,8 +163,12 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         enter_box(job, worker.memo, box, worker.scratch)
     cdef Py_ssize_t first = box.group * plan.filters.outputs + within
     cdef Py_ssize_t channels = min(plan.task_outputs, box.groups * plan.filters.outputs - within)
+    cdef Piece piece
     if plan.writes_in_place:
-        convolve_into_result(job, box, first, channels, worker.scratch)
+        while channels:
+            piece = piece_at(plan, first, channels)
+            convolve_into_result(job, box, first, &piece, worker.scratch)
+            first, channels = first + piece.channels, channels - piece.channels
         return
     cdef const char** lines = <const char**>(worker.scratch + plan.scratch.fetched)
     cdef Fetch fetch = Fetch(next=lines, stop=lines, rate=0)
@@ -177,8 +189,7 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_sliding(job, box, first, channels, worker.scratch)
     else:
         convolve_planar(job, box, first, channels, worker.scratch)
-    emit(job, box, <const real*>(worker.scratch + plan.scratch.sums), first, channels,
-         <real*>(worker.scratch + plan.scratch.epilogue))
+    emit(job, box, first, channels, worker.scratch)
 
 
 cdef class Conv:
@@ -195,7 +206,8 @@ cdef class Conv:
     def __call__(self, x, weight, packed, amplitudes, scale, bias, residual, y, int threads, /):
         cdef ConvPlan plan = self.plan
         # Narrower tasks give every thread one, and change no sum.
-        while plan.method <= WINOGRAD and plan.task_outputs > 2 * LANES and self.boxes * tasks_in_box(&plan) < threads:
+        cdef bint can_narrow = plan.method <= WINOGRAD and (plan.phases == 1 or plan.y_channels_last)
+        while can_narrow and plan.task_outputs > 2 * LANES and self.boxes * tasks_in_box(&plan) < threads:
             plan.task_outputs = min(plan.task_outputs - 2 * LANES, <Py_ssize_t>PANEL)
         taps, axis_taps, point_runs, point_depths = self.tables
         cdef ConvJob job = ConvJob(

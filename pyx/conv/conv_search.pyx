@@ -11,7 +11,7 @@ from common.integers cimport ceil_div, even_part, round_up
 from conv.cost cimport Estimate, Prices, estimate, reads_in_place, writes_in_place
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD,
                           AxisScheme, Method, Problem, Scheme, Target, axis_scheme, filter_taps, has_inner_pixels,
-                          resize_box, set_pitches, slot_count)
+                          needed_share, resize_box, set_pitches, set_staging, slot_count)
 
 cdef enum:
     MOST_SCRATCH = 8 * 1024 * 1024
@@ -60,7 +60,7 @@ cdef class Search:
         cdef int axis
         for axis in range(AXES):
             plain.axes[axis] = axis_scheme(problem.windows[axis], 1, 1)
-        plain = with_groups(plain, DIRECT, 1, even_part(problem.outputs, TASK_OUTPUTS[0], target.panel))
+        plain = with_groups(plain, DIRECT, 1, self.task_outputs(TASK_OUTPUTS[0], target.panel))
         self.add(plain)
         self.add(with_groups(plain, DOTS, 1, plain.task_outputs))
         self.add_planar(plain)
@@ -68,6 +68,13 @@ cdef class Search:
             self.add_winograd(plain)
             if problem.channels == problem.outputs == 1 < problem.groups:
                 self.add_depthwise(plain)
+
+    cdef Py_ssize_t task_outputs(self, Py_ssize_t most, Py_ssize_t unit) noexcept:
+        """Phases of y with channels first are woven together, so a task must have whole blocks of them."""
+        cdef Py_ssize_t whole = unit
+        while self.problem.phases > 1 and not self.problem.y_channels_last and whole % (self.problem.phases * self.problem.block):
+            whole += unit
+        return min(even_part(self.problem.outputs, most, whole), round_up(self.problem.outputs, unit))
 
     cdef void add(self, Scheme scheme) noexcept:
         self.smallest[self.count] = scheme
@@ -90,7 +97,7 @@ cdef class Search:
                                          together * outputs)
         cdef Scheme sliding = with_axis(planar, HEIGHT, 1, self.target.widest)
         if together == 1:
-            planar.task_outputs = min(outputs, even_part(outputs, PLANAR_TASK_OUTPUTS, self.target.tile_rows))
+            planar.task_outputs = min(outputs, self.task_outputs(PLANAR_TASK_OUTPUTS, self.target.tile_rows))
         self.add(planar)
         if (outputs <= MOST_SLIDING_OUTPUTS and p.windows[HEIGHT].kernel > 1
                 and filter_taps(p) * p.channels <= MOST_TAPS):
@@ -152,6 +159,7 @@ cdef class Search:
         cdef Py_ssize_t axis, outputs = self.problem.outputs, lanes = self.target.lanes
         for axis in range(AXES):
             terms *= <double>scheme.axes[axis].units * scheme.axes[axis].unit_rows * scheme.axes[axis].lanes
+            terms *= needed_share(&scheme.axes[axis])
         return terms * (round_up(outputs, lanes) if scheme.method in (DIRECT, WINOGRAD) else outputs) / lanes / 2
 
     def forms(self):
@@ -180,7 +188,7 @@ cdef class Search:
                     fewest, winner = cycles, self.smallest[index]
         if fewest < INFINITY and winner.method in (DIRECT, DOTS, WINOGRAD):
             for index in range(1, 4):
-                winner.task_outputs = even_part(self.problem.outputs, TASK_OUTPUTS[index], self.target.panel)
+                winner.task_outputs = self.task_outputs(TASK_OUTPUTS[index], self.target.panel)
                 fewest = self.try_boxes(winner, fewest, &best)
         return self.described(best) | {"cycles": fewest}
 
@@ -192,20 +200,25 @@ cdef class Search:
         return self.described(scheme)
 
     def filled(self, int index, double rows, double most_bytes):
-        """The scheme of one form, with its box grown until its product has so many rows, or it is that large."""
+        """One form with a staged box, grown until its product has so many rows, or it is that large."""
         cdef Scheme scheme = self.smallest[index]
         cdef Estimate cost = estimate(&self.problem, &self.target, &self.prices, &scheme)
         while cost.rows < rows and cost.scratch_bytes < most_bytes and self.grow(&scheme):
             cost = estimate(&self.problem, &self.target, &self.prices, &scheme)
-        return self.described(scheme)
+        return self.described(scheme, True)
 
-    cdef dict described(self, Scheme scheme):
+    cdef dict described(self, Scheme scheme, bint must_stage=False):
         cdef Estimate cost = estimate(&self.problem, &self.target, &self.prices, &scheme)
+        cdef bint in_place = reads_in_place(&self.problem, &scheme) and not must_stage
+        cdef int axis
+        for axis in range(AXES if in_place else 0):
+            set_staging(&scheme.axes[axis], 1, 0, scheme.axes[axis].window.size, 1)
         if cost.scratch_bytes < 2.0**60:  # or else the pitches would overflow
             set_pitches(&scheme)
         cdef dict fields = scheme
         return fields | {"cycles": cost.cycles, "scratch_bytes": cost.scratch_bytes, "chunk": cost.chunk,
-                         "reads_in_place": reads_in_place(&self.problem, &scheme),
+                         "needed_share": needed_share(&scheme.axes[HEIGHT]) * needed_share(&scheme.axes[WIDTH]),
+                         "reads_in_place": in_place,
                          "writes_in_place": writes_in_place(&self.problem, &self.target, &scheme)}
 
 

@@ -1,9 +1,9 @@
 # Estimates what a convolution's scheme costs: it counts each kind of work, and multiplies by that kind's price.
 from libc.math cimport ceil, log2
 
-from common.axis cimport Axis
+from common.axis cimport Axis, span
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, AxisScheme,
-                          Problem, Scheme, Target, filter_taps, slot_count)
+                          Problem, Scheme, Target, filter_taps, needed_share, slot_count)
 
 cdef enum:
     ENOUGH_TASKS = 32  # for 16 cores
@@ -42,23 +42,21 @@ cdef inline double miss_rate(double size, double cache) noexcept nogil:
     return 1 - cache / size if size > cache else 0
 
 
-cdef inline bint is_plain(const Axis* window) noexcept nogil:
-    return window.kernel == window.stride == 1 and window.before == 0 and window.size == window.out
-
-
 cdef inline bint reads_in_place(const Problem* problem, const Scheme* scheme) noexcept nogil:
-    """Whether x is one row of pixels that a pointwise filter can read as it is."""
+    """Whether the micro-kernel can read x as it is, which needs every window to lie inside it."""
+    cdef const Axis* window
     cdef int axis
     for axis in range(AXES):
-        if not is_plain(&problem.windows[axis]) or axis != WIDTH and problem.windows[axis].size > 1:
+        window = &problem.windows[axis]
+        if window.before > 0 or (window.out - 1) * window.stride + span(window) - window.before > window.size:
             return False
     return problem.groups == 1 and problem.x_channels_last and not problem.widens and scheme.method == DIRECT
 
 
 cdef inline bint writes_in_place(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
     """Whether the micro-kernel's vectors are pieces of y as they are."""
-    return (scheme.method == DIRECT and problem.y_channels_last and not problem.widens
-            and problem.outputs % target.lanes == 0)
+    return (scheme.method == DIRECT and problem.y_channels_last and not problem.widens and not problem.is_cropped
+            and (problem.outputs % target.lanes if problem.phases == 1 else problem.block % target.panel) == 0)
 
 
 cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
@@ -106,6 +104,7 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     cdef double idle = max(FMAS_IN_FLIGHT * tiles - fmas, 0.0)
     if s.outputs - (s.tasks - 1) * scheme.task_outputs <= s.lanes:  # the last task has a lone vector
         idle = max(idle, FMAS_IN_FLIGHT * ceil(s.rows / s.target.tile_rows) - s.rows)
+    fmas *= needed_share(&scheme.axes[HEIGHT]) * needed_share(across)
     return (s.depth * (price.fma * fmas + price.latency * idle)
             + tiles * (price.tile * s.points * ceil(s.depth / s.points / s.chunk) + price.run * runs)
             + s.tasks * s.points * (price.point + price.far_operand * s.misses * s.operand * s.inputs / s.lanes))
@@ -126,6 +125,8 @@ cdef inline double finishing_cycles(const Sizes* s) noexcept nogil:
         cycles += price.copy_out * s.outputs * (s.pixels / s.lanes + lines * planar)
     if s.problem.y_channels_last:
         cycles += price.pixel_out * s.pixels * s.tasks
+    elif s.problem.phases > 1:  # a planar sum is transposed to be woven, and back again
+        cycles += 2 * price.transpose_out * planar * s.pixels * s.problem.phases * ceil(s.problem.block / s.lanes)
     return cycles + price.output_transform * s.passes * s.points * s.rows * s.vectors
 
 

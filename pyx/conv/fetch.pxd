@@ -55,8 +55,9 @@ cdef inline out_of_line list_output(Fetch* fetch, const ConvJob* job, const Box*
     cdef Region r
     cdef int a
     for a in range(AXES):
-        r.size[a], r.first[a], r.count[a] = plan.axes[a].window.out, box.first[a], box.count[a]
-    r.channels, r.first_channel, r.channel_count = plan.filters.groups * plan.filters.outputs, first, channels
+        r.size[a], r.first[a] = plan.axes[a].window.out, max(box.first[a], 0)
+        r.count[a] = box.first[a] + box.count[a] - r.first[a]
+    r.channels, r.first_channel, r.channel_count = plan.y_channels, first, channels
     r.channels_last = plan.y_channels_last
     list_lines(fetch, job.y, &r, plan.filters.storage)
     if job.residual and job.residual != job.y:

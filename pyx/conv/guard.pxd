@@ -142,6 +142,11 @@ cdef inline bint is_blank(const ConvJob* job, const real* window) noexcept nogil
     return v_sum(total) == 0
 
 
+cdef inline bint is_real(const Box* box, int a, Py_ssize_t output) noexcept nogil:
+    """Whether an output of the box's tiles lies in the result."""
+    return -box.first[a] <= output < box.count[a]
+
+
 cdef inline out_of_line judge_tile(const ConvJob* job, Box* box, char* scratch, const Energies* energy,
                                    Py_ssize_t window, Py_ssize_t output, Py_ssize_t y, Py_ssize_t x,
                                    real strongest) noexcept nogil:
@@ -154,7 +159,7 @@ cdef inline out_of_line judge_tile(const ConvJob* job, Box* box, char* scratch, 
     for i in range(h.tile):
         for j in range(w.tile):
             row, column = y + i * h.unit_rows, x + j * w.unit_rows
-            if row >= box.count[HEIGHT] or column >= box.count[WIDTH]:
+            if not (is_real(box, HEIGHT, row) and is_real(box, WIDTH, column)):
                 continue
             at = window + row * h.advance * h.pitch + column * w.advance
             if energy.of_any[at] == 0 and is_blank(job, box.staged + at * plan.filters.channels):
@@ -177,7 +182,7 @@ cdef inline out_of_line judge_row(const ConvJob* job, Box* box, char* scratch, c
     cdef const AxisScheme* h = &plan.axes[HEIGHT]
     cdef const AxisScheme* w = &plan.axes[WIDTH]
     cdef Py_ssize_t last = (box.padded[WIDTH] - 1) * w.advance, length = round_up(last + 1, LANES)
-    cdef Py_ssize_t last_real = (box.count[WIDTH] - 1) * w.advance
+    cdef Py_ssize_t first_real = max(-box.first[WIDTH], 0) * w.advance, last_real = (box.count[WIDTH] - 1) * w.advance
     cdef Py_ssize_t i, at, pixel, unit, x
     cdef vec high, low, row_high = v_all(0), row_low = v_all(-INFINITY)
     cdef ivec inside
@@ -187,9 +192,10 @@ cdef inline out_of_line judge_row(const ConvJob* job, Box* box, char* scratch, c
         for i in range(h.tile):
             pixel = window + (y + i * h.unit_rows) * h.advance * h.pitch + at
             high = v_max(high, v_load(energy.of_any + pixel))
-            if y + i * h.unit_rows < box.count[HEIGHT]:
+            if is_real(box, HEIGHT, y + i * h.unit_rows):
                 low = v_max(low, -v_load(energy.of_inner + pixel))
-        low = v_select(i_greater(i_all(last_real + 1 - at), i_count()), low, v_all(-INFINITY))
+        inside = i_greater(i_all(last_real + 1 - at), i_count()) & i_greater(i_count(), i_all(first_real - 1 - at))
+        low = v_select(inside, low, v_all(-INFINITY))
         v_store(extremes + at, high)
         v_store(extremes + length + at, -low)
         inside = i_greater(i_all(last + 1 - at), i_count())

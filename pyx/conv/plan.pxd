@@ -12,16 +12,18 @@ cdef struct Filters:
     Storage storage
 
 cdef struct Scratch:  # offsets in bytes; ndnn._cpu.conv.tables says what each holds
-    Py_ssize_t box, row_at, y_at, fetched, staged, sums, epilogue, windows
+    Py_ssize_t box, row_at, y_at, needed, fetched, staged, sums, epilogue, windows, woven
     Py_ssize_t spectrum, products, between, energy, suspects, panels
     Py_ssize_t end
 
-cdef struct Placement:  # output i goes to element start + i * step of an axis of y that has `size`
-    Py_ssize_t size, start, step
+cdef struct Placement:  # output i of phase p goes to element start + i * step + p of an axis of y that has `size`
+    Py_ssize_t size, start, step, phases
 
 cdef struct ConvPlan:
     AxisScheme[AXES] axes
     Placement[AXES] placements
+    Py_ssize_t y_channels
+    Py_ssize_t phases, block  # of all axes together; and the channels of y whose phases are neighbouring filters
     PaddingMode padding_mode
     Filters filters
     Activation activation
@@ -53,13 +55,20 @@ cdef struct ConvJob:
     void* y
     real gain  # a power of two that brings x near 1, for the guard
 
+cdef struct Rows:  # some of the rows of a box's product
+    const Py_ssize_t* operand_at
+    const Py_ssize_t* result_at
+    Py_ssize_t count
+
 cdef struct Box:
-    Py_ssize_t[AXES] first, count, units
+    Py_ssize_t[AXES] first, count, units  # the first output is negative where an axis has a lead
     Py_ssize_t[AXES] padded  # the count, in whole units
     Py_ssize_t group, groups
     const real* staged
     Py_ssize_t rows, pixels  # of the product, and of the padded box
     Py_ssize_t blank, spoilt  # outputs that Winograd must not be trusted with
+    Rows[3][3] needed  # by the kind of point down and across; see edges.pxd
+    Py_ssize_t listed_stride  # of the result, in those lists
 
 
 cdef inline Py_ssize_t tap_count(const Filters* f) noexcept nogil:

@@ -22,6 +22,8 @@ cdef struct Problem:
     Py_ssize_t groups, channels, outputs  # the last two within a group
     bint x_channels_last, y_channels_last, prepared
     bint pads_with_zeros
+    bint is_cropped  # whether some outputs have no place in y
+    Py_ssize_t phases, block  # as in ConvPlan
     bint is_float32  # float16 is computed in float32, but has a wider bound
     bint widens  # whether x is stored in another type than it is computed in
 
@@ -36,6 +38,8 @@ cdef struct AxisScheme:
     Py_ssize_t points, tile, interleave  # Winograd makes `tile` outputs from `points` inputs, `interleave` apart
     Py_ssize_t pieces  # a filter too long for the points is cut into so many, each of which reads the next tile
     Py_ssize_t slots  # weights along this axis once they are packed
+    Py_ssize_t lead  # outputs that the first unit has before the real ones; see edges.pxd
+    bint ends_short  # whether the last output of each of the last unit's tiles is past the real ones
     # Staged element (s, i), for s < segments and i < length, is input element origin + s * segment_step + i * step.
     Py_ssize_t segments, segment_step, length, step, extent
     Py_ssize_t advance  # staged elements from one output to the next
@@ -56,6 +60,12 @@ cdef inline Py_ssize_t filter_taps(const Problem* problem) noexcept nogil:
 
 cdef inline double slot_count(const Scheme* scheme) noexcept nogil:
     return <double>scheme.axes[DEPTH].slots * scheme.axes[HEIGHT].slots * scheme.axes[WIDTH].slots
+
+
+cdef inline double needed_share(const AxisScheme* axis) noexcept nogil:
+    """Of the multiplications that whole tiles would take."""
+    cdef double at_zero = axis.pieces * axis.window.stride, at_infinity = axis.slots - (axis.points - 1) * at_zero
+    return 1 - (at_zero * (axis.lead > 0) + at_infinity * axis.ends_short) / axis.slots / axis.units
 
 
 cdef inline void set_pitches(Scheme* scheme) noexcept nogil:
@@ -109,6 +119,8 @@ cdef inline AxisScheme axis_scheme(Axis window, Py_ssize_t points, Py_ssize_t la
         # The point at infinity picks the last tap, which only the longest phases have.
         axis.slots = (points - 1) * axis.pieces * window.stride + (window.kernel - 1) % window.stride + 1
     axis.units = ceil_div(window.out, axis.unit)
+    cdef Py_ssize_t spare = (axis.units * axis.unit - window.out) // window.dilation if points > 1 else 0
+    axis.ends_short, axis.lead = spare >= 1, window.dilation if spare >= 2 else 0
     axis.inner_start, axis.inner_stop = 0, window.size
     if has_inner_pixels(&window):
         axis.inner_start = span(&window) - window.stride - window.before

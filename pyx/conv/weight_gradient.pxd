@@ -11,15 +11,16 @@ from libc.math cimport INFINITY
 
 from common.activation cimport IDENTITY, Activation
 from common.axis cimport ZEROS, Axis
-from common.integers cimport ceil_div, even_part, round_up
+from common.integers cimport ceil_div, round_up
 from common.move cimport Epilogue, move_floored, plain_move, prepare_epilogue
 from common.storage cimport NATIVE, load, store
 from common.tasks cimport Worker
 from common.vector cimport (CACHE_LINE, LANES, add_compensated, opaque, out_of_line, real, v_abs, v_all, v_fma,
                             v_highest, v_load, v_max, v_min, v_once, v_store, vec)
 from conv.box cimport list_rows, locate_box
+from conv.edges cimport list_needed_rows, needed_rows
 from conv.pack cimport MIX_CHANNELS, mix
-from conv.plan cimport Box, ConvPlan, Filters, tap_count
+from conv.plan cimport Box, ConvPlan, Filters, Rows, tap_count
 from conv.scheme cimport AXES, HEIGHT, WIDTH, WINOGRAD, AxisScheme, axis_scheme, resize_box
 from conv.stage cimport Source, stage
 from conv.winograd cimport OF_GRADIENT, input_transform_box, output_side_box
@@ -31,7 +32,7 @@ cdef enum:
     PART_STRETCH = 8192  # elements that one task adds up
 
 cdef struct GradientScratch:  # offsets in bytes
-    Py_ssize_t row_at, x, dy, x_points, dy_points, between, sums, totals, lost, mixed, epilogue, end
+    Py_ssize_t row_at, needed, x, dy, x_points, dy_points, between, sums, totals, lost, mixed, epilogue, end
 
 cdef struct GradientPlan:
     ConvPlan patch  # the convolution of one patch. Its channels and outputs are the pixels' lengths in scratch.
@@ -107,7 +108,7 @@ cdef inline void sum_taps(const Outer* p, Py_ssize_t tap, Py_ssize_t channel, in
     for i in range(taps):
         tap_at[i] = p.runs[tap + i].start
     for term in range(p.terms):
-        x, dy = opaque(p.a + p.row_at[term] + channel), v_once(v_load(p.b + term * p.b_step + channel))
+        x, dy = opaque(p.a + p.a_at[term] + channel), v_once(v_load(p.b + p.b_at[term] + channel))
         for i in range(taps):
             sums[i] = v_fma(v_load(x + tap_at[i]), dy, sums[i])
     if p.add:
@@ -132,27 +133,31 @@ cdef inline out_of_line multiply_depthwise(Outer p) noexcept nogil:
                 tap += 1
 
 
-cdef inline void multiply_terms(const GradientJob* job, const Patch* patch, Py_ssize_t first, Py_ssize_t terms,
+cdef inline void multiply_terms(const GradientJob* job, const Patch* patch, const Box* box, int chunk, int chunks,
                                 char* scratch) noexcept nogil:
-    """Add some of a box's rows to the sums, at every point."""
+    """Add one of so many chunks of a box's rows to the sums, at every point."""
     cdef const GradientPlan* plan = job.plan
     cdef const ConvPlan* conv = &plan.patch
     cdef bint transformed = conv.method == WINOGRAD
-    cdef Py_ssize_t index, left, tiles, points = conv.axes[HEIGHT].points * conv.axes[WIDTH].points
+    cdef Py_ssize_t index, first, left, tiles, points = conv.axes[HEIGHT].points * conv.axes[WIDTH].points
     cdef Py_ssize_t x_at = plan.scratch.x_points if transformed else plan.scratch.x
     cdef Py_ssize_t dy_at = plan.scratch.dy_points if transformed else plan.scratch.dy
+    cdef const Rows* rows
     cdef Outer p = Outer(
-        a=<const real*>(scratch + x_at), row_at=<const Py_ssize_t*>(scratch + plan.scratch.row_at) + first,
-        terms=terms, runs=job.runs, rows=0, b=<const real*>(scratch + dy_at) + first * conv.filters.outputs,
-        b_step=conv.filters.outputs, vectors=ceil_div(patch.outputs, LANES), c=<real*>(scratch + plan.scratch.sums),
+        a=<const real*>(scratch + x_at), a_at=NULL, b_at=NULL, terms=0, runs=job.runs, rows=0,
+        b=<const real*>(scratch + dy_at), vectors=ceil_div(patch.outputs, LANES), c=<real*>(scratch + plan.scratch.sums),
         panel_stride=patch.panel_stride, add=patch.chunks > 0, a_ahead=NULL, b_ahead=NULL, a_rate=0, b_rate=0)
     for index in range(points):
+        rows = needed_rows(conv, box, index)
+        first = rows.count * chunk // chunks
+        p.a_at, p.b_at = rows.operand_at + first, rows.result_at + first
+        p.terms = rows.count * (chunk + 1) // chunks - first
         p.rows = left = job.point_depths[index]
         if transformed:
             tiles = ceil_div(p.rows, TILE_ROWS) * ceil_div(p.vectors, PANEL_VECTORS)
             p.a_ahead, p.b_ahead = <const char*>(p.a + conv.point_stride), <const char*>(p.b + plan.dy_point_stride)
             p.a_rate = ceil_div(conv.point_stride * sizeof(real), tiles * CACHE_LINE)
-            p.b_rate = ceil_div(terms * p.b_step * sizeof(real), tiles * CACHE_LINE)
+            p.b_rate = ceil_div(plan.dy_point_stride * sizeof(real), tiles * CACHE_LINE)
         if plan.is_depthwise:
             multiply_depthwise(p)
         else:
@@ -277,18 +282,20 @@ cdef inline void write_patch(const GradientJob* job, const Patch* patch, Py_ssiz
 cdef inline out_of_line weight_gradient_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const GradientJob* job = <const GradientJob*>context
     cdef const GradientPlan* plan = job.plan
-    cdef Py_ssize_t number, first, terms, patches = plan.tasks // plan.parts, part = index // patches
+    cdef Py_ssize_t number, chunk, chunks, patches = plan.tasks // plan.parts, part = index // patches
     cdef Patch patch = locate_patch(plan, index % patches)
+    cdef Py_ssize_t* row_at = <Py_ssize_t*>(worker.scratch + plan.scratch.row_at)
     cdef Box box
     for number in range(plan.boxes * part // plan.parts, plan.boxes * (part + 1) // plan.parts):
         locate_box(&plan.patch, number, &box)
-        list_rows(&plan.patch, &box, <Py_ssize_t*>(worker.scratch + plan.scratch.row_at))
+        list_rows(&plan.patch, &box, row_at)
+        list_needed_rows(&plan.patch, &box, row_at, plan.patch.filters.outputs,
+                         <Py_ssize_t*>(worker.scratch + plan.scratch.needed))
         stage_operands(job, &patch, &box, worker.scratch)
-        first, terms = 0, even_part(box.rows, plan.patch.chunk, 1)
-        while first < box.rows:
-            terms = min(terms, box.rows - first)
-            multiply_terms(job, &patch, first, terms, worker.scratch)
-            first, patch.chunks = first + terms, patch.chunks + 1
+        chunks = ceil_div(box.rows, plan.patch.chunk)
+        for chunk in range(chunks):
+            multiply_terms(job, &patch, &box, chunk, chunks, worker.scratch)
+            patch.chunks += 1
             if patch.chunks >= plan.flushed_chunks:
                 flush(job, &patch, worker.scratch)
     if patch.chunks:

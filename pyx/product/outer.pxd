@@ -7,12 +7,13 @@ from product.tile cimport PANEL, PANEL_VECTORS, TILE_ROWS, Run, add_rows, add_te
 
 cdef struct Outer:
     const real* a
-    const Py_ssize_t* row_at
-    Py_ssize_t terms  # at least one, and few enough that their sum is accurate
+    const Py_ssize_t* a_at  # where each term's row starts in A, and in B
+    const Py_ssize_t* b_at
+    Py_ssize_t terms  # few enough that their sum is accurate
     const Run* runs
     Py_ssize_t rows  # of C: the runs' lengths together
     const real* b
-    Py_ssize_t b_step, vectors
+    Py_ssize_t vectors
     real* c
     Py_ssize_t panel_stride
     bint add
@@ -25,23 +26,17 @@ cdef inline void outer_tile(const Outer* p, const real* start, const real* b, re
                             int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef const real* a[TILE_ROWS]
-    cdef const Py_ssize_t* row_at = p.row_at
-    cdef const Py_ssize_t* stop = row_at + p.terms
     cdef const real* row
-    cdef Py_ssize_t b_step = p.b_step
+    cdef Py_ssize_t term
     cdef int i
     clear_sums(sums, rows * vectors)
     for i in range(rows * PANEL * <int>sizeof(real) // CACHE_LINE):
         prefetch(<const char*>c + i * CACHE_LINE)
-    while True:
-        row = opaque(start + row_at[0])
+    for term in range(p.terms):
+        row = opaque(start + p.a_at[term])
         for i in range(rows):
             a[i] = row + i
-        add_term(sums, a, 0, b, 0, rows, vectors)
-        b += b_step
-        row_at += 1
-        if row_at == stop:
-            break
+        add_term(sums, a, 0, b + p.b_at[term], 0, rows, vectors)
     if p.add:
         add_rows(sums, rows, vectors, c, PANEL)
     store_sums(sums, rows, vectors, c, PANEL)

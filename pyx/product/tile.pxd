@@ -24,7 +24,7 @@ cdef struct Fetch:  # cache lines that will be needed after the product, to ask 
 cdef struct Outlet:  # where finished sums go straight from registers, in place of C
     real* y
     const Py_ssize_t* row_at  # in y and the residual
-    const real* scale
+    const real* scale  # or NULL for no epilogue at all
     const real* bias
     const real* residual  # or NULL
     real floor
@@ -81,10 +81,8 @@ cdef inline void store_sums(const vec* sums, int rows, int vectors, real* c, Py_
         c = <real*>opaque(c + stride)
 
 
-cdef inline void let_out(const Outlet* outlet, vec* sums, Py_ssize_t row, Py_ssize_t column, int rows,
-                         int vectors) noexcept nogil:
-    cdef const Py_ssize_t* row_at = outlet.row_at + opaque_index(row)
-    cdef real* y = outlet.y + column
+cdef inline void apply_epilogue(const Outlet* outlet, vec* sums, const Py_ssize_t* row_at, Py_ssize_t column, int rows,
+                                int vectors) noexcept nogil:
     cdef real floor = outlet.floor
     cdef vec scale, bias
     cdef int i, j
@@ -97,6 +95,15 @@ cdef inline void let_out(const Outlet* outlet, vec* sums, Py_ssize_t row, Py_ssi
             add_rows(sums + i * vectors, 1, vectors, outlet.residual + column + row_at[i], 0)
     for i in range(rows * vectors):
         sums[i] = floored(sums[i], floor)
+
+
+cdef inline void let_out(const Outlet* outlet, vec* sums, Py_ssize_t row, Py_ssize_t column, int rows,
+                         int vectors) noexcept nogil:
+    cdef const Py_ssize_t* row_at = outlet.row_at + opaque_index(row)
+    cdef real* y = outlet.y + column
+    cdef int i
+    if outlet.scale:
+        apply_epilogue(outlet, sums, row_at, column, rows, vectors)
     for i in range(rows):
         store_sums(sums + i * vectors, 1, vectors, y + row_at[i], 0)
 
@@ -258,7 +265,8 @@ cdef inline out_of_line multiply(Product* p, Py_ssize_t depth, Py_ssize_t chunk)
     while done < depth:
         left = min(chunk, depth - done)
         p.outlet = outlet if done + left == depth else NULL
-        multiply_chunk(p, left, done > 0, p.b + left * PANEL)
+        if p.rows:
+            multiply_chunk(p, left, done > 0, p.b + left * PANEL)
         p.b += left * PANEL
         done += left
         while left:

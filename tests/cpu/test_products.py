@@ -36,6 +36,15 @@ CONVOLUTIONS = [
     (33, 40, 1, (1, 1), 1, 1, (9, 11)),
     (9, 5, 1, (1, 1), 3, 1, (9, 50)),
 ]
+# Their phases are merged on some axes. Each is (channels, outputs, kernel, stride, padding, output_padding, sizes).
+TRANSPOSED = [
+    (9, 64, (2, 2), 2, 0, 0, (7, 19)),
+    (12, 43, (4, 4), 2, 1, 0, (9, 14)),
+    (8, 3, (4, 6), (2, 3), (3, 1), (1, 2), (11, 13)),
+    (7, 18, (4, 3), 2, 1, 1, (10, 12)),
+    (6, 17, (16,), 8, 4, 0, (37,)),
+    (5, 20, (2, 3, 4), (2, 1, 2), (0, 1, 2), 0, (3, 6, 9)),
+]
 
 
 def kind(scheme):
@@ -138,6 +147,42 @@ def test_every_depthwise_scheme_activates_in_place(cpu, monkeypatch, fresh_plans
         return ndnn.conv(**case.arguments | {"x": y, "residual": y}, out=y)
 
     for y, _ in under_each_scheme(monkeypatch, fresh_plans, call):
+        case.verify(y)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("transposed", TRANSPOSED, ids=str)
+def test_every_scheme_places_merged_phases(cpu, monkeypatch, fresh_plans, transposed, channels_last, dtype):
+    channels, outputs, kernel, stride, padding, output_padding, sizes = transposed
+    draw = Draw(random.Random(0), dtype=dtype)
+    x, spatial = draw.array((2, channels, *sizes)), "DHW"[-len(sizes) :] if len(sizes) > 1 else "L"
+    x[1].flat[x[1].size // 2 + 5] = np.nan
+    arguments = {
+        "x": np.moveaxis(x, 1, -1).copy() if channels_last else x,
+        "weight": draw.weight(channels, outputs, kernel),
+        "bias": draw.array(outputs),
+        "data_format": f"N{spatial}C" if channels_last else f"NC{spatial}",
+    } | {"stride": stride, "padding": padding, "output_padding": output_padding}
+    arguments |= {"residual": draw.array(reference.conv_transpose(**arguments).shape), "activation": "hardswish"}
+    case = Case("conv_transpose", arguments)
+    for y, _ in under_each_scheme(monkeypatch, fresh_plans, lambda: cpu.conv_transpose(**arguments)):
+        case.verify(y)
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+def test_a_masked_tap_of_one_merged_phase_gives_exact_zeros(cpu, draw, data_format):
+    x, weight = np.zeros((1, 40, 40, 40), np.float32), draw.array((40, 40, 4, 4))
+    np.moveaxis(x, data_format.index("C"), 1)[..., ::2, ::2] = draw.array((40, 20, 20))
+    weight[..., 3, 3] = 0
+    y = cpu.conv_transpose(x, weight, stride=2, data_format=data_format)
+    assert np.array_equal(y == 0, reference.conv_transpose(x, weight, stride=2, data_format=data_format) == 0)
+
+
+@pytest.mark.parametrize("side", range(3, 12))
+def test_winograd_tiles_that_overhang_by_any_amount(cpu, monkeypatch, fresh_plans, draw, side):
+    case = Case("conv", {"x": draw.array((3, 9, side, 14 - side)), "weight": draw.weight(40, 9, (3, 3)), "padding": 1})
+    for y, _ in under_each_scheme(monkeypatch, fresh_plans, lambda: cpu.conv(**case.arguments)):
         case.verify(y)
 
 

@@ -25,6 +25,7 @@ class Device(Hashable, Protocol):
     """The memory of one device. There is one object for each, so it serves as a key."""
 
     name: str  # "cpu", "cuda:0"
+    merges_phases: bool  # whether one convolution can make several phases of y; see `Placement`
 
     @property
     def planners(self) -> Planners: ...

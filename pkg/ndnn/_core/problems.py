@@ -9,6 +9,7 @@ order) and of the problem's storage type, `dtype`; only their size matters, not 
 and overlaps no input. A residual has the result's layout, and the result may be its very memory.
 """
 
+import math
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
@@ -62,11 +63,18 @@ class PaddingMode(IntEnum):
 
 
 class Placement(NamedTuple):
-    """Output `i` of an axis goes to element `start + i * step` of an axis of y that has `size`."""
+    """Output `i` of phase `p` goes to element `start + i * step + p` of an axis of y that has `size`, if it has one.
+
+    Only a device that `merges_phases` meets more than one phase, and then `step` is their number.
+    """
 
     size: int
     start: int = 0
     step: int = 1
+    phases: int = 1
+
+
+PHASE_BLOCK = 16  # channels: a whole number of vectors on any CPU
 
 
 class ConvProblem(NamedTuple):
@@ -84,6 +92,17 @@ class ConvProblem(NamedTuple):
     # For each axis, if the outputs fill only part of y, as a phase of a transposed convolution does. The rest of y is
     # left alone, and the residual is read at the same places.
     placements: tuple[Placement, ...] | None = None
+
+    @property
+    def phases(self) -> int:
+        """The filters for each channel of y, all of which `out_channels` counts. With several, there is one group."""
+        return math.prod([place.phases for place in self.placements or ()])
+
+    @property
+    def block(self) -> int:
+        """The filters go by block of y's channels, then by phase, then by channel. The last block may be shorter."""
+        channels = self.out_channels // self.phases
+        return channels if self.y_channels_last else min(channels, PHASE_BLOCK)
 
     def kernel(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         """`epilogue(correlate(x, weight) * scale + bias)`."""

@@ -25,6 +25,7 @@ def _chosen_isa() -> str:
 
 class CpuDevice:
     name = "cpu"
+    merges_phases = True
     is_ready = staticmethod(arrays.is_ready)
     empty = staticmethod(arrays.empty)
     copy = staticmethod(arrays.copy)

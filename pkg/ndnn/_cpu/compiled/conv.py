@@ -21,6 +21,9 @@ class Filters(TypedDict):
 class ConvPlan(TypedDict):
     axes: list[dict[str, Any]]
     placements: list[dict[str, int]]
+    y_channels: int
+    phases: int
+    block: int
     padding_mode: int
     filters: Filters
     activation: Activation

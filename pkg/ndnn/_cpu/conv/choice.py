@@ -33,6 +33,13 @@ class Form(NamedTuple):
     size: float  # over that of the weight
 
 
+def _is_cropped(problem: ConvProblem) -> bool:
+    return any(
+        place.start < 0 or place.start + (axis.out - 1) * place.step + place.phases > place.size
+        for axis, place in zip(problem.axes, problem.placements or (), strict=False)
+    )
+
+
 class Search:
     """The schemes for one problem."""
 
@@ -43,6 +50,9 @@ class Search:
             "channels": problem.in_channels // problem.groups,
             "outputs": problem.out_channels // problem.groups,
             "pads_with_zeros": not problem.padding_mode,
+            "is_cropped": _is_cropped(problem),
+            "phases": problem.phases,
+            "block": problem.block,
             "is_float32": problem.dtype == FLOAT32,
             "widens": problem.dtype == FLOAT16,
         }

@@ -31,6 +31,8 @@ class AxisScheme(NamedTuple):
     interleave: int
     pieces: int
     slots: int
+    lead: int
+    ends_short: bool
     segments: int
     segment_step: int
     length: int
@@ -71,6 +73,7 @@ class Scheme(NamedTuple):
     chunk: int  # the most terms that are summed in one go
     reads_in_place: bool  # whether x is already as it would be staged
     writes_in_place: bool  # whether the micro-kernel stores into y
+    needed_share: float  # of the multiplications that whole Winograd tiles would take
     cycles: float
     scratch_bytes: float
 

@@ -48,6 +48,7 @@ class Tables:
         self.by_point = [_window(point) for point in itertools.product(*slots)]
         self.staged, operand = axes[0].extent * self.pitches[0], axes[0].operand_extent * self.operand_pitches[0]
         self.rows = math.prod([axis.box_units * axis.unit_rows for axis in axes])
+        self.needed = 2 * self.rows * 3 ** sum(axis.points > 1 for axis in axes)  # the lists of edges.pxd
         self.pixels = math.prod([axis.box_units * axis.unit for axis in axes])
         self.plane_stride = odd_lines(self.staged, self.itemsize)
         self.point_stride = odd_lines(operand * self.channels, self.itemsize)
@@ -111,7 +112,7 @@ class Tables:
     def staged_size(self) -> int:
         is_planar = self.scheme.method == Method.PLANAR
         pixels = self.plane_stride if is_planar else self.staged + self.kernels.lanes
-        return self.scheme.box_groups * self.channels * pixels
+        return 0 if self.scheme.reads_in_place else self.scheme.box_groups * self.channels * pixels
 
     def has_fixed_padding(self) -> bool:
         is_padded = any(axis.before or axis.after for axis in self.problem.axes) and not self.problem.padding_mode
@@ -121,6 +122,13 @@ class Tables:
         """Whether values pass through scratch once more on their way to y."""
         problem = self.problem
         return problem.epilogue.activation > Activation.RELU or bool(problem.placements and not problem.y_channels_last)
+
+    def woven_size(self) -> int:
+        """A row of the box, with the width's phases interleaved."""
+        problem, width = self.problem, self.scheme.axes[3]
+        if problem.y_channels_last or not problem.placements or problem.placements[2].phases == 1:
+            return 0
+        return width.box_units * width.unit * problem.placements[2].phases * round_up(problem.block, self.kernels.lanes)
 
     def scratch(self) -> dict[str, int]:
         kernels, scheme, lanes, channels = self.kernels, self.scheme, self.kernels.lanes, self.channels
@@ -134,6 +142,7 @@ class Tables:
             "sums": stages * outputs * (self.pixels + kernels.widest * (lanes if planar else 1)),
             "epilogue": outputs * (2 + spare_pixels),  # scales, biases, and values that await their activation
             "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
+            "woven": self.woven_size(),
         }
         for_winograd = {
             "spectrum": scheme.points * self.point_stride,  # the transformed box
@@ -146,6 +155,7 @@ class Tables:
         indices = {
             "row_at": self.rows + kernels.widest if stages else 8 * taps,  # or else two windows of TapGroups
             "y_at": self.rows * scheme.writes_in_place,
+            "needed": self.needed * (scheme.points > 1),
             "fetched": kernels.most_fetched,
             "suspects": 2 * self.pixels * (scheme.points > 1),
         }
@@ -174,6 +184,9 @@ class Tables:
         return ConvPlan(
             axes=[axis.as_struct() for axis in scheme.axes],
             placements=[placement._asdict() for placement in (Placement(problem.batch), *placements)],
+            y_channels=problem.out_channels // problem.phases,
+            phases=problem.phases,
+            block=problem.block,
             padding_mode=problem.padding_mode,
             filters=filter_sizes(problem),
             activation=activation_of(problem.epilogue),

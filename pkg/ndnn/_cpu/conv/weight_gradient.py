@@ -104,7 +104,7 @@ def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_C
                 staged + points * operands * (passes > 0) + (sums + 2 * taps * channels * vectors) * lanes
             )
             box = (prices["copy_in"] * staged + prices["input_transform"] * passes * points * operands) / lanes
-            box += prices["fma"] * rows * sums
+            box += prices["fma"] * rows * sums * scheme.needed_share
             most_parts = max(
                 min(boxes, max(_MOST_PARTS_BYTES // weight_bytes, _FEWEST_PARTS), ceil_div(ENOUGH_TASKS, patches)), 1
             )
@@ -154,7 +154,7 @@ class _Kernel:
             tasks=choice.parts * choice.patches,
             flushed_chunks=_FLUSHED_WINOGRAD_CHUNKS if transforms else _FLUSHED_CHUNKS,
             dy_point_stride=dy_point_stride,
-            scratch=lay_out(row_at=(made.rows + kernels.widest) * INDEX_BYTES, **sizes),
+            scratch=lay_out(row_at=(made.rows + kernels.widest) * INDEX_BYTES, needed=made.needed * INDEX_BYTES, **sizes),
         )
         runs = [run for pixels in made.by_point for run in _runs(pixels, x_pixel, choice.channels)]
         tables = [np.array(each, np.intp) for each in (runs, [len(at) * choice.channels for at in made.by_point])]

@@ -66,7 +66,7 @@ class Packer:
         panels = ceil_div(filters["outputs"], kernels.panel)
         self._shape = filters["groups"], panels, scheme.slots, filters["channels"], kernels.panel
         self._threaded = math.prod(self._shape) > _THREADED_ELEMENTS
-        self._scheme = scheme
+        self._problem, self._scheme = problem, scheme
         self.key = scheme.method, *(axis.points for axis in scheme.axes[2:] if axis.window.kernel > 1)
 
     @cached_property
@@ -75,6 +75,14 @@ class Packer:
         matrices = (mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
         return *matrices, slot_order(self._scheme)
 
+    def _is_hand_made(self, weight: Array) -> bool:
+        """Each phase is a filter of its own, and is judged by its first block."""
+        phases, block = self._problem.phases, self._problem.block
+        if phases == 1:
+            return self._kernels.is_hand_made(self._filters, weight)
+        one: Filters = {**self._filters, "outputs": block}
+        return any(self._kernels.is_hand_made(one, weight[phase * block :]) for phase in range(phases))
+
     def __call__(self, weights: Weights) -> tuple[Array | None, Array | None]:
         """The packed weights are None if they are unfit for Winograd."""
         kernels = self._kernels
@@ -82,7 +90,7 @@ class Packer:
             return arrays.dense(weights.weight, self._wide), None
         if self._method == Method.DOTS:
             return weights.weight, None
-        if self._method == Method.WINOGRAD and kernels.is_hand_made(self._filters, weights.weight):
+        if self._method == Method.WINOGRAD and self._is_hand_made(weights.weight):
             return None, None
         packed = arrays.empty(self._shape, self._wide)
         arguments = self._filters, weights.weight, packed, self._threaded

@@ -27,6 +27,8 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class CudaDevice:
+    merges_phases = False
+
     def __init__(self, index: int, planners: Planners) -> None:
         self.index, self.name, self.planners = index, f"cuda:{index}", planners
         self._device = cupy.cuda.Device(index)
