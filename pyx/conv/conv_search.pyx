@@ -224,7 +224,8 @@ cdef class Search:
 
 cdef inline Py_ssize_t next_size(Py_ssize_t count, Py_ssize_t total) noexcept:
     """About a third more, and such that `total` divides evenly."""
-    return max(ceil_div(total, max(total // (count + ceil_div(count, 3)), 1)), count + 1)
+    return max(ceil_div(total, max(min(ceil_div(total, count + ceil_div(count, 3)), ceil_div(total, count) - 1), 1)),
+               count + 1)
 
 
 most_scratch = MOST_SCRATCH

@@ -189,7 +189,8 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
     cdef double staging = staging_cycles(&s), rest = product_cycles(&s) + finishing_cycles(&s)
     # A box at an edge does less work, though not quite in proportion, and it reads all the weights.
     cdef double cycles = (0.9 * full_boxes + 0.1 * boxes) * (staging + rest) + boxes * weight_cycles(&s)
-    cycles += (staging + rest / s.tasks) / 2  # threads stage a box twice, and do not finish together
+    # Threads do not finish together, and two stage the box that they share. An odd number of boxes always has one.
+    cycles += rest / s.tasks / 2 + staging * (1 if boxes % 2 else 0.5)
     # In a network, the first pass over the weights finds them in no cache.
     cycles += min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.depth) + packing_cycles(&s)
     # Each halving of the tasks costs a hundredth, so that of two like schemes, the one that suits more cores wins.

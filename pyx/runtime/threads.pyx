@@ -59,8 +59,9 @@ cdef double AWAKE_SECONDS = 200e-6  # a thread waits so long before it sleeps, a
 cdef double MEMBER_SPIN_SECONDS = 30e-6
 
 cdef struct Share:  # the tasks that one thread starts with
-    Py_ssize_t next, stop
-    char padding[2 * LINE - 16]
+    Py_ssize_t next, stop  # its owner takes them from the front, and others from the back
+    Py_ssize_t unclaimed
+    char padding[2 * LINE - 24]
 
 cdef struct Job:
     Task task
@@ -95,17 +96,22 @@ has_openmp, most_threads = HAS_OPENMP, MOST_THREADS
 
 
 cdef void work(const Job* job, int seat) noexcept nogil:
-    """Do this seat's share, whose data is likely in its cache, and then help with the others."""
+    """Do this seat's share, whose data is likely in its cache, and then help with the others.
+
+    Neighbouring tasks often share what they stage, so a helper starts at the far end from the owner.
+    """
     cdef Worker worker = Worker(scratch=job.scratch + seat * job.scratch_stride, memo=-1)
     cdef Share* share
     cdef Py_ssize_t index
     cdef int turn
     for turn in range(job.threads):
         share = &job.shares[(seat + turn) % job.threads]
-        index = atomic_add(&share.next, 1)
-        while index < share.stop:
+        while atomic_add(&share.unclaimed, -1) > 0:
+            if turn:
+                index = atomic_add(&share.stop, -1) - 1
+            else:
+                index, share.next = share.next, share.next + 1
             job.task(job.context, index, &worker)
-            index = atomic_add(&share.next, 1)
 
 
 cdef bint make_bed(Bed* bed) noexcept:
@@ -282,6 +288,7 @@ cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Py_ssize_t 
     job.shares = <Share*>(job.scratch + threads * job.scratch_stride)
     for seat in range(threads):
         job.shares[seat].next, job.shares[seat].stop = count * seat // threads, count * (seat + 1) // threads
+        job.shares[seat].unclaimed = job.shares[seat].stop - job.shares[seat].next
         ASAN_POISON_MEMORY_REGION(job.scratch + seat * job.scratch_stride + scratch_bytes,
                                   job.scratch_stride - scratch_bytes)
     run_job(&job)

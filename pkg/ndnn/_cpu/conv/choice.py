@@ -22,7 +22,8 @@ from .scheme import Method, Scheme
 
 _MOST_PACKED = 6  # times the weight, in all of a layer's forms
 _MOST_FORMS = 3
-_SAMPLE_PIXELS = 2**14, 2**12, 2**10, 2**8, 2**6, 2**4, 2**2  # of the results by which a menu is judged
+# Of the results by which a menu is judged. Few sides are whole tiles, as in use.
+_SAMPLE_PIXELS = [side**2 for side in (110, 55, 28, 14, 9, 7, 5, 3)]
 
 
 class Form(NamedTuple):
