@@ -116,7 +116,8 @@ cdef void convolve_winograd(const ConvJob* job, Box* box, Py_ssize_t first, Py_s
     for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
         rows = needed_rows(plan, box, index)
         p.a = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride
-        p.row_at, p.rows, outlet.y, outlet.row_at = rows.operand_at, rows.count, products + index * stride, rows.result_at
+        p.row_at, p.rows = rows.operand_at, rows.count
+        outlet.y, outlet.row_at = products + index * stride, rows.result_at
         multiply(&p, job.point_depths[index], plan.chunk)
     output_side_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride,
                     <real*>(scratch + plan.scratch.between), OF_OUTPUT)

@@ -71,10 +71,11 @@ cdef class Search:
 
     cdef Py_ssize_t task_outputs(self, Py_ssize_t most, Py_ssize_t unit) noexcept:
         """Phases of y with channels first are woven together, so a task must have whole blocks of them."""
+        cdef const Problem* p = &self.problem
         cdef Py_ssize_t whole = unit
-        while self.problem.phases > 1 and not self.problem.y_channels_last and whole % (self.problem.phases * self.problem.block):
+        while p.phases > 1 and not p.y_channels_last and whole % (p.phases * p.block):
             whole += unit
-        return min(even_part(self.problem.outputs, most, whole), round_up(self.problem.outputs, unit))
+        return min(even_part(p.outputs, most, whole), round_up(p.outputs, unit))
 
     cdef void add(self, Scheme scheme) noexcept:
         self.smallest[self.count] = scheme

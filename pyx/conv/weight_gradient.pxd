@@ -145,8 +145,9 @@ cdef inline void multiply_terms(const GradientJob* job, const Patch* patch, cons
     cdef const Rows* rows
     cdef Outer p = Outer(
         a=<const real*>(scratch + x_at), a_at=NULL, b_at=NULL, terms=0, runs=job.runs, rows=0,
-        b=<const real*>(scratch + dy_at), vectors=ceil_div(patch.outputs, LANES), c=<real*>(scratch + plan.scratch.sums),
-        panel_stride=patch.panel_stride, add=patch.chunks > 0, a_ahead=NULL, b_ahead=NULL, a_rate=0, b_rate=0)
+        b=<const real*>(scratch + dy_at), vectors=ceil_div(patch.outputs, LANES),
+        c=<real*>(scratch + plan.scratch.sums), panel_stride=patch.panel_stride, add=patch.chunks > 0,
+        a_ahead=NULL, b_ahead=NULL, a_rate=0, b_rate=0)
     for index in range(points):
         rows = needed_rows(conv, box, index)
         first = rows.count * chunk // chunks

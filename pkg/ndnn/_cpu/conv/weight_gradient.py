@@ -154,7 +154,9 @@ class _Kernel:
             tasks=choice.parts * choice.patches,
             flushed_chunks=_FLUSHED_WINOGRAD_CHUNKS if transforms else _FLUSHED_CHUNKS,
             dy_point_stride=dy_point_stride,
-            scratch=lay_out(row_at=(made.rows + kernels.widest) * INDEX_BYTES, needed=made.needed * INDEX_BYTES, **sizes),
+            scratch=lay_out(
+                row_at=(made.rows + kernels.widest) * INDEX_BYTES, needed=made.needed * INDEX_BYTES, **sizes
+            ),
         )
         runs = [run for pixels in made.by_point for run in _runs(pixels, x_pixel, choice.channels)]
         tables = [np.array(each, np.intp) for each in (runs, [len(at) * choice.channels for at in made.by_point])]
