@@ -8,13 +8,12 @@ cimport numpy as cnp
 from cpython.dict cimport PyDict_Next
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.object cimport PyObject
+from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.string cimport memcmp, memcpy
 
 from runtime.span cimport Span, span_of
-
-from _thread import _local
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object text)
@@ -57,7 +56,7 @@ cdef struct Signature:
     Span[MOST_ITEMS] spans
 
 cdef size_t generation = 0
-cdef object this_thread = _local()  # has `notes` while it records a call
+cdef dict recording = {}  # for each thread that is recording a call, its notes
 
 
 cdef inline void add(Signature* signature, size_t word) noexcept:
@@ -230,11 +229,13 @@ cdef class Replayed:
         if replay is not None and replay.fits(&signature):
             return replay.run(&signature)
 
-        outer, this_thread.notes = getattr(this_thread, "notes", None), []
+        cdef object thread = PyThread_get_thread_ident()
+        cdef list notes = []
+        recording[thread] = notes  # if this call is within another, that one then goes unrecorded
         try:
             returned = self.function(*arguments, **options)
         finally:
-            notes, this_thread.notes = this_thread.notes, outer
+            recording.pop(thread, None)
         if len(notes) == 1:
             empty, kernel, taken, y, paired = notes[0]
             replay = as_replay(&signature, returned, empty, kernel, taken, y, paired)
@@ -256,7 +257,7 @@ cdef class Replayed:
 
 def note(*call):
     """Tell the call that this thread is recording, if any, of (empty, kernel, arguments, y, paired)."""
-    notes = getattr(this_thread, "notes", None)
+    notes = recording.get(PyThread_get_thread_ident())
     if notes is not None:
         notes.append(call)
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from .arrays import adopt, check_shape
 from .device import Device
+from .records import Record
 from .types import Array, DType, Shape
 
 Wrt: TypeAlias = "str | tuple[str, ...] | None"
 
 
-@dataclass(frozen=True, eq=False)
-class ProductGradients:
+class ProductGradients(Record):
     """Of `fc` or a convolution. A field is None if its argument was, or if `wrt` left it out."""
 
     x: Array | None
@@ -22,8 +21,7 @@ class ProductGradients:
     residual: Array | None
 
 
-@dataclass(frozen=True, eq=False)
-class NormGradients:
+class NormGradients(Record):
     """Of a norm. A field is None if its argument was, or if `wrt` left it out."""
 
     x: Array | None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._core.arrays import take_input
@@ -13,6 +12,7 @@ from .._core.geometry import Layout
 from .._core.gradients import Wrt, take_exactly, take_paired_result, wanted_fields
 from .._core.options import check_epsilon, check_momentum, flag
 from .._core.problems import KnownMoments
+from .._core.records import Record
 from .._core.types import Array
 from .._core.weights import Weights
 from .block import check_units, plan_block
@@ -22,8 +22,7 @@ from .filters import Filters, read_input
 from .norm_backward import Norm, take_stats
 
 
-@dataclass(frozen=True, eq=False)
-class UnitGradients:
+class UnitGradients(Record):
     """Of a `ConvBN`. `scale` and `bias` are None if its own are."""
 
     weight: Array
@@ -31,8 +30,7 @@ class UnitGradients:
     bias: Array | None
 
 
-@dataclass(frozen=True, eq=False)
-class BlockGradients:
+class BlockGradients(Record):
     """Of a block. A field is None if its argument was, or if `wrt` left it out."""
 
     x: Array | None

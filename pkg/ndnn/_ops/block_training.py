@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName
 from .._core.options import check_epsilon, check_momentum, flag, memoised
 from .._core.problems import AbsMaxProblem
+from .._core.records import Record
 from .._core.types import FLOAT64, WIDE, Array, DType
 from .._core.weights import Weights
 from .block import check_units, plan_block
@@ -21,8 +21,7 @@ from .filters import read_input
 from .norm import BatchStats, batch_norm, batch_norm_training
 
 
-@dataclass(frozen=True, eq=False)
-class SavedConv:
+class SavedConv(Record):
     """What one convolution read and wrote, the statistics of its norm, and with `find_max` its largest magnitudes."""
 
     input: Array
@@ -32,8 +31,7 @@ class SavedConv:
     weight_max: Array | None
 
 
-@dataclass(frozen=True, eq=False)
-class SavedBlock:
+class SavedBlock(Record):
     """What a backward pass or a calibration needs of a block."""
 
     conv1: SavedConv

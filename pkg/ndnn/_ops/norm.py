@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ from .._core.epilogue import ActivationName, Epilogue, check_activation
 from .._core.geometry import Layout, format_advice, read_layout
 from .._core.options import bounded, check_epsilon, check_momentum, flag, integer, memoised, text
 from .._core.problems import AffineProblem, NormShape, Running, StandardizeProblem, StatsArrays
+from .._core.records import Record
 from .._core.types import WIDE, Array, DType, Shape
 
 
-@dataclass(frozen=True, eq=False)
-class Stats:
+class Stats(Record):
     """The mean, the biased variance and ``1 / sqrt(var + epsilon)`` that a norm used."""
 
     mean: Array
@@ -26,7 +25,6 @@ class Stats:
     invstd: Array
 
 
-@dataclass(frozen=True, eq=False)
 class BatchStats(Stats):
     """A batch's statistics, and the running ones after it."""
 
