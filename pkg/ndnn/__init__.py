@@ -1,73 +1,47 @@
 """Fast neural-network kernels on NumPy and CuPy arrays."""
 
 import importlib as _importlib
-import typing as _typing
 
-from ._core.conv_bn import ConvBN
-from ._core.layers import keep_pickles_loading
+from ._core import arrays as _arrays  # noqa: F401 (it chooses the instruction set, or refuses NDNN_ISA)
+from ._core.layers import keep_pickles_loading as _keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
-from ._ops.activation import activate
-from ._ops.block import ResNetBasicBlock, resnet_basic_block
-from ._ops.block_training import resnet_basic_block_training
-from ._ops.conv import Conv, conv
-from ._ops.conv_transpose import ConvTranspose, conv_transpose
-from ._ops.fc import FC, fc, pad_weights
-from ._ops.layer_norm import layer_norm
-from ._ops.norm import affine_channel, batch_norm, batch_norm_training, group_norm, instance_norm
-from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
-from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
-from ._ops.resize import resize
-from ._ops.softmax import log_softmax, softmax
-
-if _typing.TYPE_CHECKING:
-    from . import grad, models
-else:
-
-    def __getattr__(name: str) -> object:
-        """Load these two on first use, to keep the import short."""
-        if name in ("grad", "models"):
-            return _importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
-
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "FC",
-    "Conv",
-    "ConvBN",
-    "ConvTranspose",
-    "ResNetBasicBlock",
-    "activate",
-    "adaptive_avg_pool",
-    "adaptive_max_pool",
-    "affine_channel",
-    "avg_pool",
-    "batch_norm",
-    "batch_norm_training",
-    "conv",
-    "conv_transpose",
-    "fc",
-    "get_num_threads",
-    "grad",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "log_softmax",
-    "max_pool",
-    "max_pool2d_with_index",
-    "models",
-    "pad_weights",
-    "pool2d",
-    "pool3d",
-    "resize",
-    "resnet_basic_block",
-    "resnet_basic_block_training",
-    "set_num_threads",
-    "softmax",
-]
+# A program loads only the families that it uses. __init__.pyi has the same names, for type checkers.
+_FAMILIES = {
+    "_core.conv_bn": ["ConvBN"],
+    "_ops.activation": ["activate"],
+    "_ops.block": ["ResNetBasicBlock", "resnet_basic_block"],
+    "_ops.block_training": ["resnet_basic_block_training"],
+    "_ops.conv": ["Conv", "conv"],
+    "_ops.conv_transpose": ["ConvTranspose", "conv_transpose"],
+    "_ops.fc": ["FC", "fc", "pad_weights"],
+    "_ops.layer_norm": ["layer_norm"],
+    "_ops.norm": ["affine_channel", "batch_norm", "batch_norm_training", "group_norm", "instance_norm"],
+    "_ops.paddle_pool": ["max_pool2d_with_index", "pool2d", "pool3d"],
+    "_ops.pool": ["adaptive_avg_pool", "adaptive_max_pool", "avg_pool", "max_pool"],
+    "_ops.resize": ["resize"],
+    "_ops.softmax": ["log_softmax", "softmax"],
+}
+_HOMES = {name: family for family, names in _FAMILIES.items() for name in names}
+_SUBMODULES = "grad", "models"
 
-keep_pickles_loading(FC, Conv, ConvBN, ConvTranspose, ResNetBasicBlock)
+__all__ = ["get_num_threads", "set_num_threads"]
+__all__ += [*_HOMES, *_SUBMODULES]
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_keep_pickles_loading(__getattr__)

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -347,3 +348,9 @@ def test_import_brings_nothing_but_numpy():
         print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """
     assert {name for name in python(script).split() if "cython" not in name.lower()} <= {"ndnn", "numpy"}
+
+
+def test_the_stub_has_every_public_name():
+    stub = {"__package__": "ndnn"}
+    exec(Path(ndnn.__file__).with_suffix(".pyi").read_text(), stub)
+    assert {name: stub[name] for name in stub["__all__"]} == {name: getattr(ndnn, name) for name in ndnn.__all__}

@@ -40,6 +40,9 @@ class ConvBN:
     groups: int = 1
 
 
+ConvBN.__module__ = "ndnn"  # so that a pickle names no private module
+
+
 class UnitArrays(NamedTuple):
     """A `ConvBN`'s arrays, checked and on one device."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import MemberDescriptorType, ModuleType
 from typing import Any, ClassVar
 
@@ -13,8 +14,8 @@ from .types import WIDE, Array, DType
 from .weights import Memo, Weights
 
 PICKLE_FORMAT = 1
-# Where the pickles of version 0.1.0 look for each class. Later ones name the public module.
-_FORMER_MODULES = {"FC": "ndnn._fc", "Conv": "ndnn._conv", "ResNetBasicBlock": "ndnn._block", "ConvBN": "ndnn._block"}
+# Where the pickles of version 0.1.0 look for classes. Later ones name the public module.
+_FORMER_MODULES = "ndnn._fc", "ndnn._conv", "ndnn._block"
 
 
 class StoredWeights:
@@ -47,6 +48,11 @@ class Layer:
     _replays: dict[int, Any]  # for `replayed_method`; empty at first
     _derived: ClassVar[tuple[str, ...]]  # the other attributes that `_prepare` sets
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("ndnn._"):
+            cls.__module__ = "ndnn"  # so that a pickle names no private module
+
     def __getstate__(self) -> dict[str, Any]:
         state = {"format": PICKLE_FORMAT, "arguments": self._arguments}
         ours = "_arguments", "_replays", *self._derived
@@ -69,9 +75,7 @@ class Layer:
         raise NotImplementedError
 
 
-def keep_pickles_loading(*classes: type) -> None:
-    """Make new pickles name these classes as `ndnn.Name`, and let old ones find them where they used to be."""
-    for cls in classes:
-        cls.__module__ = "ndnn"
-        if former := _FORMER_MODULES.get(cls.__name__):
-            setattr(sys.modules.setdefault(former, ModuleType(former)), cls.__name__, cls)
+def keep_pickles_loading(find_public: Callable[[str], object]) -> None:
+    """Let old pickles find each class where it used to be."""
+    for name in _FORMER_MODULES:
+        vars(sys.modules.setdefault(name, ModuleType(name)))["__getattr__"] = find_public

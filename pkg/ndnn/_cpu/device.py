@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .._core.device import Planners
 from .._core.types import Array
 from .compiled import arrays, cpu
+from .planners import PLANNERS
 
 
 def _chosen_isa() -> str:
@@ -25,6 +24,7 @@ def _chosen_isa() -> str:
 
 class CpuDevice:
     name = "cpu"
+    planners = PLANNERS
     merges_phases = True
     is_ready = staticmethod(arrays.is_ready)
     empty = staticmethod(arrays.empty)
@@ -34,12 +34,6 @@ class CpuDevice:
 
     def __init__(self, isa: str | None = None) -> None:
         self.isa = isa or _chosen_isa()
-
-    @cached_property
-    def planners(self) -> Planners:
-        from .planners import PLANNERS  # on first use, as they would nearly double the time of `import ndnn`
-
-        return PLANNERS
 
     def selected(self) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -1,31 +1,37 @@
 """The planner of each problem."""
 
-from __future__ import annotations
+import importlib
+from collections.abc import Callable
+from typing import Any
 
 from .._core import problems
-from .._core.device import Planners
+from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
-from . import activation, fc, gather, lines, norm, pool
-from .conv import fold, forward, weight_gradient
+
+
+def _planner(module: str, name: str) -> Callable[[Any, Any], Kernel]:
+    """Its module is imported on first use, so that a program loads only the families that it needs."""
+    return lambda cpu, problem: getattr(importlib.import_module(f"{__package__}.{module}"), name)(cpu, problem)
+
 
 PLANNERS: Planners = {
-    GatherProblem: gather.plan,
-    problems.AbsMaxProblem: norm.plan_abs_max,
-    problems.ActivationGradientProblem: activation.plan_gradient,
-    problems.ActivationProblem: activation.plan,
-    problems.AffineProblem: norm.plan_affine,
-    problems.ChannelSumProblem: norm.plan_channel_sum,
-    problems.ConvProblem: forward.plan,
-    problems.FCProblem: fc.plan,
-    problems.FoldNormProblem: norm.plan_fold,
-    problems.FoldPaddingProblem: fold.plan,
-    problems.LayerNormGradientProblem: lines.plan_layer_norm_gradient,
-    problems.LayerNormProblem: lines.plan_layer_norm,
-    problems.MaxPoolGradientProblem: gather.plan_max_gradient,
-    problems.NormGradientProblem: norm.plan_gradient,
-    problems.PoolProblem: pool.plan,
-    problems.SoftmaxGradientProblem: lines.plan_softmax_gradient,
-    problems.SoftmaxProblem: lines.plan_softmax,
-    problems.StandardizeProblem: norm.plan_standardize,
-    problems.WeightGradientProblem: weight_gradient.plan,
+    GatherProblem: _planner("gather", "plan"),
+    problems.AbsMaxProblem: _planner("norm", "plan_abs_max"),
+    problems.ActivationGradientProblem: _planner("activation", "plan_gradient"),
+    problems.ActivationProblem: _planner("activation", "plan"),
+    problems.AffineProblem: _planner("norm", "plan_affine"),
+    problems.ChannelSumProblem: _planner("norm", "plan_channel_sum"),
+    problems.ConvProblem: _planner("conv.forward", "plan"),
+    problems.FCProblem: _planner("fc", "plan"),
+    problems.FoldNormProblem: _planner("norm", "plan_fold"),
+    problems.FoldPaddingProblem: _planner("conv.fold", "plan"),
+    problems.LayerNormGradientProblem: _planner("lines", "plan_layer_norm_gradient"),
+    problems.LayerNormProblem: _planner("lines", "plan_layer_norm"),
+    problems.MaxPoolGradientProblem: _planner("gather", "plan_max_gradient"),
+    problems.NormGradientProblem: _planner("norm", "plan_gradient"),
+    problems.PoolProblem: _planner("pool", "plan"),
+    problems.SoftmaxGradientProblem: _planner("lines", "plan_softmax_gradient"),
+    problems.SoftmaxProblem: _planner("lines", "plan_softmax"),
+    problems.StandardizeProblem: _planner("norm", "plan_standardize"),
+    problems.WeightGradientProblem: _planner("conv.weight_gradient", "plan"),
 }
