@@ -1,6 +1,7 @@
 """The emulator can fail: it catches the faults that a GPU would punish."""
 
 import os
+import platform
 import sys
 from unittest import mock
 
@@ -101,11 +102,21 @@ def test_an_oversized_launch_is_caught(grid, block):
         ("if (threadIdx.x % 2) __syncwarp();", 64, "only part of a warp"),
         pytest.param("y[threadIdx.x + 1] = 0;", 64, "out of bounds", marks=UNSANITIZED),
         pytest.param("*(double*)(y + 1) = 0;", 1, "misaligned", marks=UNSANITIZED),
+        pytest.param("__shared__ float s[13000]; s[int(*y)] = 1; *y = *s;", 1, "over 48 KB", marks=UNSANITIZED),
     ],
 )
 def test_a_faulty_kernel_is_caught(body, threads, message):
     with emulated() as cupy, pytest.raises(EmulatorError, match=message):
         kernel(cupy, body)((1,), (threads,), (cupy.ndarray((64,), np.float32),))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulator flushes denormals on x86-64 alone")
+def test_denormals_are_flushed_inside_a_kernel_alone():
+    with emulated() as cupy:
+        y = cupy.asarray(np.float32([2e-38, 1e-40]))
+        kernel(cupy, "y[0] /= 4, y[1] *= 1e10f;")((1,), (1,), (y,))
+        assert not y.get().any()
+    assert np.float32(2e-38) / np.float32(4) > 0
 
 
 def test_an_array_of_another_device_is_caught():

@@ -168,7 +168,7 @@ def huge(new):
 
 FAMILIES = {
     norms: {"affine", "standardize", "partial_moments", "merge_moments", "fold_norm"},
-    norm_gradients: {"partial_moments", "partial_sums", "merge_sums", "pool_sums", "input_gradient"},
+    norm_gradients: {"partial_moments", "partial_sums", "merge_sums", "group_sums", "input_gradient"},
     pooling: {"pool_tiles", "pool_teams", "merge_pooled", "pyramid_level", "pool_axis"},
     lines: {"softmax", "layer_norm", "parameter_sums"},
     gathers: {"gather_few", "gather_teams"},

@@ -19,9 +19,7 @@ from .._core.geometry import ceil_div
 from .._core.problems import ActivationGradientProblem, ActivationProblem
 from .._core.types import DType
 from .runtime.device import CudaDevice
-from .runtime.launch import BURST, ELEMENTWISE_THREADS, Launch, Sizes, widest_vector
-
-_KINDS = f"enum Kind {{ {', '.join(f'{kind.name} = {kind.value}' for kind in Activation)} }};\n"
+from .runtime.launch import BURST, Launch, Sizes, enum_source, flat_launch, widest_vector
 
 _FORMULAS = r"""
 constexpr Wide FLAT = 2000;  // below -FLAT, whatever tends to 0 is 0 in every type
@@ -154,7 +152,7 @@ DEVICE Vector<Wide, N> through_activation(const Sizes& p, Vector<Wide, N> dy, co
 }
 """
 
-ACTIVATION = _KINDS + _FORMULAS
+ACTIVATION = enum_source(Activation) + _FORMULAS
 
 _BURSTS = r"""
 // A thread has BURST vectors, a block's width apart, and loads them all before it uses the first. The arrays start at
@@ -221,15 +219,14 @@ def _in_bursts(
     device: CudaDevice, name: str, source: str, dtype: DType, size: int, epilogue: Epilogue, **sizes: int
 ) -> Launch:
     vector = widest_vector(dtype)
-    return Launch(
+    return flat_launch(
         device,
         name,
         ACTIVATION + _BURSTS + source,
         dtype,
-        blocks=ceil_div(size, ELEMENTWISE_THREADS * BURST * vector),
-        threads=ELEMENTWISE_THREADS,
+        count=ceil_div(size, BURST * vector),
         reach=size,
-        constants={"THREADS": ELEMENTWISE_THREADS, "BURST": BURST, "VECTOR": vector, **activation_constants(epilogue)},
+        constants={"BURST": BURST, "VECTOR": vector, **activation_constants(epilogue)},
         sizes={"size": size, **sizes, **activation_sizes(epilogue)},
     )
 

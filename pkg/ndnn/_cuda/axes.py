@@ -1,10 +1,36 @@
-"""What pooling and convolution share about windows."""
+"""What pooling, gathers and convolution share about windows."""
 
 from __future__ import annotations
 
 from .._core.geometry import ceil_div
 from .._core.problems import Axes, Axis
 from .runtime.launch import Divisor, Sizes
+
+WINDOWS = r"""
+// One output's window along one axis: `taps` elements of x from `start`, and what an average divides by.
+struct Window {
+  Index start = 0, taps = 1, divisor = 1;
+
+  Window() = default;
+
+  template <class Axis>
+  DEVICE Window(const Axis& axis, Index output, bool adaptive) {
+    if (adaptive) {
+      start = axis.out.quotient(output * axis.size);
+      divisor = taps = axis.out.quotient((output + 1) * axis.size + axis.out.value - 1) - start;
+      return;
+    }
+    const Index origin = output * axis.stride;  // counted from the start of the padding
+    const auto taps_below = [&](Index end) {
+      return end <= origin ? 0 : lesser(axis.dilation.quotient(end - origin - 1) + 1, axis.kernel);
+    };
+    const Index skipped = taps_below(axis.before);
+    start = origin + skipped * axis.dilation.value - axis.before;
+    taps = taps_below(axis.before + axis.size) - skipped;
+    divisor = axis.counted_end ? taps_below(axis.counted_end) : taps;
+  }
+};
+"""
 
 
 def most_taps(axis: Axis) -> int:
@@ -13,7 +39,7 @@ def most_taps(axis: Axis) -> int:
 
 
 def window_sizes(axis: Axis, exclusive: bool) -> Sizes:
-    """What a pooling kernel's `Window` reads."""
+    """What a kernel's `Window` reads."""
     return {
         "size": axis.size,
         "out": Divisor(axis.out),

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .._core.epilogue import Epilogue
-from .._core.geometry import ceil_div
 from .._core.types import DType
 from .activation import ACTIVATION, activation_constants, activation_sizes
 from .runtime.device import CudaDevice
-from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes, vector_for
+from .runtime.launch import Divisor, Launch, Sizes, flat_launch, vector_for
 
 EPILOGUE = (
     ACTIVATION
@@ -97,20 +96,16 @@ def plan_finish(
     placed: Placed | None = None,
 ) -> Launch:
     """The epilogue alone, for y as (outer, channels, inner). It takes (partial, scale, bias, residual, y, skip)."""
-    size, vector = (
-        outer * channels * inner,
-        vector_for(dtype, placed.run if placed else channels if inner == 1 else inner),
-    )
-    return Launch(
+    size, row = outer * channels * inner, channels if inner == 1 else inner
+    vector = vector_for(dtype, placed.run if placed else row)
+    return flat_launch(
         device,
         "finish",
         EPILOGUE + _FINISH,
         dtype,
-        blocks=ceil_div(size, vector * ELEMENTWISE_THREADS),
-        threads=ELEMENTWISE_THREADS,
+        count=size // vector,
         reach=max(size * splits, placed.y_size if placed else 0),
         constants={
-            "THREADS": ELEMENTWISE_THREADS,
             "VECTOR": vector,
             "Y_LAST": inner == 1,
             "PLACED": placed is not None,

@@ -12,7 +12,7 @@ from . import gather_source
 from .axes import farthest, window_sizes
 from .machine import BUSY_THREADS
 from .runtime.device import CudaDevice
-from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes, vector_for
+from .runtime.launch import Divisor, Launch, Sizes, flat_launch, vector_for
 from .runtime.teams import Teams, lanes_in_a_line, power_of_two
 
 _MOST_HELD_TAPS = 4  # along an axis, for a thread to keep their weights in registers
@@ -65,15 +65,14 @@ def _launch(device: CudaDevice, problem: GatherProblem, maximum: bool) -> Launch
         return teams.launch("gather_teams", gather_source.GATHER_TEAMS, dtype, _reach(problem), constants, sizes)
     waves = problem.outer * pixels * vectors // (device.processors * BUSY_THREADS)
     planes = max(min(waves // _WAVES, _MOST_PLANES, problem.outer), 1)
-    return Launch(
+    return flat_launch(
         device,
         "gather_few",
         gather_source.GATHER_FEW,
         dtype,
-        blocks=ceil_div(ceil_div(problem.outer, planes) * pixels * vectors, ELEMENTWISE_THREADS),
-        threads=ELEMENTWISE_THREADS,
+        count=ceil_div(problem.outer, planes) * pixels * vectors,
         reach=_reach(problem),
-        constants=constants | {"THREADS": ELEMENTWISE_THREADS, "TAPS": power_of_two(max(taps))},
+        constants=constants | {"TAPS": power_of_two(max(taps))},
         sizes={**sizes, "vectors": Divisor(vectors), "planes": planes, "volume": gathers[0] != Gather()},
     )
 

@@ -1,9 +1,9 @@
 """CUDA source of weighted gathers, by the rules of _core/gather.py, on (outer, depth, height, width, inner)."""
 
 from .._core.gather import Rule
-from .pool.source import WINDOWS
-
-_RULES = f"enum Rule {{ {', '.join(f'{rule.name} = {rule.value}' for rule in Rule)} }};\n"
+from .axes import WINDOWS
+from .runtime.launch import enum_source
+from .runtime.teams import TOTAL
 
 _TAPS = r"""
 DEVICE Index excess(Index a, Index b) { return a > b ? a - b : 0; }
@@ -130,13 +130,6 @@ KERNEL(THREADS) gather_few(const Sizes p, const T* __restrict__ source, const in
 """
 
 _TEAMS = r"""
-struct Total {
-  double value;
-
-  static DEVICE Total none() { return {0}; }
-  DEVICE void merge(const Total& other) { value += other.value; }
-};
-
 // A job is one pixel of the result, and its steps are its taps.
 KERNEL(LARGEST_TEAM) gather_teams(const Sizes p, const T* __restrict__ source, const int* __restrict__ indices,
                                   T* __restrict__ target) {
@@ -162,5 +155,6 @@ KERNEL(LARGEST_TEAM) gather_teams(const Sizes p, const T* __restrict__ source, c
 }
 """
 
-GATHER_FEW = _RULES + WINDOWS + _TAPS + _FEW
-GATHER_TEAMS = _RULES + WINDOWS + _TAPS + _TEAMS
+_COMMON = enum_source(Rule) + WINDOWS + _TAPS
+GATHER_FEW = _COMMON + _FEW
+GATHER_TEAMS = _COMMON + TOTAL + _TEAMS

@@ -9,7 +9,7 @@ from .._core.geometry import ceil_div
 from .._core.types import Array, DType, Shape
 from .._core.weights import Weights
 from .runtime.device import CudaDevice
-from .runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch
+from .runtime.launch import Divisor, Launch, flat_launch
 
 _REPACK = r"""
 struct Place {
@@ -81,15 +81,14 @@ def repacked(name: str, device: CudaDevice, dtype: DType, vector: int, *nest: Lo
         key: {"count": Divisor(loop.length), "source": loop.source, "target": loop.target}
         for key, loop in loops.items()
     }
-    launch = Launch(
+    launch = flat_launch(
         device,
         "repack",
         _REPACK,
         dtype,
-        blocks=ceil_div(count, ELEMENTWISE_THREADS),
-        threads=ELEMENTWISE_THREADS,
+        count=count,
         reach=count * vector,
-        constants={"THREADS": ELEMENTWISE_THREADS, "VECTOR": vector},
+        constants={"VECTOR": vector},
         sizes={"channels": channels.length, "channel_stride": channels.source, **sizes},
     )
     return Form(name, device, launch, (count, vector), dtype)

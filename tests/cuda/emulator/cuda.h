@@ -78,16 +78,21 @@ void call(void (*kernel)(Types...), void** arguments) {
 // Shared memory is all the zeroed data that the library has. Each block finds it full of NaN.
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 
-inline void poison_shared_memory() {
-#if !ADDRESS_SANITIZER  // which keeps its own data there
-  __builtin_memset(__bss_start, 0xff, _end - __bss_start);
+inline long shared_bytes() {
+#if ADDRESS_SANITIZER  // which keeps its own data there
+  return 0;
+#else
+  return _end - __bss_start;
 #endif
 }
 
-#define EXPORT(kernel)                                                                      \
-  extern "C" VISIBLE int describe_parameters(int* words) { return describe(kernel, words); } \
-  extern "C" VISIBLE void start_block() { poison_shared_memory(); }                         \
-  extern "C" VISIBLE void run_thread(void** arguments) {                                    \
-    if (blockDim.x > MOST_THREADS) fault("more threads than the kernel's launch bounds");   \
-    call(kernel, arguments);                                                                \
+constexpr long MOST_SHARED_BYTES = (48 << 10) + 64;  // with the linker's padding
+
+#define EXPORT(kernel)                                                                             \
+  extern "C" VISIBLE int describe_parameters(int* words) { return describe(kernel, words); }       \
+  extern "C" VISIBLE void start_block() { __builtin_memset(__bss_start, 0xff, shared_bytes()); }   \
+  extern "C" VISIBLE void run_thread(void** arguments) {                                           \
+    if (blockDim.x > MOST_THREADS) fault("more threads than the kernel's launch bounds");          \
+    if (shared_bytes() > MOST_SHARED_BYTES) fault("over 48 KB of shared memory");                  \
+    call(kernel, arguments);                                                                       \
   }

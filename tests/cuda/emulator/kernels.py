@@ -24,6 +24,7 @@ _FLAGS = "-std=c++17 -O1 -shared -fPIC -pipe -w -fvisibility=hidden -fno-strict-
 # Linking the standard libraries would be half of a small kernel's time. A kernel finds them when it is loaded, among
 # the scheduler's.
 _KERNEL_FLAGS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error -nostdlib"
+_KERNEL_FLAGS += " -march=native -ffp-contract=fast -fexpensive-optimizations"  # fuse multiply-adds, as NVRTC does
 _LARGEST_GRID, _LARGEST_BLOCK, _MOST_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
 _one_launch_at_a_time = threading.Lock()
 
@@ -109,8 +110,7 @@ class RawKernel:
             self._check_types(passed)
             library = self._compiled[0]
             addresses = (ctypes.c_void_p * len(passed))(*(value.__array_interface__["data"][0] for _, value in passed))
-            fault = _scheduler().run_grid(
-                library.start_block, library.run_thread, addresses, grid[0], block[0], machine.settings.reverse
-            )
+            entries, flush = (library.start_block, library.run_thread), "typedef double Wide" not in self.code
+            fault = _scheduler().run_grid(*entries, addresses, grid[0], block[0], machine.settings.reverse, flush)
         if fault:
             raise EmulatorError(f"{self.name}: {fault.decode()}")

@@ -18,8 +18,13 @@ inline unsigned short half_from_float(float value) {
   return sign | ((bits + 0xfff + (bits >> 13 & 1) >> 13) - (112 << 10));
 }
 
-inline bool beats(float later, float best) { return !(later <= best) && best == best; }
-inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf("") : a > b ? a : b; }
+// These keep denormals, which the host's own comparisons take for zero.
+inline int rank(float value) {
+  const int bits = reinterpreted<int>(value), magnitude = bits & 0x7fffffff;
+  return bits < 0 ? -magnitude : magnitude;
+}
+inline bool beats(float later, float best) { return (later != later || rank(later) > rank(best)) && best == best; }
+inline float larger(float a, float b) { return a != a || b != b ? __builtin_nanf("") : rank(a) > rank(b) ? a : b; }
 
 template <bool REREAD, class Word, class Element>
 void start_copy(Word* shared, const Element* array, Index at, bool valid) {

@@ -122,6 +122,19 @@ void run_block(bool reverse) {
 
 void on_signal(int number) { fault(number == SIGSEGV ? "an access out of bounds" : "a misaligned access"); }
 
+// As CuPy's -ftz=true does, on x86-64 alone. It would flush float64 too, which a GPU never does.
+struct FlushedDenormals {
+#if __x86_64__
+  static constexpr unsigned RESULTS_AND_OPERANDS = 0x8040;
+  const unsigned before = __builtin_ia32_stmxcsr();
+
+  explicit FlushedDenormals(bool flush) { __builtin_ia32_ldmxcsr(before | flush * RESULTS_AND_OPERANDS); }
+  ~FlushedDenormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+  explicit FlushedDenormals(bool) {}
+#endif
+};
+
 }  // namespace
 
 void block_barrier() { yield(AT_BLOCK_BARRIER); }
@@ -156,7 +169,8 @@ void fault(const char* reason) {
 
 // Gives the reason for a failure, or null.
 extern "C" VISIBLE const char* run_grid(void (*start_block)(), void (*run_thread)(void**), void** given,
-                                        unsigned blocks, unsigned threads, int reverse) {
+                                        unsigned blocks, unsigned threads, int reverse, int flush) {
+  const FlushedDenormals flushed(flush);
   const int signals[] = {SIGSEGV, SIGILL, SIGTRAP};  // the last two are the alignment check's trap, by processor
   struct sigaction ours = {}, theirs[3];
   ours.sa_handler = on_signal, ours.sa_flags = SA_NODEFER;

@@ -6,6 +6,7 @@ import math
 
 from ..._core.device import Kernel
 from ..._core.geometry import ceil_div
+from ..._core.problems import Axis
 from ..._core.types import Array
 from ..._core.weights import Weights
 from ..activation import activation_constants
@@ -13,14 +14,14 @@ from ..axes import upright
 from ..epilogue import EPILOGUE
 from ..repack import Loop, repacked
 from ..runtime.device import CudaDevice
-from ..runtime.launch import Divisor, Launch, vector_for
+from ..runtime.launch import Divisor, flat_launch, vector_for
 from .padding import PADDING
 from .shape import ConvShape
 
 _THREADS = 128  # few, since each needs many registers
 _LONGEST_SUM = 512  # float32 terms added one after another that still keep the bound
 MOST_SLIDING_TAPS = 7  # a taller filter's column, and the elements under it, would crowd the registers
-MOST_SLIDING_STRIDE = 2  # beyond it, neighbouring outputs share few loads
+_MOST_SLIDING_STRIDE = 2  # beyond it, neighbouring outputs share few loads
 # A group with no more than one of these would leave most of a matrix product's box empty.
 _FEW_INPUTS, _FEW_OUTPUTS, _FEW_PAIRS = 2, 4, 32
 _TILE_CHANNELS = 4  # of one group, which share each load of x
@@ -89,6 +90,16 @@ def is_narrow(shape: ConvShape) -> bool:
     return shape.inputs <= _FEW_INPUTS or shape.outputs <= _FEW_OUTPUTS or shape.inputs * shape.outputs <= _FEW_PAIRS
 
 
+def is_depthwise(shape: ConvShape) -> bool:
+    """And with channels last, so that one vector holds the channels of several groups."""
+    return shape.inputs == shape.outputs == 1 and shape.x_last and shape.y_last
+
+
+def slides(axis: Axis) -> bool:
+    """Whether neighbouring windows share enough elements for a thread to load each once."""
+    return axis.dilation == 1 and axis.stride <= _MOST_SLIDING_STRIDE and axis.stride < axis.kernel
+
+
 def suits(shape: ConvShape) -> bool:
     inputs, across = shape.inputs, shape.problem.axes[2].kernel
     short = max(across * MOST_SLIDING_TAPS, inputs * shape.taps // across) <= _LONGEST_SUM
@@ -106,29 +117,24 @@ def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
     problem = shape.problem
     dtype, out_channels, terms = problem.dtype, problem.out_channels, shape.inputs * shape.taps
     depth, height, width = axes = upright(problem.axes) if shape.y_last else problem.axes
-    depthwise = shape.inputs == shape.outputs == 1 and shape.x_last and shape.y_last
+    depthwise = is_depthwise(shape)
     channels = vector_for(dtype, out_channels) if depthwise else 1 if shape.outputs % _TILE_CHANNELS else _TILE_CHANNELS
     rows = _tile_rows(height.out, channels)
-    sliding = (
-        height.dilation == 1
-        and height.stride <= MOST_SLIDING_STRIDE
-        and height.stride < height.kernel <= MOST_SLIDING_TAPS
-    )
+    sliding = slides(height) and height.kernel <= MOST_SLIDING_TAPS
     taps, slide, load_rows = (height.kernel, height.stride, 1) if sliding else (1, 1, height.stride)
     grid = {"vectors": Divisor(out_channels // channels), "tiles_h": Divisor(ceil_div(height.out, rows))}
     # Vectors of channels need the weight as (terms, out_channels).
     filters, terms_of_one = Loop(out_channels, terms, 1), Loop(terms, 1, out_channels // channels)
     repack = repacked("direct", device, dtype, channels, Loop(), Loop(), filters, terms_of_one)
-    launch = Launch(
+    launch = flat_launch(
         device,
         "conv_direct",
         EPILOGUE + PADDING + _CONV_DIRECT,
         dtype,
-        blocks=ceil_div(problem.batch * depth.out * width.out * math.prod(grid.values()), _THREADS),
+        count=problem.batch * depth.out * width.out * math.prod(grid.values()),
         threads=_THREADS,
         reach=shape.reach(shape.x, out_channels * terms),
         constants={
-            "THREADS": _THREADS,
             **shape.constants(),
             "DEPTHWISE": depthwise and channels > 1,
             "CHANNELS": channels,

@@ -13,12 +13,23 @@ with zeros, and so must x unless SCATTERED.
 from ..epilogue import EPILOGUE
 from .padding import PADDING
 
-_SLABS = r"""
-constexpr int CHUNK = VECTOR_BYTES / sizeof(T), COPIED_ROWS = THREADS / SLAB_CHUNKS;
+# The weight's gradient shares this and PIPELINE, with a Slab, a Copier and Operands of its own.
+TILES = r"""
+constexpr int CHUNK = VECTOR_BYTES / sizeof(T);
 constexpr int WARPS_ACROSS = BOX_COLUMNS / TILE_COLUMNS, OWN_ROWS = TILE_ROWS / 8, OWN_COLUMNS = TILE_COLUMNS / 4;
+constexpr int RESIDENT_BLOCKS = TENSOR_CORES && OWN_ROWS * OWN_COLUMNS <= 64 ? 3 : 2;  // as registers allow
 
 typedef Vector<unsigned, 4> Chunk;
 typedef Wide Sums[OWN_ROWS][OWN_COLUMNS];
+
+// A warp without tensor cores is 8 lanes down by 4 across. Each four lanes are a 2x2 square, so that pairs of them
+// share each 16-byte load of either operand.
+DEVICE unsigned lane_down() { return (threadIdx.x >> 1 & 1) | (threadIdx.x >> 2 & 6); }
+DEVICE unsigned lane_across() { return (threadIdx.x & 1) | (threadIdx.x >> 1 & 2); }
+"""
+
+_SLABS = r"""
+constexpr int COPIED_ROWS = THREADS / SLAB_CHUNKS;
 
 // The box's pixels, and then its output channels.
 struct Slab {
@@ -92,13 +103,6 @@ struct Copier {
 };
 """
 
-LANES = r"""
-// A warp without tensor cores is 8 lanes down by 4 across. Each four lanes are a 2x2 square, so that pairs of them
-// share each 16-byte load of either operand.
-DEVICE unsigned lane_down() { return (threadIdx.x >> 1 & 1) | (threadIdx.x >> 2 & 6); }
-DEVICE unsigned lane_across() { return (threadIdx.x & 1) | (threadIdx.x >> 1 & 2); }
-"""
-
 _OPERANDS = r"""
 // What a warp, whose rows in the slab start at `pixels` and `filters`, needs for one of the slab's STEPS.
 #if TENSOR_CORES
@@ -143,7 +147,6 @@ struct Operands {
 #endif
 """
 
-# The weight's gradient shares this, with a Slab, a Copier and Operands of its own.
 PIPELINE = r"""
 // `totals` starts as zeros, and becomes the warp's tile of a product `slabs` deep. The whole block must call it.
 DEVICE void multiply_slabs(const Sizes& p, const T* left, const T* right, Copier& copier, Slab (&ring)[STAGES],
@@ -183,7 +186,7 @@ union Shared {
 };
 
 DEVICE void write_band(const Sizes& p, const Band& band, Index first_row, Index first_column, Index group,
-                        const Epilogue& epilogue, Wide* partial) {
+                       const Epilogue& epilogue, Wide* partial) {
   constexpr int PIECES = BAND_LINES * BAND_VECTORS;
   // A burst of residuals is loaded before a store, which may alias them, holds up the rest.
   _Pragma("unroll 1") for (unsigned first = 0; first < PIECES; first += BURST * WARP) {
@@ -208,7 +211,7 @@ DEVICE void write_band(const Sizes& p, const Band& band, Index first_row, Index 
 }
 
 // `weight` is (out_channels, taps, chunks). With `partial`, each split of the depth leaves a y of bare sums there.
-RESIDENT_KERNEL(THREADS, TENSOR_CORES && OWN_ROWS * OWN_COLUMNS <= 64 ? 3 : 2)
+RESIDENT_KERNEL(THREADS, RESIDENT_BLOCKS)
 conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LIST, const int* skip) {
   __shared__ Shared shared;
   if (is_set(skip)) return;
@@ -231,10 +234,10 @@ conv_gemm(const Sizes p, const T* x, const T* weight, Wide* partial, EPILOGUE_LI
     }
     __syncwarp();
     write_band(p, band, first_row + tile_row + part * BAND_ROWS, first_column + tile_column, group, EPILOGUE,
-                partial ? partial + split * p.y_size : nullptr);
+               partial ? partial + split * p.y_size : nullptr);
     __syncwarp();
   }
 }
 """
 
-CONV_GEMM = EPILOGUE + PADDING + LANES + _SLABS + _OPERANDS + PIPELINE + _KERNEL
+CONV_GEMM = EPILOGUE + PADDING + TILES + _SLABS + _OPERANDS + PIPELINE + _KERNEL

@@ -12,7 +12,7 @@ from ..._core.geometry import ceil_div
 from ..._core.problems import Axis, FoldPaddingProblem, PaddingMode
 from ..axes import farthest
 from ..runtime.device import CudaDevice
-from ..runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes, vector_for
+from ..runtime.launch import Divisor, Sizes, flat_launch, vector_for
 
 PADDING = r"""
 // A kernel works out a tap's address as if x had no ends. It reads there, plus each axis's detour, if every axis has an
@@ -108,14 +108,13 @@ def plan_fold(device: CudaDevice, problem: FoldPaddingProblem) -> Kernel:
         }
         for name, axis, length in zip("dhw", axes, lengths, strict=True)
     }
-    return Launch(
+    return flat_launch(
         device,
         "fold_padding",
         _FOLD_PADDING,
         problem.dtype,
-        blocks=ceil_div(problem.outer * math.prod(axis.size for axis in axes) * inner, vector * ELEMENTWISE_THREADS),
-        threads=ELEMENTWISE_THREADS,
+        count=problem.outer * math.prod(axis.size for axis in axes) * inner // vector,
         reach=max(problem.outer * math.prod(lengths) * inner, farthest_repeat(axes)),
-        constants={"THREADS": ELEMENTWISE_THREADS, "VECTOR": vector},
+        constants={"VECTOR": vector},
         sizes={"outer": problem.outer, "vectors": Divisor(inner // vector), **sizes},
     )

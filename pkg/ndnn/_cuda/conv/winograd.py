@@ -11,7 +11,7 @@ from ..activation import activation_constants
 from ..machine import SECTOR_BYTES, WARP
 from ..repack import Form
 from ..runtime.device import CudaDevice
-from ..runtime.launch import Divisor, Launch
+from ..runtime.launch import Divisor, Launch, flat_launch
 from . import gemm, winograd_source
 from .shape import ConvShape
 
@@ -78,15 +78,15 @@ def over_winograd_tiles(
     down, across, _ = winograd_tiles(shape)
     lanes = WARP if channels_last else _SECTOR_CHANNELS
     strips = ceil_div(channels, lanes)
-    return Launch(
+    return flat_launch(
         device,
         name,
         source,
         FLOAT32,
-        blocks=ceil_div(ceil_div(count, WARP // lanes) * strips * WARP, THREADS),
+        count=ceil_div(count, WARP // lanes) * strips * WARP,
         threads=THREADS,
         reach=shape.reach(shape.x, max(count * POINTS * channels, shape.inputs * shape.outputs * shape.taps)),
-        constants={"THREADS": THREADS, "LANES": lanes, "REPEATS": shape.repeats, **constants},
+        constants={"LANES": lanes, "REPEATS": shape.repeats, **constants},
         sizes={
             **shape.sizes(shape.problem.axes, shape.x),
             "winograd_tiles": count,
@@ -101,15 +101,15 @@ def over_winograd_tiles(
 
 def plan(device: CudaDevice, shape: ConvShape) -> gemm.SkippableKernel:
     problem, inputs, outputs, count = shape.problem, shape.inputs, shape.outputs, winograd_tiles(shape)[2]
-    weight_launch = Launch(
+    weight_launch = flat_launch(
         device,
         "winograd_weight",
         winograd_source.TRANSFORM_WEIGHT,
         FLOAT32,
-        blocks=ceil_div(inputs * outputs, THREADS),
+        count=inputs * outputs,
         threads=THREADS,
         reach=POINTS * inputs * outputs,
-        constants={"THREADS": THREADS},
+        constants={},
         sizes={"kernels": inputs * outputs},
     )
     input_launch = over_winograd_tiles(

@@ -9,7 +9,7 @@ points, where convolution is plain multiplication, and the products are transfor
 from ..epilogue import EPILOGUE
 from .padding import PADDING
 
-POINTS = r"""
+BOTH_AXES = r"""
 constexpr int TAPS = 3, SIDE = 4, PATCH = 6;
 constexpr double NEAR = 0.70710678118654752, FAR = 1.4142135623730950;
 
@@ -65,7 +65,7 @@ struct WinogradTile {
 )
 
 TRANSFORM_WEIGHT = (
-    POINTS
+    BOTH_AXES
     + r"""
 struct Line {
   static DEVICE void apply(const double (&g)[TAPS], double (&u)[PATCH]) {
@@ -102,7 +102,7 @@ struct Line {
 """
 
 TRANSFORM_INPUT = (
-    POINTS
+    BOTH_AXES
     + WINOGRAD_TILE
     + INPUT_LINE
     + r"""
@@ -121,7 +121,7 @@ KERNEL(THREADS) winograd_input(const Sizes p, const T* __restrict__ x, T* __rest
 
 TRANSFORM_OUTPUT = (
     EPILOGUE
-    + POINTS
+    + BOTH_AXES
     + WINOGRAD_TILE
     + r"""
 constexpr float MOST_CANCELLATION = 128;  // random data has about 5
@@ -150,7 +150,7 @@ struct SquaredLine {
 // Over `lanes` neighbouring threads.
 DEVICE T largest_of(T value, unsigned lanes) {
   for (unsigned distance = 1; distance < lanes; distance *= 2)
-    value = larger(value, as<T>(__shfl_xor_sync(0xffffffffu, as<unsigned>(value), distance)));
+    value = larger(value, as<T>(__shfl_xor_sync(ALL_LANES, as<unsigned>(value), distance)));
   return value;
 }
 
@@ -173,16 +173,17 @@ struct Sums {
     EACH(i, PATCH) EACH(j, PATCH) squares[i][j] = (products[i][j] * to_peaks) * (products[i][j] * to_peaks);
     transform<SquaredLine>(squares, noises);
 
-    unsigned sound = 0;
+    unsigned near_peak = 0;  // a bit for each pixel
     noise = largest = 0;
     EACH(i, SIDE) EACH(j, SIDE) {
       const bool absent = (place.top + i >= p.h.out.value) | (place.left + j >= p.w.out.value);
       const T size = T(fabs(at[i][j] * scale)) + T(fabs(bias));
-      sound |= (absent | (size * MOST_CANCELLATION > peak)) << (i * SIDE + j);
+      near_peak |= (absent | (size * MOST_CANCELLATION > peak)) << (i * SIDE + j);
       if (!absent) largest = larger(largest, size), noise = larger(noise, noises[i][j]);
     }
-    for (unsigned distance = 1; distance < LANES; distance *= 2) sound |= __shfl_xor_sync(0xffffffffu, sound, distance);
-    even = peak == 0 || sound == (1u << SIDE * SIDE) - 1;
+    for (unsigned distance = 1; distance < LANES; distance *= 2)
+      near_peak |= __shfl_xor_sync(ALL_LANES, near_peak, distance);
+    even = peak == 0 || near_peak == (1u << SIDE * SIDE) - 1;
     noise = even ? sqrtf(noise) * peak : 0, largest = largest_of(even ? largest : 0, WARP);
   }
 };

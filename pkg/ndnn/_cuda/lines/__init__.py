@@ -21,16 +21,15 @@ from ..machine import WARP
 from ..norm.walk import Walk
 from ..runtime.device import CudaDevice
 from ..runtime.launch import Divisor, Launch, widest_vector
-from ..runtime.teams import Teams
+from ..runtime.teams import USUAL_TEAM, Teams
 from . import source
 
-_THREADS = 256  # the most in a team; saying so leaves each thread twice the registers
 _MOST_SPLITS = 1024  # since each team of a split line reads the items of all the others
 _MAP_WORDS, _PAIR_WORDS = 3, 2  # fields in the kernels' Map and Pairs<1>
 
 
 def _divided(teams: Teams) -> Teams:
-    teams = teams._replace(members=min(teams.members, _THREADS // teams.lanes)).split_if_long()
+    teams = teams._replace(members=min(teams.members, USUAL_TEAM // teams.lanes)).split_if_long()
     return teams._replace(splits=min(teams.splits, _MOST_SPLITS))
 
 
@@ -56,7 +55,7 @@ def _over_lines(device: CudaDevice, name: str, code: str, dtype: DType, shape: L
     walk = Walk(device, AffineProblem(dtype=dtype, shape=as_norm, epilogue=PLAIN), rows=int(by_column))
     teams = _divided(walk.teams())
     words = 1 + 3 * (widest_vector(dtype) if by_column else 1)  # of the largest item, which is Measured
-    return _Passes(walk.launch(name, code, teams, LARGEST_TEAM=_THREADS, ITEM_WORDS=words), teams, words)
+    return _Passes(walk.launch(name, code, teams, LARGEST_TEAM=USUAL_TEAM, ITEM_WORDS=words), teams, words)
 
 
 def plan_softmax(device: CudaDevice, problem: SoftmaxProblem) -> Kernel:
@@ -71,7 +70,7 @@ def plan_softmax_gradient(device: CudaDevice, problem: SoftmaxGradientProblem) -
 
 
 def _plan_layer_norm_lines(device: CudaDevice, problem: LayerNormProblem | LayerNormGradientProblem) -> Kernel:
-    """It takes the kernel's arguments, from `dy` to `kept`."""
+    """It takes the kernel's arguments, from `dy` to `kept_maps`."""
     run = _over_lines(device, "layer_norm", source.LAYER_NORM, problem.dtype, problem.shape)
     passes = (2 if problem.dtype == FLOAT64 else 1) + isinstance(problem, LayerNormGradientProblem)
     lines = problem.shape.outer, problem.shape.inner
@@ -94,7 +93,7 @@ def _plan_parameter_sums(device: CudaDevice, dtype: DType, shape: LineShape) -> 
     lines = shape.outer * shape.inner
     work = (1, lines, shape.length, WARP) if shape.inner == 1 else (shape.length, lines, 1, 1)
     teams = _divided(Teams.whole(device, *work))
-    constants = {"LARGEST_TEAM": _THREADS, "ITEM_WORDS": _PAIR_WORDS}
+    constants = {"LARGEST_TEAM": USUAL_TEAM, "ITEM_WORDS": _PAIR_WORDS}
     sizes = {"length": shape.length, "inner": Divisor(shape.inner)}
     launch = teams.launch("parameter_sums", source.PARAMETER_SUMS, dtype, lines * shape.length, constants, sizes)
     return _Passes(launch, teams, _PAIR_WORDS)

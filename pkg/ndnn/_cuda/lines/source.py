@@ -4,7 +4,9 @@ A kernel makes a few passes that reduce its lines, and then maps them. If lines 
 once for each pass and once more: see `Passes`.
 """
 
-from ..norm.source import MEASURING, PARAMETERS
+from ..norm.parameters import PARAMETERS
+from ..norm.source import MEASURING
+from ..norm.walk import WALK
 
 _PASSES = r"""
 // Launch number `stage` makes that pass alone, and leaves each team's item in `partial`. Later launches read those
@@ -73,7 +75,7 @@ DEVICE void each_element(const Sizes& p, const Walk& walk, const T* x, const T* 
 """
 
 SOFTMAX = (
-    MEASURING
+    WALK
     + _PASSES
     + _ELEMENTS
     + r"""
@@ -82,7 +84,7 @@ struct Highest {
 
   static DEVICE Highest none() {
     Highest lowest;
-    EACH(c, OWN) lowest.at[c] = -__int_as_float(0x7f800000);
+    EACH(c, OWN) lowest.at[c] = -infinity();
     return lowest;
   }
   DEVICE void add(int c, Wide value) { at[c] = value > at[c] ? value : at[c]; }  // a NaN will reach the sum
@@ -143,25 +145,20 @@ struct Measured {
   }
 };
 
-// With dy, y is the gradient or null, and `kept`, if it is not null, gets the Map that standardises each line. The
+// With dy, y is the gradient or null, and `kept_maps`, unless null, gets the Map that standardises each line. The
 // first launch of split lines saves their pivots, since the last may write over them while other teams need them.
 KERNEL(LARGEST_TEAM) layer_norm(const Sizes p, const T* dy, const T* x, const Wide* scale, const Wide* bias,
-                                double epsilon, T* y, Wide* mean, Wide* var, Wide* invstd, void* kept, double* pivots,
-                                double* partial, long long stage) {
+                                double epsilon, T* y, Wide* mean, Wide* var, Wide* invstd, void* kept_maps,
+                                double* pivots, double* partial, long long stage) {
   const Walk walk(p, blockIdx.x);
   const Index line = walk.sample * p.channels.value + walk.channel[0];
-  const bool speaks = walk.leader && walk.split == 0;
+  const bool line_leader = walk.leader && walk.split == 0;
   Passes passes{partial, stage};
   Measure measure(p, walk, x);
   if (passes.is_made()) EACH(c, OWN) measure.pivots[c] = pivots[line + c], measure.peaks.at[c] = 0;
-  else if (partial && speaks) EACH(c, OWN) pivots[line + c] = measure.pivots[c];
+  else if (partial && line_leader) EACH(c, OWN) pivots[line + c] = measure.pivots[c];
   EACH(pass, PASSES) {
-    if (!passes.is_made()) for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
-      const Burst where(p, walk, step);
-      Vector<T, VECTOR> values[BURST];
-      load_all<RAGGED>(values, x, p.size, where.at, where.mine);
-      measure.add(p, pass, where, values);
-    }
+    if (!passes.is_made()) measure.add_share(p, pass, walk, x);
     Measured item = {measure.sums, measure.peaks};
     item.sums.count = measure.count;
     if (!passes.end(p, walk, item)) return;
@@ -177,8 +174,8 @@ KERNEL(LARGEST_TEAM) layer_norm(const Sizes p, const T* dy, const T* x, const Wi
     const double offset = moments.offset * unit, gain = inverse_deviation(spread, unit, epsilon);
     maps[c] = Map::about(measure.pivots[c], offset, spread == 0 ? 0 : gain, 0);
     gains[c] = spread == 0 ? finite_or_zero(gain) : gain;
-    if (speaks && kept) static_cast<Map*>(kept)[line + c] = maps[c];
-    if (speaks && mean)
+    if (line_leader && kept_maps) static_cast<Map*>(kept_maps)[line + c] = maps[c];
+    if (line_leader && mean)
       mean[line + c] = measure.pivots[c] + offset, var[line + c] = spread * unit * unit, invstd[line + c] = gain;
   }
   if (!y) return;

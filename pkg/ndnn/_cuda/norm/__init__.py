@@ -11,10 +11,11 @@ from ..._core.problems import AffineProblem, FoldNormProblem, Running, Standardi
 from ..._core.types import FLOAT16, FLOAT32, FLOAT64, WIDE, Array
 from ..machine import CACHE_LINE, SECTOR_BYTES
 from ..runtime.device import CudaDevice
-from ..runtime.launch import BURST, Divisor, Launch
+from ..runtime.launch import BURST, Divisor, Launch, flat_launch
 from ..runtime.teams import LARGEST_TEAM, Teams, power_of_two
 from . import source
-from .walk import MAP_THREADS, USUAL_HELD, Walk, parameter_formats, walk_to_map, walk_to_sum
+from .parameters import parameter_formats
+from .walk import MAP_THREADS, USUAL_HELD, Walk, walk_to_map, walk_to_sum
 
 _MOMENTS_WORDS = 4  # float64 fields in the kernels' Moments
 _MOST_HELD = 4  # bursts in one thread's registers
@@ -122,15 +123,15 @@ def plan_standardize(device: CudaDevice, problem: StandardizeProblem) -> Kernel:
 
 def plan_fold(device: CudaDevice, problem: FoldNormProblem) -> Kernel:
     channels = problem.channels
-    launch = Launch(
+    launch = flat_launch(
         device,
         "fold_norm",
         source.FOLD_NORM,
         problem.dtype,
-        blocks=ceil_div(channels, MAP_THREADS),
+        count=channels,
         threads=MAP_THREADS,
         reach=channels,
-        constants={"THREADS": MAP_THREADS},
+        constants={},
         sizes={"channels": channels},
     )
 
@@ -144,15 +145,7 @@ def plan_fold(device: CudaDevice, problem: FoldNormProblem) -> Kernel:
         folded_bias: Array,
         /,
     ) -> None:
-        launch(
-            folded_scale,
-            folded_bias,
-            mean,
-            var,
-            scale,
-            bias,
-            parameter_formats(channels, mean, var, scale, bias),
-            epsilon,
-        )
+        formats = parameter_formats(channels, mean, var, scale, bias)
+        launch(folded_scale, folded_bias, mean, var, scale, bias, formats, epsilon)
 
     return fold

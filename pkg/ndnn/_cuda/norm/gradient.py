@@ -8,12 +8,12 @@ from ..._core.problems import AffineProblem, ChannelSumProblem, GradientArrays, 
 from ..._core.types import FLOAT64, WIDE, Array
 from ..runtime.device import CudaDevice
 from ..runtime.launch import BURST, Divisor
-from ..runtime.teams import Teams
+from ..runtime.teams import USUAL_TEAM, Teams
 from . import gradient_source as source
-from .walk import MAP_THREADS, parameter_formats, walk_to_map, walk_to_sum
+from .parameters import parameter_formats
+from .walk import MAP_THREADS, walk_to_map, walk_to_sum
 
 _SUMS_WORDS, _TERMS_WORDS = 3, 5  # fields in the kernels' ChannelSums and Terms
-_SUM_THREADS = 256  # the most in a team of `split_to_fill`; saying so leaves each thread twice the registers
 
 
 def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
@@ -29,12 +29,12 @@ def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
     map_walk.sizes |= sizes
     teams = walk.teams().split_to_fill()
     parts = teams.splits * max(walk.rows, 1)
-    measure = walk.launch("partial_sums", source.PARTIAL_SUMS, teams, LARGEST_TEAM=_SUM_THREADS)
+    measure = walk.launch("partial_sums", source.PARTIAL_SUMS, teams, LARGEST_TEAM=USUAL_TEAM)
     merge = Teams.whole(device, planes, parts).launch(
         "merge_sums", source.MERGE_SUMS, dtype, walk.reach, {}, walk.sizes
     )
-    pool = Teams.whole(device, planes // group, group).launch(
-        "pool_sums", source.POOL_SUMS, dtype, walk.reach, {}, walk.sizes
+    merge_groups = Teams.whole(device, planes // group, group).launch(
+        "group_sums", source.GROUP_SUMS, dtype, walk.reach, {}, walk.sizes
     )
     map_teams = map_walk.teams().split(bursts * BURST, MAP_THREADS)
     apply = map_walk.launch("input_gradient", source.INPUT_GRADIENT, map_teams, LARGEST_TEAM=MAP_THREADS)
@@ -44,18 +44,18 @@ def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
     ) -> None:
         formats = parameter_formats(shape.channels, moments.mean, moments.var, scale, None)
         given = moments.invstd, moments.mean, moments.var, scale, None, formats, moments.epsilon
-        are_own, partial, terms = moments.invstd is not None, None, None
-        if are_own or out.scale is not None or out.bias is not None:
+        own_moments, partial, terms = moments.invstd is not None, None, None
+        if own_moments or out.scale is not None or out.bias is not None:
             partial = device.empty((planes * parts, _SUMS_WORDS), FLOAT64)
-            measure(dy, x if are_own or out.scale is not None else None, y, partial, *given)
+            measure(dy, x if own_moments or out.scale is not None else None, y, partial, *given)
         if out.x is not None or out.residual is not None:
             terms = device.empty((planes, _TERMS_WORDS), WIDE[dtype])
         totals = device.empty((planes, _SUMS_WORDS), FLOAT64) if group > 1 else None
         merge(partial, totals, out.scale, out.bias, terms, *given)
         if totals is not None:
-            pool(totals, out.scale, out.bias, terms, *given)
+            merge_groups(totals, out.scale, out.bias, terms, *given)
         if terms is not None:
-            apply(dy, x if are_own else None, y, terms, out.x, out.residual)
+            apply(dy, x if own_moments else None, y, terms, out.x, out.residual)
 
     return gradient
 

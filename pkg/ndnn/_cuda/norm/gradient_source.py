@@ -4,7 +4,8 @@
 that rounding leaves, the offset, comes out in float64 once the sums are known.
 """
 
-from .source import PARAMETERS, WALK
+from .parameters import PARAMETERS
+from .walk import WALK
 
 _CHANNELS = (
     PARAMETERS
@@ -39,7 +40,7 @@ struct KnownMoments {
     Index at[N];
     EACH(c, N) at[c] = invstd ? p.group.quotient(sample * p.channels.value + channel[c]) : channel[c];
     means = given.read(MEAN, at), gains = given.read(VAR, at);
-    if (invstd) EACH(c, N) gains.at[c] = invstd[at[c]] > 1.7976931348623157e308 ? 0 : invstd[at[c]];
+    if (invstd) EACH(c, N) gains.at[c] = invstd[at[c]] > LARGEST_DOUBLE ? 0 : invstd[at[c]];
     else EACH(c, N) gains.at[c] = given.arrays[VAR] ? rsqrt(gains.at[c] + given.epsilon) : 1;
   }
 };
@@ -111,7 +112,7 @@ MERGE_SUMS = (
     + _CONCLUDE
     + r"""
 // A team adds up one channel's parts in `partial`, which is (samples, steps, channels). A channel that is a group by
-// itself is then concluded. Otherwise its sums go to `totals`, for `pool_sums`.
+// itself is then concluded. Otherwise its sums go to `totals`, for `group_sums`.
 KERNEL(LARGEST_TEAM) merge_sums(const Sizes p, const void* partial, void* totals, Wide* dscale, Wide* dbias,
                                 void* terms, const Wide* invstd, PARAMETER_LIST) {
   const Share share(p);
@@ -134,13 +135,13 @@ KERNEL(LARGEST_TEAM) merge_sums(const Sizes p, const void* partial, void* totals
 """
 )
 
-POOL_SUMS = (
+GROUP_SUMS = (
     _CHANNELS
     + _CONCLUDE
     + r"""
 // A team has one group of one sample, and its members take turns at the channels. `totals` is (samples, channels).
-KERNEL(LARGEST_TEAM) pool_sums(const Sizes p, const void* totals, Wide* dscale, Wide* dbias, void* terms,
-                               const Wide* invstd, PARAMETER_LIST) {
+KERNEL(LARGEST_TEAM) group_sums(const Sizes p, const void* totals, Wide* dscale, Wide* dbias, void* terms,
+                                const Wide* invstd, PARAMETER_LIST) {
   const Share share(p);
   const Parameters given = PARAMETERS;
   Index sample = share.job * p.group.value;

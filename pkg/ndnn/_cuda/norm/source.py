@@ -1,109 +1,12 @@
-"""CUDA source of the norms, on `x` seen as (samples, outer, channels, inner).
-
-With ALONG_CHANNELS, a job is a sample, seen as rows of all channels, and a thread keeps one vector's place in the row.
-Otherwise a job is one channel of one sample, and its runs of `inner` elements are covered by aligned vectors, which
-overhang if RAGGED. To find a group norm's moments, each group is seen as one channel.
-"""
+"""CUDA source of channel affine and the norms. To find a group norm's moments, each group is seen as one channel."""
 
 from ..activation import ACTIVATION
+from .parameters import PARAMETERS
+from .walk import WALK
 
-PARAMETERS = r"""
-enum Parameter { MEAN, VAR, SCALE, BIAS };
-
-// Per-channel arrays of any float type. `formats` has a hexadecimal digit for each: its element's bytes, or 0 if it is
-// absent, plus PER_SAMPLE if it is (samples, channels).
-constexpr int PER_SAMPLE = 1;
-
-struct Parameters {
-  const void* arrays[4];
-  long long formats;
-  double epsilon;
-
-  // Each branch covers all N channels: with branches for each channel, NVRTC takes a minute.
-  template <int N>
-  DEVICE Vector<double, N> read(Parameter which, const Index (&channel)[N], Index sample_start = 0) const {
-    const int format = formats >> 4 * (BIAS - which) & 15, bytes = format & ~PER_SAMPLE;
-    const Index skipped = format & PER_SAMPLE ? sample_start : 0;
-    Vector<double, N> values;
-    if (bytes == 2) EACH(c, N) values.at[c] = static_cast<const Half*>(arrays[which])[skipped + channel[c]];
-    else if (bytes == 4) EACH(c, N) values.at[c] = static_cast<const float*>(arrays[which])[skipped + channel[c]];
-    else if (bytes == 8) EACH(c, N) values.at[c] = static_cast<const double*>(arrays[which])[skipped + channel[c]];
-    else EACH(c, N) values.at[c] = which == SCALE;
-    return values;
-  }
-
-  // The scale, over the deviation if there is one.
-  template <int N>
-  DEVICE Vector<double, N> gains(const Index (&channel)[N], Index sample_start = 0) const {
-    Vector<double, N> scales = read(SCALE, channel, sample_start), vars = read(VAR, channel, sample_start);
-    if (arrays[VAR]) EACH(c, N) scales.at[c] *= rsqrt(vars.at[c] + epsilon);
-    return scales;
-  }
-};
-
-#define PARAMETER_LIST \
-  const void* mean, const void* var, const void* scale, const void* bias, long long formats, double epsilon
-#define PARAMETERS Parameters{{mean, var, scale, bias}, formats, epsilon}
-
-DEVICE double finite_or_zero(double value) { return fabs(value) <= 1.7976931348623157e308 ? value : 0; }
-
-// (x - shift) * scale + bias
-struct Map {
-  Wide shift, scale, bias;
-
-  // For a mean of pivot + offset. What rounding takes off it moves into the bias.
-  static DEVICE Map about(double pivot, double offset, double scale, double bias) {
-    const Wide shift = Wide(pivot + offset);
-    return {shift, Wide(scale), Wide(bias - finite_or_zero((pivot - shift + offset) * scale))};
-  }
-};
-"""
-
-WALK = (
+_HELD = (
     ACTIVATION
     + r"""
-constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
-
-struct Walk : Share {
-  Index sample, channel[OWN], origin;
-
-  DEVICE Walk(const Sizes& p, unsigned block) : Share(p, block), sample(job) {
-    EACH(c, OWN) {
-      Index number = p.inner.quotient(column * OWN + c);
-      channel[c] = p.channels.peel(ALONG_CHANNELS ? number : sample);
-    }
-    origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner.value);
-  }
-
-  // Where its first channel's result goes, in an array of (samples, splits, columns).
-  DEVICE Index partial_at(const Sizes& p) const {
-    const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
-    return (sample * p.splits.value + split) * columns + (ALONG_CHANNELS ? column * OWN : channel[0]);
-  }
-};
-
-// Where a thread's next few vectors are.
-struct Burst {
-  Index at[BURST], into_run[BURST];
-  bool mine[BURST];
-
-  DEVICE Burst(const Sizes& p, const Walk& walk, Index first) {
-    EACH(b, BURST) {
-      Index row = first + b * p.members;
-      mine[b] = row < walk.stop;
-      const Index slot = ALONG_CHANNELS ? 0 : p.slots.peel(row), run = walk.origin + row * p.row_size;
-      at[b] = (run & ~Index(VECTOR - 1)) + slot * VECTOR, into_run[b] = at[b] - run;
-    }
-  }
-
-  DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner.value; }
-
-  DEVICE void write(const Sizes& p, int b, T* array, const Vector<T, VECTOR>& values) const {
-    if (has(p, b, 0) && has(p, b, VECTOR - 1)) store(array + at[b], values);
-    else EACH(i, VECTOR) if (has(p, b, i)) array[at[b] + i] = values.at[i];
-  }
-};
-
 // A thread's whole share of x, in registers: HELD bursts.
 struct Held {
   Vector<T, VECTOR> values[HELD][BURST];
@@ -233,6 +136,7 @@ DEVICE void conclude(const Sizes& p, const Parameters& given, Index sample, cons
 AFFINE = (
     PARAMETERS
     + WALK
+    + _HELD
     + r"""
 // A thread loads its share of x, works out its channels' maps in float64 while the loads are on their way, and applies
 // them. Its share must fit in HELD bursts.
@@ -283,6 +187,15 @@ struct Measure {
     }
   }
 
+  DEVICE void add_share(const Sizes& p, int pass, const Walk& walk, const T* x) {
+    for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
+      const Burst where(p, walk, step);
+      Vector<T, VECTOR> values[BURST];
+      load_all<RAGGED>(values, x, p.size, where.at, where.mine);
+      add(p, pass, where, values);
+    }
+  }
+
   DEVICE void end_pass(const Sizes& p, int pass) {
     sums.count = count;
     sums = merged_in_team(p, sums);
@@ -303,6 +216,7 @@ MEASURING = PARAMETERS + WALK + _MOMENTS + _MEASURE  # all that a kernel needs t
 
 STANDARDIZE = (
     MEASURING
+    + _HELD
     + r"""
 // A team loads whole channels into its registers, merges their moments, and applies the maps, so it reads x once. Each
 // thread's share must fit in HELD bursts.
@@ -320,7 +234,7 @@ KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T
   conclude(p, PARAMETERS, walk.sample, walk.channel, walk.channel, measure.pivots, measure.moments, stats, maps);
   if (!y) return;
   // The shuffle changes nothing, but it stops the compiler from keeping every address in a register as well.
-  held.apply(p, HELD > 2 ? Walk(p, __shfl_xor_sync(0xffffffffu, blockIdx.x, 0)) : walk, maps, residual, y);
+  held.apply(p, HELD > 2 ? Walk(p, __shfl_xor_sync(ALL_LANES, blockIdx.x, 0)) : walk, maps, residual, y);
 }
 """
 )
@@ -334,12 +248,7 @@ KERNEL(LARGEST_TEAM) partial_moments(const Sizes p, const T* __restrict__ x, voi
   const Walk walk(p, gridDim.x - 1 - blockIdx.x);
   Measure measure(p, walk, x);
   EACH(pass, PASSES) {
-    for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
-      const Burst where(p, walk, step);
-      Vector<T, VECTOR> values[BURST];
-      load_all<RAGGED>(values, x, p.size, where.at, where.mine);
-      measure.add(p, pass, where, values);
-    }
+    measure.add_share(p, pass, walk, x);
     measure.end_pass(p, pass);
   }
   if (walk.leader) EACH(c, OWN) static_cast<Moments*>(partial)[walk.partial_at(p) + c] = measure.moments[c];
@@ -385,12 +294,12 @@ KERNEL(LARGEST_TEAM) merge_moments(const Sizes p, const T* x, const void* partia
   }
   if (!share.working) return;
   const double pivot = pivot_of(p, x, sample, channel);
-  for (Index member = share.first; member < p.group; member += p.members) {
+  for (Index c = share.first; c < p.group; c += p.members) {
     Map map[1];
     Stats stats = STATS;
-    if (member) stats.mean = nullptr;
-    conclude(p, PARAMETERS, sample, {channel}, {channel * p.group + member}, {pivot}, {moments}, stats, map);
-    const Index at = share.job * p.group + member;
+    if (c) stats.mean = nullptr;
+    conclude(p, PARAMETERS, sample, {channel}, {channel * p.group + c}, {pivot}, {moments}, stats, map);
+    const Index at = share.job * p.group + c;
     shifts[at] = map->shift, scales[at] = map->scale, biases[at] = map->bias;
   }
 }

@@ -1,4 +1,9 @@
-"""How the threads of a norm's kernels cover `x`, and how they read its parameters."""
+"""How the threads of a norm's kernels cover `x`, seen as (samples, outer, channels, inner).
+
+With ALONG_CHANNELS, a job is a sample, seen as rows of all channels, and a thread keeps one vector's place in the row.
+Otherwise a job is one channel of one sample, and its runs of `inner` elements are covered by aligned vectors, which
+overhang if RAGGED.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,6 @@ from typing import TypeAlias
 
 from ..._core.epilogue import PLAIN
 from ..._core.problems import AffineProblem, StandardizeProblem
-from ..._core.types import Array
 from ..activation import activation_constants, activation_sizes
 from ..machine import WARP
 from ..runtime.device import CudaDevice
@@ -16,20 +20,51 @@ from ..runtime.teams import Teams, lanes_in_a_line, vectors_over
 
 MAP_THREADS = 128  # in a block that maps x: few, since each holds its share in registers
 USUAL_HELD = 2  # bursts in one thread's registers, with which a block leaves room for another
-_PER_SAMPLE = 1  # as in the kernels' Parameters
 _Problem: TypeAlias = AffineProblem | StandardizeProblem
 
+WALK = r"""
+constexpr int OWN = ALONG_CHANNELS ? VECTOR : 1;  // channels of one thread
 
-def parameter_formats(
-    channels: int, mean: Array | None, var: Array | None, scale: Array | None, bias: Array | None
-) -> int:
-    """A hexadecimal digit for each, as the kernels' Parameters reads them."""
-    formats = 0
-    for array in mean, var, scale, bias:
-        formats <<= 4
-        if array is not None:
-            formats |= array.itemsize | (_PER_SAMPLE if array.size > channels else 0)
-    return formats
+struct Walk : Share {
+  Index sample, channel[OWN], origin;
+
+  DEVICE Walk(const Sizes& p, unsigned block) : Share(p, block), sample(job) {
+    EACH(c, OWN) {
+      Index number = p.inner.quotient(column * OWN + c);
+      channel[c] = p.channels.peel(ALONG_CHANNELS ? number : sample);
+    }
+    origin = sample * p.sample_size + (ALONG_CHANNELS ? column * VECTOR : channel[0] * p.inner.value);
+  }
+
+  // Where its first channel's result goes, in an array of (samples, splits, columns).
+  DEVICE Index partial_at(const Sizes& p) const {
+    const Index columns = ALONG_CHANNELS ? p.row_size : p.channels.value;
+    return (sample * p.splits.value + split) * columns + (ALONG_CHANNELS ? column * OWN : channel[0]);
+  }
+};
+
+// Where a thread's next few vectors are.
+struct Burst {
+  Index at[BURST], into_run[BURST];
+  bool mine[BURST];
+
+  DEVICE Burst(const Sizes& p, const Walk& walk, Index first) {
+    EACH(b, BURST) {
+      Index row = first + b * p.members;
+      mine[b] = row < walk.stop;
+      const Index slot = ALONG_CHANNELS ? 0 : p.slots.peel(row), run = walk.origin + row * p.row_size;
+      at[b] = (run & ~Index(VECTOR - 1)) + slot * VECTOR, into_run[b] = at[b] - run;
+    }
+  }
+
+  DEVICE bool has(const Sizes& p, int b, int element) const { return !RAGGED || into_run[b] + element < p.inner.value; }
+
+  DEVICE void write(const Sizes& p, int b, T* array, const Vector<T, VECTOR>& values) const {
+    if (has(p, b, 0) && has(p, b, VECTOR - 1)) store(array + at[b], values);
+    else EACH(i, VECTOR) if (has(p, b, i)) array[at[b] + i] = values.at[i];
+  }
+};
+"""
 
 
 class Walk:

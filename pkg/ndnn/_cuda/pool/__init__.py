@@ -10,7 +10,7 @@ from ..._core.problems import AbsMaxProblem, Axes, Axis, PoolProblem
 from ..._core.types import FLOAT64, INT32, Array, DType
 from ..axes import farthest, most_taps, upright, window_sizes
 from ..runtime.device import CudaDevice
-from ..runtime.launch import Divisor, Launch, Sizes, vector_for, widest_vector
+from ..runtime.launch import Divisor, Launch, Sizes, flat_launch, vector_for, widest_vector
 from ..runtime.teams import Teams, lanes_in_a_line, vectors_over
 from . import pyramid, source
 
@@ -95,16 +95,16 @@ def _plan_tiles(device: CudaDevice, problem: PoolProblem) -> Launch:
         "tiles_w": Divisor(ceil_div(width.out, tile_w)),
         "tiles_h": Divisor(ceil_div(height.out, tile_h)),
     }
-    constants = {"THREADS": _THREADS, "CHANNELS": channels, "PIXELS": pixels, "LEAD": -width.before % pixels}
+    constants = {"CHANNELS": channels, "PIXELS": pixels, "LEAD": -width.before % pixels}
     for name, axis, tile in (("H", height, tile_h), ("W", width, tile_w)):
         shape = {"TILE": tile, "KERNEL": axis.kernel, "STRIDE": axis.stride, "DILATION": axis.dilation}
         constants |= {f"{key}_{name}": value for key, value in shape.items()}
-    return Launch(
+    return flat_launch(
         device,
         "pool_tiles",
         source.POOL_TILES,
         problem.dtype,
-        blocks=ceil_div(problem.outer * depth.out * math.prod(grid.values()), _THREADS),
+        count=problem.outer * depth.out * math.prod(grid.values()),
         threads=_THREADS,
         reach=_reach(problem),
         constants=_reduction(problem) | constants,

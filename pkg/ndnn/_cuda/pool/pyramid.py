@@ -10,12 +10,11 @@ import math
 from collections.abc import Callable
 
 from ..._core.device import Kernel
-from ..._core.geometry import ceil_div
 from ..._core.problems import Axis, PoolProblem
 from ..._core.types import FLOAT64, Array, compute_type
 from ..axes import farthest, most_taps, window_sizes
 from ..runtime.device import CudaDevice
-from ..runtime.launch import ELEMENTWISE_THREADS, Divisor, Launch, Sizes
+from ..runtime.launch import Divisor, Launch, Sizes, flat_launch
 from . import source
 
 _FAN = 8  # entries under each one of the next level: fewer mean more launches, and more mean longer ragged ends
@@ -40,17 +39,15 @@ def _plan_axis(
     lines, outputs = outer * inner, outer * axis.out * inner
     total_type = FLOAT64 if problem.average else compute_type(problem.dtype)
 
-    def launch(name: str, code: str, threads: int, sizes: Sizes, **constants: int) -> Launch:
-        return Launch(
+    def launch(name: str, code: str, count: int, sizes: Sizes, **constants: int) -> Launch:
+        return flat_launch(
             device,
             name,
             code,
             problem.dtype,
-            blocks=ceil_div(threads, ELEMENTWISE_THREADS),
-            threads=ELEMENTWISE_THREADS,
+            count=count,
             reach=max(lines * axis.size, outputs, farthest((axis,))),
             constants={
-                "THREADS": ELEMENTWISE_THREADS,
                 "FAN": _FAN,
                 "AVERAGE": problem.average,
                 "INDICES": False,

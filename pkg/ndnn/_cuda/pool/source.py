@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..._core.types import IMAGE_INTEGERS, DType
+from ..axes import WINDOWS
 
 
 def element_constants(dtype: DType) -> dict[str, int]:
@@ -20,7 +21,7 @@ typedef Wide Result;
 typedef T Result;
 #endif
 
-DEVICE Wide neutral() { return AVERAGE ? 0 : __int_as_float(0xff800000); }
+DEVICE Wide neutral() { return AVERAGE ? 0 : -infinity(); }
 
 #if INTEGER
 template <> struct Words<1> { typedef unsigned char Type; };
@@ -74,32 +75,6 @@ DEVICE void write(const Item<Value> (&items)[N], Index at, Result* y, int* indic
   store(y + at, values);
   if (INDICES) store(indices + at, positions);
 }
-"""
-
-WINDOWS = r"""
-// One output's window along one axis: `taps` elements of x from `start`, and what an average divides by.
-struct Window {
-  Index start = 0, taps = 1, divisor = 1;
-
-  Window() = default;
-
-  template <class Axis>
-  DEVICE Window(const Axis& axis, Index output, bool adaptive) {
-    if (adaptive) {
-      start = axis.out.quotient(output * axis.size);
-      divisor = taps = axis.out.quotient((output + 1) * axis.size + axis.out.value - 1) - start;
-      return;
-    }
-    const Index origin = output * axis.stride;  // counted from the start of the padding
-    const auto taps_below = [&](Index end) {
-      return end <= origin ? 0 : lesser(axis.dilation.quotient(end - origin - 1) + 1, axis.kernel);
-    };
-    const Index skipped = taps_below(axis.before);
-    start = origin + skipped * axis.dilation.value - axis.before;
-    taps = taps_below(axis.before + axis.size) - skipped;
-    divisor = axis.counted_end ? taps_below(axis.counted_end) : taps;
-  }
-};
 """
 
 POOL_TILES = (
@@ -273,7 +248,7 @@ KERNEL(LARGEST_TEAM) merge_pooled(const Sizes p, const void* partial, Result* y,
 """
 )
 
-_LINES = r"""
+_ONE_AXIS = r"""
 // One axis of a pooling, on an array seen as (outer, length, inner). Between axes, and in a pyramid, it holds Totals.
 DEVICE Total element(const void* source, Index at) {
   return FROM_X ? Total::of(widened(static_cast<const T*>(source)[at]), 0) : static_cast<const Total*>(source)[at];
@@ -282,7 +257,7 @@ DEVICE Total element(const void* source, Index at) {
 
 PYRAMID_LEVEL = (
     _ITEMS
-    + _LINES
+    + _ONE_AXIS
     + r"""
 // Each entry of a level is the total of FAN neighbours in the one below. Those left over at the end have none.
 KERNEL(THREADS) pyramid_level(const Sizes p, const void* source, void* pyramid) {
@@ -300,7 +275,7 @@ KERNEL(THREADS) pyramid_level(const Sizes p, const void* source, void* pyramid) 
 POOL_AXIS = (
     _ITEMS
     + WINDOWS
-    + _LINES
+    + _ONE_AXIS
     + r"""
 // A thread has one output. It takes its window's ragged ends from each level, and leaves the rest to the level above.
 KERNEL(THREADS) pool_axis(const Sizes p, const void* source, const void* pyramid, void* target) {

@@ -12,6 +12,10 @@ COMMON = (
 #define RESIDENT_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define KERNEL(threads) RESIDENT_KERNEL(threads, 1)
 
+constexpr unsigned ALL_LANES = 0xffffffffu;  // the mask of a whole warp
+constexpr double LARGEST_DOUBLE = 1.7976931348623157e308;
+DEVICE float infinity() { return __int_as_float(0x7f800000); }
+
 // A launch that may prove needless takes a flag that an earlier one has written, or a null pointer.
 DEVICE bool is_set(const int* flag) { return flag && *flag; }
 

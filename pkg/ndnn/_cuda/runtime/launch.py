@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from enum import IntEnum
 from functools import cache, cached_property
 from typing import Any, TypeAlias
 
@@ -15,6 +16,7 @@ import cupy
 import numpy as np
 from cupy.cuda.runtime import getDevice
 
+from ..._core.geometry import ceil_div
 from ..._core.types import FLOAT16, FLOAT32, FLOAT64, DType, compute_type
 from ..machine import VECTOR_BYTES
 from .common import COMMON
@@ -58,6 +60,11 @@ def widest_vector(dtype: DType) -> int:
 def vector_for(dtype: DType, length: int) -> int:
     """How many elements to move at a time, along rows of `length`."""
     return math.gcd(widest_vector(dtype), length)
+
+
+def enum_source(members: type[IntEnum]) -> str:
+    """The same names and values, for a kernel."""
+    return f"enum {{ {', '.join(f'{member.name} = {member.value}' for member in members)} }};\n"
 
 
 def _declaration(sizes: Sizes) -> str:
@@ -130,3 +137,22 @@ class Launch:
         else:
             with self._device.selected():
                 self._function(self._grid, self._block, passed)
+
+
+def flat_launch(
+    device: CudaDevice,
+    name: str,
+    source: str,
+    dtype: DType,
+    *,
+    count: int,
+    threads: int = ELEMENTWISE_THREADS,
+    reach: int,
+    constants: Mapping[str, int],
+    sizes: Sizes,
+) -> Launch:
+    """At least `count` threads, in blocks of `threads`, which the kernel knows as THREADS."""
+    blocks, constants = ceil_div(count, threads), {"THREADS": threads, **constants}
+    return Launch(
+        device, name, source, dtype, blocks=blocks, threads=threads, reach=reach, constants=constants, sizes=sizes
+    )

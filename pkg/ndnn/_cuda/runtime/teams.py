@@ -18,12 +18,14 @@ from .device import CudaDevice
 from .launch import BURST, Divisor, Launch, Sizes
 
 LARGEST_TEAM = 512  # the most threads that can each have 128 of a multiprocessor's registers
-_USUAL_TEAM = 256  # so that several blocks share a multiprocessor, and cover one another's barriers
+# Several such blocks share a multiprocessor, and cover one another's barriers. It is the most that `split` gives, and a
+# kernel that takes it for its LARGEST_TEAM may have twice the registers.
+USUAL_TEAM = 256
 _SMALLEST_BLOCK = 128  # a multiprocessor holds only so many blocks, so small teams share one
 _USUAL_STEPS = 8  # of one member, to repay finding its place and merging its result
 _STEPS_WORTH_A_LAUNCH = 2**14  # of a whole team; fewer take less time than the launch that would merge splits
 _MOST_SPLIT_STEPS = 128  # of one member, so that the last blocks do not leave the device idle for long
-_BLOCKS_PER_PROCESSOR = BUSY_THREADS // _USUAL_TEAM
+_BLOCKS_PER_PROCESSOR = BUSY_THREADS // USUAL_TEAM
 
 TEAMS = r"""
 struct Share {
@@ -50,7 +52,7 @@ DEVICE Item merged_in_warp(const Sizes& p, Item item) {
     unsigned words[sizeof(Item) / 4];
     Item other;
     memcpy(words, &item, sizeof item);
-    EACH(i, int(sizeof(Item) / 4)) words[i] = __shfl_xor_sync(0xffffffffu, words[i], distance);
+    EACH(i, int(sizeof(Item) / 4)) words[i] = __shfl_xor_sync(ALL_LANES, words[i], distance);
     memcpy(&other, words, sizeof other);
     item.merge(other);
   }
@@ -121,7 +123,7 @@ class Teams(NamedTuple):
         """One team for each strip of each job, with more members than `steps_each` needs if the device would idle."""
         lanes = min(power_of_two(width), most_lanes)
         busy = ceil_div(device.processors * BUSY_THREADS, jobs * width)
-        usual = min(ceil_div(steps, steps_each), _USUAL_TEAM // lanes)
+        usual = min(ceil_div(steps, steps_each), USUAL_TEAM // lanes)
         members = power_of_two(min(max(usual, busy, least), steps, LARGEST_TEAM // lanes))
         return cls(
             device=device, jobs=jobs, steps=steps, width=width, most_lanes=most_lanes, lanes=lanes, members=members
@@ -131,7 +133,7 @@ class Teams(NamedTuple):
     def number(self) -> int:
         return self.jobs * ceil_div(self.width, self.lanes) * self.splits
 
-    def split(self, steps_each: int, threads: int = _USUAL_TEAM) -> Teams:
+    def split(self, steps_each: int, threads: int = USUAL_TEAM) -> Teams:
         """No member has more than `steps_each`."""
         members = min(power_of_two(ceil_div(self.steps, steps_each)), threads // self.lanes)
         return self._replace(members=members, splits=ceil_div(self.steps, members * steps_each))

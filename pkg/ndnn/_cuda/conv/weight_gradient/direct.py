@@ -10,13 +10,12 @@ from ...._core.types import FLOAT64, WIDE, Array
 from ...axes import upright
 from ...runtime.device import CudaDevice
 from ...runtime.launch import Divisor
-from ...runtime.teams import Teams, lanes_in_a_line
-from ..direct import MOST_SLIDING_STRIDE, MOST_SLIDING_TAPS
+from ...runtime.teams import USUAL_TEAM, Teams, lanes_in_a_line
+from ..direct import MOST_SLIDING_TAPS, is_depthwise, slides
 from ..padding import PADDING
 from ..shape import ConvShape
 from .splits import plan_add_splits
 
-_THREADS = 256  # the most that `Teams.split` gives; they leave each thread all the registers that it may have
 _TILE_ROWS = 4
 _SIDE_BY_SIDE = 3  # columns of a short filter that share each load of dy
 
@@ -43,8 +42,8 @@ DEVICE Vector<T, CHANNELS> load_gradients(const Sizes& p, const T* dy, Index at,
 
 // A column of the teams' table is a thread's filters and taps. Neighbouring columns read neighbouring channels where
 // those are last, and otherwise the same elements. `partial` is (splits, *dweight.shape).
-KERNEL(THREADS) weight_gradient_direct(const Sizes p, const T* __restrict__ x, const T* __restrict__ dy,
-                                       Wide* __restrict__ partial) {
+KERNEL(LARGEST_TEAM) weight_gradient_direct(const Sizes p, const T* __restrict__ x, const T* __restrict__ dy,
+                                            Wide* __restrict__ partial) {
   const Share share(p);
   Index rest = share.column, channel, input;
   if (!CHANNELS_FIRST) channel = p.vectors.peel(rest) * CHANNELS, input = p.group_inputs.peel(rest);
@@ -99,11 +98,11 @@ def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
     dtype, out_channels, weights = problem.dtype, problem.out_channels, problem.out_channels * inputs * shape.taps
     channels_last = shape.x_last or shape.y_last
     depth, height, width = axes = upright(problem.axes) if channels_last else problem.axes
-    depthwise = inputs == shape.outputs == 1 and shape.x_last and shape.y_last
+    depthwise = is_depthwise(shape)
     most_channels = 2 if dtype == FLOAT64 else 4  # 16 bytes of sums for each tap
     channels = 1 if (out_channels if depthwise else shape.outputs) % most_channels else most_channels
     rows = _TILE_ROWS if 2 * height.out > _TILE_ROWS else 1
-    sliding = height.dilation == 1 and height.stride <= MOST_SLIDING_STRIDE and height.stride < height.kernel
+    sliding = slides(height)
     # Taps past the filter's edge are summed and dropped, so a few sizes serve all filters.
     taps = min(height.kernel | 1, MOST_SLIDING_TAPS) if sliding else 1
     columns = _SIDE_BY_SIDE if width.kernel > 1 and taps <= _SIDE_BY_SIDE else 1
@@ -124,7 +123,7 @@ def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
     ).split_to_fill()
     constants = {
         **shape.constants(),
-        "THREADS": _THREADS,
+        "LARGEST_TEAM": USUAL_TEAM,
         "CHANNELS_FIRST": not channels_last,
         "DEPTHWISE": depthwise and channels > 1,
         "CHANNELS": channels,

@@ -4,15 +4,11 @@ Boxes, tiles, chunks and the ring of slabs are those of the convolution's own pr
 chunk lies across it: a slab has a line for each of its pixels, with the chunks of dy and then those of x.
 """
 
-from ..gemm_source import LANES, PIPELINE
+from ..gemm_source import PIPELINE, TILES
 from ..padding import PADDING
 
 _SLABS = r"""
-constexpr int CHUNK = VECTOR_BYTES / sizeof(T), ROW_CHUNKS = BOX_ROWS / CHUNK, COLUMN_CHUNKS = BOX_COLUMNS / CHUNK;
-constexpr int WARPS_ACROSS = BOX_COLUMNS / TILE_COLUMNS, OWN_ROWS = TILE_ROWS / 8, OWN_COLUMNS = TILE_COLUMNS / 4;
-
-typedef Vector<unsigned, 4> Chunk;
-typedef Wide Sums[OWN_ROWS][OWN_COLUMNS];
+constexpr int ROW_CHUNKS = BOX_ROWS / CHUNK, COLUMN_CHUNKS = BOX_COLUMNS / CHUNK;
 
 // One chunk of eight neighbouring lines meets every bank once, by padding. Tensor cores read two chunks of four lines
 // at a time, and their largest box has no room to spare, so their chunks are permuted instead.
@@ -172,7 +168,7 @@ struct Operands {
 _KERNEL = r"""
 // `partial` is (splits, out_channels, taps, inputs in whole chunks). A round starts at pixel `first`, and with `adding`
 // it adds to what earlier rounds have left.
-RESIDENT_KERNEL(THREADS, TENSOR_CORES && OWN_ROWS * OWN_COLUMNS <= 64 ? 3 : 2)
+RESIDENT_KERNEL(THREADS, RESIDENT_BLOCKS)
 weight_gradient_gemm(const Sizes p, const T* x, const T* dy, Wide* partial, long long first, long long adding,
                      const int* skip) {
   __shared__ Slab ring[STAGES];
@@ -207,4 +203,4 @@ weight_gradient_gemm(const Sizes p, const T* x, const T* dy, Wide* partial, long
 }
 """
 
-WEIGHT_GRADIENT_GEMM = PADDING + LANES + _SLABS + _OPERANDS + PIPELINE + _KERNEL
+WEIGHT_GRADIENT_GEMM = PADDING + TILES + _SLABS + _OPERANDS + PIPELINE + _KERNEL

@@ -58,8 +58,8 @@ def plan(device: CudaDevice, shape: ConvShape, *, if_spoilt: gemm.SkippableKerne
     splits, _, columns = product.partial_shape
     teams = Teams.whole(device, 1, inputs * outputs).split(steps_each=1, threads=THREADS)
     sizes = {"inputs": Divisor(inputs), "columns": columns, "point_stride": outputs * columns, "sums": splits}
-    reach = math.prod(product.partial_shape)
-    to_taps = teams.launch("winograd_taps", winograd_source.TRANSFORM_SUMS, FLOAT32, reach, {"THREADS": THREADS}, sizes)
+    reach, constants = math.prod(product.partial_shape), {"LARGEST_TEAM": THREADS}
+    to_taps = teams.launch("winograd_taps", winograd_source.TRANSFORM_SUMS, FLOAT32, reach, constants, sizes)
     judge = Teams.whole(device, 1, teams.splits).launch(
         "judge_taps", winograd_source.JUDGE_TAPS, FLOAT32, reach, {}, {}
     )
@@ -71,10 +71,10 @@ def plan(device: CudaDevice, shape: ConvShape, *, if_spoilt: gemm.SkippableKerne
             transform_x(x, x_points, first)
             transform_dy(dy, dy_points, first)
             product(x_points, dy_points, partial, adding=first > 0)
-        peaks, sound = device.empty((teams.splits, 2), FLOAT32), device.empty((1,), INT32)
+        peaks, unspoilt = device.empty((teams.splits, 2), FLOAT32), device.empty((1,), INT32)
         to_taps(partial, dweight, peaks)
-        judge(peaks, sound)
-        return sound
+        judge(peaks, unspoilt)
+        return unspoilt
 
     def weight_gradient(x: Array, dy: Array, dweight: Array, /) -> None:
         if_spoilt(x, dy, dweight, by_winograd(x, dy, dweight))

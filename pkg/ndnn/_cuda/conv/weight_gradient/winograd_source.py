@@ -4,7 +4,7 @@ A patch of x becomes 36 points as in the convolution, and a Winograd tile of dy 
 transform. Their products are summed over the Winograd tiles, and become 3x3 taps by the transpose of the weight's.
 """
 
-from ..winograd_source import INPUT_LINE, POINTS, WINOGRAD_TILE
+from ..winograd_source import BOTH_AXES, INPUT_LINE, WINOGRAD_TILE
 
 _IN_ROUNDS = r"""
 // A thread transforms one channel of one Winograd tile of the round that starts at `first`. Past the batch is zeros.
@@ -20,7 +20,7 @@ KERNEL(THREADS) NAME(const Sizes p, const T* __restrict__ source, T* __restrict_
 """
 
 TRANSFORM_X = (
-    POINTS
+    BOTH_AXES
     + WINOGRAD_TILE
     + INPUT_LINE
     + r"""
@@ -35,7 +35,7 @@ DEVICE void read(const Sizes& p, const WinogradTile& place, const T* x, T (&patc
 )
 
 TRANSFORM_DY = (
-    POINTS
+    BOTH_AXES
     + WINOGRAD_TILE
     + r"""
 #define NAME winograd_dy
@@ -73,7 +73,7 @@ struct Peaks {
 """
 
 TRANSFORM_SUMS = (
-    POINTS
+    BOTH_AXES
     + _PEAKS
     + r"""
 struct Line {
@@ -88,7 +88,7 @@ struct Line {
 
 // A step adds up the splits of one 3x3 kernel's points and transforms them, in float64. `partial` is
 // (splits, 36, outputs, columns). Each team leaves its peaks.
-KERNEL(THREADS) winograd_taps(const Sizes p, const T* __restrict__ partial, T* __restrict__ dweight, T* peaks) {
+KERNEL(LARGEST_TEAM) winograd_taps(const Sizes p, const T* __restrict__ partial, T* __restrict__ dweight, T* peaks) {
   const Share share(p);
   Peaks own = {};
   _Pragma("unroll 1") for (Index kernel = share.first; kernel < share.stop; kernel += p.members) {
@@ -118,12 +118,12 @@ constexpr float MOST_CANCELLATION = 4;  // random data has about 2, and flat dat
 
 // A large value that meets only zeros spreads over a Winograd tile's products, and must cancel in the last transform,
 // which leaves its roundings behind. One team sets the flag if nothing of the kind has happened, and all is finite.
-KERNEL(LARGEST_TEAM) judge_taps(const Sizes p, const T* peaks, int* sound) {
+KERNEL(LARGEST_TEAM) judge_taps(const Sizes p, const T* peaks, int* unspoilt) {
   const Share share(p);
   Peaks all = {};
   for (Index step = share.first; step < share.stop; step += p.members) all.merge(as<Peaks>(load<2>(peaks + 2 * step)));
   all = merged_in_team(p, all);
-  if (share.leader) *sound = all.term / MOST_CANCELLATION <= all.result && all.result - all.result == 0;
+  if (share.leader) *unspoilt = all.term / MOST_CANCELLATION <= all.result && all.result < infinity();
 }
 """
 )
