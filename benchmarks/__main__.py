@@ -93,10 +93,10 @@ def run(options: argparse.Namespace) -> Results:
         if recorded.setup.get(key, results.setup[key]) != results.setup[key]:
             sys.exit(f"the peers were timed with {key}: {recorded.setup[key]}, and this run has {results.setup[key]}")
     if options.toy:
-        runner = Runner(contenders, 0, 0, None)
+        runner = Runner(contenders, rounds=0, round_seconds=0, limits=None)
     else:
-        runner = Runner(contenders, options.rounds, options.seconds, limits, not options.quick, not options.quick)
-    if not options.toy:
+        thorough = not options.quick
+        runner = Runner(contenders, options.rounds, options.seconds, limits, verify=thorough, memory=thorough)
         print(report.CASE_HEADER)
     with closing(runner):
         for case in cases:

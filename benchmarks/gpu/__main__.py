@@ -12,6 +12,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DEFAULT_STEPS = ("build", "test", "time")
+TESTS = "tests/cuda", "tests/ops"  # the others need packages or downloads that a GPU machine may lack
+SANITIZED_TESTS = "tests/cuda", "tests/ops/test_operators.py", "tests/ops/test_lines.py"  # these reach every kernel
+_KERNEL_TESTS = "not emulat and not nvrtc and not real_gpu and not pretrained"
 
 # CuPy's pool would hide an access that strays from one array into the next.
 _WITHOUT_POOL = "import sys, cupy, pytest; cupy.cuda.set_allocator(None); sys.exit(pytest.main(sys.argv[1:]))"
@@ -31,16 +34,16 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def commands(step: str, options: argparse.Namespace) -> list[list[str]]:
-    python, tests = sys.executable, ["-q", "--tb=short", "--backend=cuda", "--ignore=tests/project/test_dask.py"]
+    python, pytest_options = sys.executable, ["-q", "--tb=short", "--backend=cuda"]
     if step == "build":
         return [[python, "setup.py", "--quiet", "build_ext", "--inplace"]]
     if step == "test":
         # Most of the suite's time goes on compiling kernels. Tests of streams and of size want the GPU to themselves.
         workers = [f"--numprocesses={min(os.cpu_count() or 1, 8)}"] if find_spec("xdist") else []
-        shared = ["-k", "not emulat and not nvrtc and not real_gpu and not pretrained", *workers]
-        return [[python, "-m", "pytest", *tests, *choice] for choice in (shared, ["-m", "gpu"])]
+        choices = [*TESTS, "-k", _KERNEL_TESTS, *workers], ["tests/cuda/test_real_gpu.py"]
+        return [[python, "-m", "pytest", *pytest_options, *choice] for choice in choices]
     if step == "sanitize":
-        kernels = [python, "-c", _WITHOUT_POOL, *tests, "tests/cuda/test_gpu_kernels.py"]
+        kernels = [python, "-c", _WITHOUT_POOL, *pytest_options, *SANITIZED_TESTS, "-k", _KERNEL_TESTS, "--effort=0.1"]
         return [
             ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *kernels]
             for tool in ("memcheck", "racecheck")

@@ -1,6 +1,7 @@
 import pytest
 
 import backends
+from planning import winograd_wherever_it_applies
 
 
 def pytest_generate_tests(metafunc):
@@ -14,3 +15,9 @@ def gpu(request):
     """Each chosen GPU back end in turn. By default that includes the emulator."""
     with backends.activated(request.param) as device:
         yield device
+
+
+@pytest.fixture
+def always_winograd(gpu):
+    with winograd_wherever_it_applies():
+        yield

@@ -25,3 +25,16 @@ def planned_for(processors):
         mock.patch.object(Launch, "__call__", listed),
     ):
         yield kernels
+
+
+@contextmanager
+def winograd_wherever_it_applies():
+    """For a convolution and for its weight's gradient, however small they are."""
+    from ndnn._cuda.conv import winograd
+    from ndnn._cuda.conv.weight_gradient import winograd as gradient
+
+    def pays(device, shape):
+        return winograd.applies(shape)
+
+    with mock.patch.object(winograd, "pays", pays), mock.patch.object(gradient, "pays", pays):
+        yield

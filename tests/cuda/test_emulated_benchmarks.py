@@ -1,4 +1,4 @@
-"""The GPU benchmark's cases, shrunk, on the emulator."""
+"""The GPU benchmark with no GPU: its cases, shrunk, on the emulator, and its choice of tests."""
 
 from dataclasses import replace
 
@@ -7,11 +7,13 @@ import pytest
 from benchmarks import verify
 from benchmarks.cases import FIXED, case
 from benchmarks.contenders import ours
+from benchmarks.gpu.__main__ import ROOT, SANITIZED_TESTS, TESTS
 from benchmarks.gpu.cases import GOALS, gpu_cases, x_bytes
 from benchmarks.kinds import KINDS
 from benchmarks.workload import make_workload
 
 from emulator import emulated
+from processes import python
 
 MOST_CHANNELS = 8
 
@@ -65,3 +67,10 @@ def test_a_case_runs_on_the_device_and_is_right(small):
     plain = make_workload(small, fused=False)
     assert got[0].dtype == np.dtype(small.dtype)
     assert verify.excess(plain, got, verify.expected(plain)) <= 1
+
+
+def test_its_tests_load_without_the_packages_that_a_gpu_machine_may_lack():
+    absent = ["PIL", "dask", "huggingface_hub", "matplotlib", "safetensors", "skimage", "sklearn", "tqdm"]
+    arguments = ["--collect-only", "-q", "--backend=cuda", *(str(ROOT / path) for path in (*TESTS, *SANITIZED_TESTS))]
+    script = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main({arguments}))"
+    assert "test_function[cuda-grad.softmax]" in python(script)

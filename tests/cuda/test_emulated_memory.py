@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ import pytest
 import ndnn
 from accuracy import assert_close
 from emulator import emulated
-from planning import planned_for
+from planning import planned_for, winograd_wherever_it_applies
 from workload import Chain, images
 
 
@@ -70,8 +69,7 @@ def test_only_a_first_call_synchronises(cupy):
 def test_a_function_judges_its_weight_without_waiting(cupy, rounded):
     weight = np.random.default_rng(0).standard_normal((16, 8, 3, 3), np.float32)
     x, weight = cupy.asarray(images()), cupy.asarray(weight.round() if rounded else weight)
-    always_winograd = mock.patch("ndnn._cuda.conv.winograd.pays", return_value=True)
-    with always_winograd, planned_for(1) as launched, cupy.cuda.Stream() as stream:
+    with winograd_wherever_it_applies(), planned_for(1) as launched, cupy.cuda.Stream() as stream:
         ndnn.conv(x, weight)
     assert launched[0].name == "judge_weight"
     assert stream.synchronisations == 0

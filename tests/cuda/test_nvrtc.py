@@ -221,6 +221,9 @@ def test_kernels_compile(family, dtype, architecture):
     for kernel in kernels:
         ptx, report = compiled(kernel, architecture)
         assert not re.search(r"\b(atom|red)\.|\b(div|rem)\.[us]64|tf32", ptx)
+        assert ("mma.sync" in ptx) == (dtype is np.float16 and kernel.name.endswith("_gemm"))
+        if family is pooling and dtype is np.float32 and "#define AVERAGE 1" not in kernel.code:
+            assert ".ftz" not in ptx, "a maximum must keep denormals"
         if architecture == "sm_90":
             constants = re.findall(r"#define (\w+ \d+)", kernel.code)
             assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, constants
@@ -248,22 +251,6 @@ def test_pooling_of_integers_compiles(dtype):
     assert {kernel.name for kernel in kernels} >= {"pool_tiles", "pool_teams", "pyramid_level", "pool_axis"}
     for kernel in kernels:
         assert " 0 bytes spill stores" in compiled(kernel, "sm_90")[1]
-
-
-def test_float32_maxima_never_flush_denormals():
-    maxima = [kernel for kernel in kernels_of(pooling, np.float32) if "#define AVERAGE 0" in kernel.code]
-    assert maxima
-    for kernel in maxima:
-        for architecture in ("sm_75", "sm_90"):
-            assert ".ftz" not in compiled(kernel, architecture)[0]
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_only_float16_runs_on_tensor_cores(dtype, architecture):
-    products = [kernel for kernel in kernels_of(gemm, dtype) if kernel.name == "conv_gemm"]
-    products += [kernel for kernel in kernels_of(weight_gradients, dtype) if kernel.name == "weight_gradient_gemm"]
-    assert {"mma.sync" in compiled(kernel, architecture)[0] for kernel in products} == {dtype is np.float16}
 
 
 def test_cupy_has_what_the_emulator_stands_in_for():

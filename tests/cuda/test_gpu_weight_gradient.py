@@ -1,6 +1,5 @@
-"""The GPU's kernels for padding modes, transposed convolution and the products' gradients, at their edges."""
+"""The GPU's kernels for a weight's gradient, at their edges."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -8,92 +7,13 @@ import pytest
 
 import ndnn
 import reference
-from accuracy import BOUNDS, FLOATS, assert_close
-from ndnn._core.arrays import take_input
-from ndnn._core.device import make_kernel
-from ndnn._core.epilogue import RELU
-from ndnn._core.problems import FCProblem
-from ndnn._core.weights import Weights
+from accuracy import FLOATS, assert_close
+from launching import F16, F32, F64, LARGE_GPU, SMALL_GPU, WIDE_BOUNDS, each_layout, laid_out, launches, normal
 from planning import planned_for
 
-F16, F32, F64 = FLOATS
-SMALL_GPU, LARGE_GPU = 1, 132
-WIDE_BOUNDS = BOUNDS | {F16: 1e-4}  # of results that are never rounded to float16
-CONV, GRADIENT = "ndnn._cuda.conv", "ndnn._cuda.conv.weight_gradient"
+GRADIENT = "ndnn._cuda.conv.weight_gradient"
 DIRECT, GEMM = ["weight_gradient_direct"], ["weight_gradient_gemm", "add_splits"]
 ROUND, VERDICT = ["winograd_x", "winograd_dy", "weight_gradient_gemm"], ["winograd_taps", "judge_taps"]
-each_layout = pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
-
-
-def normal(dtype, *shape):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-
-
-def laid_out(array, data_format):
-    return np.ascontiguousarray(np.moveaxis(array, 1, data_format.index("C")))
-
-
-@contextlib.contextmanager
-def launches(processors=SMALL_GPU):
-    """Yields a list that gets the names of the kernels launched, apart from copies."""
-    names = []
-    with planned_for(processors) as launched:
-        yield names
-    names += [kernel.name for kernel in launched if kernel.name != "repack"]
-
-
-@pytest.fixture
-def always_winograd(gpu):
-    from ndnn._cuda.conv.winograd import applies
-
-    def pays(device, shape):
-        return applies(shape)
-
-    with mock.patch(f"{CONV}.winograd.pays", pays), mock.patch(f"{GRADIENT}.winograd.pays", pays):
-        yield
-
-
-# The data format, the shapes of x (as if channels were first) and the weight, options, and the last kernel.
-ALGORITHMS = [
-    ("NHWC", (2, 8, 9, 2), (8, 1, 3, 3), {"groups": 8}, "conv_direct"),
-    ("NCDHW", (1, 2, 2, 1, 5), (4, 2, 2, 3, 2), {"dilation": 2}, "conv_direct"),
-    ("NHWC", (2, 16, 5, 3), (16, 16, 2, 3), {}, "conv_gemm"),
-    ("NCDHW", (1, 11, 2, 3, 4), (9, 11, 2, 1, 2), {}, "conv_gemm"),
-    ("NCHW", (2, 12, 6, 5), (13, 12, 3, 3), {}, "winograd_output"),
-]
-
-
-@pytest.mark.parametrize(("data_format", "shape", "weight_shape", "options", "kernel"), ALGORITHMS)
-def test_every_algorithm_repeats_x(gpu, always_winograd, data_format, shape, weight_shape, options, kernel):
-    x, weight = laid_out(normal(F32, *shape), data_format), normal(F32, *weight_shape)
-    options = options | {"data_format": data_format, "padding": [(5, 1), (0, 7), (3, 2)][: len(shape) - 2]}
-    for mode in ("reflect", "symmetric", "edge", "wrap"):
-        with launches() as names:
-            y = gpu.conv(x, weight, padding_mode=mode, **options)
-        assert kernel in names
-        assert_close(y, reference.conv(x, weight, padding_mode=mode, **options))
-
-
-@each_layout
-@pytest.mark.parametrize(
-    ("shape", "weight_shape", "groups", "kernel"),
-    [
-        ((2, 8, 5, 4), (8, 1, 3, 3), 8, "conv_direct"),
-        ((2, 16, 5, 4), (16, 12, 3, 2), 1, "conv_gemm"),
-        ((1, 400, 1, 1), (400, 12, 4, 4), 1, "finish"),
-        ((2, 12, 7, 6), (12, 12, 6, 6), 1, "winograd_output"),
-    ],
-)
-def test_every_algorithm_places_a_phase(gpu, always_winograd, shape, weight_shape, groups, kernel, data_format):
-    """The padding is wide enough to skip inputs."""
-    x, weight = laid_out(normal(F32, *shape), data_format), normal(F32, *weight_shape)
-    options = {"stride": 2, "padding": [(min(shape[2], 4), 0), (0, 1)], "groups": groups, "data_format": data_format}
-    residual = normal(F32, *reference.conv_transpose(x, weight, **options).shape)
-    options |= {"bias": normal(F32, weight_shape[1] * groups), "residual": residual, "activation": "relu"}
-    with launches(LARGE_GPU if kernel == "finish" else SMALL_GPU) as names:
-        y = gpu.conv_transpose(x, weight, **options)
-    assert kernel in names
-    assert_close(y, reference.conv_transpose(x, weight, **options))
 
 
 def weight_gradient(gpu, dy, x, weight_shape, data_format, processors=SMALL_GPU, **options):
@@ -156,7 +76,7 @@ def test_the_weight_gradient_of_a_volume(gpu, dtype):
     assert on_normal_data(gpu, dtype, "NDHWC", (2, 3, 4, 2, 5), (16, 3, 3, 2, 2), options) == GEMM
 
 
-def test_wide_indices(gpu):
+def test_wide_indices_in_a_weight_gradient(gpu):
     options = {"padding": 2, "padding_mode": "edge"}
     with mock.patch("ndnn._cuda.runtime.launch.NARROW_REACH", 0):
         assert on_normal_data(gpu, F32, "NCHW", (2, 9, 5, 6), (10, 9, 2, 3), options) == GEMM
@@ -236,22 +156,6 @@ def test_the_weight_gradient_s_scratch_is_bounded(shape, weight_shape):
         with cupy.cuda.using_allocator(lambda size: sizes.append(size) or pool.malloc(size)):
             ndnn.grad.conv(x, x, weight, padding="same", groups=shape[1] // weight_shape[1], wrt="weight")
     assert sum(sizes) - weight.nbytes <= 2**25 + 2 * x.nbytes + 4 * weight.nbytes
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("rows", "depth", "columns", "kernel"),
-    [(3, 70, 19, "dot_products"), (33, 600, 24, "finish"), (9, 33_000, 17, "finish")],
-)
-def test_a_transposed_x_and_a_wide_result_take_an_epilogue(gpu, rows, depth, columns, kernel, dtype):
-    wide = np.promote_types(dtype, F32)
-    x, weight, bias = normal(dtype, depth, rows), normal(dtype, depth, columns), normal(wide, columns)
-    problem = FCProblem(np.dtype(dtype), rows, depth, columns, RELU, False, x_transposed=True, wide_result=True)
-    with launches() as names, mock.patch("ndnn._cuda.fc._FEW_LINES", 0):
-        y = gpu.put(np.full((rows, columns), np.nan, wide))
-        make_kernel(take_input(y)[0], problem)(gpu.put(x), Weights(gpu.put(weight), None, gpu.put(bias)), None, y)
-    assert names[0] == kernel
-    assert_close(gpu.get(y), reference.fc(x.T, weight, bias, activation="relu"), WIDE_BOUNDS[dtype])
 
 
 @pytest.mark.parametrize(("columns", "kernel"), [(12, GEMM[0]), (2, DIRECT[0])])
