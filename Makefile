@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 IN_VENV = PATH="$(abspath $(BIN)):$$PATH"
 CYTHON := $(wildcard pyx/*/*.pyx pyx/*/*.pxd)
-# setup.py knows what changed. These builds keep their symbols, so they stay apart from a wheel's.
+# setup.py knows what changed. These builds keep their symbols, so they stay out of a wheel.
 COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace --build-lib build/in-place
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 QUICK_TESTS := $(addprefix tests/ops/test_,operators.py activations.py values.py arrays.py) \
