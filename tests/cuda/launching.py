@@ -28,10 +28,6 @@ def flat(*shape):
     return np.broadcast_to(values.reshape(-1, *[1] * (len(shape) - 1)), shape).copy()
 
 
-def laid_out(array, data_format):
-    return np.ascontiguousarray(np.moveaxis(array, 1, data_format.index("C")))
-
-
 @contextlib.contextmanager
 def launches(processors=SMALL_GPU):
     """Yields a list that gets the names of the kernels launched, apart from copies."""

@@ -7,7 +7,8 @@ import pytest
 
 import reference
 from accuracy import FLOATS, assert_close
-from launching import F16, F32, F64, LARGE_GPU, SMALL_GPU, check, check_conv, each_layout, laid_out, launches, normal
+from launching import F16, F32, F64, LARGE_GPU, SMALL_GPU, check, check_conv, each_layout, launches, normal
+from layouts import laid_out
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

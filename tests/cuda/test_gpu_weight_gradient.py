@@ -8,7 +8,8 @@ import pytest
 import ndnn
 import reference
 from accuracy import FLOATS, assert_close
-from launching import F16, F32, F64, LARGE_GPU, SMALL_GPU, WIDE_BOUNDS, each_layout, laid_out, launches, normal
+from launching import F16, F32, F64, LARGE_GPU, SMALL_GPU, WIDE_BOUNDS, each_layout, launches, normal
+from layouts import laid_out
 from planning import planned_for
 
 GRADIENT = "ndnn._cuda.conv.weight_gradient"

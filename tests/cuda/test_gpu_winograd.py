@@ -8,7 +8,8 @@ import pytest
 import ndnn
 import reference
 from accuracy import assert_close
-from launching import F32, F64, LARGE_GPU, SMALL_GPU, WINOGRAD, check_conv, each_layout, flat, laid_out, normal
+from launching import F32, F64, LARGE_GPU, SMALL_GPU, WINOGRAD, check_conv, each_layout, flat, normal
+from layouts import laid_out
 from planning import planned_for
 
 

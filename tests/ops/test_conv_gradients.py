@@ -11,14 +11,11 @@ import reference
 from accuracy import BOUNDS, FLOATS, assert_close
 from cases import Case, drawn
 from cases.grad import forward_of
+from layouts import laid_out
 
 MODES = "reflect", "symmetric", "edge", "wrap"
 each_type = pytest.mark.parametrize("dtype", FLOATS)
 each_layout = pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
-
-
-def laid_out(array, data_format):
-    return np.ascontiguousarray(np.moveaxis(array, 1, -1) if data_format == "NHWC" else array)
 
 
 def check_gradient(device, dy, x, weight, data_format="NCHW", **options):

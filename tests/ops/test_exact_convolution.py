@@ -1,14 +1,12 @@
 """Filters and data on which an algorithm that mixes a tile's pixels would lose exactness, or the bound."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import ndnn
 import reference
 from cases import check
-from planning import planned_for
+from planning import planned_for, winograd_wherever_it_applies
 
 
 @pytest.fixture(autouse=True)
@@ -17,13 +15,8 @@ def winograd_where_allowed(device):
     if device.is_cpu:
         yield
     else:
-        with mock.patch("ndnn._cuda.conv.winograd.pays", three_by_three), planned_for(1):
+        with winograd_wherever_it_applies(), planned_for(1):
             yield
-
-
-def three_by_three(device, shape):
-    plain = all((axis.kernel, axis.stride, axis.dilation) == (3, 1, 1) for axis in shape.problem.axes[1:])
-    return plain and shape.problem.dtype == np.float32
 
 
 def side(device):

@@ -11,6 +11,7 @@ import reference
 from accuracy import BOUNDS, FLOATS, assert_close
 from cases import Case, check
 from cases.grad import forward_of
+from layouts import laid_out
 
 OWN_MOMENTS = ["instance_norm", "group_norm", "batch_norm_training"]
 each_norm = pytest.mark.parametrize("name", OWN_MOMENTS)
@@ -19,10 +20,6 @@ each_layout = pytest.mark.parametrize("data_format", ["NCL", "NLC"])
 
 def normal(shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape)
-
-
-def laid_out(array, data_format):
-    return np.ascontiguousarray(array.transpose(["NCL".index(letter) for letter in data_format]))
 
 
 def gradient_case(name, x, data_format, **options):

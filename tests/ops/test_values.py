@@ -7,15 +7,12 @@ import ndnn
 import reference
 from accuracy import BOUNDS, FLOATS, assert_close
 from cases import check, drawn
+from layouts import laid_out
 
 each_type = pytest.mark.parametrize("dtype", FLOATS)
 each_layout = pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 each_norm = pytest.mark.parametrize("name", ["instance_norm", "batch_norm_training"])
 WINDOWED = ["fc", "conv", "max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "batch_norm"]
-
-
-def laid_out(x, data_format):
-    return np.ascontiguousarray(np.moveaxis(x, 1, -1) if data_format.endswith("C") else x)
 
 
 def norm_arguments(name, x, data_format, **arguments):
