@@ -110,6 +110,10 @@ PRIMITIVE vec v_zip_high(vec a, vec b) { return SHUFFLE(a, b, ZIP, 1); }
 PRIMITIVE vec v_swap_low(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_LOW, block); }
 PRIMITIVE vec v_swap_high(vec a, vec b, int block) { return BY_BLOCK(a, b, SWAP_HIGH, block); }
 PRIMITIVE vec v_flip(vec v, int block) { return BY_BLOCK(v, v, FLIP, block); }
+PRIMITIVE void add_to_doubles(double *totals, vec v) {
+    typedef double wide __attribute__((vector_size(8 * LANES), aligned(8)));
+    *(wide *)totals += __builtin_convertvector(v, wide);
+}
 PRIMITIVE const real *opaque(const real *p) { __asm__("" : "+r"(p)); return p; }
 PRIMITIVE intptr_t opaque_index(intptr_t i) { __asm__("" : "+r"(i)); return i; }
 PRIMITIVE void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }

@@ -52,6 +52,7 @@ cdef extern from "common/vector.h" nogil:
     vec v_swap_low(vec a, vec b, int block)  # the even blocks of a and b, interleaved
     vec v_swap_high(vec a, vec b, int block)
     vec v_flip(vec v, int block)  # exchanges neighbouring blocks
+    void add_to_doubles(double* totals, vec v)  # each lane to its own
     # These hide a value's origin, so that the compiler does not spill a counter for every address derived from it.
     const real* opaque(const real* p)
     Py_ssize_t opaque_index(Py_ssize_t i)

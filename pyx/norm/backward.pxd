@@ -1,20 +1,33 @@
-# The two passes of a norm's gradient. `dz` is `dy` behind ReLU's mask, and `xhat` is `(x - shift) * gain`.
+# The passes of a norm's gradient. `dz` is `dy` behind ReLU's mask, and `xhat` is `(x - shift) * gain`.
 #
-# The first adds to three sums for each channel, as sums.pxd does. The second writes `dz * factor + xhat * slope +
-# constant`. Beside so much memory traffic a branch costs little, so only `by_column` and `storage` are constants.
+# One adds to three sums for each channel, as sums.pxd does. The other writes `dz * factor + xhat * slope + constant`.
+# Both go through memory in its own order. `passes`, `storage`, `rows` and `vectors` are constants.
+from libc.string cimport memset
+
 from common.activation cimport RELU, through_activation
-from common.storage cimport Storage, for_storage, load, store
-from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, out_of_line, real, v_all, v_fma, v_load, v_select,
-                            v_store, v_sum, vec)
+from common.integers cimport ceil_div, round_up
+from common.storage cimport Storage, element, for_storage, is_float16, itemsize, load, store
+from common.vector cimport (CACHE_LINE, LANES, add_to_doubles, i_all, i_count, i_greater, ivec, likely, opaque_index,
+                            out_of_line, prefetch, real, v_all, v_fma, v_load, v_select, v_store, v_sum, vec)
 from norm.box cimport Box
-from norm.sums cimport LONGEST_SUM, STRIP_ROWS
+from norm.sums cimport LONGEST_SUM
 
 cdef enum:
     PAIR = 2  # vectors side by side, so that no sum waits for its own last step
+    LONGEST_STRETCH = LONGEST_SUM * PAIR * LANES
+    PREFETCH_BYTES = 2048  # how far ahead
+    SHORT_RUN_BYTES = 32512  # for less, the next row is prefetched instead
+    GRADIENT_SUMS = 3  # the fields of GradientSums
+
+cdef enum Passes:
+    NONE = 0
+    SUM = 1
+    WRITE = 2
+    BOTH = 3  # at once, for stored moments: their terms do not depend on the sums
 
 cdef struct GradientArrays:
     const char* dy
-    const char* x  # NULL in the second pass if the moments do not depend on it
+    const char* x  # NULL if nothing depends on it
     const char* y  # ReLU's result, or NULL
     char* dx  # or NULL. It may be the very memory of dy or y
     char* dz  # or NULL
@@ -29,6 +42,7 @@ cdef struct GradientTable:  # an entry for each channel or column, with room for
     double* xhat  # the sums
     double* dz
     double* product
+    real* short_sums  # three vectors for each channel, or for each vector of columns
 
 cdef struct GradientSums:
     vec xhat, dz, product
@@ -36,137 +50,8 @@ cdef struct GradientSums:
 cdef struct GradientTerms:
     vec shift, gain, factor, slope, constant
 
-cdef struct Gradients:
-    vec dx, dz
-
-
-cdef inline vec load_dz(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, Storage storage) noexcept nogil:
-    cdef vec dy = load(arrays.dy, at, count, storage)
-    return through_activation(dy, load(arrays.y, at, count, storage), 0, True, RELU) if arrays.y else dy
-
-
-cdef inline vec load_xhat(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, vec shift, vec gain,
-                          Storage storage) noexcept nogil:
-    return (load(arrays.x, at, count, storage) - shift) * gain
-
-
-cdef inline GradientSums no_sums() noexcept nogil:
-    return GradientSums(xhat=v_all(0), dz=v_all(0), product=v_all(0))
-
-
-cdef inline void add_terms(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
-    sums.xhat = sums.xhat + xhat
-    sums.dz = sums.dz + dz
-    sums.product = v_fma(xhat, dz, sums.product)
-
-
-cdef inline void add_gradient_stretch(GradientSums* sums, const GradientArrays* arrays, Py_ssize_t at,
-                                      Py_ssize_t length, vec shift, vec gain, Storage storage) noexcept nogil:
-    """To a pair of sums. The last vector ends where the stretch does, and counts only its fresh lanes."""
-    cdef Py_ssize_t v, done = 0, last = max(length - LANES, 0)
-    cdef ivec fresh = i_greater(i_count(), i_all((-length & (LANES - 1)) - 1))
-    if length < LANES:
-        fresh = i_greater(i_all(length), i_count())
-    while done + LANES < last:
-        for v in range(PAIR):
-            add_terms(sums + v, load_xhat(arrays, at + done + v * LANES, LANES, shift, gain, storage),
-                      load_dz(arrays, at + done + v * LANES, LANES, storage))
-        done += PAIR * LANES
-    if done < last:
-        add_terms(sums, load_xhat(arrays, at + done, LANES, shift, gain, storage),
-                  load_dz(arrays, at + done, LANES, storage))
-    add_terms(sums + 1, v_select(fresh, load_xhat(arrays, at + last, length, shift, gain, storage), v_all(0)),
-              v_select(fresh, load_dz(arrays, at + last, length, storage), v_all(0)))
-
-
-cdef inline void empty_gradient_sums(GradientSums* sums, const GradientTable* table, Py_ssize_t channel) noexcept nogil:
-    table.xhat[channel] += v_sum(sums[0].xhat + sums[1].xhat)
-    table.dz[channel] += v_sum(sums[0].dz + sums[1].dz)
-    table.product[channel] += v_sum(sums[0].product + sums[1].product)
-    sums[0] = sums[1] = no_sums()
-
-
-cdef inline void sum_gradient_planes_typed(GradientArrays arrays, Box box, GradientTable table,
-                                           Storage storage) noexcept nogil:
-    cdef Py_ssize_t channel, row, at, stop, stretch, terms
-    cdef GradientSums[PAIR] sums
-    sums[0] = sums[1] = no_sums()
-    for channel in range(box.channels):
-        terms = 0
-        for row in range(box.rows):
-            at = box.start + row * box.row_step + channel * box.channel_step
-            stop = at + box.length
-            while at < stop:
-                stretch = min(stop - at, LONGEST_SUM * PAIR * LANES)
-                if terms + stretch > LONGEST_SUM * PAIR * LANES:
-                    empty_gradient_sums(sums, &table, channel)
-                    terms = 0
-                add_gradient_stretch(sums, &arrays, at, stretch, v_all(table.shift[channel]),
-                                     v_all(table.gain[channel]), storage)
-                terms += max(stretch, <Py_ssize_t>(PAIR * LANES))
-                at += stretch
-        empty_gradient_sums(sums, &table, channel)
-
-
-cdef inline void sum_gradient_strip(const GradientArrays* arrays, Box box, const GradientTable* table,
-                                    Py_ssize_t column, int vectors, Py_ssize_t count, bint fresh,
-                                    Storage storage) noexcept nogil:
-    cdef Py_ssize_t v, entry, at = box.start
-    cdef GradientSums[PAIR] sums
-    for v in range(vectors):
-        entry = column + v * LANES
-        sums[v] = no_sums()
-        if not fresh:
-            sums[v] = GradientSums(xhat=v_load(table.factor + entry), dz=v_load(table.slope + entry),
-                                   product=v_load(table.constant + entry))
-    for _ in range(box.rows):
-        for v in range(vectors):
-            entry = column + v * LANES
-            add_terms(&sums[v], load_xhat(arrays, at + entry, count, v_load(table.shift + entry),
-                                          v_load(table.gain + entry), storage),
-                      load_dz(arrays, at + entry, count, storage))
-        at += box.row_step
-    for v in range(vectors):
-        entry = column + v * LANES
-        v_store(table.factor + entry, sums[v].xhat)
-        v_store(table.slope + entry, sums[v].dz)
-        v_store(table.constant + entry, sums[v].product)
-
-
-cdef inline out_of_line add_short_sums(double* totals, const real* sums, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(count):
-        totals[i] += sums[i]
-
-
-cdef inline void sum_gradient_columns_typed(GradientArrays arrays, Box box, GradientTable table,
-                                            Storage storage) noexcept nogil:
-    """Short sums gather in the table's last three terms, which are not yet in use."""
-    cdef Py_ssize_t column, terms = 0, rows = box.rows, whole = box.length // (PAIR * LANES) * PAIR * LANES
-    while rows:
-        box.rows = min(rows, STRIP_ROWS)
-        for column from 0 <= column < whole by PAIR * LANES:
-            sum_gradient_strip(&arrays, box, &table, column, PAIR, LANES, not terms, storage)
-        for column from whole <= column < box.length by LANES:
-            sum_gradient_strip(&arrays, box, &table, column, 1, box.length - column, not terms, storage)
-        box.start += box.rows * box.row_step
-        rows -= box.rows
-        terms += box.rows
-        if terms >= LONGEST_SUM or not rows:
-            terms = 0
-            add_short_sums(table.xhat, table.factor, box.length)
-            add_short_sums(table.dz, table.slope, box.length)
-            add_short_sums(table.product, table.constant, box.length)
-
-
-cdef inline out_of_line sum_gradient_planes(const GradientArrays* arrays, Box box,
-                                            const GradientTable* table) noexcept nogil:
-    for_storage(arrays.storage, sum_gradient_planes_typed, arrays[0], box, table[0])
-
-
-cdef inline out_of_line sum_gradient_columns(const GradientArrays* arrays, Box box,
-                                             const GradientTable* table) noexcept nogil:
-    for_storage(arrays.storage, sum_gradient_columns_typed, arrays[0], box, table[0])
+cdef struct Operands:
+    vec xhat, dz
 
 
 cdef inline vec term(const real* terms, Py_ssize_t entry, bint by_column) noexcept nogil:
@@ -179,46 +64,190 @@ cdef inline GradientTerms gradient_terms(const GradientTable* table, Py_ssize_t 
                          constant=term(table.constant, entry, by_column))
 
 
-cdef inline Gradients gradients_at(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, GradientTerms terms,
-                                   Storage storage) noexcept nogil:
-    cdef vec rest = v_all(0), dz = load_dz(arrays, at, count, storage)
-    if arrays.x:
-        rest = v_fma(load_xhat(arrays, at, count, terms.shift, terms.gain, storage), terms.slope, terms.constant)
-    return Gradients(dx=v_fma(dz, terms.factor, rest), dz=dz)
+cdef inline Operands operands_at(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, GradientTerms terms,
+                                 Passes passes, Storage storage) noexcept nogil:
+    cdef Operands operands = Operands(xhat=v_all(0), dz=load(arrays.dy, at, count, storage))
+    if arrays.y:
+        operands.dz = through_activation(operands.dz, load(arrays.y, at, count, storage), 0, True, RELU)
+    if passes & SUM or likely(arrays.x != NULL):
+        operands.xhat = (load(arrays.x, at, count, storage) - terms.shift) * terms.gain
+    return operands
 
 
-cdef inline void store_gradients(const GradientArrays* arrays, Py_ssize_t at, Gradients values, Py_ssize_t count,
-                                 Storage storage) noexcept nogil:
-    if arrays.dx:
-        store(arrays.dx, at, values.dx, count, storage)
-    if arrays.dz:
-        store(arrays.dz, at, values.dz, count, storage)
+cdef inline void add_terms(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
+    sums.xhat = sums.xhat + xhat
+    sums.dz = sums.dz + dz
+    sums.product = v_fma(xhat, dz, sums.product)
 
 
-cdef inline void map_gradient_typed(GradientArrays arrays, Box box, GradientTable table, bint by_column,
-                                    Storage storage) noexcept nogil:
-    """A row's last vector overlaps the one before it, so it is read before anything is written."""
-    cdef Py_ssize_t row, channel, column, at, last = max(box.length - LANES, 0)
-    cdef GradientTerms terms
-    cdef Gradients end
+cdef inline void write_gradients(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, Operands operands,
+                                 GradientTerms terms, Passes passes, Storage storage) noexcept nogil:
+    cdef vec rest = v_all(0) if passes == BOTH else v_fma(operands.xhat, terms.slope, terms.constant)
+    if passes & WRITE and likely(arrays.dx != NULL):
+        store(arrays.dx, at, v_fma(operands.dz, terms.factor, rest), count, storage)
+    if passes & WRITE and not likely(arrays.dz == NULL):
+        store(arrays.dz, at, operands.dz, count, storage)
+
+
+cdef inline void visit(const GradientArrays* arrays, Py_ssize_t at, int vectors, Py_ssize_t count,
+                       const GradientTerms* terms, GradientSums* sums, Passes passes, Storage storage) noexcept nogil:
+    cdef Operands[PAIR] operands
+    cdef int v
+    for v in range(vectors):
+        operands[v] = operands_at(arrays, at + v * LANES, count, terms[v], passes, storage)
+    for v in range(vectors):
+        add_terms(sums + v, operands[v].xhat, operands[v].dz)
+        write_gradients(arrays, at + v * LANES, count, operands[v], terms[v], passes, storage)
+
+
+cdef inline void fetch_pair(const GradientArrays* arrays, Py_ssize_t at, Passes passes, Storage storage) noexcept nogil:
+    cdef Py_ssize_t i
+    for i from 0 <= i < PAIR * LANES by CACHE_LINE // itemsize(storage):
+        prefetch(element(arrays.dy, at + i, storage))
+        if passes & SUM or likely(arrays.x != NULL):
+            prefetch(element(arrays.x, at + i, storage))
+        if arrays.y:
+            prefetch(element(arrays.y, at + i, storage))
+        if passes & WRITE and likely(arrays.dx != NULL):
+            prefetch(element(arrays.dx, at + i, storage))
+
+
+cdef inline GradientSums no_sums() noexcept nogil:
+    return GradientSums(xhat=v_all(0), dz=v_all(0), product=v_all(0))
+
+
+cdef inline GradientSums load_sums(const real* sums) noexcept nogil:
+    return GradientSums(xhat=v_load(sums), dz=v_load(sums + LANES), product=v_load(sums + 2 * LANES))
+
+
+cdef inline void store_sums(real* to, GradientSums sums) noexcept nogil:
+    v_store(to, sums.xhat)
+    v_store(to + LANES, sums.dz)
+    v_store(to + 2 * LANES, sums.product)
+
+
+cdef inline GradientSums walk_stretch(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t length, Py_ssize_t ahead,
+                                      GradientTerms channel, GradientSums before, Passes passes,
+                                      Storage storage) noexcept nogil:
+    """The last vector overlaps the one before it. So it is read before that is written, and counts only its own lanes.
+
+    It is read no earlier than that, or the loop would first wait for memory that is far ahead.
+    """
+    cdef Py_ssize_t last = at + max(length - LANES, 0)
+    cdef ivec own = i_greater(i_count(), i_all((-length & (LANES - 1)) - 1))
+    cdef GradientTerms[PAIR] terms
+    cdef GradientSums[PAIR] sums
+    if length < LANES:
+        own = i_greater(i_all(length), i_count())
+    terms[0] = terms[1] = channel
+    sums[0], sums[1] = before, no_sums()
+    while at + PAIR * LANES <= last:
+        fetch_pair(arrays, at + ahead, passes, storage)
+        visit(arrays, at, PAIR, LANES, terms, sums, passes, storage)
+        at += PAIR * LANES
+    fetch_pair(arrays, at + ahead, passes, storage)
+    cdef Operands end = operands_at(arrays, last, length, channel, passes, storage)
+    while at < last:
+        visit(arrays, at, 1, LANES, terms, sums, passes, storage)
+        at = opaque_index(at + LANES)  # or the compiler would unroll it
+    add_terms(sums + 1, v_select(own, end.xhat, v_all(0)), v_select(own, end.dz, v_all(0)))
+    write_gradients(arrays, last, length, end, channel, passes, storage)
+    return GradientSums(xhat=sums[0].xhat + sums[1].xhat, dz=sums[0].dz + sums[1].dz,
+                        product=sums[0].product + sums[1].product)
+
+
+cdef inline void walk_planes(GradientArrays arrays, Box box, GradientTable table, Passes passes,
+                             Storage storage) noexcept nogil:
+    """The short planes of several rows share a channel's short sums."""
+    cdef Py_ssize_t row, channel, at, stop, length, ahead
+    cdef Py_ssize_t summed = 0, shared_by = max(LONGEST_STRETCH // max(box.length, <Py_ssize_t>(PAIR * LANES)), 1)
+    cdef bint is_full
+    cdef real* short_sums
+    cdef GradientSums sums
     for row in range(box.rows):
-        for channel in range(1 if by_column else box.channels):
+        is_full = summed + 1 == shared_by or row + 1 == box.rows
+        ahead = PREFETCH_BYTES // itemsize(storage)
+        if row + 1 < box.rows and box.channels * box.length * itemsize(storage) < SHORT_RUN_BYTES:
+            ahead = max(box.row_step, ahead)
+        for channel in range(box.channels):
             at = box.start + row * box.row_step + channel * box.channel_step
-            terms = gradient_terms(&table, last if by_column else channel, by_column)
-            end = gradients_at(&arrays, at + last, box.length, terms, storage)
-            for column from 0 <= column < last by LANES:
-                if by_column:
-                    terms = gradient_terms(&table, column, True)
-                store_gradients(&arrays, at + column, gradients_at(&arrays, at + column, LANES, terms, storage), LANES,
-                                storage)
-            store_gradients(&arrays, at + last, end, box.length, storage)
+            stop, short_sums = at + box.length, table.short_sums + GRADIENT_SUMS * LANES * channel
+            while at < stop:
+                length = min(stop - at, <Py_ssize_t>LONGEST_STRETCH) if passes & SUM else stop - at
+                sums = walk_stretch(&arrays, at, length, ahead, gradient_terms(&table, channel, False),
+                                    load_sums(short_sums) if summed else no_sums(), passes, storage)
+                at += length
+                if passes & SUM and is_full:
+                    table.xhat[channel] += v_sum(sums.xhat)
+                    table.dz[channel] += v_sum(sums.dz)
+                    table.product[channel] += v_sum(sums.product)
+                elif passes & SUM:
+                    store_sums(short_sums, sums)
+        summed = 0 if is_full else summed + 1
 
 
-cdef inline out_of_line map_gradient_planes(const GradientArrays* arrays, Box box,
-                                            const GradientTable* table) noexcept nogil:
-    for_storage(arrays.storage, map_gradient_typed, arrays[0], box, table[0], False)
+cdef inline void walk_strip(const GradientArrays* arrays, Box box, const GradientTable* table, Py_ssize_t column,
+                            int rows, int vectors, Py_ssize_t count, Passes passes, Storage storage) noexcept nogil:
+    cdef Py_ssize_t v, row, at
+    cdef GradientTerms[PAIR] terms
+    cdef GradientSums[PAIR] sums
+    for v in range(vectors):
+        terms[v] = gradient_terms(table, column + v * LANES, True)
+        sums[v] = load_sums(table.short_sums + GRADIENT_SUMS * (column + v * LANES))
+    for row in range(rows):
+        at = opaque_index(box.start + row * box.row_step + column)
+        visit(arrays, at, vectors, count, terms, sums, passes, storage)
+    for v in range(vectors if passes & SUM else 0):
+        store_sums(table.short_sums + GRADIENT_SUMS * (column + v * LANES), sums[v])
 
 
-cdef inline out_of_line map_gradient_columns(const GradientArrays* arrays, Box box,
-                                             const GradientTable* table) noexcept nogil:
-    for_storage(arrays.storage, map_gradient_typed, arrays[0], box, table[0], True)
+cdef inline out_of_line empty_short_sums(const GradientTable* table, Py_ssize_t columns) noexcept nogil:
+    cdef Py_ssize_t column
+    cdef GradientSums sums
+    cdef ivec used
+    for column from 0 <= column < columns by LANES:
+        sums = load_sums(table.short_sums + GRADIENT_SUMS * column)
+        store_sums(table.short_sums + GRADIENT_SUMS * column, no_sums())
+        used = i_greater(i_all(columns - column), i_count())
+        add_to_doubles(table.xhat + column, v_select(used, sums.xhat, v_all(0)))
+        add_to_doubles(table.dz + column, sums.dz)
+        add_to_doubles(table.product + column, v_select(used, sums.product, v_all(0)))
+
+
+cdef inline void walk_columns(GradientArrays arrays, Box box, const GradientTable* shared, Passes passes,
+                              Storage storage) noexcept nogil:
+    """Two rows share the loads of their terms. As in sums.pxd, they lie far apart."""
+    cdef GradientTable table = shared[0]
+    cdef Py_ssize_t row, column, rows, done, step = box.row_step, half = ceil_div(box.rows, 2)
+    memset(table.short_sums, 0, GRADIENT_SUMS * round_up(box.length, LANES) * sizeof(real) if passes & SUM else 0)
+    box.row_step *= half
+    for row in range(half):
+        rows = 2 if row + half < box.rows else 1
+        done = box.length & -(PAIR * LANES) if rows == 2 else 0
+        for column from 0 <= column < done by PAIR * LANES:
+            walk_strip(&arrays, box, &table, column, 2, PAIR, LANES, passes, storage)
+        for column from done <= column < box.length by LANES:
+            walk_strip(&arrays, box, &table, column, opaque_index(rows), 1, box.length - column, passes, storage)
+        box.start += step
+        if passes & SUM and ((row + 1) % (LONGEST_SUM // 2) == 0 or row + 1 == half):
+            empty_short_sums(shared, box.length)
+
+
+cdef inline void walk_typed(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
+                            Storage storage) noexcept nogil:
+    if by_column:
+        walk_columns(arrays, box, table, passes, storage)
+    elif arrays.y or is_float16(storage):  # the same call twice, so that no loop has to test for a mask
+        walk_planes(arrays, box, table[0], passes, storage)
+    else:
+        walk_planes(arrays, box, table[0], passes, storage)
+
+
+cdef inline out_of_line walk_box(const GradientArrays* arrays, Box box, const GradientTable* table, bint by_column,
+                                 Passes passes) noexcept nogil:
+    if passes == SUM:
+        for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, SUM)
+    elif passes == WRITE:
+        for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, WRITE)
+    else:
+        for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, BOTH)

@@ -8,24 +8,24 @@ from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from common.tasks cimport Worker
-from common.vector cimport out_of_line, real
-from norm.backward cimport (GradientArrays, GradientTable, map_gradient_columns, map_gradient_planes,
-                            sum_gradient_columns, sum_gradient_planes)
+from common.vector cimport LANES, out_of_line, real
+from norm.backward cimport GRADIENT_SUMS, NONE, SUM, WRITE, GradientArrays, GradientTable, Passes, walk_box
 from norm.band cimport (MOMENT_ARRAYS, Job, band_box, collect, column_boxes, first_channel, part_box, part_channel,
                         spread, take, take_moments)
 from norm.box cimport Box
 from norm.channels cimport Moments, read_stored_moments
 from norm.parameter cimport read_parameter
 
-cdef enum:  # the fields of GradientTable
-    GRADIENT_TERMS = 5
-    GRADIENT_SUMS = 3
+cdef enum:
+    GRADIENT_TERMS = 5  # the fields of GradientTerms
+    XHAT_TERMS = 2  # the first of them
 
 cdef struct GradientJob:
     Job norm  # its `stats` are x's own moments, or NULL. Its `arrays` play no part
     GradientArrays arrays
     real* dscale  # or NULL
     real* dbias
+    Passes first, second  # what is done before the sums are known, and after; or NONE
 
 cdef struct GradientSpace:
     GradientTable channels, columns
@@ -40,14 +40,14 @@ cdef inline GradientTable with_sums(GradientTable table, double* sums, Py_ssize_
 cdef inline GradientTable from_entry(GradientTable table, Py_ssize_t entry) noexcept nogil:
     return GradientTable(shift=table.shift + entry, gain=table.gain + entry, factor=table.factor + entry,
                          slope=table.slope + entry, constant=table.constant + entry, xhat=table.xhat + entry,
-                         dz=table.dz + entry, product=table.product + entry)
+                         dz=table.dz + entry, product=table.product + entry, short_sums=table.short_sums)
 
 
 cdef inline GradientTable take_gradient_table(char** memory, Py_ssize_t room) noexcept nogil:
     cdef real* terms = <real*>take(memory, GRADIENT_TERMS * room * sizeof(real))
     cdef GradientTable table = GradientTable(shift=terms, gain=terms + room, factor=terms + 2 * room,
                                              slope=terms + 3 * room, constant=terms + 4 * room, xhat=NULL, dz=NULL,
-                                             product=NULL)
+                                             product=NULL, short_sums=NULL)
     return with_sums(table, <double*>take(memory, GRADIENT_SUMS * room * sizeof(double)), room)
 
 
@@ -56,6 +56,7 @@ cdef inline GradientSpace gradient_space(const Job* job, char* memory) noexcept 
     space.moments = take_moments(&memory, job.plan.channel_room)
     space.channels = take_gradient_table(&memory, job.plan.channel_room)
     space.columns = take_gradient_table(&memory, job.plan.column_room)
+    space.channels.short_sums = space.columns.short_sums = <real*>memory
     return space
 
 
@@ -64,51 +65,71 @@ cdef inline Py_ssize_t gradient_space_bytes(const Job* job) noexcept nogil:
     return job.plan.channel_room * (MOMENT_ARRAYS * sizeof(double) + entry) + job.plan.column_room * entry
 
 
+cdef inline Py_ssize_t gradient_scratch_bytes(const Job* job) noexcept nogil:
+    """A space, and its short sums."""
+    cdef Py_ssize_t lanes = job.plan.column_room if job.plan.by_column else job.plan.band_size * LANES
+    return gradient_space_bytes(job) + GRADIENT_SUMS * lanes * sizeof(real)
+
+
 cdef inline void clear_sums(const GradientTable* table, Py_ssize_t room) noexcept nogil:
     memset(table.xhat, 0, GRADIENT_SUMS * room * sizeof(double))
 
 
-cdef inline bint needs_sums(const GradientJob* job) noexcept nogil:
-    return job.norm.stats.mean or job.dscale or job.dbias
+cdef inline void choose_passes(GradientJob* job) noexcept nogil:
+    cdef int writes = WRITE if job.arrays.dx or job.arrays.dz else NONE
+    if job.norm.stats.mean:
+        job.first, job.second = SUM, <Passes>writes
+    elif job.dscale or job.dbias:
+        job.first, job.second = <Passes>(SUM | writes), NONE
+    else:
+        job.first, job.second, job.arrays.x = <Passes>writes, NONE, NULL
 
 
-cdef inline out_of_line read_moments(const Job* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
-    """Set the shifts and the gains, which `moments.first` has at full precision."""
+cdef inline out_of_line read_terms(const Job* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
+    """Set the terms that need no sums. At full precision, `moments.first` has the gains and `second` the scales."""
     cdef Py_ssize_t i, start = 0, first = first_channel(job, band), count = band_box(job, band).channels
     cdef Py_ssize_t group = first // job.plan.group
+    cdef GradientTable table = space.channels
     cdef double* gain = space.moments.first
+    cdef double* scale = space.moments.second
     if job.stats.mean:
         while start < count:
             for i in range(start, start + job.plan.group):
-                space.channels.shift[i] = job.stats.mean[group]
+                table.shift[i] = job.stats.mean[group]
                 gain[i] = 0 if job.stats.invstd[group] == INFINITY else job.stats.invstd[group]
             start += job.plan.group
             group += 1
     else:
-        read_stored_moments(&job.parameters, first, count, space.moments, space.channels.shift)
+        read_stored_moments(&job.parameters, first, count, space.moments, table.shift)
+    read_parameter(job.parameters.scale, 1, first, count, scale)
     for i in range(count):
-        space.channels.gain[i] = gain[i]
+        table.gain[i], table.factor[i] = gain[i], gain[i] * scale[i]
+    memset(table.slope, 0, count * sizeof(real))
+    memset(table.constant, 0, count * sizeof(real))
 
 
-cdef inline out_of_line sum_gradient(const GradientJob* job, Box box, const GradientTable* channels,
-                                     const GradientTable* columns) noexcept nogil:
-    """Add to the channels' sums."""
+cdef inline out_of_line take_passes(const GradientJob* job, Box box, const GradientTable* channels,
+                                    const GradientTable* columns, Passes passes, bint fresh) noexcept nogil:
+    """Unless `fresh`, the terms of the columns are already this band's."""
     cdef const Job* norm = &job.norm
     cdef Box[2] boxes
     cdef Py_ssize_t i, inner = norm.plan.inner
-    if not needs_sums(job):
+    if passes == NONE:
         return
     if not norm.plan.by_column:
-        sum_gradient_planes(&job.arrays, box, channels)
+        walk_box(&job.arrays, box, channels, False, passes)
         return
-    spread(norm, channels.shift, box.channels, inner, columns.shift)
-    spread(norm, channels.gain, box.channels, inner, columns.gain)
-    clear_sums(columns, norm.plan.column_room)
+    for i in range(0 if not fresh else GRADIENT_TERMS if passes & WRITE else XHAT_TERMS):  # they follow each other
+        spread(norm, channels.shift + i * norm.plan.channel_room, box.channels, inner,
+               columns.shift + i * norm.plan.column_room)
+    if passes & SUM:
+        clear_sums(columns, norm.plan.column_room)
     for i in range(column_boxes(norm, box, boxes)):
-        sum_gradient_columns(&job.arrays, boxes[i], columns)
-    collect(norm, columns.xhat, box.channels, inner, channels.xhat)
-    collect(norm, columns.dz, box.channels, inner, channels.dz)
-    collect(norm, columns.product, box.channels, inner, channels.product)
+        walk_box(&job.arrays, boxes[i], columns, True, passes)
+    if passes & SUM:
+        collect(norm, columns.xhat, box.channels, inner, channels.xhat)
+        collect(norm, columns.dz, box.channels, inner, channels.dz)
+        collect(norm, columns.product, box.channels, inner, channels.product)
 
 
 cdef inline out_of_line conclude(const GradientJob* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
@@ -120,7 +141,6 @@ cdef inline out_of_line conclude(const GradientJob* job, Py_ssize_t band, const 
     cdef double* gain = space.moments.first
     cdef double* scale = space.moments.second
     cdef double xhat, dz, product, slope, share = 1.0 / (box.rows * box.length * group)
-    read_parameter(job.norm.parameters.scale, 1, first, box.channels, scale)
     if job.norm.stats.mean:
         while start < box.channels:
             xhat = dz = product = 0
@@ -136,34 +156,10 @@ cdef inline out_of_line conclude(const GradientJob* job, Py_ssize_t band, const 
     else:
         for i in range(box.channels):
             offset[i] *= gain[i] if offset[i] else 0  # the gain may be infinite
-            table.slope[i] = table.constant[i] = 0
-    for i in range(box.channels):
-        table.factor[i] = gain[i] * scale[i]
     for i in range(box.channels if job.dscale else 0):
         job.dscale[first + i] = table.product[i] - offset[i] * table.dz[i]
     for i in range(box.channels if job.dbias else 0):
         job.dbias[first + i] = table.dz[i]
-
-
-cdef inline out_of_line map_gradient(const GradientJob* job, Box box, const GradientTable* channels,
-                                     const GradientTable* columns, bint fresh) noexcept nogil:
-    """Unless `fresh`, the table of columns is already this band's."""
-    cdef const Job* norm = &job.norm
-    cdef GradientArrays arrays = job.arrays
-    cdef Box[2] boxes
-    cdef Py_ssize_t i
-    if not (arrays.dx or arrays.dz):
-        return
-    if not norm.stats.mean:
-        arrays.x = NULL
-    if not norm.plan.by_column:
-        map_gradient_planes(&arrays, box, channels)
-        return
-    for i in range(GRADIENT_TERMS if fresh else 0):  # they follow each other in a table
-        spread(norm, channels.shift + i * norm.plan.channel_room, box.channels, norm.plan.inner,
-               columns.shift + i * norm.plan.column_room)
-    for i in range(column_boxes(norm, box, boxes)):
-        map_gradient_columns(&arrays, boxes[i], columns)
 
 
 cdef inline out_of_line whole_gradient_task(const void* context, Py_ssize_t band, Worker* worker) noexcept nogil:
@@ -171,11 +167,11 @@ cdef inline out_of_line whole_gradient_task(const void* context, Py_ssize_t band
     cdef const GradientJob* job = <const GradientJob*>context
     cdef GradientSpace space = gradient_space(&job.norm, worker.scratch)
     cdef Box box = band_box(&job.norm, band)
-    read_moments(&job.norm, band, &space)
+    read_terms(&job.norm, band, &space)
     clear_sums(&space.channels, job.norm.plan.channel_room)
-    sum_gradient(job, box, &space.channels, &space.columns)
+    take_passes(job, box, &space.channels, &space.columns, job.first, True)
     conclude(job, band, &space)
-    map_gradient(job, box, &space.channels, &space.columns, True)
+    take_passes(job, box, &space.channels, &space.columns, job.second, True)
 
 
 cdef inline Py_ssize_t gradient_slot_bytes(const Job* job) noexcept nogil:
@@ -192,18 +188,19 @@ cdef inline double* part_sums(const Job* job, Py_ssize_t slot, Py_ssize_t part) 
     return sums + part * GRADIENT_SUMS * job.plan.channel_room
 
 
-cdef inline out_of_line gradient_sum_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+cdef inline out_of_line first_pass_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const GradientJob* job = <const GradientJob*>context
     cdef const Job* norm = &job.norm
     cdef Py_ssize_t slot = index // norm.plan.parts, part = index % norm.plan.parts
     cdef GradientSpace space = gradient_space(norm, worker.scratch)
     if worker.memo != slot:
-        read_moments(norm, norm.first_band + slot, &space)
-    worker.memo = slot
+        read_terms(norm, norm.first_band + slot, &space)
     space.channels = with_sums(space.channels, part_sums(norm, slot, part), norm.plan.channel_room)
     clear_sums(&space.channels, norm.plan.channel_room)
     space.channels = from_entry(space.channels, part_channel(norm, part))
-    sum_gradient(job, part_box(norm, norm.first_band + slot, part), &space.channels, &space.columns)
+    take_passes(job, part_box(norm, norm.first_band + slot, part), &space.channels, &space.columns, job.first,
+                worker.memo != slot)
+    worker.memo = slot
 
 
 cdef inline out_of_line conclude_task(const void* context, Py_ssize_t slot, Worker* worker) noexcept nogil:
@@ -216,11 +213,11 @@ cdef inline out_of_line conclude_task(const void* context, Py_ssize_t slot, Work
         for i in range(count):
             totals[i] += totals[part * count + i]
     space.channels = with_sums(space.channels, totals, norm.plan.channel_room)
-    read_moments(norm, norm.first_band + slot, &space)
+    read_terms(norm, norm.first_band + slot, &space)
     conclude(job, norm.first_band + slot, &space)
 
 
-cdef inline out_of_line gradient_map_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+cdef inline out_of_line second_pass_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const GradientJob* job = <const GradientJob*>context
     cdef const Job* norm = &job.norm
     cdef Py_ssize_t slot = index // norm.plan.parts
@@ -228,5 +225,5 @@ cdef inline out_of_line gradient_map_task(const void* context, Py_ssize_t index,
     cdef GradientTable columns = gradient_space(norm, worker.scratch).columns
     cdef Box box = part_box(norm, norm.first_band + slot, index % norm.plan.parts)
     channels = from_entry(channels, part_channel(norm, index % norm.plan.parts))
-    map_gradient(job, box, &channels, &columns, worker.memo != slot)
+    take_passes(job, box, &channels, &columns, job.second, worker.memo != slot)
     worker.memo = slot

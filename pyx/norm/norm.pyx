@@ -19,8 +19,8 @@ from norm.band cimport (SUM_ARRAYS, Job, NormPlan, Workspace, band_box, by_group
 from norm.box cimport UNROLL, Arrays, Box, Table
 from norm.channels cimport (fill_table, find_moments, finish_moments, guess_shifts, read_stored_moments, share_moments,
                             write_stats)
-from norm.gradient cimport (GradientJob, conclude_task, gradient_map_task, gradient_slot_bytes, gradient_space_bytes,
-                            gradient_sum_task, whole_gradient_task)
+from norm.gradient cimport (GradientJob, choose_passes, conclude_task, first_pass_task, gradient_scratch_bytes,
+                            gradient_slot_bytes, second_pass_task, whole_gradient_task)
 from norm.magnitude cimport MOST_SEARCHES, Search, largest_magnitude, search_task
 from norm.parameter cimport as_parameter, read_parameter
 
@@ -204,7 +204,8 @@ cdef class Gradient(Planned):
             norm.parameters.mean, norm.parameters.var = as_parameter(moments.mean), as_parameter(moments.var)
         else:
             norm.stats.mean, norm.stats.invstd = <real*>address(moments.mean), <real*>address(moments.invstd)
-        cdef Py_ssize_t bands, scratch = gradient_space_bytes(norm)
+        cdef Py_ssize_t bands, scratch = gradient_scratch_bytes(norm)
+        choose_passes(&job)
         if self.plan.parts == 1:
             run_tasks(whole_gradient_task, &job, self.plan.bands, scratch, self.plan.threaded)
             return
@@ -212,9 +213,10 @@ cdef class Gradient(Planned):
         norm.shared = <char*>address(shared)
         while norm.first_band < self.plan.bands:
             bands = min(self.plan.round_bands, self.plan.bands - norm.first_band)
-            run_tasks(gradient_sum_task, &job, bands * self.plan.parts, scratch, True)
+            run_tasks(first_pass_task, &job, bands * self.plan.parts, scratch, True)
             run_tasks(conclude_task, &job, bands, 0, True)
-            run_tasks(gradient_map_task, &job, bands * self.plan.parts, scratch, True)
+            if job.second:
+                run_tasks(second_pass_task, &job, bands * self.plan.parts, scratch, True)
             norm.first_band += bands
 
 

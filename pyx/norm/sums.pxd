@@ -2,6 +2,7 @@
 #
 # Short sums gather in vectors and are then added to totals in double precision, so the error does not grow with the
 # size. It assumes that the table's shifts are set, and adds to its sums. `storage` and `vectors` are constants.
+from common.integers cimport ceil_div
 from common.storage cimport Storage, for_storage, load
 from common.vector cimport (LANES, i_all, i_count, i_greater, out_of_line, v_all, v_fma, v_load, v_select, v_store,
                             v_sum, vec)
@@ -9,7 +10,7 @@ from norm.box cimport UNROLL, Arrays, Box, Table
 
 cdef enum:
     LONGEST_SUM = 64  # terms, after which sums in vectors move to double precision
-    STRIP_ROWS = 8  # read side by side; the prefetcher cannot follow many more
+    STRIP_ROWS = 4  # read side by side; many more would crowd the sets of the cache
 
 cdef struct Sums:
     vec[UNROLL] sum, squares
@@ -92,10 +93,16 @@ cdef inline void sum_strip(const char* x, Box box, const Table* table, Py_ssize_
 
 
 cdef inline void sum_columns_typed(const char* x, Box box, Table table, Storage storage) noexcept nogil:
-    """Short sums gather in the table's `gain` and `bias`, which are not yet in use."""
-    cdef Py_ssize_t column, terms = 0, rows = box.rows
-    while rows:
-        box.rows = min(rows, STRIP_ROWS)
+    """Short sums gather in the table's `gain` and `bias`, which are not yet in use.
+
+    The rows of a strip lie far apart, as the hardware's prefetcher cannot follow several streams in one page.
+    """
+    cdef Py_ssize_t first, column, terms = 0, rows = box.rows, step = box.row_step, strips = ceil_div(rows, STRIP_ROWS)
+    box.row_step *= strips
+    for first in range(strips):
+        box.rows = STRIP_ROWS
+        while first + (box.rows - 1) * strips >= rows:
+            box.rows -= 1
         column = 0
         while column + UNROLL * LANES <= box.length:
             sum_strip(x, box, &table, column, UNROLL, LANES, not terms, storage)
@@ -103,10 +110,9 @@ cdef inline void sum_columns_typed(const char* x, Box box, Table table, Storage 
         while column < box.length:
             sum_strip(x, box, &table, column, 1, box.length - column, not terms, storage)
             column += LANES
-        box.start += box.rows * box.row_step
-        rows -= box.rows
+        box.start += step
         terms += box.rows
-        if terms >= LONGEST_SUM or not rows:
+        if terms >= LONGEST_SUM or first + 1 == strips:
             terms = 0
             for column in range(box.length):
                 table.sum[column] += table.gain[column]

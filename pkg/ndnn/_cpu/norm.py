@@ -39,6 +39,7 @@ _MOST_SUMS = _MOST_PARTS * _MOST_COLUMNS  # of all parts together. Only a huge g
 _ENTRY_BYTES = 32  # about what a table holds for a column
 _MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
 _ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for each element of a row
+_LONG_ROW = 256  # columns, which repay starting the loops over a row
 _USES_WORTH_JOINING = 4  # of the longer table that joined rows need
 _SHARED_TASK = 4  # boxes under TASK_BYTES over this share a task, as the many small samples of a gate do
 _TABLE_UNIT = CACHE_LINE // 4  # entries: whole lines of float32, and at least a vector
@@ -49,11 +50,11 @@ def _even_size(total: int, most: int, unit: int = 1) -> int:
 
 
 def _joined_rows(kernels: Kernels, width: int, rows: int) -> int:
-    """How many consecutive rows to treat as one, so that they fill whole vectors."""
+    """How many consecutive rows to treat as one, so that they fill whole vectors, and are long."""
     for unit in kernels.unroll * kernels.lanes, kernels.lanes:
         joined = unit // math.gcd(width, unit)
         if joined * width <= _MOST_JOINED_COLUMNS and _USES_WORTH_JOINING * joined <= rows:
-            return joined
+            return joined * max(min(ceil_div(_LONG_ROW, joined * width), rows // (LEAST_ROWS * joined)), 1)
     return 1
 
 
@@ -67,14 +68,15 @@ def _merged(shape: NormShape) -> NormShape:
     return shape._replace(samples=1, channels=shape.samples * shape.channels) if shape.outer == 1 else shape
 
 
-def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem) -> NormPlan:
+def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs: int = 1) -> NormPlan:
+    """A band of each of the `inputs` is to stay in cache between two passes."""
     shape, lanes, has_two_passes = _merged(problem.shape), kernels.lanes, isinstance(problem, StandardizeProblem)
     outer, channels, inner = shape.outer, shape.channels, shape.inner
     group = problem.group if isinstance(problem, StandardizeProblem) else 1
     plane_bytes = inner * problem.dtype.itemsize
     by_column = inner == 1 or (inner < kernels.unroll * lanes and outer >= _ROWS_WORTH_COLUMNS)
 
-    stretch = STRETCH_BYTES if has_two_passes else TASK_BYTES
+    stretch = STRETCH_BYTES // inputs if has_two_passes else TASK_BYTES
     wanted = max(TASK_BYTES // (outer * plane_bytes), stretch // plane_bytes)
     most = max(_MOST_COLUMNS // inner, 1) if by_column else _MOST_PLANES
     band_size = _even_size(channels, min(wanted, most), lanes if inner == group == 1 else group)
@@ -133,10 +135,10 @@ def plan_standardize(cpu: Cpu, problem: StandardizeProblem) -> Kernel:
 
 
 def plan_gradient(cpu: Cpu, problem: NormGradientProblem) -> Kernel:
-    """Its two passes divide as the norm's own do."""
+    """Its two passes divide as the norm's own do, with dy beside x."""
     kernels = load(cpu, problem.dtype)
     forward = StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN, group=problem.group)
-    return kernels.Gradient(divide(kernels, forward))
+    return kernels.Gradient(divide(kernels, forward, 2))
 
 
 def plan_channel_sum(cpu: Cpu, problem: ChannelSumProblem) -> Kernel:
