@@ -1,8 +1,7 @@
 # The activations and their derivatives, each written once. NaN stays NaN, and an infinity gives the function's limit.
 from libc.math cimport INFINITY
 
-from common.elementary cimport (EXP_OVERFLOW, EXP_UNDERFLOW, Exponential, clip, normal_tail, split_exp,
-                                v_exp_of_negative, v_tanh)
+from common.elementary cimport EXP_OVERFLOW, EXP_UNDERFLOW, TAIL_END, Ratio, clip, exp_ratio, normal_tail, v_tanh
 from common.vector cimport real, v_abs, v_all, v_at_least, v_fma, v_greater, v_max, v_min, v_select, vec
 
 cdef enum Kind:  # as in ndnn._core.epilogue.Activation
@@ -30,7 +29,7 @@ cdef extern from *:
     const real GELU_GAIN "1.5957691216057308"  # 2 * sqrt(2 / pi)
     const real NORMAL_PEAK "0.3989422804014327"  # 1 / sqrt(2 * pi)
     const real GELU_CUBIC "0.044715"
-    const real GELU_IS_FLAT "40"  # beyond this on either side, both GELUs are ReLU to the last bit
+    const real GELU_IS_FLAT "40"  # beyond this on either side, the tanh form is ReLU to the last bit
 
 cdef struct Activation:
     Kind kind
@@ -50,10 +49,10 @@ cdef inline vec floored(vec v, real floor) noexcept nogil:
     return v_max(v_all(floor), v)
 
 
-cdef inline vec over_logistic(vec numerator, vec v) noexcept nogil:
-    """numerator / (1 + exp(-v)), for v of at least -EXP_OVERFLOW."""
-    cdef Exponential e = split_exp(v_max(v_all(EXP_UNDERFLOW), -v))
-    return numerator / v_fma(e.power, v_all(1) + e.rest, v_all(1))
+cdef inline vec logistic(vec v) noexcept nogil:
+    """1 / (1 + exp(-v)), for v of at least -EXP_OVERFLOW."""
+    cdef Ratio e = exp_ratio(v_min(v_all(-EXP_UNDERFLOW), v), -1)
+    return e.below / v_fma(e.power, e.above, e.below)
 
 
 cdef inline vec gelu_logit(vec v) noexcept nogil:
@@ -76,18 +75,18 @@ cdef inline vec activated(vec v, real slope, Kind kind) noexcept nogil:
     if kind == LEAKY_RELU:
         return v_select(v_greater(v, v_all(0)), v, v * v_all(slope))
     if kind == SIGMOID:
-        return over_logistic(v_all(1), floored(v, -EXP_OVERFLOW))
+        return logistic(floored(v, -EXP_OVERFLOW))
     if kind == TANH:
         return v_tanh(v)
     if kind == SILU:
         v = floored(v, -EXP_OVERFLOW)
-        return over_logistic(v, v)
+        return v * logistic(v)
     if kind == GELU:
-        size = v_min(v_all(GELU_IS_FLAT), v_abs(v))
-        return floored(v, 0) - size * normal_tail(size)
+        size = v_min(v_all(TAIL_END), v_abs(v))
+        return floored(v, 0) - size * normal_tail(size, 0)
     if kind == GELU_TANH:
         v = floored(v, -GELU_IS_FLAT)
-        return over_logistic(v, floored(gelu_logit(v), -EXP_OVERFLOW))
+        return v * logistic(floored(gelu_logit(v), -EXP_OVERFLOW))
     if kind == HARDSIGMOID:
         return hardsigmoid(v)
     if kind == HARDSWISH:
@@ -95,15 +94,23 @@ cdef inline vec activated(vec v, real slope, Kind kind) noexcept nogil:
     return v
 
 
+cdef inline Ratio odds_against(vec logit) noexcept nogil:
+    """Those of the less likely side, exp(-abs(logit)), with the power taken into `above`."""
+    cdef Ratio e = exp_ratio(v_min(v_all(-EXP_UNDERFLOW), v_abs(logit)), -1)
+    return Ratio(power=v_all(1), above=e.power * e.above, below=e.below)
+
+
 cdef inline vec logistic_slope(vec v) noexcept nogil:
-    cdef vec e = v_exp_of_negative(-v_abs(v)), sum = v_all(1) + e
-    return e / (sum * sum)
+    cdef Ratio e = odds_against(v)
+    cdef vec total = e.above + e.below
+    return e.above * e.below / (total * total)
 
 
 cdef inline vec gated_slope(vec logit, vec gain) noexcept nogil:
     """The derivative of `v * sigmoid(logit)`, where `gain` is `v` times the logit's derivative."""
-    cdef vec e = v_exp_of_negative(-v_abs(logit)), share = v_all(1) / (v_all(1) + e)
-    return share * v_fma(gain * e, share, v_select(v_greater(logit, v_all(0)), v_all(1), e))
+    cdef Ratio e = odds_against(logit)
+    cdef vec total = e.above + e.below, share = v_select(v_greater(logit, v_all(0)), e.below, e.above)
+    return v_fma(gain * e.above, e.below, share * total) / (total * total)
 
 
 cdef inline vec unless_outside(vec dy, vec v, real low, real high) noexcept nogil:
@@ -112,7 +119,7 @@ cdef inline vec unless_outside(vec dy, vec v, real low, real high) noexcept nogi
 
 cdef inline vec through_activation(vec dy, vec v, real slope, bint from_result, Kind kind) noexcept nogil:
     """`dy` times the derivative at `v`, or where the result is `v`. Corners and NaN are treated as in PyTorch."""
-    cdef vec tail, density
+    cdef vec left
     if kind == RELU:
         return v_select(v_at_least(v_all(0), v), v_all(0), dy)
     if kind == RELU6:
@@ -126,9 +133,8 @@ cdef inline vec through_activation(vec dy, vec v, real slope, bint from_result, 
     if kind == SILU:
         return dy * gated_slope(v, clip(v, -EXP_OVERFLOW, EXP_OVERFLOW))
     if kind == GELU:
-        v = clip(v, -GELU_IS_FLAT, GELU_IS_FLAT)
-        tail, density = normal_tail(v_abs(v)), v_exp_of_negative(v_all(-0.5) * v * v) * v_all(NORMAL_PEAK)
-        return dy * v_fma(v, density, v_select(v_greater(v, v_all(0)), v_all(1) - tail, tail))
+        left = normal_tail(v_min(v_all(TAIL_END), v_abs(v)), NORMAL_PEAK)  # the derivative at -abs(v)
+        return dy * v_select(v_greater(v, v_all(0)), v_all(1) - left, left)
     if kind == GELU_TANH:
         v = clip(v, -GELU_IS_FLAT, GELU_IS_FLAT)
         return dy * gated_slope(gelu_logit(v), v * v_fma(v * v, v_all(3 * GELU_GAIN * GELU_CUBIC), v_all(GELU_GAIN)))

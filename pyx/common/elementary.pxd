@@ -3,15 +3,23 @@ from common.vector cimport i_shifted, ivec, real, v_all, v_bits, v_fma, v_from_b
 
 cdef extern from *:
     """
-    /* Chebyshev fits, highest power first: (exp(r) - 1) / r for |r| <= log(2) / 2, and the function in normal_tail. */
+    /* Fits, highest power first. For |r| <= log(2) / 2, EXP_FIT is (exp(r) - 1) / r, and COTH_FIT is
+       (r * coth(r / 2) - 2) / r**2 as a function of r**2. The ratio of the other two is described in normal_tail. */
     #if REAL_BITS == 32
     static const float EXP_FIT[] = {0.008363232883682618, 0.04187606351591703, 0.16666576666119928,
         0.4999936962002844, 1};
-    static const float TAIL_FIT[] = {-0.0267133236860343, -0.06009824000371819, 0.057261869488624814,
-        0.24220575677110348, 0.3731676610529025, 0.3871183291552344, 0.3039468205262582, 0.18882136171716618};
-    #define TAIL_SCALE 4
+    static const float COTH_FIT[] = {-0.0027698530175212155, 0.16666654770393727};
+    static const float TAIL_ABOVE[] = {1, 7.041980901536479, 21.383963634346603, 29.64897529823625};
+    static const float TAIL_BELOW[] = {2.5069508846749042, 17.63889031609815, 56.31658435876173, 90.0798233850157,
+        59.29797126349286};
+    #define TAIL_END 13.27
+    #if X86_BYTES >= 32 /* v_fma rounds only once, and this float is within 2e-9 of log(2) */
+    #define LOG2_HIGH 0.6931471805599453
+    #define LOG2_LOW 0
+    #else
     #define LOG2_HIGH 0.693359375
     #define LOG2_LOW (-2.121944400546906e-4)
+    #endif
     #define MANTISSA_BITS 23
     #define EXPONENT_BIAS 127
     #define EXP_UNDERFLOW (-88)
@@ -20,12 +28,14 @@ cdef extern from *:
     static const double EXP_FIT[] = {2.7620201591031547e-07, 2.7632791582662333e-06, 2.4801521057868204e-05,
         0.00019841190330031338, 0.0013888888917367081, 0.008333333367516108, 0.041666666666623824,
         0.16666666666615237, 0.5000000000000001, 1.0000000000000013};
-    static const double TAIL_FIT[] = {0.001964913879009406, -0.001256155150848887, -0.004667410568456098,
-        0.00339822175378038, 0.007605077102070943, -0.005751711251191284, -0.012929890594568382, 0.007243968386885972,
-        0.025493433158625792, -0.0007254592492002107, -0.05220943888811602, -0.04974453984987724, 0.06006916347773056,
-        0.24086276455145952, 0.39602701010607, 0.4500298665727606, 0.3968466818267346, 0.28455900455673955,
-        0.1696067842156013};
-    #define TAIL_SCALE 4.5
+    static const double COTH_FIT[] = {4.1437662804024295e-08, -1.6534060033836456e-06, 6.613756471622828e-05,
+        -0.0027777777777564404, 0.1666666666666666};
+    static const double TAIL_ABOVE[] = {1, 22.91350058003505, 256.063415614031, 1792.0807522856828, 8523.65021766243,
+        28149.43719812012, 63228.39195214109, 89213.13828684983, 62092.52777889091};
+    static const double TAIL_BELOW[] = {2.5066282745201613, 57.43562844453409, 644.3624243700918, 4549.515987332813,
+        22002.462811055924, 74937.4379414101, 178596.1404936313, 285786.4892443101, 277511.615085754,
+        124185.0555577815};
+    #define TAIL_END 37.66
     #define LOG2_HIGH 0.6931471803691238
     #define LOG2_LOW 1.9082149292705877e-10
     #define MANTISSA_BITS 52
@@ -36,9 +46,11 @@ cdef extern from *:
     #define TERMS(fit) (int)(sizeof fit / sizeof *fit)
     """
     const real* EXP_FIT
-    const real* TAIL_FIT
+    const real* COTH_FIT
+    const real* TAIL_ABOVE
+    const real* TAIL_BELOW
     int TERMS(const real* fit) noexcept nogil
-    const real TAIL_SCALE
+    const real TAIL_END  # where exp(-v**2 / 2) has just become 0
     const real LOG2_HIGH, LOG2_LOW  # their sum is log(2), and the first is short enough to multiply exactly
     const int MANTISSA_BITS, EXPONENT_BIAS
     const real EXP_UNDERFLOW, EXP_OVERFLOW  # the exp of these is 0 and infinity
@@ -46,8 +58,14 @@ cdef extern from *:
     const real SQRT_2 "1.4142135623730951"
     const real TANH_IS_ONE "20"  # from here on, to the last bit
 
-cdef struct Exponential:  # power * (1 + rest)
+cdef enum:
+    TERMS_ROOM = 8  # more than COTH_FIT has
+
+cdef struct Reduced:  # an exponential, as `power` times that of a small `rest`
     vec power, rest
+
+cdef struct Ratio:  # an exponential, as power * above / below
+    vec power, above, below
 
 
 cdef inline vec clip(vec v, real low, real high) noexcept nogil:
@@ -62,28 +80,43 @@ cdef inline vec polynomial(const real* fit, int terms, vec v) noexcept nogil:
     return total
 
 
-cdef inline Exponential split_exp(vec v) noexcept nogil:
-    """exp(v) as a power of two and the rest, for v from EXP_UNDERFLOW to EXP_OVERFLOW."""
+cdef inline Reduced reduced(vec v, real rate) noexcept nogil:
+    """exp(rate * v) is a power of two times exp(rate * rest). `rate` is a constant power of two, of either sign.
+
+    It assumes that rate * v is from EXP_UNDERFLOW to EXP_OVERFLOW, where the power is 0 and infinity.
+    """
     # Adding this rounds to a whole number, and leaves that number as a biased exponent in the lowest bits.
     cdef vec rounder = v_all(1.5 * (1LL << MANTISSA_BITS) + EXPONENT_BIAS)
-    cdef vec rounded = v_fma(v, v_all(LOG2_E), rounder), whole = rounded - rounder
-    cdef vec r = v_fma(whole, v_all(-LOG2_LOW), v_fma(whole, v_all(-LOG2_HIGH), v))
-    cdef Exponential result
-    result.power = v_from_bits(i_shifted(v_bits(rounded), MANTISSA_BITS))
-    result.rest = r * polynomial(EXP_FIT, TERMS(EXP_FIT), r)
-    return result
-
-
-cdef inline vec v_exp(vec v) noexcept nogil:
-    """Exactly 0 where the result would be subnormal, and infinite from a little before it would overflow."""
-    cdef Exponential e = split_exp(clip(v, EXP_UNDERFLOW, EXP_OVERFLOW))
-    return e.power * (v_all(1) + e.rest)
+    cdef vec rounded = v_fma(v, v_all(rate * LOG2_E), rounder), whole = rounded - rounder
+    v = v_fma(whole, v_all(-LOG2_HIGH / rate), v)
+    if LOG2_LOW != 0:
+        v = v_fma(whole, v_all(-LOG2_LOW / rate), v)
+    return Reduced(power=v_from_bits(i_shifted(v_bits(rounded), MANTISSA_BITS)), rest=v)
 
 
 cdef inline vec v_exp_of_negative(vec v) noexcept nogil:
-    """As `v_exp` and quicker, for v of at most 0."""
-    cdef Exponential e = split_exp(v_max(v_all(EXP_UNDERFLOW), v))
-    return v_fma(e.power, e.rest, e.power)
+    """For v of at most 0. It is exactly 0 where the result would be subnormal."""
+    cdef Reduced e = reduced(v_max(v_all(EXP_UNDERFLOW), v), 1)
+    return v_fma(e.power * e.rest, polynomial(EXP_FIT, TERMS(EXP_FIT), e.rest), e.power)
+
+
+cdef inline vec exp_middle(vec rest, real rate) noexcept nogil:
+    """The m for which exp(abs(rate) * rest) is (m + rest) / (m - rest). That is rest * coth(abs(rate) * rest / 2)."""
+    cdef real[TERMS_ROOM] fit
+    cdef real size = max(rate, -rate), factor = size
+    cdef int i, terms = TERMS(COTH_FIT)
+    for i in range(terms - 1, -1, -1):
+        fit[i] = COTH_FIT[i] * factor
+        factor *= rate * rate
+    fit[terms] = 2 / size
+    return polynomial(fit, terms + 1, rest * rest)
+
+
+cdef inline Ratio exp_ratio(vec v, real rate) noexcept nogil:
+    """exp(rate * v), for a negative `rate` as in `reduced`. It saves steps where the caller divides anyway."""
+    cdef Reduced e = reduced(v, rate)
+    cdef vec middle = exp_middle(e.rest, rate)
+    return Ratio(power=e.power, above=middle - e.rest, below=middle + e.rest)
 
 
 cdef inline vec v_log(vec v) noexcept nogil:
@@ -99,16 +132,19 @@ cdef inline vec v_log(vec v) noexcept nogil:
 
 
 cdef inline vec v_tanh(vec v) noexcept nogil:
-    v = clip(v, -TANH_IS_ONE, TANH_IS_ONE)
-    cdef Exponential e = split_exp(v + v)
-    cdef vec less_one = v_fma(e.power, e.rest, e.power - v_all(1))  # keeps its precision near 0
-    return less_one / (less_one + v_all(2))
+    """(exp(2 * v) - 1) / (exp(2 * v) + 1), multiplied out so that it keeps its precision near 0."""
+    cdef Reduced e = reduced(clip(v, -TANH_IS_ONE, TANH_IS_ONE), 2)
+    cdef vec middle = exp_middle(e.rest, 2), less = e.power - v_all(1), more = e.power + v_all(1)
+    return v_fma(less, middle, more * e.rest) / v_fma(more, middle, less * e.rest)
 
 
-cdef inline vec normal_tail(vec v) noexcept nogil:
-    """The chance that a standard normal variable exceeds a finite v of at least 0.
+cdef inline vec normal_tail(vec v, real slope) noexcept nogil:
+    """The chance that a standard normal variable exceeds a v from 0 to TAIL_END, less slope * v * exp(-v**2 / 2).
 
-    That is exp(-v**2 / 2) * t times a function that is nearly a polynomial in t = TAIL_SCALE / (TAIL_SCALE + v).
+    The chance is that exponential times a function that is nearly TAIL_ABOVE over TAIL_BELOW.
     """
-    cdef vec t = v_all(TAIL_SCALE) / (v_all(TAIL_SCALE) + v)
-    return v_exp_of_negative(v_all(-0.5) * v * v) * t * polynomial(TAIL_FIT, TERMS(TAIL_FIT), t - v_all(0.5))
+    cdef Ratio e = exp_ratio(v * v, -0.5)
+    cdef vec above = polynomial(TAIL_ABOVE, TERMS(TAIL_ABOVE), v), below = polynomial(TAIL_BELOW, TERMS(TAIL_BELOW), v)
+    if slope != 0:
+        above = v_fma(v * v_all(-slope), below, above)
+    return e.power * e.above * above / (e.below * below)
