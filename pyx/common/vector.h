@@ -89,6 +89,8 @@ PRIMITIVE ivec i_all(lane_int x) { return (ivec){EACH_LANE(SAME, x)}; }
 PRIMITIVE ivec i_count(void) { return (ivec){EACH_LANE(COUNT, 0)}; }
 PRIMITIVE real v_lane(vec v, int i) { return v[i]; }
 PRIMITIVE vec v_load(const real *p) { vec v; memcpy(&v, p, sizeof v); return v; }
+#define STRIDED(i, k) p[(i) * (k)]
+PRIMITIVE vec v_load_strided(const real *p, intptr_t step) { return (vec){EACH_LANE(STRIDED, step)}; }
 PRIMITIVE void v_store(real *p, vec v) { memcpy(p, &v, sizeof v); }
 PRIMITIVE ivec v_bits(vec v) { return (ivec)v; }
 PRIMITIVE vec v_from_bits(ivec v) { return (vec)v; }

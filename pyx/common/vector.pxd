@@ -24,6 +24,7 @@ cdef extern from "common/vector.h" nogil:
     ivec i_count()  # 0, 1, 2, ...
     real v_lane(vec v, int i)
     vec v_load(const real* p)
+    vec v_load_strided(const real* p, Py_ssize_t step)
     void v_store(real* p, vec v)
     vec v_load_part(const real* p, int n)  # n < LANES; the other lanes are 0
     void v_store_part(real* p, vec v, int n)

@@ -22,6 +22,7 @@ cdef struct LinePlan:
     Py_ssize_t parts  # tasks that share each step of a band; 0 if one task takes it whole
     Py_ssize_t box_length  # with parts; the last box of a band also takes what is left over
     Py_ssize_t line_room, box_room  # entries in a table, and elements in a staged box
+    Py_ssize_t place_room  # short sums of the gradient of one parameter
     Py_ssize_t ahead  # how far to prefetch, in elements
     Storage storage
     bint threaded
@@ -60,8 +61,8 @@ cdef inline Py_ssize_t table_bytes(const LinePlan* plan) noexcept nogil:
 
 
 cdef inline Py_ssize_t staging_bytes(const Job* job) noexcept nogil:
-    """For x, and for dy or a result on its way back through a transposition."""
-    return 2 * job.plan.box_room * sizeof(real)
+    """For x, for dy or a result on its way back through a transposition, and for the short sums of places."""
+    return 2 * (job.plan.box_room + job.plan.place_room) * sizeof(real)
 
 
 cdef inline void lay_out_tables(Band* band, const Job* job, char* memory) noexcept nogil:
@@ -117,7 +118,10 @@ cdef inline out_of_line open_box(const Band* band, Py_ssize_t place, Py_ssize_t 
     cdef const LinePlan* plan = job.plan
     cdef Py_ssize_t start = box_start(band, place)
     m.rows, m.width = places if plan.by_column else band.lines, band.lines if plan.by_column else places
-    m.ahead = 0
+    m.ahead, m.place_sums = 0, NULL
+    if band.parameter_sums:
+        m.place_sums = scratch + 2 * plan.box_room
+        m.dscale, m.dbias = band.parameter_sums + place, band.parameter_sums + plan.length + place
     if not band.staged:
         m.x, m.pitch = <const real*>band.source + start, plan.inner if plan.by_column else plan.length
         m.ahead = plan.ahead

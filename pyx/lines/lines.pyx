@@ -14,9 +14,9 @@ from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_load, v_store
 from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_bands, emit_box, lay_out_tables, open_box,
                           staging_bytes, stats_start, table_bytes)
-from lines.steps cimport (DOT, DY_SUM, EXP_SUM, EXPONENTIATE, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
-                          NORM_GRADIENT, NORM_SUMS, NORMALISE, PARAMETER_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step,
-                          count_totals, reads_dy, writes)
+from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
+                          NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
+                          writes)
 from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, sweep
 from norm.box cimport Arrays, Box, Table
 from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
@@ -36,18 +36,14 @@ cdef struct SharedStep:
 
 lanes = LANES
 cdef TaskRunner run_tasks = import_task_runner()
-cdef real[LANES] ONES, ZEROS
-v_store(ONES, v_all(1))
-v_store(ZEROS, v_all(0))
+cdef real[LANES] ALL_ONE, ALL_ZERO
+v_store(ALL_ONE, v_all(1))
+v_store(ALL_ZERO, v_all(0))
 
 
-cdef void start_totals(const Band* band, Matrix* m, Step step, Py_ssize_t place) noexcept nogil:
-    """Those of the parameters go on from earlier bands."""
+cdef void start_totals(const Band* band, Matrix* m, Step step) noexcept nogil:
     cdef Py_ssize_t i, lines = band.lines
     cdef double* first = m.first
-    if step == PARAMETER_SUMS:
-        m.first, m.second = band.parameter_sums + place, band.parameter_sums + band.job.plan.length + place
-        return
     for i in range(lines if count_totals(step) else 0):
         first[i] = -INFINITY if step == HIGHEST else 0
     if count_totals(step) == 2:
@@ -62,11 +58,10 @@ cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexce
     cdef Matrix m = band.matrix
     m.first = band.part_totals + 2 * part * plan.line_room
     m.second = m.first + plan.line_room
+    start_totals(band, &m, step)
     for box in range(first, (part + 1) * boxes // plan.parts):
         place = box * plan.box_length
         places = plan.box_length if box + 1 < boxes else plan.length - place
-        if box == first or step == PARAMETER_SUMS:
-            start_totals(band, &m, step, place)
         m.scale.values = band.job.scale.values + place * m.scale.step
         m.bias.values = band.job.bias.values + place * m.bias.step
         open_box(band, place, places, reads_dy(step), <real*>worker.scratch, &m)
@@ -82,13 +77,13 @@ cdef int take_step(Band* band, Step step) except -1 nogil:
     cdef SharedStep shared = SharedStep(band=band, step=step)
     cdef Py_ssize_t part, i
     cdef const double* totals
-    start_totals(band, &m, step, 0)
+    start_totals(band, &m, step)
     if not plan.parts:
         sweep(&m, step)
     else:
         with gil:
             run_tasks(part_task, &shared, plan.parts, staging_bytes(band.job), plan.threaded)
-    for part in range(plan.parts if count_totals(step) and step != PARAMETER_SUMS else 0):
+    for part in range(plan.parts if count_totals(step) else 0):
         totals = band.part_totals + 2 * part * plan.line_room
         for i in range(band.lines):
             m.first[i] = merged(m.first[i], totals[i], step)
@@ -99,10 +94,10 @@ cdef int take_step(Band* band, Step step) except -1 nogil:
     return 0
 
 
-cdef void keep(const Band* band, const double* totals, double factor, real* table) noexcept nogil:
+cdef void keep(const Band* band, const double* totals, real* table) noexcept nogil:
     cdef Py_ssize_t i, lines = band.lines
     for i in range(lines):
-        table[i] = totals[i] * factor
+        table[i] = totals[i]
 
 
 cdef void fill(const Band* band, real* table, real value) noexcept nogil:
@@ -117,7 +112,7 @@ cdef int sum_exponentials(Band* band, Step step) except -1 nogil:
     cdef const double* sums = band.matrix.first
     cdef Py_ssize_t i, lines = band.lines
     take_step(band, HIGHEST)
-    keep(band, band.matrix.first, 1, band.matrix.lines.shift)
+    keep(band, band.matrix.first, band.matrix.lines.shift)
     take_step(band, step)
     for i in range(lines):
         gain[i] = <real>1 / <real>sums[i]
@@ -134,7 +129,7 @@ cdef int log_softmax(Band* band) except -1 nogil:
     cdef Py_ssize_t i, lines = band.lines
     sum_exponentials(band, EXP_SUM)
     fill(band, offset, 1)
-    keep(band, band.matrix.first, 1, offset)
+    keep(band, band.matrix.first, offset)
     for i from 0 <= i < lines by LANES:
         v_store(offset + i, v_log(v_load(offset + i)))
     return take_step(band, SUBTRACT)
@@ -243,15 +238,16 @@ cdef int layer_norm(Band* band) except -1 nogil:
 
 cdef int layer_norm_gradient(Band* band) except -1 nogil:
     cdef LineTables terms = band.matrix.lines
+    cdef const double* first = band.matrix.first
+    cdef const double* second = band.matrix.second
     cdef double share = 1.0 / band.job.plan.length
+    cdef Py_ssize_t i, lines = band.lines
     if not (band.job.mean and standardise_by_stats(band)):
         standardise(band)
-    if band.job.y:
-        take_step(band, NORM_SUMS)
-        keep(band, band.matrix.first, share, terms.mean)
-        keep(band, band.matrix.second, share, terms.slope)
-    if band.parameter_sums:
-        take_step(band, PARAMETER_SUMS)
+    take_step(band, NORM_SUMS)
+    for i in range(lines):
+        terms.mean[i] = (first[i] + second[i] * terms.offset[i]) * share
+        terms.slope[i] = second[i] * share * terms.gain[i]
     if band.job.y:
         take_step(band, NORM_GRADIENT)
     return 0
@@ -337,8 +333,8 @@ cdef class Lines:
         self.plan = plan
 
     cdef Job job(self, dy, x, y) noexcept:
-        return Job(plan=&self.plan, x=address(x), dy=address(dy), y=address(y), scale=place_table(None, ONES),
-                   bias=place_table(None, ZEROS), epsilon=0, from_result=False, mean=NULL, var=NULL, invstd=NULL,
+        return Job(plan=&self.plan, x=address(x), dy=address(dy), y=address(y), scale=place_table(None, ALL_ONE),
+                   bias=place_table(None, ALL_ZERO), epsilon=0, from_result=False, mean=NULL, var=NULL, invstd=NULL,
                    parameter_sums=NULL)
 
     def softmax(self, bint log, x, y, /):
@@ -352,7 +348,7 @@ cdef class Lines:
 
     def layer_norm(self, x, scale, bias, double epsilon, y, stats, /):
         cdef Job job = self.job(None, x, y)
-        job.scale, job.bias, job.epsilon = place_table(scale, ONES), place_table(bias, ZEROS), epsilon
+        job.scale, job.bias, job.epsilon = place_table(scale, ALL_ONE), place_table(bias, ALL_ZERO), epsilon
         if stats is not None:
             job.mean, job.var = <real*>address(stats.mean), <real*>address(stats.var)
             job.invstd = <real*>address(stats.invstd)
@@ -361,7 +357,7 @@ cdef class Lines:
     def layer_norm_gradient(self, dy, x, scale, double epsilon, mean, invstd, dx, dscale, dbias, /):
         cdef Job job = self.job(dy, x, dx)
         cdef Py_ssize_t tasks = count_tasks(&self.plan), length = self.plan.length
-        job.scale, job.epsilon = place_table(scale, ONES), epsilon
+        job.scale, job.epsilon = place_table(scale, ALL_ONE), epsilon
         job.mean, job.invstd = <real*>address(mean), <real*>address(invstd)
         if dscale is None and dbias is None:
             run(&job, layer_norm_gradient)

@@ -15,19 +15,19 @@ cdef enum Step:
     DOT
     SOFTMAX_GRADIENT
     LOG_SOFTMAX_GRADIENT
-    NORM_SUMS
-    PARAMETER_SUMS  # its totals are for each place, over all lines
+    NORM_SUMS  # it also has terms of the parameters' gradients, which are summed for each place
     NORM_GRADIENT
 
 cdef struct LineTerms:
     vec shift, gain, offset  # a norm standardises x to (x - shift) * gain + offset
-    vec mean, slope, invstd  # of a gradient: what is constant in dy, and what goes with the standardised x
+    vec mean, slope, invstd  # of a gradient: what is constant in dy, and what goes with x - shift
 
 cdef struct PlaceTerms:
     vec scale, bias
 
 cdef struct Outcome:
     vec value, first, second
+    PlaceTerms gradients
 
 
 cdef inline bint reads_dy(Step step) noexcept nogil:
@@ -35,7 +35,7 @@ cdef inline bint reads_dy(Step step) noexcept nogil:
 
 
 cdef inline int count_totals(Step step) noexcept nogil:
-    if step in (MOMENTS, NORM_SUMS, PARAMETER_SUMS):
+    if step in (MOMENTS, NORM_SUMS):
         return 2
     return step in (HIGHEST, EXP_SUM, EXPONENTIATE, DY_SUM, DOT)
 
@@ -48,6 +48,7 @@ cdef inline Outcome apply_step(Step step, vec x, vec dy, LineTerms line, PlaceTe
     cdef vec deviation = x - line.shift, standard = v_fma(deviation, line.gain, line.offset)
     cdef Outcome result
     result.value = result.first = result.second = v_all(0)
+    result.gradients = PlaceTerms(scale=dy * standard, bias=dy)
     if step == HIGHEST:
         result.first = x
     elif step == EXP_SUM or step == EXPONENTIATE:
@@ -69,9 +70,7 @@ cdef inline Outcome apply_step(Step step, vec x, vec dy, LineTerms line, PlaceTe
     elif step == LOG_SOFTMAX_GRADIENT:
         result.value = dy - v_exp_of_negative(deviation) * line.gain
     elif step == NORM_SUMS:
-        result.first, result.second = dy * place.scale, dy * place.scale * standard
-    elif step == PARAMETER_SUMS:
-        result.first, result.second = dy * standard, dy
+        result.first, result.second = dy * place.scale, dy * standard * place.scale
     else:
-        result.value = (dy * place.scale - line.mean - standard * line.slope) * line.invstd
+        result.value = (dy * place.scale - line.mean - deviation * line.slope) * line.invstd
     return result

@@ -3,13 +3,17 @@
 #
 # Short sums gather in vectors and are then added to totals in double precision, so the error does not grow with the
 # size. It assumes a width of at least LANES, and of whole vectors if the columns are lines. y may be x.
+# NORM_SUMS assumes so few lines that a place's sum over them is short.
 from libc.math cimport INFINITY
+from libc.string cimport memset
 
-from common.vector cimport (CACHE_LINE, LANES, i_all, i_count, i_greater, opaque_index, out_of_line, prefetch_far, real,
-                            v_all, v_highest, v_load, v_max, v_select, v_store, v_sum, vec)
-from lines.steps cimport (DOT, DY_SUM, EXP_SUM, EXPONENTIATE, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
-                          NORM_GRADIENT, NORM_SUMS, NORMALISE, PARAMETER_SUMS, SOFTMAX_GRADIENT, SUBTRACT, LineTerms,
-                          Outcome, PlaceTerms, Step, apply_step, count_totals, reads_dy, writes)
+from common.integers cimport round_up
+from common.vector cimport (CACHE_LINE, LANES, add_to_doubles, i_all, i_count, i_greater, ivec, likely, opaque_index,
+                            out_of_line, prefetch_far, real, v_all, v_highest, v_load, v_max, v_select, v_store, v_sum,
+                            vec)
+from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
+                          NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, LineTerms, Outcome,
+                          PlaceTerms, Step, apply_step, count_totals, reads_dy, writes)
 
 cdef enum:
     SIDE_BY_SIDE = 4  # vectors, so that no sum waits for its own last step
@@ -38,6 +42,9 @@ cdef struct Matrix:
     PlaceTable scale, bias
     double* first  # totals, which a sweep adds to
     double* second
+    real* place_sums  # scratch for short sums of the parameters' gradients, or NULL if they are not wanted
+    double* dscale  # their totals
+    double* dbias
 
 
 cdef inline vec term(const real* table, Py_ssize_t at, bint by_lane) noexcept nogil:
@@ -52,35 +59,26 @@ cdef inline LineTerms line_terms(const Matrix* m, Py_ssize_t line, bint by_lane)
     return terms
 
 
-cdef inline bint crosses_lines(Step step, bint by_column) noexcept nogil:
-    """A step with no totals goes in the order of memory."""
-    return step == PARAMETER_SUMS or (by_column and not count_totals(step))
-
-
-cdef inline Outcome outcome_at(const Matrix* m, Py_ssize_t row, Py_ssize_t column, const LineTerms* held, Step step,
+cdef inline Outcome outcome_at(const Matrix* m, Py_ssize_t row, Py_ssize_t column, LineTerms line, Step step,
                                bint by_column) noexcept nogil:
-    """`held` has the terms of the lines there, unless the sweep crosses lines."""
     cdef Py_ssize_t at = row * m.pitch + column, place = row if by_column else column
-    cdef LineTerms line = held[0]
     cdef PlaceTerms terms
-    if crosses_lines(step, by_column):
-        line = line_terms(m, column if by_column else row, by_column)
     terms.scale = term(m.scale.values, place * m.scale.step, not by_column)
     terms.bias = term(m.bias.values, place * m.bias.step, not by_column)
     return apply_step(step, v_load(m.x + at), v_load(m.dy + at) if reads_dy(step) else v_all(0), line, terms)
 
 
 cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, int vectors, Step step) noexcept nogil:
-    """Only a recipe's first step reads new memory, and only one writes it. So the others fetch the next band's."""
+    """A step fetches ahead in the arrays that it is the first to touch. Exponentials leave time to fetch for others."""
     cdef Py_ssize_t i
     if not m.ahead:
         return
     for i from 0 <= i < vectors * LANES by CACHE_LINE // sizeof(real):
-        if step in (EXP_SUM, EXPONENTIATE, NORMALISE, SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
+        if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, MOMENTS, DOT, NORM_SUMS):
             prefetch_far(m.x + at + m.ahead + i)
-        if step in (SOFTMAX_GRADIENT, LOG_SOFTMAX_GRADIENT, NORM_GRADIENT):
+        if step in (LOG_SOFTMAX_GRADIENT, DOT, NORM_SUMS):
             prefetch_far(m.dy + at + m.ahead + i)
-        if step in (EXP_SUM, EXPONENTIATE, MOMENTS, DOT, LOG_SOFTMAX_GRADIENT, NORM_SUMS):
+        if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, NORMALISE, SOFTMAX_GRADIENT, NORM_GRADIENT):
             prefetch_far(m.y + at + m.ahead + i)
 
 
@@ -88,118 +86,171 @@ cdef inline vec nothing(Step step) noexcept nogil:
     return v_all(-INFINITY if step == HIGHEST else 0)
 
 
+cdef inline Outcome no_outcome(Step step) noexcept nogil:
+    cdef Outcome none
+    none.first = nothing(step)
+    none.value = none.second = none.gradients.scale = none.gradients.bias = v_all(0)
+    return none
+
+
 cdef inline void merge(Outcome* total, Outcome more, Step step) noexcept nogil:
     total.first = v_max(total.first, more.first) if step == HIGHEST else total.first + more.first
     total.second = total.second + more.second
+    total.gradients = PlaceTerms(scale=total.gradients.scale + more.gradients.scale,
+                                 bias=total.gradients.bias + more.gradients.bias)
 
 
 cdef inline double merged(double total, double more, Step step) noexcept nogil:
     return max(total, more) if step == HIGHEST else total + more
 
 
-cdef inline void visit(const Matrix* m, Py_ssize_t row, Py_ssize_t column, const LineTerms* held, Outcome* total,
-                       Step step, bint by_column) noexcept nogil:
-    cdef Outcome outcome = outcome_at(m, row, column, held, step, by_column)
-    merge(total, outcome, step)
+cdef inline Outcome visit(const Matrix* m, Py_ssize_t row, Py_ssize_t column, LineTerms line, Step step,
+                          bint by_column) noexcept nogil:
+    cdef Outcome outcome = outcome_at(m, row, column, line, step, by_column)
     if writes(step):
         v_store(m.y + row * m.pitch + column, outcome.value)
+    return outcome
+
+
+cdef inline void add_to_places(const Matrix* m, Py_ssize_t at, PlaceTerms gradients, Step step) noexcept nogil:
+    """`at` is a multiple of LANES. The sums for scale and for bias take turns, a vector at a time."""
+    if step == NORM_SUMS and m.place_sums:
+        v_store(m.place_sums + 2 * at, v_load(m.place_sums + 2 * at) + gradients.scale)
+        v_store(m.place_sums + 2 * at + LANES, v_load(m.place_sums + 2 * at + LANES) + gradients.bias)
+
+
+cdef inline Outcome visit_in_row(const Matrix* m, Py_ssize_t row, Py_ssize_t column, LineTerms line, Step step,
+                                 bint by_column) noexcept nogil:
+    """`line` serves only if the row is a line."""
+    cdef Outcome outcome = visit(m, row, column, line_terms(m, column, True) if by_column else line, step, by_column)
+    add_to_places(m, column, outcome.gradients, step)
+    return outcome
+
+
+cdef inline void empty_into_row(const Matrix* m, Py_ssize_t row, Outcome* total, Step step) noexcept nogil:
+    if count_totals(step):
+        m.first[row] = merged(m.first[row], v_highest(total.first) if step == HIGHEST else v_sum(total.first), step)
+    if count_totals(step) == 2:
+        m.second[row] += v_sum(total.second)
+    total[0] = no_outcome(step)
 
 
 cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogil:
-    """A ragged row's last vector overlaps the one before, so it is worked out before any is written."""
-    cdef Py_ssize_t row, column, stop, v, whole = m.width & -LANES, last = m.width - LANES
-    cdef Outcome[SIDE_BY_SIDE] totals
-    cdef Outcome end
+    """A ragged row's last vector overlaps the one before, so it is worked out just before that one is written."""
+    cdef Py_ssize_t row, column, v, whole = m.width & -LANES, last = m.width - LANES
+    cdef bint is_ragged = not by_column and whole < m.width
+    cdef Py_ssize_t unrolled = (last if is_ragged and writes(step) else whole) & -(SIDE_BY_SIDE * LANES)
+    cdef ivec repeated = i_greater(i_all(whole - last), i_count())
+    cdef Outcome total, group, end
     cdef LineTerms held
-    end.value = v_all(0)
+    total = end = no_outcome(step)
     for row in range(m.rows):
         held = line_terms(&m, 0 if by_column else row, False)
-        totals[0].first, totals[0].second = nothing(step), v_all(0)
-        if not by_column and whole < m.width:
-            end = outcome_at(&m, row, last, &held, step, by_column)
-            totals[0].first = v_select(i_greater(i_all(whole - last), i_count()), nothing(step), end.first)
-            totals[0].second = v_select(i_greater(i_all(whole - last), i_count()), v_all(0), end.second)
-        column = 0
+        for column from 0 <= column < unrolled by SIDE_BY_SIDE * LANES:
+            fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
+            group = visit_in_row(&m, row, column, held, step, by_column)
+            for v in range(1, SIDE_BY_SIDE):
+                merge(&group, visit_in_row(&m, row, column + v * LANES, held, step, by_column), step)
+            merge(&total, group, step)
+            if not likely((column + SIDE_BY_SIDE * LANES) & (CHUNK * SIDE_BY_SIDE * LANES - 1) != 0):
+                empty_into_row(&m, row, &total, step)
+        column = unrolled
+        if column < m.width:
+            fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
+        if is_ragged:
+            end = outcome_at(&m, row, last, held, step, by_column)
+            end.first = v_select(repeated, nothing(step), end.first)
+            end.second = v_select(repeated, v_all(0), end.second)
+            merge(&total, end, step)
+            add_to_places(&m, whole, end.gradients, step)
         while column < whole:
-            stop = min(column + CHUNK * SIDE_BY_SIDE * LANES, whole)
-            for v in range(1, SIDE_BY_SIDE):
-                totals[v].first, totals[v].second = nothing(step), v_all(0)
-            while column + SIDE_BY_SIDE * LANES <= stop:
-                fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
-                for v in range(SIDE_BY_SIDE):
-                    visit(&m, row, column + v * LANES, &held, &totals[v], step, by_column)
-                column += SIDE_BY_SIDE * LANES
-            while column < stop:
-                visit(&m, row, column, &held, &totals[1], step, by_column)
-                column = opaque_index(column + LANES)  # or the compiler would unroll it
-            for v in range(1, SIDE_BY_SIDE):
-                merge(&totals[0], totals[v], step)
-            if count_totals(step):
-                m.first[row] = merged(
-                    m.first[row], v_highest(totals[0].first) if step == HIGHEST else v_sum(totals[0].first), step)
-            if count_totals(step) == 2:
-                m.second[row] += v_sum(totals[0].second)
-            totals[0].first, totals[0].second = nothing(step), v_all(0)
-        if writes(step) and not by_column and whole < m.width:
+            merge(&total, visit_in_row(&m, row, column, held, step, by_column), step)
+            column = opaque_index(column + LANES)  # or the compiler would unroll it
+        if is_ragged and writes(step):
             v_store(m.y + row * m.pitch + last, end.value)
+        empty_into_row(&m, row, &total, step)
 
 
-cdef inline out_of_line add_to_totals(double* totals, const vec* more, int skipped, int count,
-                                      Step step) noexcept nogil:
-    cdef const real* lanes = <const real*>more
+cdef inline void add_to_totals(double* totals, vec more, Step step) noexcept nogil:
+    cdef real[LANES] lanes
     cdef int i
-    for i in range(skipped, count):
+    if step != HIGHEST:
+        add_to_doubles(totals, more)
+        return
+    v_store(lanes, more)
+    for i in range(LANES):
         totals[i] = merged(totals[i], lanes[i], step)
 
 
-cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, int skipped, Step step,
-                             bint by_column) noexcept nogil:
-    """The first `skipped` columns have been counted already."""
+cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, Step step) noexcept nogil:
     cdef Py_ssize_t start, row, v
     cdef Outcome[SIDE_BY_SIDE] totals
+    cdef Outcome outcome, group
     cdef LineTerms[SIDE_BY_SIDE] held
-    cdef vec[SIDE_BY_SIDE] firsts, seconds
     for v in range(vectors):
-        held[v] = line_terms(m, column + v * LANES if by_column else 0, by_column)
+        held[v] = line_terms(m, column + v * LANES, True)
     for start from 0 <= start < m.rows by CHUNK:
         for v in range(vectors):
-            totals[v].first, totals[v].second = nothing(step), v_all(0)
+            totals[v] = no_outcome(step)
         for row in range(start, min(start + CHUNK, m.rows)):
             if vectors > 1:
                 fetch_ahead(m, row * m.pitch + column, vectors, step)
+            group = no_outcome(step)
             for v in range(vectors):
-                visit(m, row, column + v * LANES, &held[v], &totals[v], step, by_column)
+                outcome = visit(m, row, column + v * LANES, held[v], step, True)
+                merge(&totals[v], outcome, step)
+                merge(&group, outcome, step)
+            add_to_places(m, row * LANES, group.gradients, step)
         for v in range(vectors):
-            firsts[v], seconds[v] = totals[v].first, totals[v].second
-        add_to_totals(m.first + column, firsts, skipped, vectors * LANES, step)
-        if count_totals(step) == 2:
-            add_to_totals(m.second + column, seconds, skipped, vectors * LANES, step)
+            add_to_totals(m.first + column + v * LANES, totals[v].first, step)
+            if count_totals(step) == 2:
+                add_to_totals(m.second + column + v * LANES, totals[v].second, step)
 
 
-cdef inline void sweep_down(Matrix m, Step step, bint by_column) noexcept nogil:
-    cdef Py_ssize_t start, column = 0
+cdef inline void sweep_down(Matrix m, Step step) noexcept nogil:
+    cdef Py_ssize_t column = 0
     while column + SIDE_BY_SIDE * LANES <= m.width:
-        sweep_strip(&m, column, SIDE_BY_SIDE, 0, step, by_column)
+        sweep_strip(&m, column, SIDE_BY_SIDE, step)
         column += SIDE_BY_SIDE * LANES
     while column < m.width:
-        start = column if by_column else min(column, m.width - LANES)
-        sweep_strip(&m, start, 1, column - start, step, by_column)
+        sweep_strip(&m, column, 1, step)
         column = opaque_index(column + LANES)
+
+
+cdef inline out_of_line empty_place_sums(const Matrix* m) noexcept nogil:
+    """Add the short sums to the totals. Those of a ragged row's last vector come after those of the whole ones."""
+    cdef const real* sums = m.place_sums
+    cdef Py_ssize_t place, whole = m.width & -LANES
+    if m.by_column:
+        for place in range(m.rows):
+            m.dscale[place] += v_sum(v_load(sums + 2 * place * LANES))
+            m.dbias[place] += v_sum(v_load(sums + 2 * place * LANES + LANES))
+        return
+    for place from 0 <= place < whole by LANES:
+        add_to_doubles(m.dscale + place, v_load(sums + 2 * place))
+        add_to_doubles(m.dbias + place, v_load(sums + 2 * place + LANES))
+    sums += 2 * whole + LANES - m.width
+    place = whole
+    while place < m.width:
+        m.dscale[place] += sums[place]
+        m.dbias[place] += sums[place + LANES]
+        place = opaque_index(place + 1)
 
 
 cdef inline void sweep_if(const Matrix* m, Step wanted, Step step) noexcept nogil:
     """`step` is a constant, and so is whether columns are lines in each call below."""
     if wanted != step:
         return
-    if m.by_column:
-        if crosses_lines(step, True):
-            sweep_across(m[0], step, True)
-        else:
-            sweep_down(m[0], step, True)
-    elif crosses_lines(step, False):
-        sweep_down(m[0], step, False)
-    else:
+    if step == NORM_SUMS and m.place_sums:
+        memset(m.place_sums, 0, 2 * (m.rows * LANES if m.by_column else round_up(m.width, LANES)) * sizeof(real))
+    if not m.by_column:
         sweep_across(m[0], step, False)
+    elif count_totals(step):
+        sweep_down(m[0], step)
+    else:  # in the order of memory
+        sweep_across(m[0], step, True)
+    if step == NORM_SUMS and m.place_sums:
+        empty_place_sums(m)
 
 
 cdef inline out_of_line sweep(const Matrix* m, Step step) noexcept nogil:
@@ -215,5 +266,4 @@ cdef inline out_of_line sweep(const Matrix* m, Step step) noexcept nogil:
     sweep_if(m, step, SOFTMAX_GRADIENT)
     sweep_if(m, step, LOG_SOFTMAX_GRADIENT)
     sweep_if(m, step, NORM_SUMS)
-    sweep_if(m, step, PARAMETER_SUMS)
     sweep_if(m, step, NORM_GRADIENT)

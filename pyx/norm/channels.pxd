@@ -6,8 +6,9 @@
 # a parameter's channels through all samples.
 from libc.math cimport INFINITY, NAN, fabs, hypot, ilogb, isinf, isnan, ldexp, sqrt
 
-from common.storage cimport load, load_one
-from common.vector cimport LANES, REAL_BITS, out_of_line, real, v_abs, v_all, v_load, v_max, v_store, vec
+from common.storage cimport is_float16, load, load_one
+from common.vector cimport (LANES, REAL_BITS, out_of_line, real, v_abs, v_all, v_load, v_load_strided, v_max, v_store,
+                            vec)
 from norm.box cimport Arrays, Box, Table
 from norm.parameter cimport Parameters, read_parameter
 
@@ -47,6 +48,8 @@ cdef inline vec load_channels(const Arrays* arrays, const Box* box, Py_ssize_t a
     cdef int lane
     if box.channel_step == 1:
         return load(arrays.x, at, count, arrays.storage)
+    if count >= LANES and not is_float16(arrays.storage):
+        return v_load_strided(<const real*>arrays.x + at, box.channel_step)
     for lane in range(LANES):
         values[lane] = load_one(arrays.x, at + min(lane, count - 1) * box.channel_step, arrays.storage)
     return v_load(values)

@@ -16,16 +16,17 @@ from .._core.problems import (
 )
 from .._core.types import WIDE
 from .compiled import Cpu, lines
-from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
+from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE
 from .scratch import even_part, round_up
 
 _SHORTEST_ROW = 32  # a shorter line costs less to transpose than to reduce across its lanes
 _SMALL_SAMPLE = 512  # elements: too few for a band of their own
 _NARROWEST_BAND = 64  # columns, so that each row that is read is several cache lines
 _MOST_LINES = 512  # in a band, so that its tables leave room in the cache
-_LEAST_SUMMED_LINES = 16  # in a band, to repay adding to the parameters' sums
+_LEAST_SUMMED_LINES = 32  # in a band, to repay adding to the parameters' sums
 _FEW_LINES = 64  # too few to repay a copy of the parameters' sums for each task
 _TASK_SIZE = 8192  # elements: a few microseconds of work
+_PREFETCH_BYTES = 2048  # how far ahead in a row
 _MOST_PARTS = 4 * ENOUGH_TASKS
 _PARAMETER_SUMS_BYTES = 8 << 20  # of all tasks together; each has two float64 sums for each place
 _Problem: TypeAlias = SoftmaxProblem | SoftmaxGradientProblem | LayerNormProblem | LayerNormGradientProblem
@@ -76,9 +77,7 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
     longest_box = box_length + length % box_length
     band_lines = outers * inners
     box_room = longest_box * (band_lines + lanes) if by_column else band_lines * round_up(longest_box, lanes)
-    ahead = 0  # from the shared cache, rows arrive quickly enough without help
-    if not parts and (by_column or size * dtype.itemsize > SHARED_CACHE // 4):
-        ahead = inners if by_column else min(band_size, small_box)
+    place_room = longest_box * lanes if by_column else round_up(longest_box, lanes)
     return lines.LinePlan(
         outer=outer,
         length=length,
@@ -92,7 +91,8 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
         box_length=box_length,
         line_room=round_up(band_lines + lanes, CACHE_LINE // itemsize),
         box_room=round_up(box_room + lanes, CACHE_LINE // itemsize),
-        ahead=ahead,
+        place_room=place_room * sums_parameters,
+        ahead=0 if parts else inners if by_column else _PREFETCH_BYTES // itemsize,
         storage=dtype.num,
         threaded=size > _TASK_SIZE,
     )

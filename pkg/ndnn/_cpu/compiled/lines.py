@@ -22,6 +22,7 @@ class LinePlan(TypedDict):
     box_length: int
     line_room: int
     box_room: int
+    place_room: int
     ahead: int
     storage: int
     threaded: bool
