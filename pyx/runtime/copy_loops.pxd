@@ -16,10 +16,22 @@ cdef extern from "runtime/bytes16.h" nogil:
 
 cdef enum:
     VECTOR = 16  # bytes
-    LONG_LINE = 256  # bytes that repay a call to memcpy
 
 cdef struct Loop:  # a count, and the steps in both arrays
     Py_ssize_t count, source, target
+
+
+cdef inline void copy_run(const char* source, char* target, Py_ssize_t length) noexcept nogil:
+    """At least a vector. On Zen 3, memcpy takes ten times as long at some distances between the arrays."""
+    cdef Py_ssize_t i, at = 0
+    while at + 4 * VECTOR < length:
+        for i in range(4):
+            b_store(target + at + i * VECTOR, b_load(source + at + i * VECTOR))
+        at += 4 * VECTOR
+    for i in range(3):
+        if at + (i + 1) * VECTOR < length:
+            b_store(target + at + i * VECTOR, b_load(source + at + i * VECTOR))
+    b_store(target + length - VECTOR, b_load(source + length - VECTOR))
 
 
 cdef inline void copy_ends(const char* source, char* target, Loop lines, Py_ssize_t length, int piece) noexcept nogil:
@@ -33,7 +45,6 @@ cdef inline void copy_ends(const char* source, char* target, Loop lines, Py_ssiz
 
 cdef inline void copy_contiguous(const char* source, char* target, Loop lines, Py_ssize_t length) noexcept nogil:
     """Lines of `length` bytes, at least 2."""
-    cdef Py_ssize_t at
     if length <= 4:
         copy_ends(source, target, lines, length, 2)
     elif length <= 8:
@@ -42,12 +53,7 @@ cdef inline void copy_contiguous(const char* source, char* target, Loop lines, P
         copy_ends(source, target, lines, length, 8)
     else:
         for _ in range(lines.count):
-            if length >= LONG_LINE:
-                memcpy(target, source, length)
-            else:
-                for at from 0 <= at < length - VECTOR by VECTOR:
-                    b_store(target + at, b_load(source + at))
-                b_store(target + length - VECTOR, b_load(source + length - VECTOR))
+            copy_run(source, target, length)
             source += lines.source
             target += lines.target
 
@@ -114,14 +120,9 @@ cdef inline void copy_cells(const char* source, char* target, Loop lines, Loop l
 cdef inline void copy_rows(const char* source, const Py_ssize_t* source_rows, char* target,
                            const Py_ssize_t* target_rows, Py_ssize_t rows, Py_ssize_t length) noexcept nogil:
     """Rows of `length` bytes, at least a vector. The tables say where each starts."""
-    cdef const char* reading
-    cdef char* writing
-    cdef Py_ssize_t row, at
+    cdef Py_ssize_t row
     for row in range(rows):
-        reading, writing = source + source_rows[row], target + target_rows[row]
-        for at from 0 <= at < length - VECTOR by VECTOR:
-            b_store(writing + at, b_load(reading + at))
-        b_store(writing + length - VECTOR, b_load(reading + length - VECTOR))
+        copy_run(source + source_rows[row], target + target_rows[row], length)
 
 
 cdef inline bint has_vectors(Loop line, int size) noexcept nogil:

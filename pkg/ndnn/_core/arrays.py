@@ -155,6 +155,13 @@ def take_input(x: Any) -> tuple[Device, Array]:
     return device, device.dense(x, dtype)
 
 
+def take_input_and_out(x: Any, out: Any) -> tuple[Device, Array, Any]:
+    """As `take_input`, for a kernel that can work in place: a copy that `x` needs stands in for a missing `out`."""
+    device, x, dtype = check_input(x)
+    dense = device.dense(x, dtype)
+    return device, dense, dense if out is None and dense is not x else out
+
+
 def check_shape(name: str, array: Array, shape: Shape) -> Array:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")

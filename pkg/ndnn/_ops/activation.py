@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from .._core.arrays import result, take_input, take_residual
+from .._core.arrays import result, take_input, take_input_and_out, take_residual
 from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, Activation, ActivationName, Epilogue, check_activation
@@ -46,7 +46,7 @@ def activate(x: Array, activation: ActivationName, *, residual: Array | None = N
     >>> ndnn.activate(np.array([-2.0, 3.0]), ("leaky_relu", 0.25))
     array([-0.5,  3. ])
     """
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     shape, dtype = x.shape, x.dtype
     kernel = _plan(device, shape, dtype, check_activation(activation))
     residual = take_residual(device, residual, shape, dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.arrays import adopt, filled, result, take_input
+from .._core.arrays import adopt, filled, result, take_input, take_input_and_out
 from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, wanted_fields
@@ -75,7 +75,7 @@ def layer_norm(
     array([[ -1.,  10.],
            [  1., -10.]])
     """
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
     lines, kernel = _plan(device, shape, dtype, freeze_axes(axis), False)
     scale = _take_parameter(device, "scale", scale, lines, dtype)

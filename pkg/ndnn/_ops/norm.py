@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import adopt, filled, lossless, result, take_channels, take_input, take_residual
+from .._core.arrays import adopt, filled, lossless, result, take_channels, take_input_and_out, take_residual
 from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import ActivationName, Epilogue, check_activation
@@ -148,7 +148,7 @@ def affine_channel(
     >>> ndnn.affine_channel(np.ones((1, 3)), [1, 2, 3], [0, 0, 0.5])
     array([[1. , 2. , 3.5]])
     """
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     shape, dtype = x.shape, x.dtype
     data_format, epilogue = text("data_format", data_format), check_activation(activation)
     layout, kernel = plan_affine(device, shape, dtype, data_format, epilogue, False)
@@ -199,7 +199,7 @@ def batch_norm(
     >>> ndnn.batch_norm(np.array([[3.0, 3.0]]), mean=[1, 5], var=[4, 4], epsilon=0)
     array([[ 1., -1.]])
     """
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     epsilon = check_epsilon(epsilon)
     layout, kernel = plan_affine(
         device, x.shape, x.dtype, text("data_format", data_format), check_activation(activation), False
@@ -224,7 +224,7 @@ def _by_sample(
     data_format: str | None,
     out: Any,
 ) -> Array:
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     shape, dtype, epsilon = x.shape, x.dtype, check_epsilon(epsilon)
     data_format, epilogue = text("data_format", data_format), check_activation(activation)
     layout, kernel = plan_standardize(device, shape, dtype, data_format, epilogue, True, groups)
@@ -369,7 +369,7 @@ def batch_norm_training(
     >>> stats.running_mean, stats.running_var
     (array([1.5]), array([2.5]))
     """
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     momentum, epsilon, epilogue = check_momentum(momentum), check_epsilon(epsilon), check_activation(activation)
     layout, kernel = plan_standardize(device, x.shape, x.dtype, text("data_format", data_format), epilogue, False, None)
     mean = take_channels(device, "mean", mean, layout.channels, None, layout)

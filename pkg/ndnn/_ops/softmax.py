@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, SupportsIndex
 
-from .._core.arrays import result, take_input
+from .._core.arrays import result, take_input, take_input_and_out
 from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gradients import take_exactly, take_result
@@ -21,7 +21,7 @@ def _plan(device: Device, shape: Shape, dtype: DType, axis: int, log: bool) -> K
 
 
 def _forward(x: Any, axis: Any, out: Any, log: bool) -> Array:
-    device, x = take_input(x)
+    device, x, out = take_input_and_out(x, out)
     shape, dtype = x.shape, x.dtype
     kernel = _plan(device, shape, dtype, axis if type(axis) is int else integer("axis", axis), log)
     y = result(device, out, shape, dtype, (), (x,))
