@@ -10,7 +10,7 @@ from libc.string cimport memcpy, memmove, memset
 
 from common.integers cimport round_up
 from common.tasks cimport TaskRunner, import_task_runner
-from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, join_axes
+from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, ease_transposition, join_axes
 from runtime.copy_loops cimport Loop
 from runtime.span cimport Span, span_of
 
@@ -170,6 +170,7 @@ cdef int copy_strided(cnp.ndarray source, cnp.ndarray target) except -1:
         add_axis(&job, Loop(count=cnp.PyArray_DIM(source, axis), source=cnp.PyArray_STRIDE(source, axis),
                             target=cnp.PyArray_STRIDE(target, axis)))
     join_axes(&job)
+    ease_transposition(&job)
     boxes = cut_into_boxes(&job)
     if not run_tasks:
         run_tasks = import_task_runner()

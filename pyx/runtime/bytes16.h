@@ -1,5 +1,6 @@
 /* Shuffles of 16 bytes, which every CPU has. `size` is that of an element, and must be a constant. */
 #pragma once
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 #ifdef __SSE2__
@@ -28,6 +29,7 @@ typedef uint64_t bytes16_by8 __attribute__((vector_size(16)));
 #define EVERY_SECOND(i, n, k) (2 * (i) + k)
 #define BACKWARDS(i, n, k) (n - 1 - (i))
 
+SHUFFLER void b_fetch(const char *p, ptrdiff_t ahead) { __builtin_prefetch((const char *)((uintptr_t)p + ahead), 0, 2); }
 SHUFFLER bytes16 b_load(const char *p) { bytes16 v; memcpy(&v, p, sizeof v); return v; }
 SHUFFLER void b_store(char *p, bytes16 v) { memcpy(p, &v, sizeof v); }
 SHUFFLER bytes16 b_zip_low(bytes16 a, bytes16 b, int size) { return PICK_BY_SIZE(IN_TURN, 0); }

@@ -5,16 +5,16 @@
 # It assumes that the arrays do not overlap, and that elements have 1, 2, 4 or 8 bytes.
 from common.integers cimport ceil_div, even_part
 from common.tasks cimport Worker
-from runtime.copy_loops cimport (VECTOR, Loop, copy_cells, copy_few_channels, copy_lines, copy_rows, copy_squares,
-                                 has_vectors)
+from runtime.copy_loops cimport (CACHE_LINE, VECTOR, Ahead, Loop, copy_cells, copy_few_channels, copy_lines, copy_rows,
+                                 copy_squares, fetch_pixels, has_vectors)
 
 cdef enum:
     MOST_AXES = 64  # NumPy's
     BOX_BYTES = 16384
+    FAR_BOXES = 512  # the source and the target then fill half of a shared cache
     SOURCE_RUN = 256  # bytes that a box takes in the source's order, before it grows in the target's
     LONG_SIDE = 32  # elements; a transposition's side takes in further axes until it has as many
     LONGEST_SIDE = 1024  # elements; the other side then has a vector at most
-    CACHE_LINE = 64
     CROWDING_PITCH = 1024  # bytes; rows that lie a multiple apart fall in too few sets of the cache
     CROWDED_ROWS = 4  # that a set is sure to keep
     SHORT_LINE = 12  # elements; a line of fewer single ones does not repay its loop
@@ -23,6 +23,7 @@ cdef struct Copy:
     const char* source
     char* target
     int size, rank
+    bint is_far  # whether it comes from memory; a box has more rows than a core can fetch by itself
     Loop[MOST_AXES] axes  # in the target's order, innermost first
     Py_ssize_t[MOST_AXES] box
 
@@ -43,6 +44,7 @@ cdef enum Method:
 
 cdef struct Inner:  # the inner loops of a box
     Method method
+    Ahead ahead
     Loop line, lines  # the second runs along the channels, for planes
     Side in_source, in_target  # for squares; the second is also a cell
     Rows read, written  # for squares whose rows are crowded
@@ -52,14 +54,18 @@ cdef inline Py_ssize_t distance(Py_ssize_t step) noexcept nogil:
     return max(step, -step)
 
 
+cdef inline void reverse(Copy* copy, Loop* axis) noexcept nogil:
+    copy.source += (axis.count - 1) * axis.source
+    copy.target += (axis.count - 1) * axis.target
+    axis.source, axis.target = -axis.source, -axis.target
+
+
 cdef inline void add_axis(Copy* copy, Loop axis) noexcept nogil:
     cdef int at = copy.rank
     if axis.count == 1:
         return
     if axis.target < 0:
-        copy.source += (axis.count - 1) * axis.source
-        copy.target += (axis.count - 1) * axis.target
-        axis.source, axis.target = -axis.source, -axis.target
+        reverse(copy, &axis)
     while at and copy.axes[at - 1].target > axis.target:
         copy.axes[at] = copy.axes[at - 1]
         at -= 1
@@ -81,6 +87,18 @@ cdef inline void join_axes(Copy* copy) noexcept nogil:
             last += 1
             axes[last] = axes[at]
     copy.rank = last + 1
+
+
+cdef inline void ease_transposition(Copy* copy) noexcept nogil:
+    """Take a short pixel, such as RGBA, as one element, and read the source's rows forwards."""
+    cdef Py_ssize_t at, pixel = copy.axes[0].count * copy.size
+    if copy.rank > 1 and copy.axes[0].source == copy.axes[0].target == copy.size and pixel in (2, 4, 8):
+        copy.size, copy.rank = pixel, copy.rank - 1
+        for at in range(copy.rank):
+            copy.axes[at] = copy.axes[at + 1]
+    for at in range(1, copy.rank):
+        if copy.axes[at].source == -copy.size:
+            reverse(copy, &copy.axes[at])
 
 
 cdef inline Py_ssize_t cut_into_boxes(Copy* copy) noexcept nogil:
@@ -110,6 +128,7 @@ cdef inline Py_ssize_t cut_into_boxes(Copy* copy) noexcept nogil:
             copy.box[at] = most
         taken = others * copy.box[at]
         boxes *= ceil_div(copy.axes[at].count, copy.box[at])
+    copy.is_far = boxes >= FAR_BOXES
     return boxes
 
 
@@ -212,25 +231,30 @@ cdef inline void transpose_box(Inner* inner, const char* source, char* target, i
     cdef Py_ssize_t* source_rows = inner.in_target.offsets
     cdef Py_ssize_t* target_rows = inner.in_source.offsets
     cdef Py_ssize_t row, height = inner.in_target.count, width = inner.in_source.count
+    cdef Ahead ahead = inner.ahead
     cdef bint buffers_target = VECTOR // size > CROWDED_ROWS and is_crowded(&inner.in_source)
     if height > CROWDED_ROWS and is_crowded(&inner.in_target):
         for row in range(height):
             inner.read.offsets[row] = row * width * size
-        copy_rows(source, source_rows, inner.read.data, inner.read.offsets, height, width * size)
+        copy_rows(source, source_rows, inner.read.data, inner.read.offsets, height, width * size,
+                  Ahead(source=ahead.source, target=0))
+        ahead.source = 0
         source = inner.read.data
         source_rows = inner.read.offsets
     if buffers_target:
         for row in range(width):
             inner.written.offsets[row] = row * height * size
-        target_rows = inner.written.offsets
+        target_rows, ahead.target = inner.written.offsets, 0
     copy_squares(source, &inner.written.data[0] if buffers_target else target, source_rows, height, target_rows, width,
-                 size)
+                 ahead, size)
     if buffers_target:
-        copy_rows(inner.written.data, inner.written.offsets, target, inner.in_source.offsets, width, height * size)
+        copy_rows(inner.written.data, inner.written.offsets, target, inner.in_source.offsets, width, height * size,
+                  Ahead(source=0, target=inner.ahead.target))
 
 
 cdef inline void run_inner(Inner* inner, const char* source, char* target, int size) noexcept nogil:
     if inner.method == LINES:
+        fetch_pixels(source, target, inner.lines, inner.line.count * size, inner.ahead)
         copy_lines(source, target, inner.lines, inner.line, size)
     elif inner.method == SQUARES:
         transpose_box(inner, source, target, size)
@@ -251,12 +275,18 @@ cdef inline void copy_box(const void* context, Py_ssize_t index, Worker* worker)
     cdef Py_ssize_t boxes, start
     cdef Inner inner
     cdef int at
+    cdef bint carries = copy.is_far  # whether the next box may differ along this axis
+    inner.ahead = Ahead(source=0, target=0)
     for at in range(max(copy.rank, 1)):  # which tells the compiler that there is a first axis
         axes[at], done[at] = copy.axes[at], 0
         if copy.box[at] < axes[at].count:
             boxes = ceil_div(axes[at].count, copy.box[at])
             start = index % boxes * copy.box[at]
             index //= boxes
+            if carries:
+                carries = start + copy.box[at] >= axes[at].count
+                inner.ahead.source += (-start if carries else copy.box[at]) * axes[at].source
+                inner.ahead.target += (-start if carries else copy.box[at]) * axes[at].target
             axes[at].count = min(copy.box[at], axes[at].count - start)
             source += start * axes[at].source
             target += start * axes[at].target

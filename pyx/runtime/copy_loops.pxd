@@ -6,6 +6,7 @@ from libc.string cimport memcpy
 
 cdef extern from "runtime/bytes16.h" nogil:
     ctypedef long bytes16  # to Cython, a scalar
+    void b_fetch(const char* p, Py_ssize_t ahead)  # into the second cache; the address need not be ours
     bytes16 b_load(const char* p)
     void b_store(char* p, bytes16 v)
     bytes16 b_zip_low(bytes16 a, bytes16 b, int size)
@@ -16,9 +17,20 @@ cdef extern from "runtime/bytes16.h" nogil:
 
 cdef enum:
     VECTOR = 16  # bytes
+    CACHE_LINE = 64
 
 cdef struct Loop:  # a count, and the steps in both arrays
     Py_ssize_t count, source, target
+
+cdef struct Ahead:  # from an element to its place in the next box, or 0 to fetch nothing of that
+    Py_ssize_t source, target
+
+
+cdef inline void fetch_run(const char* run, Py_ssize_t ahead, Py_ssize_t length) noexcept nogil:
+    cdef Py_ssize_t at
+    if ahead:
+        for at from 0 <= at < length by CACHE_LINE:
+            b_fetch(run + at, ahead)
 
 
 cdef inline void copy_run(const char* source, char* target, Py_ssize_t length) noexcept nogil:
@@ -34,13 +46,21 @@ cdef inline void copy_run(const char* source, char* target, Py_ssize_t length) n
     b_store(target + length - VECTOR, b_load(source + length - VECTOR))
 
 
+cdef inline void copy_both_ends(const char* source, char* target, Py_ssize_t length, int piece) noexcept nogil:
+    memcpy(target, source, piece)
+    memcpy(target + length - piece, source + length - piece, piece)
+
+
 cdef inline void copy_ends(const char* source, char* target, Loop lines, Py_ssize_t length, int piece) noexcept nogil:
     """Contiguous lines of one to two pieces."""
-    for _ in range(lines.count):
-        memcpy(target, source, piece)
-        memcpy(target + length - piece, source + length - piece, piece)
-        source += lines.source
-        target += lines.target
+    cdef Py_ssize_t i
+    for _ in range(lines.count >> 2):
+        for i in range(4):
+            copy_both_ends(source + i * lines.source, target + i * lines.target, length, piece)
+        source += 4 * lines.source
+        target += 4 * lines.target
+    for i in range(lines.count & 3):
+        copy_both_ends(source + i * lines.source, target + i * lines.target, length, piece)
 
 
 cdef inline void copy_contiguous(const char* source, char* target, Loop lines, Py_ssize_t length) noexcept nogil:
@@ -118,10 +138,13 @@ cdef inline void copy_cells(const char* source, char* target, Loop lines, Loop l
 
 
 cdef inline void copy_rows(const char* source, const Py_ssize_t* source_rows, char* target,
-                           const Py_ssize_t* target_rows, Py_ssize_t rows, Py_ssize_t length) noexcept nogil:
+                           const Py_ssize_t* target_rows, Py_ssize_t rows, Py_ssize_t length,
+                           Ahead ahead) noexcept nogil:
     """Rows of `length` bytes, at least a vector. The tables say where each starts."""
     cdef Py_ssize_t row
     for row in range(rows):
+        fetch_run(source + source_rows[row], ahead.source, length)
+        fetch_run(target + target_rows[row], ahead.target, length)
         copy_run(source + source_rows[row], target + target_rows[row], length)
 
 
@@ -131,6 +154,16 @@ cdef inline bint has_vectors(Loop line, int size) noexcept nogil:
         return False
     return line.source == size or (line.source == -size and line.count * size >= VECTOR) or (
         line.source == 2 * size and line.count * size > VECTOR)
+
+
+cdef inline void fetch_pixels(const char* source, char* target, Loop lines, Py_ssize_t length,
+                              Ahead ahead) noexcept nogil:
+    """For short lines that follow each other in the target alone, as the pixels of a rotated photo do."""
+    cdef Py_ssize_t i
+    if ahead.source and lines.target == length <= CACHE_LINE < max(lines.source, -lines.source):
+        for i in range(lines.count):
+            b_fetch(source + i * lines.source, ahead.source)
+        fetch_run(target, ahead.target, lines.count * length)
 
 
 cdef inline void copy_lines(const char* source, char* target, Loop lines, Loop line, int size) noexcept nogil:
@@ -165,7 +198,7 @@ cdef inline void riffle(bytes16* vectors, int pairs, int rows, bint undo, int si
 
 
 cdef inline void copy_squares(const char* source, char* target, const Py_ssize_t* source_rows, Py_ssize_t height,
-                              const Py_ssize_t* target_rows, Py_ssize_t width, int size) noexcept nogil:
+                              const Py_ssize_t* target_rows, Py_ssize_t width, Ahead ahead, int size) noexcept nogil:
     """Transpose a matrix of at least a vector each way. The tables say where each row starts."""
     cdef bytes16[VECTOR] square
     cdef char* rows[VECTOR]
@@ -174,6 +207,11 @@ cdef inline void copy_squares(const char* source, char* target, const Py_ssize_t
         left = min(left, width - lanes)
         for i in range(lanes):
             rows[i] = target + target_rows[left + i]
+        if ahead.source or ahead.target:  # as much of the next box as this strip is of its own
+            for i in range(lanes):
+                fetch_run(target + target_rows[left + i], ahead.target, height * size)
+            for i in range(left * height // width, (left + lanes) * height // width):
+                fetch_run(source + source_rows[i], ahead.source, width * size)
         top = 0
         while top < height:
             top = min(top, height - lanes)

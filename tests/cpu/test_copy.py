@@ -59,3 +59,27 @@ def test_flipped_filters(shape, step):
     weight = random_array(np.random.default_rng(2), shape, "u4")
     flipped = weight.transpose(0, 2, 1, 3, 4, 5)[..., ::step, ::step, ::step]
     assert np.array_equal(CPU.dense(flipped, flipped.dtype), flipped)
+
+
+PHOTO_VIEWS = {
+    "rotated": np.rot90,
+    "rotated back": lambda photo: np.rot90(photo, 3),
+    "planes": lambda photo: photo.transpose(2, 0, 1),
+    "planes of BGR": lambda photo: photo[..., ::-1].transpose(2, 0, 1),
+    "Fortran": np.transpose,
+}
+
+
+@pytest.mark.parametrize("view", PHOTO_VIEWS)
+@pytest.mark.parametrize(
+    ("shape", "element"),
+    [((45, 70, channels), element) for channels in (1, 2, 3, 4, 8) for element in ("u1", "u2")]
+    + [((1201, 1024, 3), "u4"), ((1500, 1501, 4), "u1")],  # large enough to fetch ahead
+)
+def test_views_of_photos(shape, element, view):
+    photo = random_array(np.random.default_rng(3), shape, element)
+    source, back = PHOTO_VIEWS[view](photo), np.zeros_like(photo)
+    copied = CPU.dense(source, source.dtype)
+    CPU.copy(copied, PHOTO_VIEWS[view](back))
+    assert np.array_equal(copied, source)
+    assert np.array_equal(back, photo)

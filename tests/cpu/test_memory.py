@@ -4,6 +4,7 @@ import random
 import resource
 import threading
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -91,6 +92,17 @@ def memory_of_a_huge_group(data_format):
 @pytest.mark.parametrize("data_format", ["NCL", "NLC"])
 def test_a_huge_group_of_channels_keeps_the_bound(data_format):
     assert in_fresh_process(memory_of_a_huge_group, data_format) <= 16 * MB
+
+
+@pytest.mark.parametrize("function", [partial(ndnn.activate, activation="relu"), ndnn.instance_norm, ndnn.softmax])
+def test_a_view_is_copied_straight_into_the_result(function):
+    x = np.ones((2, 100, 100, 64), np.float32).transpose(0, 3, 1, 2)
+    function(x)
+    tracemalloc.start()
+    function(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert x.nbytes <= peak < 1.5 * x.nbytes
 
 
 def memory_of_large_weights():
