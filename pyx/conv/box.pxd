@@ -3,7 +3,7 @@ from common.integers cimport ceil_div
 from common.vector cimport out_of_line, real
 from conv.plan cimport Box, ConvJob, ConvPlan, box_length
 from conv.scheme cimport AXES, BATCH, PLANAR, WIDTH, AxisScheme
-from conv.stage cimport Source
+from conv.stage cimport Source, origin_of
 from product.tile cimport WIDEST
 
 
@@ -54,7 +54,7 @@ cdef inline const real* first_input(const ConvJob* job, const Box* box) noexcept
     cdef const AxisScheme* axes = &job.plan.axes[0]
     cdef Py_ssize_t a, pixel = 0
     for a in range(AXES):
-        pixel += (box.first[a] * axes[a].window.stride - axes[a].window.before) * axes[a].pitch
+        pixel += origin_of(axes, box, a) * axes[a].pitch
     return <const real*>job.x + pixel * job.plan.filters.channels
 
 

@@ -20,8 +20,8 @@ from conv.guard cimport find_suspects, gain_for, mend_suspects
 from conv.hand_made cimport looks_hand_made
 from conv.pack cimport MIX_PIECE, PackJob, pack_mixed_panel, pack_panel
 from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Rows, box_length, tap_count
-from conv.planar cimport convolve_planar, convolve_sliding
-from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, STAGED_DEPTHWISE, WIDTH, WINOGRAD
+from conv.planar cimport convolve_planar, convolve_sliding, fills_tiles, list_whole_tiles
+from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD
 from conv.stage cimport stage
 from conv.weight_gradient cimport PART_STRETCH, GradientJob, GradientPlan, Parts, add_parts_task, weight_gradient_task
 from conv.winograd cimport BETWEEN, OF_OUTPUT, input_transform_box, output_side_box, point
@@ -129,7 +129,11 @@ cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratc
     cdef real* staged = <real*>(scratch + plan.scratch.staged)
     locate_box(plan, index, box)
     list_rows(plan, box, <Py_ssize_t*>(scratch + plan.scratch.row_at))
-    if plan.writes_in_place:
+    box.writes_in_place = plan.writes_in_place and (plan.method == DIRECT or fills_tiles(job, box))
+    if box.writes_in_place and plan.method == PLANAR:
+        list_whole_tiles(plan, box, <Py_ssize_t*>(scratch + plan.scratch.row_at),
+                         <Py_ssize_t*>(scratch + plan.scratch.y_at))
+    elif box.writes_in_place:
         list_results(plan, box, <Py_ssize_t*>(scratch + plan.scratch.y_at))
     if plan.reads_in_place:
         box.staged = first_input(job, box)
@@ -165,7 +169,7 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
     cdef Py_ssize_t first = box.group * plan.filters.outputs + within
     cdef Py_ssize_t channels = min(plan.task_outputs, box.groups * plan.filters.outputs - within)
     cdef Piece piece
-    if plan.writes_in_place:
+    if plan.writes_in_place and plan.method == DIRECT:
         while channels:
             piece = piece_at(plan, first, channels)
             convolve_into_result(job, box, first, &piece, worker.scratch)
@@ -190,7 +194,8 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         convolve_sliding(job, box, first, channels, worker.scratch)
     else:
         convolve_planar(job, box, first, channels, worker.scratch)
-    emit(job, box, first, channels, worker.scratch)
+    if not box.writes_in_place:
+        emit(job, box, first, channels, worker.scratch)
 
 
 cdef class Conv:

@@ -21,6 +21,7 @@ cdef enum:
     MOST_DEPTHWISE_GROUPS = 256  # in a box, so that a few rows of it stay in the nearest cache
     MOST_SLIDING_OUTPUTS = 4  # with more, sharing each load between output channels saves more than between rows
     PLANAR_TASK_OUTPUTS = 48
+    RAGGED_ROWS = 12  # with so few, the cost of a box jumps as it grows, by how well its tiles fit
     ROW_OVERHEAD = 24  # staging and emitting a row costs about as much as so many pixels more
 
 cdef Py_ssize_t[4] TASK_OUTPUTS = [32, 16, 64, 160]  # the first for every method, and the others for the best
@@ -145,7 +146,7 @@ cdef class Search:
         cdef double roomy = max(cost.roomy_bytes, 2 * cost.scratch_bytes), fewest = INFINITY, most = MOST_SCRATCH
         if scheme.method in (DIRECT, PLANAR):  # which must take any filter
             most = max(most, HUGE_FILTER_ROOM * cost.scratch_bytes)
-        while cost.scratch_bytes <= most and cost.cycles <= PAST_THE_BEST * fewest:
+        while cost.scratch_bytes <= most and (cost.cycles <= PAST_THE_BEST * fewest or cost.rows <= RAGGED_ROWS):
             fewest = min(fewest, cost.cycles)
             if cost.cycles < best_cycles:
                 best_cycles, best[0] = cost.cycles, scheme

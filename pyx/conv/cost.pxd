@@ -3,20 +3,20 @@ from libc.math cimport ceil, log2
 
 from common.axis cimport Axis, span
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, AxisScheme,
-                          Problem, Scheme, Target, filter_taps, needed_share, slot_count)
+                          Problem, Scheme, Target, filter_taps, needed_share, slot_count, stages_planes)
 
 cdef enum:
     ENOUGH_TASKS = 32  # for 16 cores
     FMAS_IN_FLIGHT = 10  # a tile with fewer sums waits for its own results
 
 cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
-    double box, row_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
-    double sliding_fma, planar_fma, planar_load, fma, latency, tile, run, point, far_operand
+    double box, row_in, plane_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
+    double sliding_fma, planar_fma, planar_load, far_plane, fma, latency, tile, run, point, far_operand
     double dot_gather, dot_fma, dot_sum
     double depthwise_out, register_row, register_out
     double task, row_out, transpose_out, copy_out, pixel_out, output_transform
     double shared_weight, far_weight, memory_weight, pack, mix, mixed_call
-    double own_cache, shared_cache
+    double nearest_cache, own_cache, shared_cache
 
 cdef struct Estimate:
     double cycles, scratch_bytes, rows
@@ -54,7 +54,11 @@ cdef inline bint reads_in_place(const Problem* problem, const Scheme* scheme) no
 
 
 cdef inline bint writes_in_place(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
-    """Whether the micro-kernel's vectors are pieces of y as they are."""
+    """Whether a tile's vectors are pieces of y as they are."""
+    if scheme.method == PLANAR:
+        return (not (problem.y_channels_last or problem.widens or problem.is_spread) and problem.phases == 1
+                and problem.windows[WIDTH].out >= target.lanes
+                and problem.windows[HEIGHT].out >= scheme.axes[HEIGHT].unit)
     return (scheme.method == DIRECT and problem.y_channels_last and not problem.widens and not problem.is_cropped
             and (problem.outputs % target.lanes if problem.phases == 1 else problem.block % target.panel) == 0)
 
@@ -66,7 +70,10 @@ cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
     if s.scheme.method == DEPTHWISE or reads_in_place(s.problem, s.scheme):
         return price.box
     cdef double item, lines = s.staged / across.length, cycles = price.box + price.row_in * lines
-    if planar == s.problem.x_channels_last:
+    if planar and stages_planes(s.scheme.axes, s.problem.x_channels_last, s.problem.pads_with_zeros):
+        cycles = price.box + price.row_in * s.inputs * lines / s.scheme.axes[HEIGHT].length
+        cycles += price.plane_in * s.inputs * (s.staged / s.lanes + lines)
+    elif planar == s.problem.x_channels_last:
         cycles += price.transpose_in * lines * rounded_up(across.length, s.lanes) * ceil(s.inputs / s.lanes)
     else:  # each row of a plane ends in part of a vector
         cycles += price.copy_in * s.inputs * (s.staged / s.lanes + 2 * lines * planar)
@@ -85,18 +92,19 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     cdef const Scheme* scheme = s.scheme
     cdef const AxisScheme* across = &scheme.axes[WIDTH]
     cdef const Prices* price = s.price
-    cdef double fmas, tile_rows, tile_vectors
+    cdef double fmas, tile_rows, tile_vectors, planes = s.staged * s.inputs
+    cdef double far_planes = price.far_plane * miss_rate(planes * s.target.itemsize, price.nearest_cache) * planes / s.lanes
     if scheme.method in (DEPTHWISE, STAGED_DEPTHWISE):
         return price.sliding_fma * s.pixels * s.vectors * s.depth
     if scheme.axes[HEIGHT].lanes > 1:
-        return price.sliding_fma * s.pixels / s.lanes * s.outputs * s.depth
+        return price.sliding_fma * s.pixels / s.lanes * s.outputs * s.depth + far_planes
     if scheme.method == DOTS:
         return s.rows * s.outputs * (price.dot_fma * ceil(s.depth / s.lanes) + price.dot_sum * ceil(s.depth / s.chunk))
     if scheme.method == PLANAR:
         tile_rows = min(s.problem.outputs, s.target.tile_rows)
-        tile_vectors = s.target.widest / tile_rows if tile_rows <= 2 else 2
+        tile_vectors = s.target.widest if tile_rows == 1 else min(s.target.tile_rows * s.target.panel / s.lanes // tile_rows, 4)
         fmas = rounded_up(s.rows, tile_vectors) * s.outputs * s.depth
-        return fmas * (price.planar_fma + price.planar_load / tile_rows)
+        return fmas * (price.planar_fma + price.planar_load / tile_rows) + far_planes
     cdef double tiles = ceil(s.rows / s.target.tile_rows) * ceil(s.outputs / s.target.panel), runs = slot_count(scheme)
     if across.points > 1 or across.segments == across.window.dilation == 1:  # the taps of a row are one run
         runs *= <double>across.points / across.slots
@@ -116,7 +124,8 @@ cdef inline double finishing_cycles(const Sizes* s) noexcept nogil:
     if s.scheme.method == DEPTHWISE:
         return price.depthwise_out * s.pixels * s.vectors
     if writes_in_place(s.problem, s.target, s.scheme):
-        return s.tasks * (price.task + price.register_row * s.pixels) + price.register_out * s.pixels * s.vectors
+        return (s.tasks * (price.task + price.register_row * s.rows)
+                + price.register_out * s.pixels * (s.outputs / s.lanes if planar else s.vectors))
     cdef double width = s.scheme.axes[WIDTH].box_units * s.scheme.axes[WIDTH].unit, lines = s.pixels / width
     cdef double cycles = s.tasks * (price.task + price.row_out * lines)
     if planar == s.problem.y_channels_last:

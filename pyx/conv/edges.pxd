@@ -7,16 +7,13 @@
 #
 # A skipped point leaves stale values in scratch, which reach only outputs that are never emitted.
 from common.vector cimport out_of_line
-from conv.plan cimport Box, ConvPlan, Rows
+from conv.plan cimport Box, ConvPlan, Range, Rows
 from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
 
 cdef enum:  # the kinds of point
     BETWEEN_ENDS
     AT_ZERO
     AT_INFINITY
-
-cdef struct Range:
-    Py_ssize_t start, stop
 
 
 cdef inline Range needed_range(const ConvPlan* plan, const Box* box, int a, int kind) noexcept nogil:

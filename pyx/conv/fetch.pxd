@@ -4,7 +4,7 @@ from common.vector cimport CACHE_LINE, out_of_line
 from conv.box cimport locate_box
 from conv.plan cimport Box, ConvJob, ConvPlan
 from conv.scheme cimport AXES, AxisScheme
-from conv.stage cimport staged_length
+from conv.stage cimport origin_of, staged_reach
 from product.tile cimport Fetch
 
 cdef enum:
@@ -74,8 +74,7 @@ cdef inline out_of_line list_input(Fetch* fetch, const ConvJob* job, Py_ssize_t 
     locate_box(plan, index, &box)
     for a in range(AXES):
         axis = &plan.axes[a]
-        origin = box.first[a] * axis.window.stride - axis.window.before
-        reach = (axis.segments - 1) * axis.segment_step + (staged_length(plan.axes, &box, a) - 1) * axis.step + 1
+        origin, reach = origin_of(plan.axes, &box, a), staged_reach(plan.axes, &box, a)
         if reach > 2 * axis.segments * axis.length:  # most of it is never read
             return
         r.size[a], r.first[a] = axis.window.size, max(origin, 0)

@@ -17,6 +17,7 @@ from conv.hand_made cimport sampled
 from conv.pack cimport pack_panel
 from conv.plan cimport Box, ConvJob, ConvPlan, tap_count
 from conv.scheme cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
+from conv.stage cimport origin_of
 from product.tile cimport PANEL, Product, Run, clear_sums, multiply, packed_product, store_sums
 
 cdef extern from *:
@@ -93,7 +94,7 @@ cdef inline bint keep_inner(const ConvPlan* plan, const Box* box, const real* en
     cdef bint is_zero, found = False
     for a in range(DEPTH, AXES):
         axis = &plan.axes[a]
-        origin = box.first[a] * axis.window.stride - axis.window.before
+        origin = origin_of(plan.axes, box, a)
         for segment in range(axis.segments):
             for i in range(axis.length):
                 at = origin + segment * axis.segment_step + i * axis.step

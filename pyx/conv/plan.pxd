@@ -30,7 +30,7 @@ cdef struct ConvPlan:
     Method method
     bint x_channels_last, y_channels_last, threaded
     bint reads_in_place  # whether x is already as it would be staged
-    bint writes_in_place  # whether the micro-kernel stores into y
+    bint writes_in_place  # whether tiles are stored into y, in boxes that allow it
     Py_ssize_t box_groups, task_outputs, chunk
     Py_ssize_t fetching_tiles  # of the micro-kernel in a task, to spread fetching over; or 0 for none
     Py_ssize_t tap_groups  # for sliding tiles on a staged box, or else 0
@@ -55,6 +55,9 @@ cdef struct ConvJob:
     void* y
     real gain  # a power of two that brings x near 1, for the guard
 
+cdef struct Range:
+    Py_ssize_t start, stop
+
 cdef struct Rows:  # some of the rows of a box's product
     const Py_ssize_t* operand_at
     const Py_ssize_t* result_at
@@ -65,6 +68,7 @@ cdef struct Box:
     Py_ssize_t[AXES] padded  # the count, in whole units
     Py_ssize_t group, groups
     const real* staged
+    bint writes_in_place
     Py_ssize_t rows, pixels  # of the product, and of the padded box
     Py_ssize_t blank, spoilt  # outputs that Winograd must not be trusted with
     Rows[3][3] needed  # by the kind of point down and across; see edges.pxd

@@ -22,6 +22,7 @@ cdef struct Problem:
     Py_ssize_t groups, channels, outputs  # the last two within a group
     bint x_channels_last, y_channels_last, prepared
     bint pads_with_zeros
+    bint is_spread  # whether neighbouring outputs of a row are apart in y
     bint is_cropped  # whether some outputs have no place in y
     Py_ssize_t phases, block  # as in ConvPlan
     bint is_float32  # float16 is computed in float32, but has a wider bound
@@ -74,11 +75,18 @@ cdef inline void set_pitches(Scheme* scheme) noexcept nogil:
         scheme.axes[axis].pitch, scheme.axes[axis].operand_pitch = pitch, operand_pitch
         if axis != BATCH:
             pitch, operand_pitch = pitch * scheme.axes[axis].extent, operand_pitch * scheme.axes[axis].operand_extent
+        if axis == WIDTH and scheme.method == PLANAR and scheme.axes[axis].segments > 1:  # see `stage_planes`
+            pitch = operand_pitch = pitch + scheme.axes[axis].lanes
 
 
 cdef inline bint has_inner_pixels(const Axis* window) noexcept nogil:
     """Whether every window holds an input that is far enough from both ends to meet all the taps."""
     return window.out * window.stride - (span(window) - window.stride) >= max(window.stride, window.dilation)
+
+
+cdef inline bint stages_planes(const AxisScheme* axes, bint channels_last, bint pads_with_zeros) noexcept nogil:
+    """Whether the planar method stages a channel at a time, or else a row of all channels at a time."""
+    return pads_with_zeros and not channels_last and axes[HEIGHT].extent > 1 and axes[WIDTH].units > 1
 
 
 cdef inline void set_staging(AxisScheme* axis, Py_ssize_t segments, Py_ssize_t segment_step, Py_ssize_t length,

@@ -5,8 +5,8 @@ from common.integers cimport ceil_div
 from common.move cimport Move, fill_lines, move_in, plain_move
 from common.storage cimport Storage, element
 from common.vector cimport out_of_line, real
-from conv.plan cimport Box, box_length
-from conv.scheme cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
+from conv.plan cimport Box, Range, box_length
+from conv.scheme cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme, stages_planes
 
 cdef struct Source:
     const AxisScheme* axes
@@ -22,6 +22,21 @@ cdef struct Source:
 
 cdef inline Py_ssize_t staged_length(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
     return axes[a].length - (box_length(&axes[a]) - box.padded[a]) * axes[a].advance
+
+
+cdef inline Py_ssize_t staged_reach(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+    """The inputs from the first that is staged to the last."""
+    return (axes[a].segments - 1) * axes[a].segment_step + (staged_length(axes, box, a) - 1) * axes[a].step + 1
+
+
+cdef inline Py_ssize_t origin_of(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+    """The input at which the box's first window starts."""
+    return box.first[a] * axes[a].window.stride - axes[a].window.before
+
+
+cdef inline bint touches_padding(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+    cdef Py_ssize_t origin = origin_of(axes, box, a)
+    return origin < 0 or origin + staged_reach(axes, box, a) > axes[a].window.size
 
 
 cdef inline void clear_pixels(const Source* s, real* target, Py_ssize_t pixels) noexcept nogil:
@@ -66,20 +81,28 @@ cdef inline void pad_pixels(const Source* s, const void* row, Py_ssize_t first, 
         repeat_pixels(s, row, first, count, target)
 
 
+cdef inline Range inside_of(const AxisScheme* axis, Py_ssize_t origin, Py_ssize_t length) noexcept nogil:
+    """The elements that are not padding, of a segment that starts at input `origin`."""
+    cdef Range inside = Range(start=0, stop=0)
+    if origin < axis.window.size:
+        inside.start = min(ceil_div(-origin, axis.step), length) if origin < 0 else 0
+        inside.stop = max(inside.start, min(ceil_div(axis.window.size - origin, axis.step), length))
+    return inside
+
+
 cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* row, real* target) noexcept nogil:
     """NULL is a row of zeros."""
     cdef const AxisScheme* axis = &s.axes[WIDTH]
-    cdef Py_ssize_t _, low, high, length = staged_length(s.axes, box, WIDTH)
-    cdef Py_ssize_t origin = box.first[WIDTH] * axis.window.stride - axis.window.before
+    cdef Py_ssize_t _, length = staged_length(s.axes, box, WIDTH), origin = origin_of(s.axes, box, WIDTH)
+    cdef Range inside = Range(start=0, stop=0)
     for _ in range(axis.segments):
-        low = high = 0
-        if row and origin < axis.window.size:
-            low = min(ceil_div(-origin, axis.step), length) if origin < 0 else 0
-            high = max(low, min(ceil_div(axis.window.size - origin, axis.step), length))
-        pad_pixels(s, row, origin, low, target)
-        if low < high:
-            copy_pixels(s, row, origin + low * axis.step, high - low, target + low * s.pixel)
-        pad_pixels(s, row, origin + high * axis.step, length - high, target + high * s.pixel)
+        if row:
+            inside = inside_of(axis, origin, length)
+        pad_pixels(s, row, origin, inside.start, target)
+        if inside.start < inside.stop:
+            copy_pixels(s, row, origin + inside.start * axis.step, inside.stop - inside.start,
+                        target + inside.start * s.pixel)
+        pad_pixels(s, row, origin + inside.stop * axis.step, length - inside.stop, target + inside.stop * s.pixel)
         origin += axis.segment_step
         target += axis.length * s.pixel
 
@@ -88,8 +111,7 @@ cdef inline bint stage_as_one_row(const Source* s, const Box* box, const void* p
     """Do so if the box has whole rows of the plane and no padding. Then fewer moves end in part of a vector."""
     cdef const AxisScheme* h = &s.axes[HEIGHT]
     cdef const AxisScheme* w = &s.axes[WIDTH]
-    cdef Py_ssize_t first = box.first[HEIGHT] * h.window.stride - h.window.before
-    cdef Py_ssize_t rows = staged_length(s.axes, box, HEIGHT)
+    cdef Py_ssize_t first = origin_of(s.axes, box, HEIGHT), rows = staged_length(s.axes, box, HEIGHT)
     if not (h.segments == w.segments == h.step == w.step == 1 and w.length == w.window.size
             and box.first[WIDTH] == w.window.before == 0 and 0 <= first <= h.window.size - rows):
         return False
@@ -97,16 +119,51 @@ cdef inline bint stage_as_one_row(const Source* s, const Box* box, const void* p
     return True
 
 
+cdef inline out_of_line stage_planes(const Source* s, const Box* box, const void* plane, real* target) noexcept nogil:
+    """A channel at a time, which follows the order of memory.
+
+    One move takes a segment of the width through all its rows. So the last segment must not spill into the next row.
+    """
+    cdef const AxisScheme* h = &s.axes[HEIGHT]
+    cdef const AxisScheme* w = &s.axes[WIDTH]
+    cdef Py_ssize_t i, j, y, x, channel, size = s.axes[DEPTH].window.size * h.window.size * w.window.size
+    cdef Py_ssize_t height = staged_length(s.axes, box, HEIGHT), width = staged_length(s.axes, box, WIDTH)
+    cdef Range rows, columns
+    cdef Move m
+    if touches_padding(s.axes, box, HEIGHT) or touches_padding(s.axes, box, WIDTH):
+        clear_pixels(s, target, h.extent * h.pitch)
+    for i in range(h.segments):
+        y = origin_of(s.axes, box, HEIGHT) + i * h.segment_step
+        rows = inside_of(h, y, height)
+        for j in range(w.segments):
+            x = origin_of(s.axes, box, WIDTH) + j * w.segment_step
+            columns = inside_of(w, x, width)
+            if rows.start == rows.stop or columns.start == columns.stop:
+                continue
+            m = Move(source=NULL, source_stride=h.step * w.window.size, step=w.step, target=NULL, target_stride=h.pitch,
+                     lines=rows.stop - rows.start, length=columns.stop - columns.start)
+            for channel in range(s.channels):
+                m.source = element(plane, channel * size + (y + rows.start * h.step) * w.window.size + x
+                                   + columns.start * w.step, s.storage)
+                m.target = (target + channel * s.plane_stride + (i * h.length + rows.start) * h.pitch + j * w.length
+                            + columns.start)
+                move_in(m, False, s.storage)
+
+
 cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const void* source, Py_ssize_t stride,
                                    real* target) noexcept nogil:
     """Stage along axis `a`, whose elements are `stride` apart in the array, and the axes after it."""
     cdef const AxisScheme* axis = &s.axes[a]
     cdef Py_ssize_t segment, i, at, pitch = axis.pitch * s.pixel, inner = s.all_channels if s.channels_last else 1
-    cdef Py_ssize_t origin = box.first[a] * axis.window.stride - axis.window.before
+    cdef Py_ssize_t origin = origin_of(s.axes, box, a)
     cdef const void* part
     cdef int later
-    if a == HEIGHT and source and stage_as_one_row(s, box, source, target):
-        return
+    if a == HEIGHT and source != NULL:
+        if stage_as_one_row(s, box, source, target):
+            return
+        if s.plane_stride > 0 and stages_planes(s.axes, s.channels_last, s.padding_mode == ZEROS):
+            stage_planes(s, box, source, target)
+            return
     for later in range(a + 2, AXES):
         inner *= s.axes[later].window.size
     for segment in range(axis.segments):

@@ -2,8 +2,8 @@
 #
 # A is the very operand of tile.pxd, whose rows start anywhere and are scattered over runs. Here those rows are the
 # terms of the sum, and each element of a run makes a row of C. C comes in panels, as B does there.
-from common.vector cimport CACHE_LINE, LANES, opaque, out_of_line, prefetch, prefetch_far, real, vec
-from product.tile cimport PANEL, PANEL_VECTORS, TILE_ROWS, Run, add_rows, add_term, clear_sums, store_sums
+from common.vector cimport CACHE_LINE, LANES, opaque, out_of_line, prefetch, prefetch_far, real, v_load, v_store, vec
+from product.tile cimport PANEL, PANEL_VECTORS, TILE_ROWS, Run, add_term, clear_sums
 
 cdef struct Outer:
     const real* a
@@ -27,8 +27,10 @@ cdef inline void outer_tile(const Outer* p, const real* start, const real* b, re
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef const real* a[TILE_ROWS]
     cdef const real* row
+    cdef real* target
     cdef Py_ssize_t term
-    cdef int i
+    cdef bint add = p.add
+    cdef int i, j
     clear_sums(sums, rows * vectors)
     for i in range(rows * PANEL * <int>sizeof(real) // CACHE_LINE):
         prefetch(<const char*>c + i * CACHE_LINE)
@@ -36,17 +38,18 @@ cdef inline void outer_tile(const Outer* p, const real* start, const real* b, re
         row = opaque(start + p.a_at[term])
         for i in range(rows):
             a[i] = row + i
-        add_term(sums, a, 0, b + p.b_at[term], 0, rows, vectors)
-    if p.add:
-        add_rows(sums, rows, vectors, c, PANEL)
-    store_sums(sums, rows, vectors, c, PANEL)
+        add_term(sums, a, 0, b + p.b_at[term], PANEL, rows, vectors)
+    for i in range(rows):
+        for j in range(vectors):
+            target = c + j // PANEL_VECTORS * p.panel_stride + i * PANEL + j % PANEL_VECTORS * LANES
+            v_store(target, sums[i * vectors + j] + v_load(target) if add else sums[i * vectors + j])
 
 
 cdef inline void outer_rows(const Outer* p, const real* a, const real* b, real* c, int rows,
                             int vectors) noexcept nogil:
     if PANEL_VECTORS == 4 and vectors == 4:
         outer_tile(p, a, b, c, rows, 4)
-    elif PANEL_VECTORS == 4 and vectors == 3:
+    elif (rows <= 4 or PANEL_VECTORS == 4) and vectors == 3:
         outer_tile(p, a, b, c, rows, 3)
     elif vectors == 2:
         outer_tile(p, a, b, c, rows, 2)
@@ -81,20 +84,23 @@ cdef inline const char* fetch_lines(const char* line, Py_ssize_t count) noexcept
 cdef inline out_of_line multiply_outer(Outer p) noexcept nogil:
     """A panel of B stays in the nearest cache while A passes by."""
     cdef const Run* run
-    cdef Py_ssize_t vector, row, done, left
-    cdef int rows, vectors
+    cdef Py_ssize_t row, done, left, vector = 0
+    cdef int rows, vectors, most
     cdef real* c
-    for vector from 0 <= vector < p.vectors by PANEL_VECTORS:
-        vectors = min(p.vectors - vector, <Py_ssize_t>PANEL_VECTORS)
+    while vector < p.vectors:
+        vectors, most = min(p.vectors - vector, <Py_ssize_t>PANEL_VECTORS), TILE_ROWS
+        if PANEL_VECTORS == 2 and p.vectors - vector == 3:  # a last lone vector would wait on latency
+            vectors, most = 3, 4
         run, row, c = p.runs, 0, p.c + vector // PANEL_VECTORS * p.panel_stride
         while row < p.rows:
             done = 0
             while done < run.length:
                 left = run.length - done
-                rows = TILE_ROWS if left >= 2 * TILE_ROWS else left if left <= TILE_ROWS else (left + 1) // 2
+                rows = most if left >= 2 * most else left if left <= most else (left + 1) // 2
                 p.a_ahead, p.b_ahead = fetch_lines(p.a_ahead, p.a_rate), fetch_lines(p.b_ahead, p.b_rate)
                 outer_any_tile(&p, p.a + run.start + done, p.b + vector * LANES, c + (row + done) * PANEL, rows,
                                vectors)
                 done += rows
             row += run.length
             run += 1
+        vector += vectors

@@ -51,6 +51,7 @@ class Search:
             "channels": problem.in_channels // problem.groups,
             "outputs": problem.out_channels // problem.groups,
             "pads_with_zeros": not problem.padding_mode,
+            "is_spread": bool(problem.placements and problem.placements[2].step > 1),
             "is_cropped": _is_cropped(problem),
             "phases": problem.phases,
             "block": problem.block,

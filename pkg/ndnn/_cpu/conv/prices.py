@@ -8,12 +8,13 @@ Zen 3 with AVX2, and the second on an Intel Xeon with AVX-512, whose shared cach
 from __future__ import annotations
 
 from ..compiled import cpu
-from ..machine import OWN_CACHE, SHARED_CACHE
+from ..machine import NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
 
 FITTED = {
     # Staging
     "box": (390, 840),
     "row_in": (17, 48),
+    "plane_in": (2, 3),  # to a plane from a plane
     "transpose_in": (4.7, 4.9),
     "copy_in": (3, 3.2),
     "gather": (3, 4.1),  # a load from every second element of x, or of one element at a longer step
@@ -24,6 +25,7 @@ FITTED = {
     "sliding_fma": (0.65, 0.79),
     "planar_fma": (0.45, 0.36),
     "planar_load": (0.53, 0.89),
+    "far_plane": (3, 3),  # staged in planes that overflow the nearest cache
     "fma": (0.51, 0.44),
     "latency": (0.14, 0.29),  # an FMA that a small tile leaves idle
     "tile": (9.4, 30),
@@ -53,6 +55,7 @@ _ESTIMATED = {
     "mix": (5, 12),  # into Winograd's form
     "mixed_call": (30_000, 30_000),
     # Not prices, but the bytes that a task can count on
+    "nearest_cache": (NEAREST_CACHE, NEAREST_CACHE),
     "own_cache": (OWN_CACHE * 3 // 4, OWN_CACHE * 3 // 2),
     "shared_cache": (SHARED_CACHE * 5 // 16,) * 2,
 }

@@ -154,7 +154,7 @@ class Tables:
         reals |= {name: count * (scheme.points > 1) for name, count in for_winograd.items()}
         indices = {
             "row_at": self.rows + kernels.widest if stages else 8 * taps,  # or else two windows of TapGroups
-            "y_at": self.rows * scheme.writes_in_place,
+            "y_at": (self.rows + kernels.widest) * scheme.writes_in_place,
             "needed": self.needed * (scheme.points > 1),
             "fetched": kernels.most_fetched,
             "suspects": 2 * self.pixels * (scheme.points > 1),
