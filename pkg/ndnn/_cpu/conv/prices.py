@@ -12,8 +12,8 @@ from ..machine import NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
 
 FITTED = {
     # Staging
-    "box": (390, 840),
-    "row_in": (17, 48),
+    "box": (700, 840),
+    "row_in": (30, 48),
     "plane_in": (2, 3),  # to a plane from a plane
     "transpose_in": (4.7, 4.9),
     "copy_in": (3, 3.2),
@@ -25,20 +25,20 @@ FITTED = {
     "sliding_fma": (0.65, 0.79),
     "planar_fma": (0.45, 0.36),
     "planar_load": (0.53, 0.89),
-    "far_plane": (3, 3),  # staged in planes that overflow the nearest cache
+    "far_plane": (1.9, 3),  # staged in planes that overflow the nearest cache
     "fma": (0.51, 0.44),
     "latency": (0.14, 0.29),  # an FMA that a small tile leaves idle
-    "tile": (9.4, 30),
+    "tile": (20, 30),
     "run": (4.4, 2.9),
-    "point": (54, 26),
+    "point": (100, 26),
     "far_operand": (0.82, 9.4),  # read from outside the core's cache
     # Emitting
     "depthwise_out": (5.4, 7),
     "task": (32, 0),
-    "row_out": (66, 0),
+    "row_out": (90, 0),
     "transpose_out": (6.3, 9.2),
     "copy_out": (4.8, 9.5),
-    "pixel_out": (0.66, 0),
+    "pixel_out": (6, 0),
     "output_transform": (1.6, 2.6),
     # Weights that are read from the shared cache, and from beyond it
     "shared_weight": (0.4, 3.8),
