@@ -92,8 +92,9 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     cdef const Scheme* scheme = s.scheme
     cdef const AxisScheme* across = &scheme.axes[WIDTH]
     cdef const Prices* price = s.price
-    cdef double fmas, tile_rows, tile_vectors, planes = s.staged * s.inputs
-    cdef double far_planes = price.far_plane * miss_rate(planes * s.target.itemsize, price.nearest_cache) * planes / s.lanes
+    cdef double fmas, tile_rows, tile_vectors, staged = s.staged * s.inputs
+    cdef double far_planes = price.far_plane * staged / s.lanes
+    far_planes *= miss_rate(staged * s.target.itemsize, price.nearest_cache)
     if scheme.method in (DEPTHWISE, STAGED_DEPTHWISE):
         return price.sliding_fma * s.pixels * s.vectors * s.depth
     if scheme.axes[HEIGHT].lanes > 1:
@@ -102,7 +103,8 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
         return s.rows * s.outputs * (price.dot_fma * ceil(s.depth / s.lanes) + price.dot_sum * ceil(s.depth / s.chunk))
     if scheme.method == PLANAR:
         tile_rows = min(s.problem.outputs, s.target.tile_rows)
-        tile_vectors = s.target.widest if tile_rows == 1 else min(s.target.tile_rows * s.target.panel / s.lanes // tile_rows, 4)
+        tile_vectors = s.target.tile_rows * s.target.panel / s.lanes // tile_rows
+        tile_vectors = min(tile_vectors, s.target.widest if tile_rows == 1 else s.target.widest // 2)
         fmas = rounded_up(s.rows, tile_vectors) * s.outputs * s.depth
         return fmas * (price.planar_fma + price.planar_load / tile_rows) + far_planes
     cdef double tiles = ceil(s.rows / s.target.tile_rows) * ceil(s.outputs / s.target.panel), runs = slot_count(scheme)

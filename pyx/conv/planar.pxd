@@ -96,7 +96,8 @@ cdef inline out_of_line activate_channels(const ConvJob* job, const Box* box, Py
     for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
         for channel in range(first, first + channels):
             for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):
-                at = (n * plan.y_channels + channel) * plane + placed_pixel(plan, z, box.first[HEIGHT], box.first[WIDTH])
+                at = placed_pixel(plan, z, box.first[HEIGHT], box.first[WIDTH])
+                at += (n * plan.y_channels + channel) * plane
                 activate_in_place(<real*>job.y + at, plan.placements[HEIGHT].step * plan.placements[WIDTH].size,
                                   box.count[HEIGHT], box.count[WIDTH], plan.activation)
 
@@ -140,7 +141,7 @@ cdef inline void planar_tile(const Planar* t, int rows, int vectors) noexcept no
 
 
 cdef inline void planar_rows(Planar t, Py_ssize_t count, int rows) noexcept nogil:
-    cdef int vectors = WIDEST if rows == 1 else min(TILE_ROWS * PANEL_VECTORS // rows, 4)
+    cdef int vectors = min(TILE_ROWS * PANEL_VECTORS // rows, WIDEST if rows == 1 else WIDEST // 2)
     while count > 0:
         planar_tile(&t, rows, vectors)
         t.vector_at += vectors
