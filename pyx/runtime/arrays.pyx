@@ -12,7 +12,7 @@ from common.integers cimport round_up
 from common.tasks cimport TaskRunner, import_task_runner
 from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, ease_transposition, join_axes
 from runtime.copy_loops cimport Loop
-from runtime.span cimport Span, span_of
+from runtime.span cimport Span, extent_of, span_of
 
 from numpy import errstate
 
@@ -217,5 +217,5 @@ def matrix(cnp.ndarray array, cnp.dtype dtype):
 
 
 def span(cnp.ndarray array):
-    cdef Span reached = span_of(array)
+    cdef Span reached = span_of(extent_of(array))
     return reached.start, reached.stop

@@ -13,7 +13,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.string cimport memcmp, memcpy
 
-from runtime.span cimport Span, span_of
+from runtime.span cimport Extent, Span, extent_of, span_of
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object text)
@@ -26,6 +26,8 @@ cdef enum:
     MOST_WORDS = 256  # of a signature
     MOST_ITEMS = 8  # arrays in a call, or values in a sequence
     MOST_DEPTH = 2  # of sequences, as in a padding
+    MOST_GPU_AXES = 8
+    GPU_ALIGNMENT = 16  # VECTOR_BYTES in _cuda/machine.py
     MOST_KERNEL_ARGUMENTS = 12
     MOST_FOR_A_FUNCTION = 512  # replays; a full table is emptied
     MOST_FOR_A_LAYER = 16
@@ -41,7 +43,8 @@ cdef enum Kind:  # starts each value's words, so that 1, 1.0 and True differ
     TEXT
     TUPLE
     LIST
-    ARRAY
+    HOST_ARRAY
+    GPU_ARRAY
 
 cdef enum Overlap:
     APART
@@ -56,6 +59,7 @@ cdef struct Signature:
     Span[MOST_ITEMS] spans
 
 cdef size_t generation = 0
+cdef object gpu_array_type = None  # CuPy's, once a GPU is in use
 cdef dict recording = {}  # for each thread that is recording a call, its notes
 
 
@@ -71,11 +75,13 @@ cdef inline bint start(Signature* signature, Kind kind, size_t detail, Py_ssize_
     return True
 
 
-cdef bint add_array(Signature* signature, cnp.ndarray array) noexcept:
-    cdef int at, rank = cnp.PyArray_NDIM(array)
-    cdef size_t overlaps = 0, flags = cnp.PyArray_FLAGS(array) & ~cnp.NPY_ARRAY_OWNDATA
-    cdef Span other, span = span_of(array)
-    if signature.array_count == MOST_ITEMS or not start(signature, ARRAY, flags << 8 | rank, 2 + 2 * rank):
+cdef bint add_array(Signature* signature, array, Kind kind, size_t element, size_t placing, Extent extent) noexcept:
+    """`element` tells its type and byte order, and `placing` all else that a front end may ask of its memory."""
+    cdef Span other, span = span_of(extent)
+    cdef size_t overlaps = 0
+    cdef Py_ssize_t at
+    if signature.array_count == MOST_ITEMS or not start(signature, kind, element << 8 | extent.rank,
+                                                        2 + 2 * extent.rank):
         return False
     for at in range(signature.array_count):
         other = signature.spans[at]
@@ -83,13 +89,35 @@ cdef bint add_array(Signature* signature, cnp.ndarray array) noexcept:
                                     else SAME_MEMORY if other.start == span.start and other.stop == span.stop
                                     else PARTLY if other.start < span.stop and span.start < other.stop else APART)
     add(signature, overlaps)
-    add(signature, cnp.PyArray_TYPE(array) << 1 | cnp.PyArray_ISNOTSWAPPED(array))
-    for at in range(rank):
-        add(signature, cnp.PyArray_DIM(array, at))
-        add(signature, cnp.PyArray_STRIDE(array, at))
+    add(signature, placing)
+    for at in range(extent.rank):
+        add(signature, extent.shape[at])
+        add(signature, extent.strides[at])
     signature.arrays[signature.array_count], signature.spans[signature.array_count] = <PyObject*>array, span
     signature.array_count += 1
     return True
+
+
+cdef bint add_host_array(Signature* signature, cnp.ndarray array) noexcept:
+    cdef size_t element = cnp.PyArray_TYPE(array) << 1 | cnp.PyArray_ISNOTSWAPPED(array)
+    cdef size_t flags = cnp.PyArray_FLAGS(array) & ~cnp.NPY_ARRAY_OWNDATA
+    return add_array(signature, array, HOST_ARRAY, element, flags, extent_of(array))
+
+
+cdef bint add_gpu_array(Signature* signature, array) except -1:
+    cdef cnp.npy_intp[MOST_GPU_AXES] lengths, steps
+    cdef tuple shape = array.shape, strides = array.strides
+    cdef cnp.dtype dtype = array.dtype
+    data = array.data
+    cdef size_t address = data.ptr
+    cdef Py_ssize_t at, device = data.device_id, rank = len(shape)
+    if rank > MOST_GPU_AXES:
+        return False
+    for at in range(rank):
+        lengths[at], steps[at] = shape[at], strides[at]
+    cdef Extent extent = Extent(data=address, itemsize=dtype.itemsize, rank=rank, shape=&lengths[0], strides=&steps[0])
+    return add_array(signature, array, GPU_ARRAY, dtype.type_num << 1 | cnp.PyArray_ISNBO(dtype.byteorder),
+                     device * GPU_ALIGNMENT + address % GPU_ALIGNMENT, extent)
 
 
 cdef bint add_bytes(Signature* signature, Kind kind, const void* data, Py_ssize_t size) noexcept:
@@ -103,12 +131,12 @@ cdef bint add_bytes(Signature* signature, Kind kind, const void* data, Py_ssize_
 
 
 cdef bint add_value(Signature* signature, value, int depth) except -1:
-    """False for a value that is not of a plain type, such as a subclass, a NumPy scalar or a CuPy array."""
+    """False for a value that is not of a plain type, such as a subclass, a NumPy scalar or a PyTorch tensor."""
     cdef int overflowed
     cdef long integer
     cdef double real
     if type(value) is cnp.ndarray:
-        return depth == 0 and add_array(signature, <cnp.ndarray>value)
+        return depth == 0 and add_host_array(signature, <cnp.ndarray>value)
     if value is None or value is False or value is True:
         return start(signature, NONE if value is None else FALSE if value is False else TRUE, 0, 0)
     if type(value) is str:
@@ -126,7 +154,7 @@ cdef bint add_value(Signature* signature, value, int depth) except -1:
             if not add_value(signature, item, depth + 1):
                 return False
         return True
-    return False
+    return type(value) is gpu_array_type and depth == 0 and add_gpu_array(signature, value)
 
 
 cdef bint sign(Signature* signature, tuple arguments, Py_ssize_t first, dict options) except -1:
@@ -157,7 +185,10 @@ cdef size_t digest(const Signature* signature) noexcept:
 
 
 cdef class Replay:
-    """One call of a kernel. A *source* counts through the signature's arrays, and one past them is a new result."""
+    """One call of a kernel, or with no kernel a sign that the front end must run.
+
+    A *source* counts through the signature's arrays, and one past them is a new result.
+    """
     cdef bytes signature
     cdef object kernel, empty, shape, dtype
     cdef tuple constants
@@ -185,28 +216,25 @@ cdef class Replay:
         extra = self.kernel(*arguments)
         return (y, extra) if self.paired else y
 
+    cdef learn(self, const Signature* signature, returned, tuple noted):
+        """Take the kernel if it read the very arrays of the call, all of them, and wrote what was returned.
 
-cdef Replay as_replay(const Signature* signature, returned, empty, kernel, tuple arguments, y, bint paired):
-    """None unless the kernel took the very arrays of the call, all of them, and wrote what was returned.
-
-    That rules out a converted copy, a temporary result, and an array that served as an option.
-    """
-    cdef Py_ssize_t at
-    cdef list ids = [<size_t>signature.arrays[at] for at in range(signature.array_count)]
-    if id(y) not in ids:
-        ids.append(id(y))
-    cdef list taken = [id(item) for item in arguments if item is not None and type(item) is not float]
-    if (returned[0] if paired else returned) is not y or sorted(taken) != sorted(ids):
-        return None
-    assert len(arguments) <= MOST_KERNEL_ARGUMENTS
-    cdef Replay replay = Replay()
-    replay.signature = (<char*>signature.words)[:signature.length * WORD]
-    replay.kernel, replay.empty, replay.shape, replay.dtype, replay.paired = kernel, empty, y.shape, y.dtype, paired
-    replay.constants = tuple([None if id(item) in ids else item for item in arguments])
-    for at, item in enumerate(arguments):
-        replay.sources[at] = ids.index(id(item)) if id(item) in ids else CONSTANT
-    replay.y_source = ids.index(id(y))
-    return replay
+        That rules out a converted copy, a temporary result, and an array that served as an option.
+        """
+        empty, kernel, arguments, y, paired = noted
+        cdef Py_ssize_t at
+        cdef list ids = [<size_t>signature.arrays[at] for at in range(signature.array_count)]
+        if id(y) not in ids:
+            ids.append(id(y))
+        cdef list taken = [id(item) for item in arguments if item is not None and type(item) is not float]
+        if (returned[0] if paired else returned) is not y or sorted(taken) != sorted(ids):
+            return
+        assert len(arguments) <= MOST_KERNEL_ARGUMENTS
+        self.kernel, self.empty, self.shape, self.dtype, self.paired = kernel, empty, y.shape, y.dtype, paired
+        self.constants = tuple([None if id(item) in ids else item for item in arguments])
+        for at, item in enumerate(arguments):
+            self.sources[at] = ids.index(id(item)) if id(item) in ids else CONSTANT
+        self.y_source = ids.index(id(y))
 
 
 cdef class Replayed:
@@ -227,7 +255,7 @@ cdef class Replayed:
         cdef object key = digest(&signature)
         cdef Replay replay = replays.get(key)
         if replay is not None and replay.fits(&signature):
-            return replay.run(&signature)
+            return self.function(*arguments, **options) if replay.kernel is None else replay.run(&signature)
 
         cdef object thread = PyThread_get_thread_ident()
         cdef list notes = []
@@ -236,13 +264,13 @@ cdef class Replayed:
             returned = self.function(*arguments, **options)
         finally:
             recording.pop(thread, None)
+        replay = Replay()
+        replay.signature = (<char*>signature.words)[:signature.length * WORD]
         if len(notes) == 1:
-            empty, kernel, taken, y, paired = notes[0]
-            replay = as_replay(&signature, returned, empty, kernel, taken, y, paired)
-            if replay is not None:
-                if len(replays) >= (MOST_FOR_A_LAYER if is_method else MOST_FOR_A_FUNCTION):
-                    replays.clear()
-                replays[key] = replay
+            replay.learn(&signature, returned, notes[0])
+        if len(replays) >= (MOST_FOR_A_LAYER if is_method else MOST_FOR_A_FUNCTION):
+            replays.clear()
+        replays[key] = replay
         return returned
 
     def __get__(self, instance, owner):
@@ -257,7 +285,7 @@ cdef class Replayed:
 
 def note(*call):
     """Tell the call that this thread is recording, if any, of (empty, kernel, arguments, y, paired)."""
-    notes = recording.get(PyThread_get_thread_ident())
+    notes = recording.get(PyThread_get_thread_ident()) if recording else None
     if notes is not None:
         notes.append(call)
 
@@ -266,3 +294,8 @@ def forget():
     """Make every signature differ from all earlier ones."""
     global generation
     generation += 1
+
+
+def accept_gpu_arrays(array_type):
+    global gpu_array_type
+    gpu_array_type = array_type

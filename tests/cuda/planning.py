@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from ndnn._core import arrays as _arrays
+from ndnn._cpu.compiled import replay
 
 
 @contextmanager
@@ -24,7 +25,11 @@ def planned_for(processors):
         mock.patch.dict(_arrays._gpus_in_use, {0: device}),
         mock.patch.object(Launch, "__call__", listed),
     ):
-        yield kernels
+        replay.forget()
+        try:
+            yield kernels
+        finally:
+            replay.forget()
 
 
 @contextmanager

@@ -69,9 +69,11 @@ def assert_as_if_first(call):
     ],
     ids=lambda call: getattr(call.func, "__name__", type(call.func).__name__),
 )
-def test_a_repeated_call_is_replayed(cpu, call):
+def test_a_repeated_call_is_replayed(device, call):
+    call = partial(call.func, *map_arrays(device.put, call.args), **map_arrays(device.put, call.keywords))
     assert not is_replayed(call)
     assert is_replayed(call)
+    assert_as_if_first(lambda: map_arrays(device.get, call()))
 
 
 @pytest.mark.parametrize(("name", "prepared"), [*((name, False) for name in NAMES), *((name, True) for name in LAYERS)])
@@ -129,13 +131,22 @@ def test_out_is_checked_again_when_it_differs():
         ndnn.activate(np.ma.array(IMAGE), "relu", out=out.copy())
 
 
-def test_each_overlap_of_out_is_told_apart():
-    layer, values = ndnn.Conv(np.ones((1, 1, 3)), padding=1, data_format="L"), np.arange(300.0)
+def test_each_overlap_of_out_is_told_apart(device):
+    layer, values = ndnn.Conv(np.ones((1, 1, 3)), padding=1, data_format="L"), np.arange(310.0)
     for function in layer, partial(ndnn.activate, activation=None):
-        for start in [200, 100, 101, 99, 200] * 2:
-            memory = values.copy()
+        expected = device.call(function, values[100:200])
+        for start in [200, 100, 102, 98, 201] * 2:
+            memory = device.put(values.copy())
             y = function(memory[100:200], out=memory[start : start + 100])
-            np.testing.assert_array_equal(y, function(values[100:200]))
+            np.testing.assert_array_equal(device.get(y), expected)
+
+
+def test_an_array_at_another_alignment_is_not_taken_for_the_last(device):
+    values = np.arange(100, dtype=np.float32)
+    memory = device.put(values)
+    for start in [0, 4, 1, 2] * 2:
+        y = ndnn.activate(memory[start : start + 64], None)
+        np.testing.assert_array_equal(device.get(y), values[start : start + 64])
 
 
 def test_layers_of_one_shape_keep_their_own_weights():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from .._cpu.compiled import replay
 from .._cpu.device import CpuDevice
 from .conv_bn import ConvBN
 from .device import Device
@@ -25,9 +26,12 @@ _NATIVE_POOLED = _NATIVE_FLOATS | {form: dtype for dtype in IMAGE_INTEGERS for f
 
 def _cuda_device(index: int) -> Device:
     if index not in _gpus_in_use:
+        import cupy
+
         from .._cuda import device_at
 
         _gpus_in_use[index] = device_at(index)
+        replay.accept_gpu_arrays(cupy.ndarray)
     return _gpus_in_use[index]
 
 

@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def replayed(function: Function) -> Function:
-    """Let a repeated call on NumPy arrays go straight to its kernel. pyx/runtime/replay.pyx says which calls those are.
+    """Let a repeated call go straight to its kernel. pyx/runtime/replay.pyx says which calls those are.
 
     The function must do nothing but check, plan and get its `result`, and then return what `run_kernel` does.
     """
