@@ -198,6 +198,8 @@ def _further_forward(r: Draw) -> Iterator[Case]:
     side = r.randint(2, 5)
     yield views("avg_pool", 1, 3, *r.plane(600, 1500), k=side, stride=side, dtype="uint8", view="last")
     yield views(r.choice(pools), 1, 1, *r.plane(1000, 2000), k=3, stride=r.randint(1, 2), dtype="int16")
+    yield views("activate", *r.images(r.awkward(), 2e6), activation=r.choice(["relu", "silu"]), view="last")
+    yield views("batch_norm", *r.images(r.awkward(), 2e6), view="last")
 
 
 def _real_data(r: Draw) -> Iterator[Case]:

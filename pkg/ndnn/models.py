@@ -22,7 +22,6 @@ _PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
 _STEM_VALUES = 16  # in the stem's result for each pixel of x: 64 channels at a stride of 2
 _PART_BYTES = 8 << 20  # of the stem's result, for the images that the CPU takes through the first stage at once
 
-
 # A bottleneck is a plain tuple of layers, so that a pickle names no private class.
 _Block = ResNetBasicBlock | tuple[Conv, Conv, Conv, Conv | None]
 
@@ -110,8 +109,9 @@ class _StateReader:
         return FC(weight.T, self._array("fc.bias", weight.shape[:1], "fc.weight"))
 
     def check_all_read(self) -> None:
-        for key in self._unread:
-            raise ValueError(f"state_dict has {self._prefix + key!r}; expected only the parameters of a plain ResNet")
+        if self._unread:
+            name = self._prefix + next(iter(self._unread))
+            raise ValueError(f"state_dict has {name!r}; expected only the parameters of a plain ResNet")
 
     def _has(self, module: str) -> bool:
         return any(key.startswith(f"{module}.") for key in self._unread)

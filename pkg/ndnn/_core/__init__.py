@@ -1,1 +1,1 @@
-"""What the operators and the devices share: problems, arrays, options, geometry and layers."""
+"""What the operators and the devices share: problems, arrays, options, geometry, calls and layers."""

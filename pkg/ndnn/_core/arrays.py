@@ -125,13 +125,11 @@ def adopt_anywhere(name: str, value: Any) -> tuple[Device, Array]:
     return device, adopt(device, name, value)
 
 
-def ready_on(x: Any) -> Device | None:
+def _ready_on(x: Any) -> Device | None:
     """The device that can use `x` as it is. Asking those in use is quicker than asking `x` through DLPack."""
-    if CPU.is_ready(x):
-        return CPU
-    for gpu in tuple(_gpus_in_use.values()):  # another thread may add one
-        if gpu.is_ready(x):
-            return gpu
+    for device in (CPU, *_gpus_in_use.values()):  # a copy, as another thread may add one
+        if device.is_ready(x):
+            return device
     return None
 
 
@@ -140,9 +138,9 @@ def check_input(x: Any, integers: bool = False) -> tuple[Device, Array, DType]:
 
     With `integers`, that may be one of IMAGE_INTEGERS.
     """
-    if device := ready_on(x):
+    if device := _ready_on(x):
         return device, x, x.dtype
-    device, x = (CPU, x) if type(x) is ndarray else adopt_anywhere("x", x)
+    device, x = (CPU, x) if CPU.holds(x) else adopt_anywhere("x", x)
     dtype = (_NATIVE_POOLED if integers else _NATIVE_FLOATS).get(x.dtype)
     if dtype is None:
         _refuse_complex("x", x.dtype)
@@ -153,8 +151,6 @@ def check_input(x: Any, integers: bool = False) -> tuple[Device, Array, DType]:
 
 def take_input(x: Any) -> tuple[Device, Array]:
     """The device that `x` chooses, and `x` as a dense array."""
-    if device := ready_on(x):
-        return device, x
     device, x, dtype = check_input(x)
     return device, device.dense(x, dtype)
 
@@ -178,9 +174,13 @@ def take_residual(device: Device, residual: Any, shape: Shape, dtype: DType) -> 
     return device.dense(check_shape("residual", adopt(device, "residual", residual), shape), dtype)
 
 
+def _lossless_type(array: Array) -> DType:
+    return _NATIVE_FLOATS.get(array.dtype, FLOAT64)
+
+
 def lossless(device: Device, array: Array) -> Array:
     """A dense array of a float type that loses nothing."""
-    return device.dense(array, _NATIVE_FLOATS.get(array.dtype, FLOAT64))
+    return device.dense(array, _lossless_type(array))
 
 
 def take_channels(
@@ -205,7 +205,7 @@ def host_copy(name: str, value: Any) -> ndarray[Any, Any]:
     """A private NumPy copy of a parameter from any device."""
     device, array = adopt_anywhere(name, value)
     with np.errstate(all="ignore"):
-        return np.array(device.download(array), dtype=_NATIVE_FLOATS.get(array.dtype, FLOAT64), order="C")
+        return np.array(device.download(array), dtype=_lossless_type(array), order="C")
 
 
 def filled(device: Device, shape: Shape, dtype: DType, value: float) -> Array:
@@ -223,7 +223,7 @@ def result(
     inputs: tuple[Array | None, ...] = (),
     elementwise: tuple[Array | None, ...] = (),
 ) -> Array:
-    """The array for a kernel to write: `out` where that is safe, or else a new one. Pass it to `deliver` afterwards.
+    """The array for a kernel to write: `out` where that is safe, or else a new one. `deliver` takes it from there.
 
     `out` may be the very memory of an `elementwise` input, but must not overlap any in another way.
     """
@@ -267,6 +267,7 @@ def _check_out(out: Array, shape: Shape, dtype: DType) -> None:
 
 
 def deliver(device: Device, y: Array, out: Any) -> Array:
+    """What to return, once a kernel has written the `y` that `result` gave."""
     if out is None or out is y:
         return y
     device.copy(y, out)

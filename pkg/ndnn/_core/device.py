@@ -66,7 +66,7 @@ class Device(Hashable, Protocol):
 
     def is_dense(self, array: Array) -> bool: ...
 
-    def span(self, array: Array) -> tuple[int, int]:
+    def span(self, array: Array, /) -> tuple[int, int]:
         """The address of the lowest byte of a non-empty array, and the one past its highest."""
 
 

@@ -1,4 +1,4 @@
-"""Checks of the arguments that are not arrays. Each gives a plain, hashable value, fit to be a memo's key."""
+"""Checks of the arguments that are not arrays, and the memos of plans. Each check gives a value fit to be their key."""
 
 from __future__ import annotations
 
@@ -56,15 +56,13 @@ def flag(name: str, value: Any) -> bool:
 
 
 def freeze(name: str, value: Any, depth: int = 2) -> Frozen:
+    """A window's option, whose sequences may nest `depth` deep."""
     if type(value) is int:
         return value
     if depth and (isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim)):
         if len(value) > _LONGEST_SEQUENCE:
             raise ValueError(f"{name} has over {_LONGEST_SEQUENCE} values; expected one, or one for each spatial axis")
-        for item in value:  # a loop, as plain ints are usual and a comprehension is a call
-            if type(item) is not int:
-                return tuple([freeze(name, item, depth - 1) for item in value])
-        return tuple(value)
+        return tuple([freeze(name, item, depth - 1) for item in value])
     return value if isinstance(value, str) else integer(name, value)
 
 

@@ -21,7 +21,8 @@ else:
             vars(self).update(zip(self.__dataclass_fields__, values, strict=False), **named)
 
         def __repr__(self) -> str:
-            return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+            fields = (f"{name}={getattr(self, name)!r}" for name in self.__dataclass_fields__)
+            return f"{type(self).__name__}({', '.join(fields)})"
 
         def __setattr__(self, name: str, value: Any = None) -> None:
             raise FrozenInstanceError(f"cannot change field {name!r}")

@@ -31,6 +31,7 @@ class CpuDevice:
     copy = staticmethod(arrays.copy)
     dense = staticmethod(arrays.dense)
     matrix = staticmethod(arrays.matrix)
+    span = staticmethod(arrays.span)
 
     def __init__(self, isa: str | None = None) -> None:
         self.isa = isa or _chosen_isa()
@@ -54,6 +55,3 @@ class CpuDevice:
 
     def is_dense(self, array: Array) -> bool:
         return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-
-    def span(self, array: Array) -> tuple[int, int]:
-        return arrays.span(array)

@@ -121,10 +121,7 @@ def activate_gradient(
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
     residual, dx = take_residual(device, residual, shape, dtype), device.empty(shape, dtype)
     # A rounded result could lie on the other side of a corner than the input, which is at hand.
-    if (
-        y is not None
-        and epilogue.activation in (Activation.SIGMOID, Activation.TANH)
-        and epilogue.is_told_by_result(dtype)
-    ):
+    is_smooth = epilogue.activation in (Activation.SIGMOID, Activation.TANH)
+    if y is not None and is_smooth and epilogue.is_told_by_result(dtype):
         return _times_derivative(device, dy, epilogue, True, y, None, dx)
     return _times_derivative(device, dy, epilogue, False, x, residual, dx)

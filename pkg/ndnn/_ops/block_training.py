@@ -42,14 +42,9 @@ class SavedBlock(Record):
 def _stored_stats(device: Device, unit: UnitArrays, epsilon: float, dtype: DType) -> BatchStats:
     with device.selected(), np.errstate(all="ignore"):
         invstd = (unit.var.astype(FLOAT64) + epsilon) ** -0.5
-        fields = {
-            "mean": unit.mean,
-            "var": unit.var,
-            "invstd": invstd,
-            "running_mean": unit.mean,
-            "running_var": unit.var,
-        }
-        return BatchStats(**{name: array.astype(dtype) for name, array in fields.items()})
+        arrays = unit.mean, unit.var, invstd, unit.mean, unit.var
+        mean, var, invstd, running_mean, running_var = (array.astype(dtype) for array in arrays)
+    return BatchStats(mean=mean, var=var, invstd=invstd, running_mean=running_mean, running_var=running_var)
 
 
 @memoised

@@ -5,16 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._core.arrays import (
-    adopt,
-    adopt_anywhere,
-    check_input,
-    deliver,
-    filled,
-    host_copy,
-    ready_on,
-    take_residual,
-)
+from .._core.arrays import adopt, adopt_anywhere, check_input, filled, host_copy, take_residual
 from .._core.calls import replayed, replayed_method, run_product
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
@@ -87,8 +78,6 @@ def _plan_product(device: Device, problem: FCProblem) -> Kernel | None:
 
 def _take_rows(x: Any, kept: int | None) -> tuple[Device, Array, bool]:
     """The device, `x`, and whether that is a transposed matrix, which kernels read in place. Any other is dense."""
-    if device := ready_on(x):
-        return device, x, False
     device, x, dtype = check_input(x)
     if x.ndim == 2 and kept in (None, 1) and not x.flags.c_contiguous and device.is_ready(x.T):
         return device, x, True
@@ -201,7 +190,7 @@ def pad_weights(weight: Array) -> Array:
     device, weight = adopt_anywhere("weight", weight)
     shape = tuple(length + _WEIGHT_PADDING for length in _unpadded(weight, False).shape)
     padded = filled(device, shape, weight.dtype.newbyteorder("="), 0)
-    deliver(device, weight, _unpadded(padded, True))
+    device.copy(weight, _unpadded(padded, True))
     return padded
 
 
@@ -233,9 +222,8 @@ class FC(Layer):
         in_num_col_dims: int | None = None,
         padding_weights: bool = False,
     ) -> None:
-        self._prepare(
-            _unpadded(adopt_anywhere("weight", weight)[1], padding_weights), bias, activation, in_num_col_dims
-        )
+        _, weight = adopt_anywhere("weight", weight)
+        self._prepare(_unpadded(weight, padding_weights), bias, activation, in_num_col_dims)
 
     def _prepare(
         self, weight: Array, bias: Array | None, activation: ActivationName, in_num_col_dims: int | None

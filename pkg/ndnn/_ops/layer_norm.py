@@ -12,7 +12,7 @@ from .._core.lines import Lines, freeze_axes, read_lines
 from .._core.options import Ints, check_epsilon, flag, memoised
 from .._core.problems import LayerNormGradientProblem, LayerNormProblem
 from .._core.types import WIDE, Array, DType, Shape
-from .norm import Stats, new_stats
+from .norm import with_stats
 
 
 @memoised
@@ -83,14 +83,8 @@ def layer_norm(
     y = result(device, out, shape, dtype, (scale, bias), (x,))
     if not flag("return_stats", return_stats):
         return run_kernel(device, kernel, (x, scale, bias, epsilon, y, None), y, out)
-
-    def with_stats(*arguments: Any) -> Stats:
-        stats = new_stats(device, lines.across, dtype, kernel)
-        if kernel:
-            kernel(*arguments, stats)
-        return Stats(*stats)
-
-    return run_kernel(device, with_stats, (x, scale, bias, epsilon, y), y, out, paired=True)
+    kernel_with_stats = with_stats(device, kernel, lines.across)
+    return run_kernel(device, kernel_with_stats, (x, scale, bias, epsilon, y), y, out, paired=True)
 
 
 def _take_moments(device: Device, stats: Any, lines: Lines, dtype: DType) -> tuple[Array | None, Array | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,11 +87,21 @@ def new_stats(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None)
     return StatsArrays(mean=mean, var=var, invstd=invstd)
 
 
+def with_stats(device: Device, kernel: Kernel | None, shape: Shape, *last: Any) -> Callable[..., Stats]:
+    """A norm's kernel that returns its statistics. It takes the arguments before those, and `last` are the rest."""
+
+    def run(x: Array, *arguments: Any) -> Stats:
+        stats = new_stats(device, shape, x.dtype, kernel)
+        if kernel:
+            kernel(x, *arguments, stats, *last)
+        return Stats(**stats._asdict())
+
+    return run
+
+
 def _take_gate(device: Device, name: str, value: Any, x: Layout) -> Array | None:
     if value is None:
         return None
-    if device.is_ready(value) and value.shape in ((x.channels,), (x.batch, x.channels)):
-        return value
     value = adopt(device, name, value)
     if value.ndim != 2:
         return take_channels(device, name, value, x.channels, None, x)
@@ -200,10 +211,8 @@ def batch_norm(
     array([[ 1., -1.]])
     """
     device, x, out = take_input_and_out(x, out)
-    epsilon = check_epsilon(epsilon)
-    layout, kernel = plan_affine(
-        device, x.shape, x.dtype, text("data_format", data_format), check_activation(activation), False
-    )
+    epsilon, data_format = check_epsilon(epsilon), text("data_format", data_format)
+    layout, kernel = plan_affine(device, x.shape, x.dtype, data_format, check_activation(activation), False)
     mean = take_channels(device, "mean", mean, layout.channels, None, layout)
     var = take_channels(device, "var", var, layout.channels, None, layout)
     scale, bias = take_scale_and_bias(device, scale, bias, layout)
@@ -234,13 +243,8 @@ def _by_sample(
     if not flag("return_stats", return_stats):
         return run_kernel(device, kernel, (x, scale, bias, epsilon, residual, y, None, None), y, out)
 
-    def with_stats(*arguments: Any) -> Stats:
-        stats = new_stats(device, (layout.batch, groups or layout.channels), dtype, kernel)
-        if kernel:
-            kernel(*arguments, stats, None)
-        return Stats(*stats)
-
-    return run_kernel(device, with_stats, (x, scale, bias, epsilon, residual, y), y, out, paired=True)
+    kernel_with_stats = with_stats(device, kernel, (layout.batch, groups or layout.channels), None)
+    return run_kernel(device, kernel_with_stats, (x, scale, bias, epsilon, residual, y), y, out, paired=True)
 
 
 @replayed
@@ -379,7 +383,7 @@ def batch_norm_training(
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
     shape, wide = mean.shape, WIDE[x.dtype]
 
-    def with_stats(mean: Array, var: Array, *arguments: Any) -> BatchStats:
+    def with_running(mean: Array, var: Array, *arguments: Any) -> BatchStats:
         stats = new_stats(device, shape, wide, kernel)
         new_mean, new_var = device.empty(shape, wide), device.empty(shape, wide)
         if kernel:
@@ -388,6 +392,6 @@ def batch_norm_training(
         else:
             with device.selected(), np.errstate(all="ignore"):
                 new_mean[...], new_var[...] = mean, var
-        return BatchStats(*stats, running_mean=new_mean, running_var=new_var)
+        return BatchStats(**stats._asdict(), running_mean=new_mean, running_var=new_var)
 
-    return run_kernel(device, with_stats, (mean, var, x, scale, bias, epsilon, residual, y), y, out, paired=True)
+    return run_kernel(device, with_running, (mean, var, x, scale, bias, epsilon, residual, y), y, out, paired=True)
