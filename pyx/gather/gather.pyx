@@ -5,8 +5,9 @@ from libc.string cimport memset
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport Task, TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from gather.maxima cimport MOST_TAPS, Pooling, follow_maxima
+from gather.maxima cimport MOST_TAPS, Maxima, follow_maxima
 from gather.passes cimport UNROLL, run_pass
+from gather.planes cimport move_planes, staged_view
 from gather.scatter cimport Sums, scatter, sums_of
 from gather.table cimport ALONG, Table, Term, Walk, count_of, list_terms, prepare
 from gather.taps cimport Gather, Taps, windows_over
@@ -16,7 +17,7 @@ from pool.windows cimport Range
 
 cdef TaskRunner run_tasks = import_task_runner()
 
-lanes, unroll, most_searched_taps = LANES, UNROLL, MOST_TAPS
+lanes, unroll, most_followed_taps = LANES, UNROLL, MOST_TAPS
 tables_bytes, taps_bytes, term_bytes = AXES * sizeof(Table), sizeof(Taps), sizeof(Term)
 
 cdef Taps one_tap = Taps(first=0, count=1)
@@ -31,7 +32,6 @@ cdef struct Division:
     bint in_totals  # whether sums are gathered in float64, at the start of scratch
     Py_ssize_t scratch_bytes
     bint threaded
-    bint has_small_windows  # only for a maximum: whether maxima.pxd can take them
 
 cdef struct Pass:
     Py_ssize_t axis, piece
@@ -42,13 +42,13 @@ cdef struct Route:
     Pass[AXES] passes
     Py_ssize_t count
     bint fused  # whether the two passes, along the height and then the width, are made as one
-    Py_ssize_t tables  # an offset in scratch
+    bint transposed  # whether the passes see the planes of a box as its channels
+    Py_ssize_t tables, staged  # offsets in scratch
 
 cdef struct Job:
     const Division* division
     const Route* route
     const void* source
-    const void* x
     const int32_t* indices
     void* target
 
@@ -84,6 +84,10 @@ cdef void gather_piece(const Job* job, const Box* box, const Py_ssize_t* first_t
             list_terms(&tables[i], rows, division.source_shape[WIDTH] * box.shape[CHANNELS], box.shape[CHANNELS])
         reach.start[dim], reach.shape[dim] = tables[i].reach.start, count_of(tables[i].reach)
     source = view_of(job.source, division.source_shape, &reach, division.storage)
+    if job.route.transposed:
+        move_planes(&source, <real*>(scratch + job.route.staged), True)
+        source = staged_view(&source, scratch + job.route.staged)
+        reach.shape[0], reach.shape[CHANNELS] = 1, box.shape[0]
     for i in range(job.route.fused, job.route.count):
         each = &job.route.passes[i]
         dim = each.axis + 1
@@ -113,10 +117,15 @@ cdef void gather_task(const void* context, Py_ssize_t index, Worker* worker) noe
     if worker.memo < 0:
         clear_tables(job, worker.scratch)
         worker.memo = 0
-    if not division.in_totals:
+    if not (division.in_totals or job.route.transposed):
         gather_piece(job, &box, first_taps, &target, worker.scratch)
         return
     cdef View part = dense_view(worker.scratch + job.route.passes[job.route.count - 1].result, box.shape, NATIVE)
+    if job.route.transposed:
+        part = staged_view(&part, part.data)
+        gather_piece(job, &box, first_taps, &part, worker.scratch)
+        move_planes(&target, <real*>part.data, False)
+        return
     cdef double* totals = <double*>worker.scratch
     cdef Py_ssize_t i, size = size_of(box.shape)
     memset(totals, 0, size * sizeof(double))
@@ -143,15 +152,20 @@ cdef void scatter_task(const void* context, Py_ssize_t index, Worker* worker) no
     cdef View dx = view_of(job.target, division.target_shape, &box, division.storage)
     cdef View target = dense_view(worker.scratch, box.shape, NATIVE) if division.in_totals else dx
     cdef Sums sums = sums_of(&target, &box, division.target_shape, division.in_totals)
-    cdef Pooling pooling = Pooling(gathers=&division.gathers[0], channels=division.source_shape[CHANNELS], x=job.x,
-                                   dy=job.source, indices=job.indices, storage=division.storage)
     memset(sums.data, 0, size_of(box.shape) * (sizeof(double) if division.in_totals else sizeof(real)))
-    if job.indices == NULL or (division.has_small_windows and not division.in_totals):
-        follow_maxima(&pooling, &windows, &sums)
-    else:
-        scatter(sums, job.source, job.indices, division.source_shape, &windows, division.storage)
+    scatter(sums, job.source, job.indices, division.source_shape, &windows, division.storage)
     if division.in_totals:
         emit_totals(<double*>sums.data, &dx)
+
+
+cdef void maxima_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef const Division* division = job.division
+    cdef Maxima maxima = Maxima(dy=job.source, indices=job.indices, dx=job.target,
+                                channels=division.target_shape[CHANNELS])
+    cdef Box box
+    find_box(&box, index, division.target_shape, division.box, division.boxes)
+    follow_maxima(&maxima, division.gathers, &box, <Taps*>worker.scratch, division.storage)
 
 
 cdef int run(Task task, const Job* job) except -1:
@@ -166,18 +180,20 @@ cdef class WeightedGather:
         self.division, self.route = division, route
 
     def __call__(self, source, target, /):
-        cdef Job job = Job(division=&self.division, route=&self.route, source=address(source), x=NULL, indices=NULL,
+        cdef Job job = Job(division=&self.division, route=&self.route, source=address(source), indices=NULL,
                            target=address(target))
         run(gather_task, &job)
 
 
 cdef class MaxPoolGradient:
     cdef Division division
+    cdef Task task
 
-    def __init__(self, Division division):
+    def __init__(self, Division division, bint by_pixel):
         self.division = division
+        self.task = maxima_task if by_pixel else scatter_task
 
     def __call__(self, dy, x, indices, dx, /):
-        cdef Job job = Job(division=&self.division, route=NULL, source=address(dy), x=address(x),
+        cdef Job job = Job(division=&self.division, route=NULL, source=address(dy),
                            indices=<const int32_t*>address(indices), target=address(dx))
-        run(scatter_task, &job)
+        run(self.task, &job)

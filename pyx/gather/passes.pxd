@@ -1,8 +1,8 @@
 # A pass: the gather along one axis, from one box to another. It may take the axis before it too, which it calls the
 # rows. If it does not, it has one row, of one tap.
 from common.storage cimport NATIVE, Storage, element, is_float16, load, load_one, store, store_one
-from common.vector cimport (LANES, ivec, opaque_index, out_of_line, real, v_all, v_fma, v_greater, v_permute, v_select,
-                            v_sum, vec)
+from common.vector cimport (LANES, ivec, opaque_index, out_of_line, real, v_all, v_fma, v_greater, v_once, v_permute,
+                            v_select, v_sum, vec)
 from gather.table cimport ALONG, BESIDE, WITHIN, Table, Term, Walk, count_of
 from gather.taps cimport Taps
 from gather.view cimport CHANNELS, View
@@ -81,6 +81,8 @@ cdef inline void sum_row(const Lines* lines, const Table* table, Py_ssize_t row_
             sum_few(lines, source, target, down, across, 1, 3)
         elif native and rows == 1 and taps == 4:
             sum_few(lines, source, target, down, across, 1, 4)
+        elif native and rows == 2 and taps == 1:
+            sum_few(lines, source, target, down, across, 2, 1)
         elif native and rows == 2 and taps == 2:
             sum_few(lines, source, target, down, across, 2, 2)
         else:
@@ -100,9 +102,9 @@ cdef inline void walk_beside(Lines lines, Table rows, Table table, bint native) 
 
 
 cdef inline void sum_terms(const Lines* lines, const Term* term, Py_ssize_t line, int count, Py_ssize_t length,
-                           Py_ssize_t loaded) noexcept nogil:
+                           Py_ssize_t loaded, bint has_one_source) noexcept nogil:
     """`count` lines at once, of `length` targets. An idle lane is cleared before it is weighed, as it may hold NaN."""
-    cdef Py_ssize_t i, start, stored = min(length, <Py_ssize_t>LANES)
+    cdef Py_ssize_t i, at, start, stored = min(length, <Py_ssize_t>LANES)
     cdef vec[UNROLL] sums
     cdef vec values
     cdef ivec used
@@ -112,8 +114,13 @@ cdef inline void sum_terms(const Lines* lines, const Term* term, Py_ssize_t line
         while True:
             used = v_greater(term.weights, v_all(0))
             for i in range(count):
-                values = load(lines.source, (line + i) * lines.source_stride + term.at, loaded, lines.source_storage)
-                sums[i] = v_fma(v_select(used, v_permute(values, term.order), v_all(0)), term.weights, sums[i])
+                at = (line + i) * lines.source_stride + term.at
+                if has_one_source:
+                    values = v_all(load_one(lines.source, at, lines.source_storage))
+                else:
+                    values = v_once(load(lines.source, at, loaded, lines.source_storage))  # or AMD permutes it slowly
+                    values = v_permute(values, term.order)
+                sums[i] = v_fma(v_select(used, values, v_all(0)), term.weights, sums[i])
             term += 1
             if (term - 1).is_last:
                 break
@@ -127,11 +134,13 @@ cdef inline void walk_along(Lines lines, const Table* table) noexcept nogil:
     cdef Py_ssize_t length = table.target_length, loaded = min(table.source_length, <Py_ssize_t>LANES)
     for line from 0 <= line < whole by UNROLL:
         if loaded == LANES and length >= LANES:
-            sum_terms(&lines, table.terms, line, UNROLL, length, LANES)
+            sum_terms(&lines, table.terms, line, UNROLL, length, LANES, False)
+        elif loaded == 1 and length >= LANES:
+            sum_terms(&lines, table.terms, line, UNROLL, length, 1, True)
         else:
-            sum_terms(&lines, table.terms, line, UNROLL, length, loaded)
+            sum_terms(&lines, table.terms, line, UNROLL, length, loaded, False)
     for line in range(whole, lines.count):
-        sum_terms(&lines, table.terms, line, 1, length, loaded)
+        sum_terms(&lines, table.terms, line, 1, length, loaded, False)
 
 
 cdef inline void walk_within(Lines lines, const Table* table) noexcept nogil:

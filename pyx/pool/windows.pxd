@@ -10,6 +10,7 @@ cdef struct Sweep:  # how one axis is pooled
     Axis axis
     Py_ssize_t remainder  # if not 0, windows are adaptive, and size is out * stride + remainder
     bint exclusive  # whether padding is left out of a mean's divisor
+    bint summed  # whether a mean is left undivided
     bint pooled  # or else each output is the input at its place
     Py_ssize_t most_taps  # in a window
     Py_ssize_t piece  # the most taps to reduce at once
@@ -79,6 +80,8 @@ cdef inline Windows find_windows(const Sweep* sweep, Range outputs, Range taps, 
     while output < outputs.stop:
         series = series_from(sweep, output)
         series.output -= outputs.start
+        if sweep.summed:
+            series.divisor = 1
         series.repeats = min(series.repeats, outputs.stop - output)
         if series.repeats == 1:
             series.advance = 0

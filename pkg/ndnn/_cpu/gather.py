@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 from .._core.device import Kernel
 from .._core.gather import Gather, GatherProblem, Rule, finding_indices, window_gathers
 from .._core.geometry import ceil_div
-from .._core.problems import MaxPoolGradientProblem, PoolProblem
+from .._core.problems import Axis, MaxPoolGradientProblem, PoolProblem
 from .._core.types import FLOAT64, WIDE
+from . import pool as pooling
 from .compiled import Cpu
 from .compiled.gather import Division, Kernels, Pass, Route, Walk, load
 from .machine import ENOUGH_TASKS, OWN_CACHE
@@ -37,6 +38,7 @@ _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
 # In loads of a vector: a term of the walk ALONG; listing it; starting a run, or storing part of a vector.
 _TERM_COST, _LISTING_COST, _RUN_COST = 3, 100, 10
+_TRANSPOSING_COST = 3  # for each vector
 
 
 def _described(gather: Gather) -> dict[str, Any]:
@@ -74,7 +76,7 @@ class _Boxes:
             self.box[dim] = even_part(self.shape[dim], self.box[dim], unit if unit <= self.box[dim] else 1)
             self.box[dim] = min(self.box[dim], self.shape[dim])
 
-    def division(self, in_totals: bool, scratch_bytes: int, has_small_windows: bool = False) -> Division:
+    def division(self, in_totals: bool, scratch_bytes: int) -> Division:
         return Division(
             source_shape=self.source_shape,
             target_shape=self.shape,
@@ -85,7 +87,6 @@ class _Boxes:
             in_totals=in_totals,
             scratch_bytes=scratch_bytes,
             threaded=self.wanted_tasks > 1,
-            has_small_windows=has_small_windows,
         )
 
 
@@ -100,9 +101,10 @@ class _Passes(_Boxes):
             min(gather.most_taps, LONGEST_SUM * (self.lanes if walk == Walk.WITHIN else 1))
             for gather, walk in zip(self.gathers, self.walks, strict=True)
         ]
-        self.fused = len(axes) == 2 and 0 not in axes and self._fusing_pays()
+        self.cost = self._cost(self.order)
+        self.fused = len(axes) == 2 and 0 not in axes and self._fused_cost() <= self.cost
         if self.fused:
-            self.order = tuple(axes)
+            self.order, self.cost = tuple(axes), self._fused_cost()
         for at in range(_AXES):
             if self.is_pieced(at):  # or else each piece would reach over all the sources
                 self.box[at + 1] = 1
@@ -125,6 +127,10 @@ class _Passes(_Boxes):
             shape[at + 1] = self.box[at + 1]
             yield math.prod(shape)
 
+    def staged_size(self) -> int:
+        """The elements of a box's sources, if they are transposed in scratch."""
+        return 0
+
     def _width_walk(self) -> Walk:
         width = self.gathers[_WIDTH]
         if self.problem.inner >= self.lanes:
@@ -136,21 +142,23 @@ class _Passes(_Boxes):
         repeats = width.period[0] * width.most_taps * self.problem.inner <= _MOST_WEIGHTS <= width.targets
         return Walk.ALONG if lines >= _LEAST_LINES or repeats else Walk.SINGLY
 
-    def _fusing_pays(self) -> bool:
-        """Whether to take the height and the width in one pass."""
+    def _fused_cost(self) -> float:
+        """Of taking the height and the width in one pass."""
         _, height, width = self.gathers
         taps, row = height.most_taps * width.most_taps, width.targets * self.problem.inner
         if self.walks[_WIDTH] == Walk.BESIDE:
             shares_rows = height.rule == Rule.LINEAR and height.targets > height.sources  # which two passes exploit
-            return taps <= _MOST_FUSED_TAPS and not shares_rows
+            if taps > _MOST_FUSED_TAPS or shares_rows:
+                return math.inf
+            run_cost = ceil_div(self.problem.inner, self.lanes) * (taps + 1) + _RUN_COST
+            return min(math.prod(self.shape[:_CHANNELS]) * run_cost, self.cost)  # it spares a buffer, so it never loses
         if self.walks[_WIDTH] != Walk.ALONG or taps > LONGEST_SUM or height.targets * row * taps > _MOST_WEIGHTS:
-            return False
+            return math.inf
         loads = min(
             max(width.sources / width.targets, 1) + height.sources / height.targets * self.lanes / row, self.lanes
         )
         vectors = ceil_div(height.targets * row, self.lanes)
-        cost = vectors * (loads * taps * (_TERM_COST * self.problem.outer + _LISTING_COST) + self.problem.outer)
-        return cost < self._cost(self.order)
+        return vectors * (loads * taps * (_TERM_COST * self.problem.outer + _LISTING_COST) + self.problem.outer)
 
     def _cost(self, order: Sequence[int]) -> float:
         shape, cost = self.source_shape.copy(), 0.0
@@ -207,10 +215,66 @@ class _Passes(_Boxes):
                 self.box[dim] = ceil_div(self.box[dim], 2)
 
 
+class _Transposed(_Passes):
+    """Passes that see a box of planes as its channels. Only the first axis that they gather along is cut."""
+
+    def __init__(self, kernels: Kernels, problem: GatherProblem) -> None:
+        planes = min(even_part(problem.outer, kernels.unroll * kernels.lanes, kernels.lanes), problem.outer)
+        super().__init__(kernels, problem._replace(outer=1, inner=planes))
+        self.cut, self.box, self.wanted_tasks = min(self.order) + 1, self.shape.copy(), 0
+        gather = self.gathers[self.cut - 1]
+        self.shrink(self.cut, _least_targets(gather), lambda: self._bytes() / _BOX_BYTES, unit=gather.period[0])
+        self._planes = _Boxes(problem)
+        self._planes.box = [planes, *self.box[1:_CHANNELS], 1]
+        moved = (math.prod(self.source_shape) + math.prod(self.shape)) / kernels.lanes
+        self.cost = (self.cost + moved * _TRANSPOSING_COST) * problem.outer / planes
+        if self._bytes() > OWN_CACHE or any(map(self.is_pieced, self.order)):
+            self.cost = math.inf
+
+    def staged_size(self) -> int:
+        return math.prod(self.source_shape) // self.source_shape[self.cut] * self._reach()[self.cut]
+
+    def division(self, in_totals: bool, scratch_bytes: int) -> Division:
+        return self._planes.division(in_totals, scratch_bytes)
+
+    def _bytes(self) -> int:
+        return (self.staged_size() + sum(self.result_sizes())) * self.problem.dtype.itemsize
+
+
+def cheapest_route(kernels: Kernels, problem: GatherProblem) -> _Passes:
+    routes = [_Passes(kernels, problem)]
+    if problem.inner == 1 and problem.outer >= kernels.lanes and problem.dtype == WIDE[problem.dtype]:
+        routes.append(_Transposed(kernels, problem))
+    return min(routes, key=lambda route: route.cost)
+
+
+def _as_sum_pooling(problem: GatherProblem) -> PoolProblem | None:
+    """The gradient of repeating each element a whole number of times is the sum of each block."""
+    axes = [gather.axis for gather in problem.gathers]
+    repeats = all(gather.rule == Rule.NEAREST_ADJOINT or gather.is_identity for gather in problem.gathers)
+    if not repeats or any(axis.out % axis.size for axis in axes) or all(axis.out == axis.size for axis in axes):
+        return None
+    blocks = tuple(Axis(size=axis.out, out=axis.size) for axis in axes)
+    return PoolProblem(
+        dtype=problem.dtype,
+        outer=problem.outer,
+        axes=blocks,
+        inner=problem.inner,
+        average=True,
+        adaptive=True,
+        exclusive=True,
+        indices=False,
+    )
+
+
 def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
+    if blocks := _as_sum_pooling(problem):
+        add_up = pooling.plan(cpu, blocks, summed=True)
+        return lambda source, target: add_up(source, target, None)
     kernels, itemsize = load(cpu, problem.dtype), WIDE[problem.dtype].itemsize
-    route = _Passes(kernels, problem)
-    in_totals = any(map(route.is_pieced, route.order))
+    route = cheapest_route(kernels, problem)
+    in_totals, staged = any(map(route.is_pieced, route.order)), route.staged_size()
+    keeps_last = in_totals or staged > 0  # the last pass's result, in scratch
     sizes = {"totals": in_totals * (math.prod(route.box) + kernels.lanes) * FLOAT64.itemsize}
     for at, result in zip(route.order, route.result_sizes(), strict=True):
         targets = route.box[at + 1]
@@ -222,9 +286,9 @@ def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
             f"taps{at}": targets * kernels.taps_bytes,
             f"weights{at}": targets * route.pieces[at] * itemsize,
             f"terms{at}": terms * kernels.term_bytes,
-            f"result{at}": result * itemsize if in_totals or not (route.fused or at == route.order[-1]) else 0,
+            f"result{at}": result * itemsize if (keeps_last if at == route.order[-1] else not route.fused) else 0,
         }
-    offsets = lay_out(**sizes, tables=kernels.tables_bytes)
+    offsets = lay_out(**sizes, tables=kernels.tables_bytes, staged=staged * itemsize)
     passes = [
         Pass(
             axis=at,
@@ -240,23 +304,29 @@ def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
     padded = (passes * _AXES)[:_AXES]  # the struct has room for three
     return kernels.WeightedGather(
         route.division(in_totals, offsets["end"]),
-        Route(passes=padded, count=len(passes), fused=route.fused, tables=offsets["tables"]),
+        Route(
+            passes=padded,
+            count=len(passes),
+            fused=route.fused,
+            transposed=staged > 0,
+            tables=offsets["tables"],
+            staged=offsets["staged"],
+        ),
     )
 
 
-def _has_small_windows(kernels: Kernels, pool: PoolProblem) -> bool:
-    """Whether the gradient can go through each window's taps with vectors of channels."""
-    taps = math.prod(axis.kernel for axis in pool.axes)
-    return not pool.adaptive and pool.inner >= kernels.lanes and taps <= kernels.most_searched_taps
+def _plan_by_pixel(kernels: Kernels, boxes: _Boxes) -> Kernel:
+    itemsize = boxes.problem.dtype.itemsize
+    for dim in range(_CHANNELS):
+        boxes.shrink(dim, 1, lambda: math.prod(boxes.box) * itemsize / _BOX_BYTES)
+    return kernels.MaxPoolGradient(boxes.division(False, boxes.box[_WIDTH + 1] * kernels.taps_bytes), True)
 
 
-def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel:
+def _plan_scatter(kernels: Kernels, boxes: _Boxes) -> Kernel:
     """A dimension is cut only if the box has length 1 in all before it, so that its pixels are consecutive."""
-    pool, gathers = problem.pool, window_gathers(problem.pool)
-    kernels = load(cpu, pool.dtype)
-    boxes = _Boxes(GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=tuple(gathers), inner=pool.inner))
-    in_totals = pool.dtype != WIDE[pool.dtype] or math.prod(gather.most_taps for gather in gathers) > LONGEST_SUM
-    itemsize = (FLOAT64 if in_totals else pool.dtype).itemsize
+    dtype, gathers = boxes.problem.dtype, boxes.problem.gathers
+    in_totals = dtype != WIDE[dtype] or math.prod(gather.most_taps for gather in gathers) > LONGEST_SUM
+    itemsize = (FLOAT64 if in_totals else dtype).itemsize
     for dim, least in enumerate([1, *map(_least_targets, gathers), _STREAMED_ELEMENTS]):
         boxes.shrink(dim, least, lambda: math.prod(boxes.box) * itemsize / _BOX_BYTES)
         if in_totals:
@@ -264,6 +334,13 @@ def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel
         if boxes.box[dim] > 1:
             break
     scratch_bytes = in_totals * (math.prod(boxes.box) + kernels.lanes) * itemsize
-    is_small = _has_small_windows(kernels, pool)
-    kernel = kernels.MaxPoolGradient(boxes.division(in_totals, scratch_bytes, is_small))
-    return kernel if is_small else finding_indices(cpu, pool, kernel)
+    return kernels.MaxPoolGradient(boxes.division(in_totals, scratch_bytes), False)
+
+
+def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel:
+    pool, kernels = problem.pool, load(cpu, problem.pool.dtype)
+    gathers = tuple(window_gathers(pool))
+    boxes = _Boxes(GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=gathers, inner=pool.inner))
+    taps = math.prod(axis.kernel for axis in pool.axes)
+    by_pixel = not pool.adaptive and pool.inner >= kernels.lanes and taps <= kernels.most_followed_taps
+    return finding_indices(cpu, pool, (_plan_by_pixel if by_pixel else _plan_scatter)(kernels, boxes))

@@ -29,7 +29,6 @@ class Division(TypedDict):
     in_totals: bool
     scratch_bytes: int
     threaded: bool
-    has_small_windows: bool
 
 
 class Pass(TypedDict):
@@ -46,20 +45,22 @@ class Route(TypedDict):
     passes: list[Pass]
     count: int
     fused: bool
+    transposed: bool
     tables: int
+    staged: int
 
 
 class Kernels(Protocol):
     lanes: int
     unroll: int  # lines that the walk ALONG takes at once
-    most_searched_taps: int  # of a window whose maximum the gradient finds by itself
+    most_followed_taps: int  # of a window, for a maximum's gradient to be summed pixel by pixel
     tables_bytes: int
     taps_bytes: int
     term_bytes: int
 
     def WeightedGather(self, division: Division, route: Route, /) -> Kernel: ...
 
-    def MaxPoolGradient(self, division: Division, /) -> Kernel: ...
+    def MaxPoolGradient(self, division: Division, by_pixel: bool, /) -> Kernel: ...
 
 
 def load(cpu: Cpu, dtype: DType) -> Kernels:

@@ -31,6 +31,7 @@ class SweepPlan(TypedDict):
     axis: dict[str, int]
     remainder: int
     exclusive: bool
+    summed: bool
     pooled: bool
     most_taps: int
     piece: int

@@ -141,7 +141,8 @@ class Division:
                 self.box[dim] = ceil_div(self.box[dim], 2)
 
 
-def plan(cpu: Cpu, problem: PoolProblem) -> Kernel:
+def plan(cpu: Cpu, problem: PoolProblem, summed: bool = False) -> Kernel:
+    """If `summed`, an average gives each window's sum."""
     kernels = load(cpu, compute_type(problem.dtype))
     division = Division(kernels, problem)
     route, sizes = division.route, [sweep.axis.size for sweep in division.sweeps]
@@ -150,6 +151,7 @@ def plan(cpu: Cpu, problem: PoolProblem) -> Kernel:
             axis=sweep.axis._asdict(),
             remainder=sweep.remainder,
             exclusive=problem.exclusive,
+            summed=summed,
             pooled=sweep.pooled,
             most_taps=sweep.most_taps,
             piece=piece,

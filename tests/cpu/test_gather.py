@@ -1,0 +1,66 @@
+"""Each route of the CPU's weighted gathers, and of its gradient of a maximum, is chosen for some problem."""
+
+import numpy as np
+import pytest
+
+from accuracy import FLOATS
+from cases import Case, check
+from ndnn._cpu import gather
+from replanning import normal, replanned
+
+
+def check_gradient(cpu, name, x, **options):
+    dy = normal(Case(name, {"x": x, **options}).expected().shape, x.dtype)
+    check(cpu, f"grad.{name}", x, dy=dy, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "output_size"),
+    [
+        ((2, 32, 7, 7), (14, 14)),
+        ((1, 37, 9, 5), (4, 11)),  # the last box has fewer planes than a vector
+        ((3, 23, 2, 1), (3, 2)),  # and here planes have fewer elements
+        ((1, 40, 150, 13), (190, 9)),  # boxes are some rows of their planes
+        ((1, 16, 5, 4, 3), (3, 7, 5)),
+        ((2, 19, 1, 30), (1, 11)),
+    ],
+)
+def test_planes_as_channels(cpu, shape, output_size, dtype):
+    x = normal(shape, dtype)
+    with replanned(gather, "cheapest_route", _TRANSPOSING_COST=-1000) as routes:
+        check(cpu, "resize", x, output_size=output_size)
+        check_gradient(cpu, "resize", x, output_size=output_size)
+        check_gradient(cpu, "adaptive_avg_pool", x, output_size=output_size)
+    assert [route.staged_size() > 0 for route in routes] == [True] * 3
+
+
+@pytest.mark.parametrize(("shape", "transposed"), [((4, 64, 5, 5), True), ((1, 64, 200, 200), False)])
+def test_only_small_planes_are_transposed(cpu, shape, transposed):
+    with replanned(gather, "cheapest_route") as routes:
+        check_gradient(cpu, "resize", normal(shape), output_size=[size + 4 for size in shape[2:]])
+    assert (routes[0].staged_size() > 0) == transposed
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("mode", ["nearest", "nearest_exact"])
+@pytest.mark.parametrize(("data_format", "output_size"), [("NCHW", (18, 34)), ("NHWC", (5, 27)), ("NHWC", (15, 9))])
+def test_the_gradient_of_whole_repeats_is_sum_pooling(cpu, data_format, output_size, mode, dtype):
+    x = normal((2, 5, 9, 17), dtype)
+    with replanned(gather, "cheapest_route") as routes:
+        check_gradient(cpu, "resize", x, output_size=output_size, mode=mode, data_format=data_format)
+    assert not routes
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_gradient_of_a_global_average_spreads_one_source(cpu, dtype):
+    check_gradient(cpu, "adaptive_avg_pool", normal((3, 7, 5, 7), dtype), output_size=1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("channels", [16, 43, 179])
+def test_a_maximum_s_gradient_pixel_by_pixel(cpu, channels, dtype):
+    window = {"kernel_size": (2, 3, 3), "stride": (1, 2, 4), "dilation": (2, 3, 1), "padding": 1}
+    with replanned(gather, "_plan_by_pixel", _BOX_BYTES=1024) as kernels:
+        check_gradient(cpu, "max_pool", normal((2, 4, 9, 10, channels), dtype), data_format="NDHWC", **window)
+    assert kernels
