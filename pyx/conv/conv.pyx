@@ -3,6 +3,8 @@
 A task is a range of output channels of one box. A thread stages a box once for all the tasks of it that it takes in a
 row, computes their sums by the plan's method, and emits them. Every array is dense, and the tables fit the plan.
 """
+from cpython.bytes cimport PyBytes_FromStringAndSize
+
 from common.activation cimport is_floor
 from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
@@ -10,6 +12,7 @@ from common.move cimport Epilogue, fill_lines, prepare_epilogue
 from common.storage cimport element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
+from conv.amplitudes cimport POWER_PIECE, PowerJob, find_amplitudes, power_task
 from conv.box cimport first_input, list_rows, locate_box, source_of
 from conv.depthwise cimport SHARING_TAPS, convolve_depthwise, convolve_staged_depthwise
 from conv.edges cimport list_needed_rows, needed_rows
@@ -18,8 +21,8 @@ from conv.fetch cimport MOST_FETCHED, list_input, list_output
 from conv.fold cimport FoldJob, FoldPlan, fold_task
 from conv.guard cimport find_suspects, gain_for, mend_suspects
 from conv.hand_made cimport looks_hand_made
-from conv.pack cimport MIX_PIECE, PackJob, pack_mixed_panel, pack_panel
-from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Rows, box_length, tap_count
+from conv.pack cimport MIX_PIECE, PackJob, pack_panels, pack_task
+from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Mixes, Rows, box_length, tap_count
 from conv.planar cimport convolve_planar, convolve_sliding, fills_tiles, list_whole_tiles
 from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD
 from conv.stage cimport stage
@@ -32,7 +35,7 @@ cdef TaskRunner run_tasks = import_task_runner()
 
 # What the planner needs to know
 lanes, panel, tile_rows, widest, sharing_taps = LANES, PANEL, TILE_ROWS, WIDEST, SHARING_TAPS
-between_size, box_bytes, most_fetched = BETWEEN, sizeof(Box), MOST_FETCHED
+between_size, box_bytes, most_fetched, mix_piece = BETWEEN, sizeof(Box), MOST_FETCHED, MIX_PIECE
 winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}
 
 
@@ -41,10 +44,13 @@ cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py
     cdef const ConvPlan* plan = job.plan
     cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
     cdef Py_ssize_t within = first - box.group * outputs
-    cdef const real* b = job.packed + (box.group * ceil_div(outputs, PANEL) + within // PANEL) * panel_stride
+    cdef real* b = <real*>(scratch + plan.scratch.packed)
+    if job.packed:
+        b = <real*>job.packed + (box.group * ceil_div(outputs, PANEL) + within // PANEL) * panel_stride + within % PANEL
+    else:
+        pack_panels(&plan.filters, job.weight, &job.mixes, first, channels, b, <real*>(scratch + plan.scratch.mixed))
     cdef Product p = packed_product(box.staged, <const Py_ssize_t*>(scratch + plan.scratch.row_at), box.rows,
-                                    <const Run*>job.taps, b + within % PANEL, panel_stride, channels,
-                                    <real*>(scratch + plan.scratch.sums))
+                                    <const Run*>job.taps, b, panel_stride, channels, <real*>(scratch + plan.scratch.sums))
     p.fetch = fetch
     return p
 
@@ -198,6 +204,14 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
         emit(job, box, first, channels, worker.scratch)
 
 
+cdef Mixes mixes_of(const Filters* filters, tuple mixes):
+    if not mixes:
+        return Mixes(height_slots=filters.height, width_slots=filters.width, height=NULL, width=NULL, slot_order=NULL)
+    height, width, slot_order = mixes
+    return Mixes(height_slots=len(height), width_slots=len(width), height=<real*>address(height),
+                 width=<real*>address(width), slot_order=<Py_ssize_t*>address(slot_order))
+
+
 cdef class Conv:
     cdef ConvPlan plan
     cdef tuple tables
@@ -209,7 +223,7 @@ cdef class Conv:
         for a in range(AXES):
             self.boxes *= ceil_div(plan.axes[a].window.out, box_length(&plan.axes[a]))
 
-    def __call__(self, x, weight, packed, amplitudes, scale, bias, residual, y, int threads, /):
+    def __call__(self, x, weight, packed, tuple mixes, amplitudes, scale, bias, residual, y, int threads, /):
         cdef ConvPlan plan = self.plan
         # Narrower tasks give every thread one, and change no sum.
         cdef bint can_narrow = plan.method <= WINOGRAD and (plan.phases == 1 or plan.y_channels_last)
@@ -219,35 +233,28 @@ cdef class Conv:
         cdef ConvJob job = ConvJob(
             plan=&plan, taps=<Py_ssize_t*>address(taps), axis_taps=<Py_ssize_t*>address(axis_taps),
             point_runs=<Run*>address(point_runs), point_depths=<Py_ssize_t*>address(point_depths), x=address(x),
-            weight=address(weight), packed=<real*>address(packed), amplitudes=<real*>address(amplitudes),
-            scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual), y=address(y), gain=1)
+            weight=address(weight), packed=<real*>address(packed), mixes=mixes_of(&plan.filters, mixes),
+            amplitudes=<real*>address(amplitudes), scale=<real*>address(scale), bias=<real*>address(bias),
+            residual=address(residual), y=address(y), gain=1)
         if plan.method == WINOGRAD:
             job.gain = gain_for(job.x, x.size, plan.filters.storage)
         run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), plan.scratch.end, plan.threaded)
 
 
-cdef void pack_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const PackJob* job = <const PackJob*>context
-    cdef const Filters* f = &job.filters
-    cdef Py_ssize_t panels = ceil_div(f.outputs, PANEL), within = index % panels * PANEL
-    cdef Py_ssize_t first = index // panels * f.outputs + within, outputs = min(f.outputs - within, <Py_ssize_t>PANEL)
-    if job.power:
-        pack_mixed_panel(job, index, first, outputs, <real*>worker.scratch)
-    else:
-        pack_panel(f, job.weight, first, outputs, job.packed + index * tap_count(f) * f.channels * PANEL)
-
-
-def pack(Filters filters, weight, packed, bint threaded, scale=None, height_mix=None, width_mix=None, slot_order=None,
-         power=None):
-    cdef PackJob job = PackJob(
-        filters=filters, weight=address(weight), packed=<real*>address(packed), scale=<real*>address(scale),
-        height_mix=<real*>address(height_mix), width_mix=<real*>address(width_mix), height_slots=0, width_slots=0,
-        slot_order=<Py_ssize_t*>address(slot_order), power=<real*>address(power))
-    cdef Py_ssize_t scratch = 0
-    if job.power:
-        job.height_slots, job.width_slots = len(height_mix), len(width_mix)
-        scratch = MIX_PIECE * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES
+def pack(Filters filters, weight, packed, bint threaded, tuple mixes, /):
+    cdef PackJob job = PackJob(filters=filters, weight=address(weight), mixes=mixes_of(&filters, mixes),
+                               packed=<real*>address(packed))
+    cdef Py_ssize_t scratch = MIX_PIECE * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES if mixes else 0
     run_tasks(pack_task, &job, filters.groups * ceil_div(filters.outputs, PANEL), scratch * sizeof(real), threaded)
+
+
+def measure_amplitudes(Filters filters, weight, scale, amplitudes, bint threaded, /):
+    cdef Py_ssize_t panels = filters.groups * ceil_div(filters.outputs, PANEL)
+    cdef bytes power = PyBytes_FromStringAndSize(NULL, panels * filters.channels * sizeof(real))
+    cdef PowerJob job = PowerJob(filters=filters, weight=address(weight), scale=<real*>address(scale),
+                                 power=<real*><char*>power)
+    run_tasks(power_task, &job, panels, (POWER_PIECE * tap_count(&filters) + LANES) * sizeof(real), threaded)
+    return find_amplitudes(&filters, job.power, <real*>address(amplitudes))
 
 
 def is_hand_made(Filters filters, weight):

@@ -8,7 +8,7 @@ from libc.math cimport INFINITY, log
 
 from common.axis cimport Axis
 from common.integers cimport ceil_div, even_part, round_up
-from conv.cost cimport Estimate, Prices, estimate, reads_in_place, writes_in_place
+from conv.cost cimport Estimate, Prices, estimate, packs_in_task, reads_in_place, writes_in_place
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD,
                           AxisScheme, Method, Problem, Scheme, Target, axis_scheme, filter_taps, has_inner_pixels,
                           needed_share, resize_box, set_pitches, set_staging, slot_count)
@@ -220,7 +220,7 @@ cdef class Search:
         cdef dict fields = scheme
         return fields | {"cycles": cost.cycles, "scratch_bytes": cost.scratch_bytes, "chunk": cost.chunk,
                          "needed_share": needed_share(&scheme.axes[HEIGHT]) * needed_share(&scheme.axes[WIDTH]),
-                         "reads_in_place": in_place,
+                         "reads_in_place": in_place, "packs_in_task": packs_in_task(&self.problem, &scheme),
                          "writes_in_place": writes_in_place(&self.problem, &self.target, &scheme)}
 
 

@@ -2,8 +2,9 @@
 from libc.math cimport ceil, log2
 
 from common.axis cimport Axis, span
-from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, AxisScheme,
-                          Problem, Scheme, Target, filter_taps, needed_share, slot_count, stages_planes)
+from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD,
+                          AxisScheme, Problem, Scheme, Target, filter_taps, needed_share, slot_count,
+                          stages_planes)
 
 cdef enum:
     ENOUGH_TASKS = 32  # for 16 cores
@@ -61,6 +62,15 @@ cdef inline bint writes_in_place(const Problem* problem, const Target* target, c
                 and problem.windows[HEIGHT].out >= scheme.axes[HEIGHT].unit)
     return (scheme.method == DIRECT and problem.y_channels_last and not problem.widens and not problem.is_cropped
             and (problem.outputs % target.lanes if problem.phases == 1 else problem.block % target.panel) == 0)
+
+
+cdef inline bint packs_in_task(const Problem* problem, const Scheme* scheme) noexcept nogil:
+    """Whether each filter serves just one box, so that a task can pack its own and use them while they are in cache."""
+    cdef int axis
+    for axis in range(AXES):
+        if scheme.axes[axis].box_units < scheme.axes[axis].units:
+            return False
+    return scheme.method in (DIRECT, WINOGRAD) and not problem.prepared
 
 
 cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
@@ -158,6 +168,9 @@ cdef inline double packing_cycles(const Sizes* s) noexcept nogil:
         return 0
     cdef double vectors = s.problem.groups * s.problem.outputs / s.lanes
     cdef double cycles = s.price.pack * vectors * s.problem.channels * filter_taps(s.problem)
+    cdef double size = vectors * s.depth * s.lanes * s.target.itemsize
+    if not packs_in_task(s.problem, s.scheme):
+        cycles += s.price.memory_weight * vectors * s.depth * miss_rate(size, s.price.shared_cache)
     return cycles + s.price.mix * vectors * s.depth + s.price.mixed_call if s.passes else cycles
 
 
@@ -194,16 +207,18 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
     in_use = target.itemsize * (in_use + (s.points * s.rows + s.pixels) * scheme.task_outputs)
     s.misses = miss_rate(in_use, price.own_cache)
     result.scratch_bytes = in_use + target.itemsize * s.staged * s.inputs
+    cdef bint packs = packs_in_task(problem, scheme)
+    result.scratch_bytes += packs * target.itemsize * s.depth * scheme.task_outputs
     # Only reading large weights fewer times is worth a box that overflows the core's cache.
     result.roomy_bytes = max(price.own_cache, s.outputs * s.depth * target.itemsize)
 
     cdef double staging = staging_cycles(&s), rest = product_cycles(&s) + finishing_cycles(&s)
     # A box at an edge does less work, though not quite in proportion, and it reads all the weights.
-    cdef double cycles = (0.9 * full_boxes + 0.1 * boxes) * (staging + rest) + boxes * weight_cycles(&s)
+    cdef double cycles = (0.9 * full_boxes + 0.1 * boxes) * (staging + rest) + packing_cycles(&s)
     # Threads do not finish together, and two stage the box that they share. An odd number of boxes always has one.
     cycles += rest / s.tasks / 2 + staging * (1 if boxes % 2 else 0.5)
-    # In a network, the first pass over the weights finds them in no cache.
-    cycles += min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.depth) + packing_cycles(&s)
+    if not packs:  # in a network, the first pass over the weights finds them in no cache
+        cycles += boxes * weight_cycles(&s) + min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.depth)
     # Each halving of the tasks costs a hundredth, so that of two like schemes, the one that suits more cores wins.
     result.cycles = cycles * (1 + 0.01 * max(log2(ENOUGH_TASKS / (boxes * s.tasks)), 0.0))
     return result

@@ -2,10 +2,12 @@
 # a slot is a tap. Under Winograd it is a mix of taps, by one matrix for the height and one for the width.
 from libc.string cimport memcpy
 
+from common.integers cimport ceil_div
 from common.move cimport fill_lines, move_in, plain_move
-from common.storage cimport NATIVE, element, load
-from common.vector cimport LANES, out_of_line, real, v_all, v_fma, v_load, v_store, v_sum, vec
-from conv.plan cimport Filters, tap_count
+from common.storage cimport element
+from common.tasks cimport Worker
+from common.vector cimport LANES, out_of_line, real, v_all, v_fma, v_load, v_store, vec
+from conv.plan cimport Filters, Mixes, tap_count
 from product.tile cimport PANEL, PANEL_VECTORS, WIDEST, clear_sums
 
 cdef enum:
@@ -16,14 +18,8 @@ cdef enum:
 cdef struct PackJob:
     Filters filters
     const void* weight
+    Mixes mixes
     real* packed
-    # Under Winograd
-    const real* scale
-    const real* height_mix
-    const real* width_mix
-    Py_ssize_t height_slots, width_slots
-    const Py_ssize_t* slot_order
-    real* power  # (groups, panels, channels): the sum of squares of the scaled weights
 
 
 cdef inline out_of_line transpose_filters(const Filters* f, const void* weight, Py_ssize_t first, Py_ssize_t outputs,
@@ -62,43 +58,51 @@ cdef inline void mix(const real* gains, Py_ssize_t taps, const real* source, Py_
             v_store(target + i * LANES, sums[i])
 
 
-cdef inline real filter_power(const real* lines, Py_ssize_t taps, const real* scale, Py_ssize_t outputs) noexcept nogil:
-    cdef vec squares, total = v_all(0)
-    cdef Py_ssize_t tap, at
-    for at from 0 <= at < outputs by LANES:
-        squares = v_all(0)
-        for tap in range(taps):
-            squares = v_fma(v_load(lines + tap * PANEL + at), v_load(lines + tap * PANEL + at), squares)
-        if scale:
-            squares = squares * load(scale, at, outputs - at, NATIVE) * load(scale, at, outputs - at, NATIVE)
-        total = total + squares
-    return v_sum(total)
-
-
-cdef inline out_of_line pack_mixed_panel(const PackJob* job, Py_ssize_t index, Py_ssize_t first, Py_ssize_t outputs,
-                                         real* lines) noexcept nogil:
-    cdef const Filters* f = &job.filters
-    cdef Py_ssize_t taps = tap_count(f), slots = f.depth * job.height_slots * job.width_slots
-    cdef real* panel = job.packed + index * slots * f.channels * PANEL
+cdef inline out_of_line pack_mixed_panel(const Filters* f, const void* weight, Mixes mixes, Py_ssize_t first,
+                                         Py_ssize_t outputs, real* panel, real* lines) noexcept nogil:
+    cdef Py_ssize_t start, count, channel, z, y, x, taps = tap_count(f)
+    cdef Py_ssize_t height = f.height, width = f.width, channels = f.channels
     cdef real* row = lines + MIX_PIECE * taps * PANEL
-    cdef Py_ssize_t start, count, channel, z, y, x
     cdef const Py_ssize_t* order
-    fill_lines(lines, 0, 1, MIX_PIECE * taps * PANEL, 0)
-    for start from 0 <= start < f.channels by MIX_PIECE:
-        count = min(f.channels - start, <Py_ssize_t>MIX_PIECE)
-        transpose_filters(f, job.weight, first, outputs, start * taps, count * taps, lines)
-        for channel in range(count):
-            job.power[index * f.channels + start + channel] = filter_power(
-                lines + channel * taps * PANEL, taps, job.scale + first if job.scale else NULL, outputs)
-        order = job.slot_order
+    if outputs < PANEL or channels % MIX_CHANNELS:  # what is mixed and never used should be no slow subnormal
+        fill_lines(lines, 0, 1, MIX_PIECE * taps * PANEL, 0)
+    for start from 0 <= start < channels by MIX_PIECE:
+        count = min(channels - start, <Py_ssize_t>MIX_PIECE)
+        transpose_filters(f, weight, first, outputs, start * taps, count * taps, lines)
+        order = mixes.slot_order
         for z in range(f.depth):
-            for y in range(job.height_slots):  # outside the channels, so that few slots are being written at a time
+            for y in range(mixes.height_slots):  # outside the channels, so that few slots are being written at a time
                 for channel from 0 <= channel < count by MIX_CHANNELS:
-                    for x in range(f.width):
-                        mix(job.height_mix + y * f.height, f.height,
-                            lines + (channel * taps + z * f.height * f.width + x) * PANEL, f.width * PANEL,
-                            taps * PANEL, row + x * WIDEST * LANES, MIX_CHANNELS)
-                    for x in range(job.width_slots):
-                        mix(job.width_mix + x * f.width, f.width, row, WIDEST * LANES, PANEL,
-                            panel + (order[x] * f.channels + start + channel) * PANEL, count - channel)
-                order += job.width_slots
+                    for x in range(width):
+                        mix(mixes.height + y * height, height, lines + (channel * taps + z * height * width + x) * PANEL,
+                            width * PANEL, taps * PANEL, row + x * WIDEST * LANES, MIX_CHANNELS)
+                    for x in range(mixes.width_slots):
+                        mix(mixes.width + x * width, width, row, WIDEST * LANES, PANEL,
+                            panel + (order[x] * channels + start + channel) * PANEL, count - channel)
+                order += mixes.width_slots
+
+
+cdef inline Py_ssize_t panel_size(const Filters* f, const Mixes* mixes) noexcept nogil:
+    return f.depth * mixes.height_slots * mixes.width_slots * f.channels * PANEL
+
+
+cdef inline out_of_line pack_panels(const Filters* f, const void* weight, const Mixes* mixes, Py_ssize_t first,
+                                    Py_ssize_t outputs, real* panels, real* lines) noexcept nogil:
+    """So many filters of one group. Mixing needs the room at `lines`."""
+    cdef Py_ssize_t at, count
+    for at from 0 <= at < outputs by PANEL:
+        count = min(outputs - at, <Py_ssize_t>PANEL)
+        if mixes.slot_order:
+            pack_mixed_panel(f, weight, mixes[0], first + at, count, panels, lines)
+        else:
+            pack_panel(f, weight, first + at, count, panels)
+        panels += panel_size(f, mixes)
+
+
+cdef inline out_of_line pack_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const PackJob* job = <const PackJob*>context
+    cdef const Filters* f = &job.filters
+    cdef Py_ssize_t panels = ceil_div(f.outputs, PANEL), within = index % panels * PANEL
+    pack_panels(f, job.weight, &job.mixes, index // panels * f.outputs + within,
+                min(f.outputs - within, <Py_ssize_t>PANEL), job.packed + index * panel_size(f, &job.mixes),
+                <real*>worker.scratch)

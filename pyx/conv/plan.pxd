@@ -11,9 +11,15 @@ cdef struct Filters:
     Py_ssize_t depth, height, width
     Storage storage
 
+cdef struct Mixes:  # how taps become the slots of packed weights
+    Py_ssize_t height_slots, width_slots
+    const real* height  # as (slots, taps). These three are NULL if a slot is a tap.
+    const real* width
+    const Py_ssize_t* slot_order
+
 cdef struct Scratch:  # offsets in bytes; ndnn._cpu.conv.tables says what each holds
     Py_ssize_t box, row_at, y_at, needed, fetched, staged, sums, epilogue, windows, woven
-    Py_ssize_t spectrum, products, between, energy, suspects, panels
+    Py_ssize_t spectrum, products, between, energy, suspects, panels, packed, mixed
     Py_ssize_t end
 
 cdef struct Placement:  # output i of phase p goes to element start + i * step + p of an axis of y that has `size`
@@ -47,7 +53,8 @@ cdef struct ConvJob:
     const Py_ssize_t* point_depths
     const void* x
     const void* weight
-    const real* packed
+    const real* packed  # or NULL if each task packs its own
+    Mixes mixes
     const real* amplitudes  # how much each input channel counts in the result
     const real* scale
     const real* bias

@@ -81,7 +81,8 @@ class Conv(Protocol):
         self,
         x: Array,
         weight: Array,
-        packed: Array,
+        packed: Array | None,
+        mixes: tuple[Array, ...],
         amplitudes: Array | None,
         scale: Array | None,
         bias: Array | None,
@@ -101,6 +102,7 @@ class Kernels(Protocol):
     between_size: int
     box_bytes: int
     most_fetched: int
+    mix_piece: int
     winograd_points: dict[int, list[float]]
 
     def __hash__(self) -> int: ...
@@ -113,7 +115,11 @@ class Kernels(Protocol):
 
     def fold_padding(self, plan: FoldPlan, padded: Array, folded: Array, /) -> None: ...
 
-    def pack(self, filters: Filters, weight: Array, packed: Array, threaded: bool, /, *winograd: Array) -> None: ...
+    def pack(self, filters: Filters, weight: Array, packed: Array, threaded: bool, mixes: tuple[Array, ...], /) -> None: ...
+
+    def measure_amplitudes(
+        self, filters: Filters, weight: Array, scale: Array | None, amplitudes: Array, threaded: bool, /
+    ) -> bool: ...
 
     def is_hand_made(self, filters: Filters, weight: Array, /) -> bool: ...
 

@@ -34,11 +34,11 @@ class _Kernel:
 
     def bind(self, weights: Weights) -> Kernel:
         pack = self._pack
-        packed, amplitudes = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
+        packed = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
         if packed is None:
             return self._without_winograd.bind(weights)
         run, weight, scale, bias = self._run, weights.weight, weights.scale, weights.bias
-        return lambda x, residual, y: run(x, weight, packed, amplitudes, scale, bias, residual, y, thread_count())
+        return lambda x, residual, y: run(x, weight, *packed, scale, bias, residual, y, thread_count())
 
 
 def with_long_rows(problem: ConvProblem) -> ConvProblem:

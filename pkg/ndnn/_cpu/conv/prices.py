@@ -53,7 +53,7 @@ _ESTIMATED = {
     "memory_weight": (7, 12),
     "pack": (4, 12),
     "mix": (5, 12),  # into Winograd's form
-    "mixed_call": (30_000, 30_000),
+    "mixed_call": (15_000, 15_000),
     # Not prices, but the bytes that a task can count on
     "nearest_cache": (NEAREST_CACHE, NEAREST_CACHE),
     "own_cache": (OWN_CACHE * 3 // 4, OWN_CACHE * 3 // 2),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from ..._core.geometry import ceil_div
 from ..._core.problems import Axis
 
 
@@ -73,6 +74,7 @@ class Scheme(NamedTuple):
     chunk: int  # the most terms that are summed in one go
     reads_in_place: bool  # whether x is already as it would be staged
     writes_in_place: bool  # whether the micro-kernel stores into y
+    packs_in_task: bool
     needed_share: float  # of the multiplications that whole Winograd tiles would take
     cycles: float
     scratch_bytes: float
@@ -86,6 +88,11 @@ class Scheme(NamedTuple):
     @property
     def points(self) -> int:
         return self.axes[2].points * self.axes[3].points
+
+    @property
+    def boxes(self) -> int:
+        """In a group."""
+        return math.prod([ceil_div(axis.units, axis.box_units) for axis in self.axes])
 
     @property
     def slides(self) -> bool:

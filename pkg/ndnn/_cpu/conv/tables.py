@@ -137,12 +137,14 @@ class Tables:
         planar, stages = scheme.method == Method.PLANAR, scheme.method != Method.DEPTHWISE
         item = max(width.interleave * channels, width.unit_rows * outputs)
         spare_pixels = self.pixels * self.needs_spare() if stages else kernels.widest
+        mixed = kernels.widest * lanes
         reals = {
             "staged": stages * self.staged_size(),
             "sums": stages * outputs * (self.pixels + kernels.widest * (lanes if planar else 1)),
             "epilogue": outputs * (2 + spare_pixels),  # scales, biases, and values that await their activation
             "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
             "woven": self.woven_size(),
+            "packed": scheme.packs_in_task * scheme.slots * channels * round_up(outputs, kernels.panel),
         }
         for_winograd = {
             "spectrum": scheme.points * self.point_stride,  # the transformed box
@@ -150,6 +152,7 @@ class Tables:
             "between": kernels.between_size + 2 * height.points * (width.points * item + lanes),  # the two transforms
             "energy": 4 * (self.staged + 4 * lanes),  # for the guard
             "panels": taps * channels * kernels.panel,  # of plain weights, for what the guard computes again
+            "mixed": scheme.packs_in_task * (kernels.mix_piece * taps * kernels.panel + width.window.kernel * mixed),
         }
         reals |= {name: count * (scheme.points > 1) for name, count in for_winograd.items()}
         indices = {

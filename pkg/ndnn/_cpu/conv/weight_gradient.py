@@ -66,6 +66,18 @@ def _pixel_length(channels: int, kernels: Kernels, itemsize: int) -> int:
     return channels + kernels.lanes * (channels * itemsize % _CLASHING_STRIDE == 0)
 
 
+def _schemes(kernels: Kernels, patch: ConvProblem, winograd: bool) -> Iterator[Scheme]:
+    search = Search(kernels, patch)
+    for form in search.forms:
+        if form.method == Method.DIRECT:
+            x_bytes = OWN_CACHE * patch.in_channels // (patch.in_channels + patch.out_channels)
+            yield search.filled(form, _DIRECT_ROWS, x_bytes // 2)
+        elif form.method == Method.WINOGRAD and winograd:
+            yield (scheme := search.filled(form, _WINOGRAD_ROWS, _MOST_SCRATCH // 4))
+            if scheme.boxes < ENOUGH_TASKS // 2:  # smaller ones may be shared out more evenly
+                yield search.filled(form, _WINOGRAD_ROWS // 2, _MOST_SCRATCH // 4)
+
+
 def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_Choice]:
     (filters, is_depthwise), itemsize, lanes = _filters(conv), WIDE[conv.dtype].itemsize, kernels.lanes
     prices, taps = prices_for(lanes * itemsize), math.prod(axis.kernel for axis in conv.axes)
@@ -84,16 +96,9 @@ def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_C
         x_pixel = dy_pixel if is_depthwise else _pixel_length(channels, kernels, itemsize)
         patch = conv._replace(dtype=WIDE[conv.dtype], in_channels=x_pixel, out_channels=dy_pixel, groups=1)
         patches = filters["groups"] * ceil_div(filters["channels"], channels) * ceil_div(filters["outputs"], outputs)
-        search = Search(kernels, patch)
-        for form in search.forms:
-            if form.method == Method.DIRECT:
-                scheme = search.filled(form, _DIRECT_ROWS, OWN_CACHE * x_pixel // (x_pixel + dy_pixel) // 2)
-            elif form.method == Method.WINOGRAD and winograd and not is_depthwise:
-                scheme = search.filled(form, _WINOGRAD_ROWS, _MOST_SCRATCH // 4)
-            else:
-                continue
+        for scheme in _schemes(kernels, patch, winograd and not is_depthwise):
             axes, points, vectors = scheme.axes, scheme.points, outputs // lanes
-            boxes = math.prod([ceil_div(axis.units, axis.box_units) for axis in axes])
+            boxes = scheme.boxes
             full_boxes = math.prod([axis.units / axis.box_units for axis in axes])
             rows = math.prod([axis.box_units * axis.unit_rows for axis in axes])
             staged = math.prod([axis.extent for axis in axes]) * x_pixel
@@ -110,7 +115,7 @@ def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_C
             )
             for parts in (1 << power for power in range(most_parts.bit_length())):
                 tasks, flushes = patches * parts, ceil_div(boxes, parts * _FLUSHED_WINOGRAD_CHUNKS) * (passes > 0)
-                task = full_boxes / parts * box + ceil_div(boxes, parts) * (_ADDING * sums + prices["box"])
+                task = ceil_div(boxes, parts) * (full_boxes / boxes * box + _ADDING * sums + prices["box"])
                 task += _UNMIXING * flushes * sums + _WRITING * taps * channels * vectors
                 # Two threads must finish together, and each halving of the tasks costs a little, for the sake of more.
                 cycles = task * round_up(tasks, 2) * (1 + 0.02 * max(math.log2(ENOUGH_TASKS / tasks), 0))

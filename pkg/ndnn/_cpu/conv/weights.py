@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from ..compiled.conv import Filters, Kernels
 from .scheme import AxisScheme, Method, Scheme
 
 _THREADED_ELEMENTS = 20_000  # packing fewer takes a few microseconds
-_POWER_RANGE = 1e-24, 1e24  # where the guard can weigh channels, and products of sound inputs cannot overflow
 
 
 def filter_sizes(problem: ConvProblem) -> Filters:
@@ -55,8 +55,14 @@ def slot_order(scheme: Scheme) -> Array:
     return np.argsort(np.argsort(keys, kind="stable")).astype(np.intp)
 
 
+class Packed(NamedTuple):
+    values: Array | None  # or None if each task packs its own
+    mixes: tuple[Array, ...] = ()  # Winograd's matrices for the height and the width, and the order of the slots
+    amplitudes: Array | None = None  # how much each input channel counts in the result, for Winograd's guard
+
+
 class Packer:
-    """Makes a scheme's packed weights, and for Winograd how much each input channel counts in the result."""
+    """Makes what a scheme needs of the weights."""
 
     def __init__(self, kernels: Kernels, problem: ConvProblem, scheme: Scheme) -> None:
         self._kernels, self._method, self._wide = kernels, scheme.method, WIDE[problem.dtype]
@@ -71,7 +77,8 @@ class Packer:
 
     @cached_property
     def _mixes(self) -> tuple[Array, ...]:
-        """Winograd's matrices for the height and the width, and the order of the slots."""
+        if self._method != Method.WINOGRAD:
+            return ()
         matrices = (mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
         return *matrices, slot_order(self._scheme)
 
@@ -83,25 +90,21 @@ class Packer:
         one: Filters = {**self._filters, "outputs": block}
         return any(self._kernels.is_hand_made(one, weight[phase * block :]) for phase in range(phases))
 
-    def __call__(self, weights: Weights) -> tuple[Array | None, Array | None]:
-        """The packed weights are None if they are unfit for Winograd."""
-        kernels = self._kernels
+    def __call__(self, weights: Weights) -> Packed | None:
+        """None if the weights are unfit for Winograd."""
+        kernels, filters, weight = self._kernels, self._filters, weights.weight
         if self._method == Method.PLANAR:
-            return arrays.dense(weights.weight, self._wide), None
+            return Packed(arrays.dense(weight, self._wide))
         if self._method == Method.DOTS:
-            return weights.weight, None
-        if self._method == Method.WINOGRAD and self._is_hand_made(weights.weight):
-            return None, None
-        packed = arrays.empty(self._shape, self._wide)
-        arguments = self._filters, weights.weight, packed, self._threaded
-        if self._method != Method.WINOGRAD:
-            kernels.pack(*arguments)
-            return packed, None
-        groups, panels, _, channels, _ = self._shape
-        by_panel = np.empty((groups, panels, channels), self._wide)
-        kernels.pack(*arguments, weights.scale, *self._mixes, by_panel)
-        power = by_panel.max(axis=1)
-        peaks = power.max(axis=1, keepdims=True)
-        if not _POWER_RANGE[0] < peaks.min() <= peaks.max() < _POWER_RANGE[1]:
-            return None, None
-        return packed, np.sqrt(np.maximum(power, np.finfo(self._wide).tiny)) / np.sqrt(peaks)
+            return Packed(weight)
+        mixes, amplitudes, values = self._mixes, None, None
+        if mixes:
+            amplitudes = np.empty((filters["groups"], filters["channels"]), self._wide)
+            if self._is_hand_made(weight) or not kernels.measure_amplitudes(
+                filters, weight, weights.scale, amplitudes, weight.size > _THREADED_ELEMENTS
+            ):
+                return None
+        if not self._scheme.packs_in_task:
+            values = arrays.empty(self._shape, self._wide)
+            kernels.pack(filters, weight, values, self._threaded, mixes)
+        return Packed(values, mixes, amplitudes)
