@@ -15,8 +15,8 @@ from common.integers cimport ceil_div, round_up
 from common.move cimport Epilogue, move_floored, plain_move, prepare_epilogue
 from common.storage cimport NATIVE, load, store
 from common.tasks cimport Worker
-from common.vector cimport (CACHE_LINE, LANES, add_compensated, opaque, out_of_line, real, v_abs, v_all, v_fma,
-                            v_highest, v_load, v_max, v_min, v_once, v_store, vec)
+from common.vector cimport (CACHE_LINE, LANES, add_compensated, opaque, out_of_line, prefetch, real, v_abs, v_all,
+                            v_fma, v_highest, v_load, v_max, v_min, v_once, v_store, vec)
 from conv.box cimport list_rows, locate_box
 from conv.edges cimport list_needed_rows, needed_rows
 from conv.pack cimport MIX_CHANNELS, mix
@@ -194,6 +194,7 @@ cdef inline void unmix_kernels(const GradientJob* job, const Patch* patch, const
     cdef Py_ssize_t z, y, x, slot, height_slots = plan.patch.axes[HEIGHT].slots, slots = plan.patch.axes[WIDTH].slots
     cdef Py_ssize_t taps = tap_count(f), pixel = round_up(plan.patch_outputs, LANES), piece = WIDEST * LANES
     cdef const Py_ssize_t* order = job.slot_order
+    cdef const real* source
     cdef real* gathered = <real*>(scratch + plan.scratch.mixed)
     cdef real* rows = gathered + slots * piece
     cdef vec value, largest, before = levels[0], after = levels[1]
@@ -201,10 +202,13 @@ cdef inline void unmix_kernels(const GradientJob* job, const Patch* patch, const
     for z in range(f.depth):
         for y in range(height_slots):
             for slot in range(slots):
+                source = sums + order[slot] * plan.patch_channels * PANEL
+                for i in range(piece * <int>sizeof(real) // CACHE_LINE):  # a core cannot follow a stream for each slot
+                    prefetch(<const char*>(source + piece) + i * CACHE_LINE)
                 for i in range(WIDEST):
                     value = v_all(0)
                     if i // PANEL_VECTORS < channels and i % PANEL_VECTORS < vectors:
-                        value = v_load(sums + order[slot] * plan.patch_channels * PANEL + i * LANES)
+                        value = v_load(source + i * LANES)
                     v_store(gathered + slot * piece + i * LANES, value)
                     largest = v_max(v_abs(value), largest) if i else v_abs(value)
                 before = v_max(largest * v_all(job.slot_gains[y * slots + slot]), before)
