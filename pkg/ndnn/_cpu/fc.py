@@ -39,7 +39,7 @@ _ROWS_WORTH_TRANSPOSING = 8  # for each column of the weight
 # A box's rows stay in the core's cache while panels pass by, so taller boxes read the weights less often.
 _ROW_UNIT = 12  # whole tiles, of six rows or of four
 _SHORT_BOX, _BOX, _TALL_BOX, _TALLEST_BOX = 48, 96, 192, 384
-_NARROW_BOX, _DOTS_BOX, _WIDE_BOX, _STREAMED_BOX = 64, 192, 256, 512
+_NARROW_BOX, _PACKING_BOX, _DOTS_BOX, _WIDE_BOX, _STREAMED_BOX = 64, 128, 192, 256, 512
 _STREAMED_CHUNK = 64  # rows of far weights that are packed at a time
 _IN_PLACE_ELEMENTS = 4096  # of the weights in a chunk, and of the sums in a box
 _LEAST_PART_DEPTH = 256  # half as much for two rows or fewer, whose parts cost little to add up
@@ -96,7 +96,7 @@ def _limits(kernels: Kernels, problem: FCProblem, reading: Reading, copies_x: bo
     if reading == Reading.PACK_COLUMNS and rows <= _TALL_BOX:  # a lone panel is still in the nearest cache when used
         return _Limits(rows=rows, columns=kernels.panel, chunk=CHUNK)
     if rows > _BOX:  # each task packs the weights anew
-        return _Limits(rows=_TALL_BOX if are_near else _TALLEST_BOX, columns=_WIDE_BOX, chunk=CHUNK)
+        return _Limits(rows=_TALL_BOX if are_near else _TALLEST_BOX, columns=_PACKING_BOX, chunk=_LONG_CHUNK)
     if reading == Reading.PACK_ROWS and are_far:
         return _Limits(rows=rows, columns=_STREAMED_BOX, chunk=_STREAMED_CHUNK)
     return _Limits(rows=rows, columns=_NARROW_BOX, chunk=CHUNK)

@@ -115,7 +115,9 @@ class Kernels(Protocol):
 
     def fold_padding(self, plan: FoldPlan, padded: Array, folded: Array, /) -> None: ...
 
-    def pack(self, filters: Filters, weight: Array, packed: Array, threaded: bool, mixes: tuple[Array, ...], /) -> None: ...
+    def pack(
+        self, filters: Filters, weight: Array, packed: Array, threaded: bool, mixes: tuple[Array, ...], /
+    ) -> None: ...
 
     def measure_amplitudes(
         self, filters: Filters, weight: Array, scale: Array | None, amplitudes: Array, threaded: bool, /
