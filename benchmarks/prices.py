@@ -119,6 +119,7 @@ def time_schemes(backend: CpuDevice, problem: ConvProblem, schemes: Sequence[Sch
 
     def timer(scheme: Scheme) -> timeit.Timer:
         run, packed = compile_scheme(kernels, problem, scheme, threaded=True), Packer(kernels, problem, scheme)(weights)
+        assert packed
         return timeit.Timer(lambda: run(x, weight, *packed, None, weights.bias, None, y, threads))
 
     timers = [timer(scheme) for scheme in schemes]

@@ -50,7 +50,8 @@ cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py
     else:
         pack_panels(&plan.filters, job.weight, &job.mixes, first, channels, b, <real*>(scratch + plan.scratch.mixed))
     cdef Product p = packed_product(box.staged, <const Py_ssize_t*>(scratch + plan.scratch.row_at), box.rows,
-                                    <const Run*>job.taps, b, panel_stride, channels, <real*>(scratch + plan.scratch.sums))
+                                    <const Run*>job.taps, b, panel_stride, channels,
+                                    <real*>(scratch + plan.scratch.sums))
     p.fetch = fetch
     return p
 

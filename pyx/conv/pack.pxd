@@ -74,8 +74,9 @@ cdef inline out_of_line pack_mixed_panel(const Filters* f, const void* weight, M
             for y in range(mixes.height_slots):  # outside the channels, so that few slots are being written at a time
                 for channel from 0 <= channel < count by MIX_CHANNELS:
                     for x in range(width):
-                        mix(mixes.height + y * height, height, lines + (channel * taps + z * height * width + x) * PANEL,
-                            width * PANEL, taps * PANEL, row + x * WIDEST * LANES, MIX_CHANNELS)
+                        mix(mixes.height + y * height, height,
+                            lines + (channel * taps + z * height * width + x) * PANEL, width * PANEL, taps * PANEL,
+                            row + x * WIDEST * LANES, MIX_CHANNELS)
                     for x in range(mixes.width_slots):
                         mix(mixes.width + x * width, width, row, WIDEST * LANES, PANEL,
                             panel + (order[x] * channels + start + channel) * PANEL, count - channel)
