@@ -42,6 +42,7 @@ typedef uint64_t lane_bits;
 #define LANES (VECTOR_BYTES * 8 / REAL_BITS)
 #define QUAD_LANES (128 / REAL_BITS) /* shuffles within 128 bits are the cheap ones */
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef vec unaligned_vec __attribute__((aligned(1), may_alias)); /* with memcpy, GCC may take it through the stack */
 typedef lane_int ivec __attribute__((vector_size(VECTOR_BYTES)));
 typedef lane_bits uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
@@ -88,10 +89,10 @@ PRIMITIVE vec v_all(real x) { return (vec){EACH_LANE(SAME, x)}; }
 PRIMITIVE ivec i_all(lane_int x) { return (ivec){EACH_LANE(SAME, x)}; }
 PRIMITIVE ivec i_count(void) { return (ivec){EACH_LANE(COUNT, 0)}; }
 PRIMITIVE real v_lane(vec v, int i) { return v[i]; }
-PRIMITIVE vec v_load(const real *p) { vec v; memcpy(&v, p, sizeof v); return v; }
+PRIMITIVE vec v_load(const real *p) { return *(const unaligned_vec *)p; }
 #define STRIDED(i, k) p[(i) * (k)]
 PRIMITIVE vec v_load_strided(const real *p, intptr_t step) { return (vec){EACH_LANE(STRIDED, step)}; }
-PRIMITIVE void v_store(real *p, vec v) { memcpy(p, &v, sizeof v); }
+PRIMITIVE void v_store(real *p, vec v) { *(unaligned_vec *)p = v; }
 PRIMITIVE ivec v_bits(vec v) { return (ivec)v; }
 PRIMITIVE vec v_from_bits(ivec v) { return (vec)v; }
 PRIMITIVE ivec v_greater(vec a, vec b) { return (ivec)(a > b); }

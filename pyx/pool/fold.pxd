@@ -149,6 +149,11 @@ cdef inline bint fold_sized(Fold fold, const Series* series, int lines, int taps
 cdef inline bint fold_common(const Fold* fold, const Series* series, Walk walk, Reduction how,
                              Storage storage) noexcept nogil:
     """Take small windows through unrolled loops. 3 by 2 is what padding leaves of 3 by 3 at each end of a row."""
+    if how >= ARGMAX:  # only what is usual with indices
+        return how == ARGMAX and walk != NARROW and (
+            fold_sized(fold[0], series, 2, 2, walk, how, storage)
+            or fold_sized(fold[0], series, 3, 3, walk, how, storage)
+            or walk == SINGLE and fold_sized(fold[0], series, 3, 2, walk, how, storage))
     return (fold_sized(fold[0], series, 1, 2, walk, how, storage)
             or fold_sized(fold[0], series, 1, 3, walk, how, storage)
             or fold_sized(fold[0], series, 2, 2, walk, how, storage)
@@ -171,5 +176,5 @@ cdef inline void fold_each(const Fold* shared, const Series* all_series, Py_ssiz
             fold.scale = mean_scale(&fold, series)
         if series.taps == 0 or fold.lines == 0:
             fill_empty(shared, series, how)
-        elif not (walk != WITHIN and how < ARGMAX and fold_common(&fold, series, walk, how, storage)):
+        elif not (walk != WITHIN and fold_common(&fold, series, walk, how, storage)):
             fold_series(&fold, series, series.taps, UNROLL if how < ARGMAX else 2, walk, how, storage)

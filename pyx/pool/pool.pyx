@@ -5,11 +5,12 @@ each axis, in its own cache. Long windows are halved into pieces, whose results 
 tasks each take a part of every window. It assumes that x and y are dense, and that every window holds an element of x.
 """
 from libc.stdint cimport int32_t
+from libc.string cimport memcpy
 
 from common.integers cimport round_up
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
-from common.vector cimport CACHE_LINE, LANES, lane_int, real
+from common.vector cimport CACHE_LINE, LANES, lane_int, opaque_index, real
 from pool.fold cimport SCAN, Walk
 from pool.image cimport is_integer
 from pool.passes cimport (DIMS, Turns, View, convert, crop, dense_view, lanes_to_rows, merge, next_view, pool_axis,
@@ -154,11 +155,27 @@ cdef void pool_box(const Job* job, Box* box, const View* target, char* memory) n
     merge(&first, 2, job.plan.box_size, target, job.plan.how)
 
 
+cdef inline void add_origins(const lane_int* found, int32_t origin, const int32_t* origins, int step, int32_t* indices,
+                             Py_ssize_t count) noexcept nogil:
+    """In pieces of a constant length, which become vectors. The last one overlaps the one before it."""
+    cdef int32_t[LANES] piece
+    cdef Py_ssize_t start, at, i
+    for start from 0 <= start < count by LANES:
+        at = min(start, count - LANES)
+        if at < 0:
+            for i in range(count):
+                indices[opaque_index(i)] = found[i] - INDEX_ZERO + origin + origins[i * step]
+            return
+        for i in range(LANES):
+            piece[i] = found[at + i] - INDEX_ZERO + origin + origins[(at + i) * step]
+        memcpy(indices + at, piece, sizeof(piece))
+
+
 cdef void write_indices(const Job* job, const Box* box, const lane_int* found, int32_t* indices) noexcept nogil:
     """Add to each index the position of its window."""
     cdef int32_t* origins[AXES]
     cdef int32_t* free = <int32_t*>box.turns.free.values
-    cdef Py_ssize_t axis, i, plane, depth, row, column, width = box.shape[3], channels = box.shape[4]
+    cdef Py_ssize_t axis, i, plane, depth, row, column, height = box.shape[2], width = box.shape[3], channels = box.shape[4]
     cdef const Py_ssize_t* stride = &job.y.stride[0]
     cdef Windows windows
     cdef Series series
@@ -171,18 +188,22 @@ cdef void write_indices(const Job* job, const Box* box, const lane_int* found, i
             free += series.repeats
     cdef int32_t origin
     cdef int32_t* to
+    if stride[2] == width and box.shape[0] > 1:  # the planes share a table, in which the rows are joined
+        for row in range(height):
+            for column in range(width):
+                free[row * width + column] = origins[1][row] + origins[2][column]
+        origins[1][0], origins[2] = 0, free
+        height, width = 1, height * width
     for plane in range(box.shape[0]):
         for depth in range(box.shape[1]):
-            for row in range(box.shape[2]):
+            for row in range(height):
                 to = indices + plane * stride[0] + depth * stride[1] + row * stride[2]
                 origin = origins[0][depth] + origins[1][row]
                 if stride[3] == 1:
-                    for column in range(width):
-                        to[column] = found[column] - INDEX_ZERO + origin + origins[2][column]
+                    add_origins(found, origin, origins[2], 1, to, width)
                 else:
                     for column in range(width):
-                        for i in range(channels):
-                            to[i] = found[column * channels + i] - INDEX_ZERO + origin + origins[2][column]
+                        add_origins(found + column * channels, origin, origins[2] + column, 0, to, channels)
                         to += stride[3]
                 found += width * channels
 

@@ -87,6 +87,25 @@ def test_short_windows_side_by_side(cpu, name, dtype):
         check(cpu, name, x, kernel_size=kernel, stride=stride, data_format="CL")
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("data_format", ["CHW", "HWC"])
+@pytest.mark.parametrize(("kernel", "stride"), [(2, 2), (3, 2), (3, 1)])
+def test_small_squares_find_their_indices_in_one_pass(cpu, draw, kernel, stride, data_format, dtype):
+    x = draw.values.choice(np.array([np.nan, 1, 1, 0.0, -0.0, *[-np.inf] * 15], dtype), (19, 9, 51))
+    with replanned(pool, "Division") as plans:
+        check(
+            cpu,
+            "max_pool",
+            x,
+            kernel_size=kernel,
+            stride=stride,
+            padding=1,
+            return_indices=True,
+            data_format=data_format,
+        )
+    assert "fused" in pool_features(plans[0])
+
+
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 def test_averages_of_huge_values_do_not_overflow(cpu, data_format):
     x = np.full((1, 20, 20, 20), 3e38, np.float32)

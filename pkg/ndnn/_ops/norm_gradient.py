@@ -11,7 +11,7 @@ from .._core.device import Device
 from .._core.epilogue import PLAIN, RELU, ActivationName, Epilogue, check_activation
 from .._core.geometry import read_layout
 from .._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, take_result, wanted_fields
-from .._core.options import check_epsilon, check_momentum, flag, text
+from .._core.options import check_epsilon, check_momentum, flag, memoised, text
 from .._core.problems import KnownMoments
 from .._core.types import Array
 from .activation import before_activation
@@ -19,6 +19,7 @@ from .norm import check_groups, new_stats, plan_affine, plan_standardize, take_g
 from .norm_backward import Norm, take_stats
 
 _Forward = Callable[[Epilogue], Array]
+_layout_of = memoised(read_layout)
 
 
 def _through_activation(
@@ -151,7 +152,7 @@ def affine_channel_gradient(
     (array([[5., 6.]]), array([3., 4.]))
     """
     device, x = take_input(x)
-    layout = read_layout(x.shape, data_format)
+    layout = _layout_of(x.shape, text("data_format", data_format))
     norm = Norm(device, x, layout, *take_gates(device, scale, bias, layout))
     return _by_stored_moments(norm, dy, KnownMoments(), activation, residual, data_format, result, wrt)
 
@@ -192,7 +193,7 @@ def batch_norm_gradient(
            [0.5]])
     """
     device, x = take_input(x)
-    layout = read_layout(x.shape, data_format)
+    layout = _layout_of(x.shape, text("data_format", data_format))
     moments = KnownMoments(
         mean=take_channels(device, "mean", mean, layout.channels, None, layout),
         var=take_channels(device, "var", var, layout.channels, None, layout),
@@ -242,7 +243,7 @@ def batch_norm_training_gradient(
     (array([2.]), array([2.]))
     """
     device, x = take_input(x)
-    layout = read_layout(x.shape, data_format)
+    layout = _layout_of(x.shape, text("data_format", data_format))
     check_momentum(momentum)
     take_channels(device, "mean", mean, layout.channels, None, layout)
     take_channels(device, "var", var, layout.channels, None, layout)

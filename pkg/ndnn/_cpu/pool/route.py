@@ -34,6 +34,7 @@ CHAIN_SLOWDOWN, SCAN_CHAIN_SLOWDOWN = 3, 2  # in a narrow row, each tap waits fo
 BORDER_SLOWDOWN = 1.5  # long windows at an edge each have a length of their own
 RAGGED_SLOWDOWN = 5  # rows that windows do not read to the end are transposed one by one
 SHORT_FUSED_SLOWDOWN = 1.7  # rows of under two vectors leave a pass of two axes little to do between its set-ups
+UNROLLED_INDICES_SPEEDUP = 2  # with indices, only small squares are unrolled, and a second pass must break ties
 
 _UNROLLED_TAPS, _UNROLLED_SINGLE_TAPS = 3, 4  # as in `fold_common`; the second is for a width of 1
 _LEAST_TRANSPOSED_TAPS = 4  # as in `fold_windows`
@@ -133,6 +134,12 @@ def _transposing_cycles(rows: int, sweeps: tuple[Sweep, ...], channels: int, lan
     return TRANSPOSE_CYCLES * lanes * squares * spilling * (RAGGED_SLOWDOWN if is_ragged else 1)
 
 
+def _is_small_square(above: Sweep, sweep: Sweep, width: int, lanes: int) -> bool:
+    """Whether `fold_common` takes these windows with indices, in whole vectors."""
+    fills_vectors = width >= lanes or (width == 1 and sweep.axis.stride <= 2 and sweep.interior >= lanes)
+    return fills_vectors and above.most_taps == sweep.most_taps <= _UNROLLED_TAPS
+
+
 def _route(kernels: Kernels, pooling: Pooling, transposed: int | None, fused: int | None, how: Reduction) -> Route:
     rows, sweeps, channels, lanes = pooling.planes, pooling.sweeps, pooling.channels, kernels.lanes
     pixels_read = math.prod(min(sweep.axis.size, sweep.axis.out * sweep.most_taps) for sweep in sweeps)
@@ -145,8 +152,11 @@ def _route(kernels: Kernels, pooling: Pooling, transposed: int | None, fused: in
         width, is_fused = channels * math.prod(later.axis.size for later in sweeps[at + 1 :]), at - 1 == fused
         cycles, walk = _best_walk(kernels, sweep, width, sweeps[at - 1] if is_fused else Sweep(), how)
         if sweep.pooled and at != fused:
-            is_short = is_fused and transposed is None and sweep.axis.out * width < 2 * lanes
-            passes.append(rows * cycles * (SHORT_FUSED_SLOWDOWN if is_short else 1))
+            if is_fused and how == Reduction.ARGMAX and _is_small_square(sweeps[at - 1], sweep, width, lanes):
+                cycles /= UNROLLED_INDICES_SPEEDUP
+            elif is_fused and transposed is None and sweep.axis.out * width < 2 * lanes:
+                cycles *= SHORT_FUSED_SLOWDOWN
+            passes.append(rows * cycles)
         walks.append(walk)
         rows *= sweep.axis.out
     cycles = math.hypot(passes[0], reading) + sum(passes[1:])  # the first pass works while it waits for memory
