@@ -27,7 +27,7 @@ cdef enum Passes:
 
 cdef struct GradientArrays:
     const char* dy
-    const char* x  # NULL if nothing depends on it
+    const char* x
     const char* y  # ReLU's result, or NULL
     char* dx  # or NULL. It may be the very memory of dy or y
     char* dz  # or NULL
@@ -65,13 +65,11 @@ cdef inline GradientTerms gradient_terms(const GradientTable* table, Py_ssize_t 
 
 
 cdef inline Operands operands_at(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, GradientTerms terms,
-                                 Passes passes, Storage storage) noexcept nogil:
-    cdef Operands operands = Operands(xhat=v_all(0), dz=load(arrays.dy, at, count, storage))
+                                 Storage storage) noexcept nogil:
+    cdef vec dz = load(arrays.dy, at, count, storage)
     if arrays.y:
-        operands.dz = through_activation(operands.dz, load(arrays.y, at, count, storage), 0, True, RELU)
-    if passes & SUM or likely(arrays.x != NULL):
-        operands.xhat = (load(arrays.x, at, count, storage) - terms.shift) * terms.gain
-    return operands
+        dz = through_activation(dz, load(arrays.y, at, count, storage), 0, True, RELU)
+    return Operands(xhat=(load(arrays.x, at, count, storage) - terms.shift) * terms.gain, dz=dz)
 
 
 cdef inline void add_terms(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
@@ -94,7 +92,7 @@ cdef inline void visit(const GradientArrays* arrays, Py_ssize_t at, int vectors,
     cdef Operands[PAIR] operands
     cdef int v
     for v in range(vectors):
-        operands[v] = operands_at(arrays, at + v * LANES, count, terms[v], passes, storage)
+        operands[v] = operands_at(arrays, at + v * LANES, count, terms[v], storage)
     for v in range(vectors):
         add_terms(sums + v, operands[v].xhat, operands[v].dz)
         write_gradients(arrays, at + v * LANES, count, operands[v], terms[v], passes, storage)
@@ -104,8 +102,7 @@ cdef inline void fetch_pair(const GradientArrays* arrays, Py_ssize_t at, Passes 
     cdef Py_ssize_t i
     for i from 0 <= i < PAIR * LANES by CACHE_LINE // itemsize(storage):
         prefetch(element(arrays.dy, at + i, storage))
-        if passes & SUM or likely(arrays.x != NULL):
-            prefetch(element(arrays.x, at + i, storage))
+        prefetch(element(arrays.x, at + i, storage))
         if arrays.y:
             prefetch(element(arrays.y, at + i, storage))
         if passes & WRITE and likely(arrays.dx != NULL):
@@ -146,7 +143,7 @@ cdef inline GradientSums walk_stretch(const GradientArrays* arrays, Py_ssize_t a
         visit(arrays, at, PAIR, LANES, terms, sums, passes, storage)
         at += PAIR * LANES
     fetch_pair(arrays, at + ahead, passes, storage)
-    cdef Operands end = operands_at(arrays, last, length, channel, passes, storage)
+    cdef Operands end = operands_at(arrays, last, length, channel, storage)
     while at < last:
         visit(arrays, at, 1, LANES, terms, sums, passes, storage)
         at = opaque_index(at + LANES)  # or the compiler would unroll it
@@ -233,14 +230,21 @@ cdef inline void walk_columns(GradientArrays arrays, Box box, const GradientTabl
             empty_short_sums(shared, box.length)
 
 
-cdef inline void walk_typed(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
-                            Storage storage) noexcept nogil:
+cdef inline void walk(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
+                      Storage storage) noexcept nogil:
     if by_column:
         walk_columns(arrays, box, table, passes, storage)
-    elif arrays.y or is_float16(storage):  # the same call twice, so that no loop has to test for a mask
-        walk_planes(arrays, box, table[0], passes, storage)
     else:
         walk_planes(arrays, box, table[0], passes, storage)
+
+
+cdef inline void walk_typed(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
+                            Storage storage) noexcept nogil:
+    """The same call twice, so that no loop has to test for a mask."""
+    if arrays.y or is_float16(storage):
+        walk(arrays, box, table, by_column, passes, storage)
+    else:
+        walk(arrays, box, table, by_column, passes, storage)
 
 
 cdef inline out_of_line walk_box(const GradientArrays* arrays, Box box, const GradientTable* table, bint by_column,

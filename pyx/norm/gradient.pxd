@@ -18,7 +18,7 @@ from norm.parameter cimport read_parameter
 
 cdef enum:
     GRADIENT_TERMS = 5  # the fields of GradientTerms
-    XHAT_TERMS = 2  # the first of them
+    EARLY_TERMS = 3  # the first of them, which need no sums
 
 cdef struct GradientJob:
     Job norm  # its `stats` are x's own moments, or NULL. Its `arrays` play no part
@@ -79,10 +79,10 @@ cdef inline void choose_passes(GradientJob* job) noexcept nogil:
     cdef int writes = WRITE if job.arrays.dx or job.arrays.dz else NONE
     if job.norm.stats.mean:
         job.first, job.second = SUM, <Passes>writes
-    elif job.dscale or job.dbias:
-        job.first, job.second = <Passes>(SUM | writes), NONE
-    else:
-        job.first, job.second, job.arrays.x = <Passes>writes, NONE, NULL
+        return
+    job.first, job.second = <Passes>(SUM | writes), NONE
+    if not job.dscale:  # nothing then depends on x, so it need not be read
+        job.arrays.x = job.arrays.dy
 
 
 cdef inline out_of_line read_terms(const Job* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
@@ -104,8 +104,6 @@ cdef inline out_of_line read_terms(const Job* job, Py_ssize_t band, const Gradie
     read_parameter(job.parameters.scale, 1, first, count, scale)
     for i in range(count):
         table.gain[i], table.factor[i] = gain[i], gain[i] * scale[i]
-    memset(table.slope, 0, count * sizeof(real))
-    memset(table.constant, 0, count * sizeof(real))
 
 
 cdef inline out_of_line take_passes(const GradientJob* job, Box box, const GradientTable* channels,
@@ -119,7 +117,7 @@ cdef inline out_of_line take_passes(const GradientJob* job, Box box, const Gradi
     if not norm.plan.by_column:
         walk_box(&job.arrays, box, channels, False, passes)
         return
-    for i in range(0 if not fresh else GRADIENT_TERMS if passes & WRITE else XHAT_TERMS):  # they follow each other
+    for i in range(0 if not fresh else GRADIENT_TERMS if passes == WRITE else EARLY_TERMS):  # they follow each other
         spread(norm, channels.shift + i * norm.plan.channel_room, box.channels, inner,
                columns.shift + i * norm.plan.column_room)
     if passes & SUM:
