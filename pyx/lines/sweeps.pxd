@@ -104,14 +104,6 @@ cdef inline double merged(double total, double more, Step step) noexcept nogil:
     return max(total, more) if step == HIGHEST else total + more
 
 
-cdef inline Outcome visit(const Matrix* m, Py_ssize_t row, Py_ssize_t column, LineTerms line, Step step,
-                          bint by_column) noexcept nogil:
-    cdef Outcome outcome = outcome_at(m, row, column, line, step, by_column)
-    if writes(step):
-        v_store(m.y + row * m.pitch + column, outcome.value)
-    return outcome
-
-
 cdef inline void add_to_places(const Matrix* m, Py_ssize_t at, PlaceTerms gradients, Step step) noexcept nogil:
     """`at` is a multiple of LANES. The sums for scale and for bias take turns, a vector at a time."""
     if step == NORM_SUMS and m.place_sums:
@@ -119,12 +111,23 @@ cdef inline void add_to_places(const Matrix* m, Py_ssize_t at, PlaceTerms gradie
         v_store(m.place_sums + 2 * at + LANES, v_load(m.place_sums + 2 * at + LANES) + gradients.bias)
 
 
-cdef inline Outcome visit_in_row(const Matrix* m, Py_ssize_t row, Py_ssize_t column, LineTerms line, Step step,
-                                 bint by_column) noexcept nogil:
-    """`line` serves only if the row is a line."""
-    cdef Outcome outcome = visit(m, row, column, line_terms(m, column, True) if by_column else line, step, by_column)
-    add_to_places(m, column, outcome.gradients, step)
-    return outcome
+cdef inline Outcome visit_in_row(const Matrix* m, Py_ssize_t row, Py_ssize_t column, int vectors, LineTerms line,
+                                 Step step, bint by_column) noexcept nogil:
+    """The totals of a few vectors. `line` serves only if the row is a line.
+
+    All are read before any is written: a load waits for an earlier store whose address in a page is the same.
+    """
+    cdef Outcome[SIDE_BY_SIDE] outcomes
+    cdef Py_ssize_t v, at
+    for v in range(vectors):
+        at = column + v * LANES
+        outcomes[v] = outcome_at(m, row, at, line_terms(m, at, True) if by_column else line, step, by_column)
+        add_to_places(m, at, outcomes[v].gradients, step)
+    for v in range(vectors if writes(step) else 0):
+        v_store(m.y + row * m.pitch + column + v * LANES, outcomes[v].value)
+    for v in range(1, vectors):
+        merge(&outcomes[0], outcomes[v], step)
+    return outcomes[0]
 
 
 cdef inline void empty_into_row(const Matrix* m, Py_ssize_t row, Outcome* total, Step step) noexcept nogil:
@@ -137,21 +140,18 @@ cdef inline void empty_into_row(const Matrix* m, Py_ssize_t row, Outcome* total,
 
 cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogil:
     """A ragged row's last vector overlaps the one before, so it is worked out just before that one is written."""
-    cdef Py_ssize_t row, column, v, whole = m.width & -LANES, last = m.width - LANES
+    cdef Py_ssize_t row, column, whole = m.width & -LANES, last = m.width - LANES
     cdef bint is_ragged = not by_column and whole < m.width
     cdef Py_ssize_t unrolled = (last if is_ragged and writes(step) else whole) & -(SIDE_BY_SIDE * LANES)
     cdef ivec repeated = i_greater(i_all(whole - last), i_count())
-    cdef Outcome total, group, end
+    cdef Outcome total, end
     cdef LineTerms held
     total = end = no_outcome(step)
     for row in range(m.rows):
         held = line_terms(&m, 0 if by_column else row, False)
         for column from 0 <= column < unrolled by SIDE_BY_SIDE * LANES:
             fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
-            group = visit_in_row(&m, row, column, held, step, by_column)
-            for v in range(1, SIDE_BY_SIDE):
-                merge(&group, visit_in_row(&m, row, column + v * LANES, held, step, by_column), step)
-            merge(&total, group, step)
+            merge(&total, visit_in_row(&m, row, column, SIDE_BY_SIDE, held, step, by_column), step)
             if not likely((column + SIDE_BY_SIDE * LANES) & (CHUNK * SIDE_BY_SIDE * LANES - 1) != 0):
                 empty_into_row(&m, row, &total, step)
         column = unrolled
@@ -164,7 +164,7 @@ cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogi
             merge(&total, end, step)
             add_to_places(&m, whole, end.gradients, step)
         while column < whole:
-            merge(&total, visit_in_row(&m, row, column, held, step, by_column), step)
+            merge(&total, visit_in_row(&m, row, column, 1, held, step, by_column), step)
             column = opaque_index(column + LANES)  # or the compiler would unroll it
         if is_ragged and writes(step):
             v_store(m.y + row * m.pitch + last, end.value)
@@ -197,7 +197,9 @@ cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, St
                 fetch_ahead(m, row * m.pitch + column, vectors, step)
             group = no_outcome(step)
             for v in range(vectors):
-                outcome = visit(m, row, column + v * LANES, held[v], step, True)
+                outcome = outcome_at(m, row, column + v * LANES, held[v], step, True)
+                if writes(step):
+                    v_store(m.y + row * m.pitch + column + v * LANES, outcome.value)
                 merge(&totals[v], outcome, step)
                 merge(&group, outcome, step)
             add_to_places(m, row * LANES, group.gradients, step)
