@@ -39,9 +39,9 @@ cdef void gradient_task(const void* context, Py_ssize_t index, Worker* worker) n
     cdef const void* residual = element(job.residual, start, storage) if job.residual else NULL
     cdef Py_ssize_t length = min(job.plan.task_size, job.plan.size - start)
     finish_gradient(FinishingGradient(
-        dy=element(job.dy, start, storage), values=element(job.x, start, storage), values_storage=storage,
-        residual=residual, dx=element(job.y, start, storage), dx_storage=storage, length=length, storage=storage,
-        activation=job.plan.activation, from_result=job.plan.from_result))
+        dy=element(job.dy, start, storage), values=element(job.x, start, storage), residual=residual,
+        dx=element(job.y, start, storage), length=length, storage=storage, activation=job.plan.activation,
+        from_result=job.plan.from_result))
 
 
 cdef class Activate:

@@ -41,6 +41,10 @@ cdef inline bint is_floor(Activation activation) noexcept nogil:
     return activation.kind == IDENTITY or activation.kind == RELU
 
 
+cdef inline bint has_exponential(Kind kind) noexcept nogil:
+    return SIGMOID <= kind <= GELU_TANH
+
+
 cdef inline real floor_of(Activation activation) noexcept nogil:
     return 0 if activation.kind == RELU else -INFINITY
 
