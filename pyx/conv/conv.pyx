@@ -4,6 +4,7 @@ A task is a range of output channels of one box. A thread stages a box once for 
 row, computes their sums by the plan's method, and emits them. Every array is dense, and the tables fit the plan.
 """
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.string cimport memset
 
 from common.activation cimport is_floor
 from common.epilogue cimport activate_in_place
@@ -14,7 +15,8 @@ from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
 from conv.amplitudes cimport POWER_PIECE, PowerJob, find_amplitudes, power_task
 from conv.box cimport first_input, list_rows, locate_box, source_of
-from conv.depthwise cimport SHARING_TAPS, convolve_depthwise, convolve_staged_depthwise
+from conv.depthwise cimport SHARING_TAPS, convolve_staged_depthwise, convolve_tile, for_each_tile
+from conv.depthwise_gradient cimport depthwise_gradient_task
 from conv.edges cimport list_needed_rows, needed_rows
 from conv.emit cimport Piece, emit, list_results, piece_at, piece_offset
 from conv.fetch cimport MOST_FETCHED, list_input, list_output
@@ -166,7 +168,7 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
     cdef Py_ssize_t tasks = tasks_in_box(plan), within = index % tasks * plan.task_outputs
     if plan.method == DEPTHWISE:
         locate_box(plan, index, box)
-        convolve_depthwise(job, box, worker.scratch)
+        for_each_tile(job, box, convolve_tile, worker.scratch)
         return
     if worker.memo < 0:
         fill_lines(<real*>(worker.scratch + plan.scratch.staged), 0, 1, plan.padded_once, 0)
@@ -240,6 +242,13 @@ cdef class Conv:
         if plan.method == WINOGRAD:
             job.gain = gain_for(job.x, x.size, plan.filters.storage)
         run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), plan.scratch.end, plan.threaded)
+
+    def depthwise_gradient(self, x, dy, parts, /):
+        cdef ConvJob job
+        memset(&job, 0, sizeof(job))
+        job.plan, job.taps = &self.plan, <Py_ssize_t*>address(self.tables[0])
+        job.x, job.y, job.packed = address(x), address(dy), <real*>address(parts)
+        run_tasks(depthwise_gradient_task, &job, self.boxes, self.plan.scratch.end, self.plan.threaded)
 
 
 def pack(Filters filters, weight, packed, bint threaded, tuple mixes, /):

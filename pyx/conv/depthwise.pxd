@@ -27,13 +27,17 @@ cdef struct Sliding:
     const TapGroup* groups_end
     Py_ssize_t x_step, weight_step  # between a group's pixels, and between its taps
 
-cdef struct Depthwise:
+cdef struct Depthwise:  # a tile of a channels-last result
     Sliding sliding
     Py_ssize_t x_ahead, y_ahead  # to the tile below
     void* y
     Py_ssize_t y_at, y_step, outputs
     Py_ssize_t channels  # of the box, in whole vectors
     bint uses_spare  # whether there is more to the epilogue than a floor
+
+
+ctypedef void (*TileRoutine)(const Depthwise* d, const Epilogue* e, const real* weights, Py_ssize_t taps,
+                             Py_ssize_t channels, Storage storage) noexcept nogil
 
 
 cdef inline void add_taps(const Sliding* s, const TapGroup* group, const real* weights, Py_ssize_t at, vec* sums,
@@ -171,7 +175,8 @@ cdef inline TapGroup* group_window(const ConvPlan* plan, Py_ssize_t n, Py_ssize_
     return group
 
 
-cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line for_each_tile(const ConvJob* job, const Box* box, TileRoutine routine,
+                                      char* scratch) noexcept nogil:
     cdef const ConvPlan* plan = job.plan
     cdef const AxisScheme* w = &plan.axes[WIDTH]
     cdef Py_ssize_t n, z, y, x, channels = plan.filters.groups, taps = tap_count(&plan.filters)
@@ -201,7 +206,7 @@ cdef inline out_of_line convolve_depthwise(const ConvJob* job, const Box* box, c
                         d.sliding.groups_end = group_window(plan, n, z, y, row, window)
                         d.x_ahead = (d.sliding.groups_end - 1).x_at + line_size
                     d.y_at = (n * y_pixels(plan) + placed_pixel(plan, z, y, x)) * channels + box.group
-                    convolve_tile(&d, &e, job.packed + box.group * taps, taps, box.groups, storage)
+                    routine(&d, &e, job.packed + box.group * taps, taps, box.groups, storage)
 
 
 cdef inline Sliding sliding_down(const ConvJob* job, const Box* box, Py_ssize_t weight_size) noexcept nogil:

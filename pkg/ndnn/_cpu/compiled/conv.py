@@ -92,6 +92,8 @@ class Conv(Protocol):
         /,
     ) -> None: ...
 
+    def depthwise_gradient(self, x: Array, dy: Array, parts: Array, /) -> None: ...
+
 
 class Kernels(Protocol):
     lanes: int

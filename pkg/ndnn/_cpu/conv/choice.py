@@ -74,9 +74,9 @@ class Search:
     def cycles(self, form: Form) -> float:
         return self._search.cycles(self.forms.index(form))
 
-    def filled(self, form: Form, rows: int, most_bytes: float) -> Scheme:
-        """The form's scheme, with a box whose product has about so many rows, if they fit."""
-        return Scheme.from_search(self._search.filled(self.forms.index(form), rows, most_bytes))
+    def filled(self, index: int, rows: int, most_bytes: float) -> Scheme:
+        """The scheme of `forms[index]`, with a box whose product has about so many rows, if they fit."""
+        return Scheme.from_search(self._search.filled(index, rows, most_bytes))
 
     def grown(self, index: int, steps: int) -> Scheme:
         """The scheme of `forms[index]`, with a box that is so many steps larger than its smallest."""

@@ -140,7 +140,8 @@ class Tables:
         mixed = kernels.widest * lanes
         reals = {
             "staged": stages * self.staged_size(),
-            "sums": stages * outputs * (self.pixels + kernels.widest * (lanes if planar else 1)),
+            # A depthwise gradient sums a vector for each tap.
+            "sums": stages * max(outputs * (self.pixels + kernels.widest * (lanes if planar else 1)), taps * lanes),
             "epilogue": outputs * (2 + spare_pixels),  # scales, biases, and values that await their activation
             "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
             "woven": self.woven_size(),

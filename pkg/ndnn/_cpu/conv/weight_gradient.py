@@ -19,6 +19,7 @@ from ..compiled import Cpu, arrays
 from ..compiled.conv import Filters, GradientPlan, Kernels, load
 from ..machine import ENOUGH_TASKS, OWN_CACHE
 from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
+from . import depthwise_gradient
 from .choice import Search
 from .forward import THREADED_CYCLES, with_long_rows
 from .prices import prices_for
@@ -68,14 +69,14 @@ def _pixel_length(channels: int, kernels: Kernels, itemsize: int) -> int:
 
 def _schemes(kernels: Kernels, patch: ConvProblem, winograd: bool) -> Iterator[Scheme]:
     search = Search(kernels, patch)
-    for form in search.forms:
+    for index, form in enumerate(search.forms):
         if form.method == Method.DIRECT:
             x_bytes = OWN_CACHE * patch.in_channels // (patch.in_channels + patch.out_channels)
-            yield search.filled(form, _DIRECT_ROWS, x_bytes // 2)
+            yield search.filled(index, _DIRECT_ROWS, x_bytes // 2)
         elif form.method == Method.WINOGRAD and winograd:
-            yield (scheme := search.filled(form, _WINOGRAD_ROWS, _MOST_SCRATCH // 4))
+            yield (scheme := search.filled(index, _WINOGRAD_ROWS, _MOST_SCRATCH // 4))
             if scheme.boxes < ENOUGH_TASKS // 2:  # smaller ones may be shared out more evenly
-                yield search.filled(form, _WINOGRAD_ROWS // 2, _MOST_SCRATCH // 4)
+                yield search.filled(index, _WINOGRAD_ROWS // 2, _MOST_SCRATCH // 4)
 
 
 def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_Choice]:
@@ -203,4 +204,7 @@ def _runs(pixels: list[int], pixel_length: int, channels: int) -> list[list[int]
 
 def plan(cpu: Cpu, problem: WeightGradientProblem) -> Kernel:
     conv = with_long_rows(problem.conv._replace(epilogue=PLAIN, prepared=True))
-    return _Kernel(load(cpu, conv.dtype), conv, winograd=True)
+    kernels = load(cpu, conv.dtype)
+    if _filters(conv)[1] and (scheme := depthwise_gradient.choose(kernels, conv)):
+        return depthwise_gradient.plan(kernels, conv, scheme, lambda *arrays: _Kernel(kernels, conv, False)(*arrays))
+    return _Kernel(kernels, conv, winograd=True)
