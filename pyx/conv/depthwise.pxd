@@ -29,6 +29,7 @@ cdef struct Sliding:
 
 cdef struct Depthwise:  # a tile of a channels-last result
     Sliding sliding
+    bint fetches
     Py_ssize_t x_ahead, y_ahead  # to the tile below
     void* y
     Py_ssize_t y_at, y_step, outputs
@@ -121,7 +122,7 @@ cdef inline void depthwise_channels(Depthwise d, Epilogue e, const real* weights
     cdef size_t channel
     cdef const real* column
     for channel from 0 <= channel < <size_t>channels by LANES:
-        if channel * sizeof(real) % CACHE_LINE == 0:
+        if d.fetches and channel * sizeof(real) % CACHE_LINE == 0:
             fetch_tile_below(&d, channel, storage)
         column = weight_column(weights, taps, channel)
         if channel + LANES <= <size_t>channels:
@@ -192,6 +193,7 @@ cdef inline out_of_line for_each_tile(const ConvJob* job, const Box* box, TileRo
                         weight_step=w.window.stride * PANEL)
     d.channels, d.uses_spare = round_up(box.groups, LANES), job.residual != NULL or not is_floor(plan.activation)
     d.y, d.y_step, e.residual = job.y, plan.placements[WIDTH].step * channels, job.residual
+    d.fetches = plan.fetching_tiles > 0
     d.y_ahead = (placed_pixel(plan, 0, 1, 0) - placed_pixel(plan, 0, 0, 0)) * channels
     for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
         for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):

@@ -70,7 +70,7 @@ cdef inline out_of_line add_channels(const Depthwise* tile, const Epilogue* e, c
     cdef vec[WIDEST] dy
     cdef size_t channel
     for channel from 0 <= channel < <size_t>channels by LANES:
-        if channel * sizeof(real) % CACHE_LINE == 0:
+        if d.fetches and channel * sizeof(real) % CACHE_LINE == 0:
             fetch_tile_below(&d, channel, NATIVE)
         load_tile(dy, d.y, d.y_at + channel, d.y_step, d.outputs, LANES)
         add_tile(&d.sliding, dy, channel, <real*>weight_column(sums, taps, channel), False)

@@ -15,12 +15,13 @@ from ..._core.problems import ConvProblem, Placement
 from ..._core.types import WIDE
 from ..compiled import activation_of
 from ..compiled.conv import Conv, ConvPlan, Kernels
-from ..machine import OWN_CACHE
+from ..machine import OWN_CACHE, SHARED_CACHE
 from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
 from .scheme import Method, Scheme
 from .weights import filter_sizes
 
 _FETCHED_FROM = 6 * OWN_CACHE  # bytes of x and y; less is soon in the cores' own caches anyway
+_DEPTHWISE_FETCHED_FROM = SHARED_CACHE * 3 // 8  # its tiles are too short to gain from fetching out of a cache
 _CLASHING_STRIDE = 16384  # planes a multiple of this apart would evict each other between fetch and use
 
 
@@ -175,6 +176,8 @@ class Tables:
         x_plane = problem.dtype.itemsize * math.prod(axis.size for axis in problem.axes)
         y_plane = problem.dtype.itemsize * math.prod(axis.out for axis in problem.axes)
         size = problem.batch * (problem.in_channels * x_plane + problem.out_channels * y_plane)
+        if self.scheme.method == Method.DEPTHWISE:
+            return self.rows * (size > _DEPTHWISE_FETCHED_FROM)
         planes = (x_plane, problem.x_channels_last), (y_plane, problem.y_channels_last)
         clashes = any(plane % _CLASHING_STRIDE == 0 and not last for plane, last in planes)
         if self.scheme.points == 1 or size < _FETCHED_FROM or clashes or problem.placements:
