@@ -3,6 +3,7 @@
 import importlib as _importlib
 
 from ._core import arrays as _arrays  # noqa: F401 (it chooses the instruction set, or refuses NDNN_ISA)
+from ._core.epilogue import NAMED as _ACTIVATIONS
 from ._core.layers import keep_pickles_loading as _keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
 
@@ -35,7 +36,8 @@ def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
         return _importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        advice = f". Use ndnn.activate(x, {name!r})" if name in _ACTIVATIONS else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
     globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return globals()[name]
 

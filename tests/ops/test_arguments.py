@@ -219,6 +219,16 @@ def test_a_layer_tells_a_transposed_weight_by_its_bias():
         ndnn.FC(np.ones((5, 6)), np.ones(5))
 
 
+def test_a_bare_kernel_is_told_to_add_its_channels():
+    with pytest.raises(ValueError, match=r"pass weight\[None, None\]"):
+        ndnn.conv(np.ones((5, 5)), np.ones((3, 3)), data_format="HW")
+
+
+def test_an_activation_s_name_points_to_activate():
+    with pytest.raises(AttributeError, match=r"Use ndnn.activate\(x, 'relu'\)"):
+        ndnn.relu  # noqa: B018
+
+
 def test_a_conv_bn_is_no_weight():
     for call in (lambda: ndnn.conv(X, UNIT), lambda: ndnn.Conv(UNIT)):
         with pytest.raises(TypeError, match=r"weight is a ConvBN.*Conv\.from_conv_bn"):

@@ -202,6 +202,11 @@ def test_a_plain_layer_pickles_in_the_first_format(draw, name):
     assert (state["format"], set(state)) == (1, {"format", "arguments"})
 
 
+def test_a_layer_shows_its_shapes_and_options():
+    layer = ndnn.FC(np.ones((3, 2)), activation="relu")
+    assert repr(layer) == "<FC weight=(3, 2) activation='relu'>"
+
+
 @drawn(6)
 def test_from_conv_bn(device, draw):
     window = {"stride": draw.pick(1, 2), "padding": draw.pick(0, "same"), "dilation": (1, 2), "groups": draw.pick(1, 2)}

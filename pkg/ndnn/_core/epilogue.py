@@ -45,15 +45,15 @@ class Epilogue(NamedTuple):
 
 
 PLAIN, RELU = Epilogue(), Epilogue(Activation.RELU)
-_NAMED = {each.name.lower(): Epilogue(each) for each in Activation if each is not Activation.IDENTITY}
-_NAMED["leaky_relu"] = Epilogue(Activation.LEAKY_RELU, _DEFAULT_SLOPE)
+NAMED = {each.name.lower(): Epilogue(each) for each in Activation if each is not Activation.IDENTITY}
+NAMED["leaky_relu"] = Epilogue(Activation.LEAKY_RELU, _DEFAULT_SLOPE)
 
 
 def check_activation(activation: Any) -> Epilogue:
     if activation is None:
         return PLAIN
-    if isinstance(activation, str) and activation in _NAMED:
-        return _NAMED[activation]
+    if isinstance(activation, str) and activation in NAMED:
+        return NAMED[activation]
     is_pair = isinstance(activation, tuple | list) and len(activation) == 2 and isinstance(activation[0], str)
     if is_pair and activation[0] == "leaky_relu":
         slope = real("activation's slope", activation[1])
@@ -62,7 +62,7 @@ def check_activation(activation: Any) -> Epilogue:
         # Times a slope of 0, minus infinity would be NaN.
         return Epilogue(Activation.LEAKY_RELU, slope) if abs(slope) >= _LEAST_SLOPE else RELU
     error = ValueError if is_pair or isinstance(activation, str) else TypeError
-    names = ", ".join(map(repr, _NAMED))
+    names = ", ".join(map(repr, NAMED))
     raise error(f"activation is {activation!r}; expected None, {names} or ('leaky_relu', slope)")
 
 

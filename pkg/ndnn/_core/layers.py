@@ -53,6 +53,12 @@ class Layer:
         if cls.__module__.startswith("ndnn._"):
             cls.__module__ = "ndnn"  # so that a pickle names no private module
 
+    def __repr__(self) -> str:
+        """With the options, and the shapes of the parameters that are not nested."""
+        shown = {name: getattr(value, "shape", value) for name, value in self._arguments.items()}
+        fields = (f" {name}={value!r}" for name, value in shown.items() if isinstance(value, int | float | str | tuple))
+        return f"<{type(self).__name__}{''.join(fields)}>"
+
     def __getstate__(self) -> dict[str, Any]:
         state = {"format": PICKLE_FORMAT, "arguments": self._arguments}
         ours = "_arguments", "_replays", *self._derived

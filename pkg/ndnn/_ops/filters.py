@@ -78,9 +78,12 @@ def check_filters(
 ) -> Filters:
     rank, (first, second) = len(shape) - 2, ("in", "out") if transposed else ("out", "in")
     if not 1 <= rank <= 3 or 0 in shape:
+        advice = (
+            f". For one filter on one channel, pass {name}[None, None]" if rank < 1 and shape and all(shape) else ""
+        )
         raise ValueError(
             f"{name} has shape {shape}; expected ({first}_channels, {second}_channels / groups, *kernel), "
-            "with 1 to 3 kernel axes and none empty"
+            f"with 1 to 3 kernel axes and none empty{advice}"
         )
     owner = name.removesuffix("weight")  # such as "conv1."
     if shape[0] % bounded(f"{owner}groups", groups, 1):
@@ -105,7 +108,7 @@ def misfit(x: Layout, filters: Filters) -> str | None:
     """Why `filters` is not for the axes and channels of `x`, if it is not."""
     out_channels = filters.out_channels
     if len(filters.shape) - 2 != len(x.spatial):
-        return f"{filters.name} has shape {filters.shape}; expected {len(x.spatial)} kernel axes, as x has"
+        return f"{filters.name} has shape {filters.shape}; expected a {len(x.spatial)}-D kernel for this x"
     if filters.in_channels != x.channels:
         return (
             f"{filters.name} has shape {filters.shape} and groups is {filters.groups}, for {filters.in_channels} "
