@@ -33,6 +33,7 @@ _MOST_TOTALS = 1 << 20  # of a maximum's gradient, which has no other buffer
 _MOST_WEIGHTS = 1 << 13  # in a table; each may need a term of three vectors
 _LEAST_TASK_ELEMENTS = 1 << 14  # read and written: a few times what it costs to hand work to a waiting thread
 _STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
+_WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half the speed
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
 _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
@@ -147,7 +148,7 @@ class _Passes(_Boxes):
         _, height, width = self.gathers
         taps, row = height.most_taps * width.most_taps, width.targets * self.problem.inner
         if self.walks[_WIDTH] == Walk.BESIDE:
-            shares_rows = height.rule == Rule.LINEAR and height.targets > height.sources  # which two passes exploit
+            shares_rows = height.rule == Rule.LINEAR and height.targets >= 2 * height.sources  # two passes gain by it
             if taps > _MOST_FUSED_TAPS or shares_rows:
                 return math.inf
             run_cost = ceil_div(self.problem.inner, self.lanes) * (taps + 1) + _RUN_COST
@@ -198,7 +199,7 @@ class _Passes(_Boxes):
             return
         self.shrink(0, ceil_div(unroll, self.box[1] * self.box[2]) if self.problem.inner < self.lanes else 1, excess)
         for at, gather in enumerate(self.gathers):
-            least = ceil_div(_STREAMED_ELEMENTS, self.problem.inner) if at == _WIDTH else unroll
+            least = ceil_div(_WHOLE_ROW, self.problem.inner) if at == _WIDTH else unroll
             self.shrink(at + 1, max(least, _least_targets(gather)), excess, unit=gather.period[0])
         self.shrink(_CHANNELS, _STREAMED_ELEMENTS, excess, unit=self.lanes)
 
