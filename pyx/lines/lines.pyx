@@ -17,7 +17,7 @@ from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_ban
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
                           writes)
-from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, sweep
+from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, set_gradient_terms, sweep, sweep_gradient_of_rows
 from norm.box cimport Arrays, Box, Table
 from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
 
@@ -135,13 +135,17 @@ cdef int log_softmax(Band* band) except -1 nogil:
     return take_step(band, SUBTRACT)
 
 
-cdef void times_gain(const Band* band, real* table) noexcept nogil:
-    """Set `table` to the totals times the gains."""
-    cdef const real* gain = band.matrix.lines.gain
-    cdef const double* totals = band.matrix.first
-    cdef Py_ssize_t i, lines = band.lines
-    for i in range(lines):
-        table[i] = <real>totals[i] * gain[i]
+cdef int take_gradient_steps(Band* band, Step sums, Step gradient) except -1 nogil:
+    """Totals of each line, and then the gradient that they give, if that is wanted."""
+    cdef Py_ssize_t line
+    cdef double share = 1.0 / band.job.plan.length
+    if band.job.y and not (band.matrix.by_column or band.job.plan.parts):
+        sweep_gradient_of_rows(&band.matrix, sums)
+        return 0
+    take_step(band, sums)
+    for line in range(band.lines):
+        set_gradient_terms(&band.matrix, line, share, sums)
+    return take_step(band, gradient) if band.job.y else 0
 
 
 cdef int softmax_gradient(Band* band) except -1 nogil:
@@ -149,19 +153,21 @@ cdef int softmax_gradient(Band* band) except -1 nogil:
         fill(band, band.matrix.lines.gain, 1)
     else:
         sum_exponentials(band, EXPONENTIATE)
-    take_step(band, DOT)
-    times_gain(band, band.matrix.lines.mean)
-    return take_step(band, SOFTMAX_GRADIENT)
+    return take_gradient_steps(band, DOT, SOFTMAX_GRADIENT)
 
 
 cdef int log_softmax_gradient(Band* band) except -1 nogil:
+    cdef real* gain = band.matrix.lines.gain
+    cdef const double* sums = band.matrix.first
+    cdef Py_ssize_t i, lines = band.lines
     if band.job.from_result:
         fill(band, band.matrix.lines.shift, 0)
         fill(band, band.matrix.lines.gain, 1)
     else:
         sum_exponentials(band, EXP_SUM)
     take_step(band, DY_SUM)
-    times_gain(band, band.matrix.lines.gain)
+    for i in range(lines):
+        gain[i] *= <real>sums[i]
     return take_step(band, LOG_SOFTMAX_GRADIENT)
 
 
@@ -237,20 +243,9 @@ cdef int layer_norm(Band* band) except -1 nogil:
 
 
 cdef int layer_norm_gradient(Band* band) except -1 nogil:
-    cdef LineTables terms = band.matrix.lines
-    cdef const double* first = band.matrix.first
-    cdef const double* second = band.matrix.second
-    cdef double share = 1.0 / band.job.plan.length
-    cdef Py_ssize_t i, lines = band.lines
     if not (band.job.mean and standardise_by_stats(band)):
         standardise(band)
-    take_step(band, NORM_SUMS)
-    for i in range(lines):
-        terms.mean[i] = (first[i] + second[i] * terms.offset[i]) * share
-        terms.slope[i] = second[i] * share * terms.gain[i]
-    if band.job.y:
-        take_step(band, NORM_GRADIENT)
-    return 0
+    return take_gradient_steps(band, NORM_SUMS, NORM_GRADIENT)
 
 
 cdef void start_parameter_sums(Band* band, Py_ssize_t task) noexcept nogil:

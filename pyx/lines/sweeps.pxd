@@ -138,37 +138,42 @@ cdef inline void empty_into_row(const Matrix* m, Py_ssize_t row, Outcome* total,
     total[0] = no_outcome(step)
 
 
-cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogil:
+cdef inline void sweep_row(const Matrix* m, Py_ssize_t row, Step step, bint by_column) noexcept nogil:
     """A ragged row's last vector overlaps the one before, so it is worked out just before that one is written."""
-    cdef Py_ssize_t row, column, whole = m.width & -LANES, last = m.width - LANES
+    cdef Py_ssize_t column, whole = m.width & -LANES, last = m.width - LANES
     cdef bint is_ragged = not by_column and whole < m.width
     cdef Py_ssize_t unrolled = (last if is_ragged and writes(step) else whole) & -(SIDE_BY_SIDE * LANES)
     cdef ivec repeated = i_greater(i_all(whole - last), i_count())
     cdef Outcome total, end
     cdef LineTerms held
     total = end = no_outcome(step)
+    held = line_terms(m, 0 if by_column else row, False)
+    for column from 0 <= column < unrolled by SIDE_BY_SIDE * LANES:
+        fetch_ahead(m, row * m.pitch + column, SIDE_BY_SIDE, step)
+        merge(&total, visit_in_row(m, row, column, SIDE_BY_SIDE, held, step, by_column), step)
+        if not likely((column + SIDE_BY_SIDE * LANES) & (CHUNK * SIDE_BY_SIDE * LANES - 1) != 0):
+            empty_into_row(m, row, &total, step)
+    column = unrolled
+    if column < m.width:
+        fetch_ahead(m, row * m.pitch + column, SIDE_BY_SIDE, step)
+    if is_ragged:
+        end = outcome_at(m, row, last, held, step, by_column)
+        end.first = v_select(repeated, nothing(step), end.first)
+        end.second = v_select(repeated, v_all(0), end.second)
+        merge(&total, end, step)
+        add_to_places(m, whole, end.gradients, step)
+    while column < whole:
+        merge(&total, visit_in_row(m, row, column, 1, held, step, by_column), step)
+        column = opaque_index(column + LANES)  # or the compiler would unroll it
+    if is_ragged and writes(step):
+        v_store(m.y + row * m.pitch + last, end.value)
+    empty_into_row(m, row, &total, step)
+
+
+cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogil:
+    cdef Py_ssize_t row
     for row in range(m.rows):
-        held = line_terms(&m, 0 if by_column else row, False)
-        for column from 0 <= column < unrolled by SIDE_BY_SIDE * LANES:
-            fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
-            merge(&total, visit_in_row(&m, row, column, SIDE_BY_SIDE, held, step, by_column), step)
-            if not likely((column + SIDE_BY_SIDE * LANES) & (CHUNK * SIDE_BY_SIDE * LANES - 1) != 0):
-                empty_into_row(&m, row, &total, step)
-        column = unrolled
-        if column < m.width:
-            fetch_ahead(&m, row * m.pitch + column, SIDE_BY_SIDE, step)
-        if is_ragged:
-            end = outcome_at(&m, row, last, held, step, by_column)
-            end.first = v_select(repeated, nothing(step), end.first)
-            end.second = v_select(repeated, v_all(0), end.second)
-            merge(&total, end, step)
-            add_to_places(&m, whole, end.gradients, step)
-        while column < whole:
-            merge(&total, visit_in_row(&m, row, column, 1, held, step, by_column), step)
-            column = opaque_index(column + LANES)  # or the compiler would unroll it
-        if is_ragged and writes(step):
-            v_store(m.y + row * m.pitch + last, end.value)
-        empty_into_row(&m, row, &total, step)
+        sweep_row(&m, row, step, by_column)
 
 
 cdef inline void add_to_totals(double* totals, vec more, Step step) noexcept nogil:
@@ -219,6 +224,11 @@ cdef inline void sweep_down(Matrix m, Step step) noexcept nogil:
         column = opaque_index(column + LANES)
 
 
+cdef inline void clear_place_sums(const Matrix* m, Step step) noexcept nogil:
+    if step == NORM_SUMS and m.place_sums:
+        memset(m.place_sums, 0, 2 * (m.rows * LANES if m.by_column else round_up(m.width, LANES)) * sizeof(real))
+
+
 cdef inline out_of_line empty_place_sums(const Matrix* m) noexcept nogil:
     """Add the short sums to the totals. Those of a ragged row's last vector come after those of the whole ones."""
     cdef const real* sums = m.place_sums
@@ -243,8 +253,7 @@ cdef inline void sweep_if(const Matrix* m, Step wanted, Step step) noexcept nogi
     """`step` is a constant, and so is whether columns are lines in each call below."""
     if wanted != step:
         return
-    if step == NORM_SUMS and m.place_sums:
-        memset(m.place_sums, 0, 2 * (m.rows * LANES if m.by_column else round_up(m.width, LANES)) * sizeof(real))
+    clear_place_sums(m, step)
     if not m.by_column:
         sweep_across(m[0], step, False)
     elif count_totals(step):
@@ -269,3 +278,35 @@ cdef inline out_of_line sweep(const Matrix* m, Step step) noexcept nogil:
     sweep_if(m, step, LOG_SOFTMAX_GRADIENT)
     sweep_if(m, step, NORM_SUMS)
     sweep_if(m, step, NORM_GRADIENT)
+
+
+cdef inline void set_gradient_terms(const Matrix* m, Py_ssize_t line, double share, Step sums) noexcept nogil:
+    """From a line's totals of the step `sums`, DOT or NORM_SUMS. `share` is one over the length."""
+    if sums == DOT:
+        m.lines.mean[line] = <real>m.first[line] * m.lines.gain[line]
+    else:
+        m.lines.mean[line] = (m.first[line] + m.second[line] * m.lines.offset[line]) * share
+        m.lines.slope[line] = m.second[line] * share * m.lines.gain[line]
+
+
+cdef inline void take_turns(Matrix m, Step sums, Step gradient) noexcept nogil:
+    """Memory sets the pace of these steps. Row by row, the reading of one overlaps the writing of the other."""
+    cdef Py_ssize_t row
+    cdef double share = 1.0 / m.width
+    for row in range(m.rows + 1):
+        if row < m.rows:
+            m.first[row] = m.second[row] = 0
+            sweep_row(&m, row, sums, False)
+            set_gradient_terms(&m, row, share, sums)
+        if row:  # a row behind, so as not to wait for its terms
+            sweep_row(&m, row - 1, gradient, False)
+
+
+cdef inline out_of_line sweep_gradient_of_rows(const Matrix* m, Step sums) noexcept nogil:
+    if sums == DOT:
+        take_turns(m[0], DOT, SOFTMAX_GRADIENT)
+        return
+    clear_place_sums(m, sums)
+    take_turns(m[0], NORM_SUMS, NORM_GRADIENT)
+    if m.place_sums:
+        empty_place_sums(m)

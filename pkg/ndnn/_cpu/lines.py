@@ -26,7 +26,7 @@ _MOST_LINES = 512  # in a band, so that its tables leave room in the cache
 _LEAST_SUMMED_LINES = 32  # in a band, to repay adding to the parameters' sums
 _FEW_LINES = 64  # too few to repay a copy of the parameters' sums for each task
 _TASK_SIZE = 8192  # elements: a few microseconds of work
-_PREFETCH_BYTES = 2048  # how far ahead in a row
+_PREFETCH_BYTES = 1024  # how far ahead in a row
 _MOST_PARTS = 4 * ENOUGH_TASKS
 _PARAMETER_SUMS_BYTES = 8 << 20  # of all tasks together; each has two float64 sums for each place
 _Problem: TypeAlias = SoftmaxProblem | SoftmaxGradientProblem | LayerNormProblem | LayerNormGradientProblem
@@ -47,7 +47,7 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
     outer, length, inner = shape.outer, shape.length, shape.inner
     size, itemsize = outer * length * inner, WIDE[dtype].itemsize
     small_box, large_box = NEAREST_CACHE // 2 // itemsize, OWN_CACHE // 4 // itemsize
-    small_box //= 2 if isinstance(problem, SoftmaxGradientProblem | LayerNormGradientProblem) else 1  # room for dy
+    small_box //= 2 if sums_parameters else 1  # which keeps a place's sum over a band's lines short
     by_column, transposed = _orientation(shape, lanes, isinstance(problem, SoftmaxGradientProblem))
 
     outers, inners = 1, inner
