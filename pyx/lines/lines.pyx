@@ -17,7 +17,7 @@ from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_ban
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
                           writes)
-from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, set_gradient_terms, sweep, sweep_gradient_of_rows
+from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, set_gradient_terms, sweep
 from norm.box cimport Arrays, Box, Table
 from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
 
@@ -65,7 +65,7 @@ cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexce
         m.scale.values = band.job.scale.values + place * m.scale.step
         m.bias.values = band.job.bias.values + place * m.bias.step
         open_box(band, place, places, reads_dy(step), <real*>worker.scratch, &m)
-        sweep(&m, step)
+        sweep(&m, step, False)
         if band.staged and writes(step):
             emit_box(band, place, places, <real*>worker.scratch)
 
@@ -79,7 +79,7 @@ cdef int take_step(Band* band, Step step) except -1 nogil:
     cdef const double* totals
     start_totals(band, &m, step)
     if not plan.parts:
-        sweep(&m, step)
+        sweep(&m, step, False)
     else:
         with gil:
             run_tasks(part_task, &shared, plan.parts, staging_bytes(band.job), plan.threaded)
@@ -140,7 +140,8 @@ cdef int take_gradient_steps(Band* band, Step sums, Step gradient) except -1 nog
     cdef Py_ssize_t line
     cdef double share = 1.0 / band.job.plan.length
     if band.job.y and not (band.matrix.by_column or band.job.plan.parts):
-        sweep_gradient_of_rows(&band.matrix, sums)
+        start_totals(band, &band.matrix, sums)
+        sweep(&band.matrix, sums, True)
         return 0
     take_step(band, sums)
     for line in range(band.lines):

@@ -36,7 +36,7 @@ cdef struct Matrix:
     const real* dy
     real* y
     Py_ssize_t rows, width, pitch
-    Py_ssize_t ahead  # from an element to its like in the next band, or 0
+    Py_ssize_t ahead  # how far to prefetch
     bint by_column  # whether the columns are the lines
     LineTables lines
     PlaceTable scale, bias
@@ -71,8 +71,6 @@ cdef inline Outcome outcome_at(const Matrix* m, Py_ssize_t row, Py_ssize_t colum
 cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, int vectors, Step step) noexcept nogil:
     """A step fetches ahead in the arrays that it is the first to touch. Exponentials leave time to fetch for others."""
     cdef Py_ssize_t i
-    if not m.ahead:
-        return
     for i from 0 <= i < vectors * LANES by CACHE_LINE // sizeof(real):
         if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, MOMENTS, DOT, NORM_SUMS):
             prefetch_far(m.x + at + m.ahead + i)
@@ -224,11 +222,6 @@ cdef inline void sweep_down(Matrix m, Step step) noexcept nogil:
         column = opaque_index(column + LANES)
 
 
-cdef inline void clear_place_sums(const Matrix* m, Step step) noexcept nogil:
-    if step == NORM_SUMS and m.place_sums:
-        memset(m.place_sums, 0, 2 * (m.rows * LANES if m.by_column else round_up(m.width, LANES)) * sizeof(real))
-
-
 cdef inline out_of_line empty_place_sums(const Matrix* m) noexcept nogil:
     """Add the short sums to the totals. Those of a ragged row's last vector come after those of the whole ones."""
     cdef const real* sums = m.place_sums
@@ -249,37 +242,6 @@ cdef inline out_of_line empty_place_sums(const Matrix* m) noexcept nogil:
         place = opaque_index(place + 1)
 
 
-cdef inline void sweep_if(const Matrix* m, Step wanted, Step step) noexcept nogil:
-    """`step` is a constant, and so is whether columns are lines in each call below."""
-    if wanted != step:
-        return
-    clear_place_sums(m, step)
-    if not m.by_column:
-        sweep_across(m[0], step, False)
-    elif count_totals(step):
-        sweep_down(m[0], step)
-    else:  # in the order of memory
-        sweep_across(m[0], step, True)
-    if step == NORM_SUMS and m.place_sums:
-        empty_place_sums(m)
-
-
-cdef inline out_of_line sweep(const Matrix* m, Step step) noexcept nogil:
-    sweep_if(m, step, HIGHEST)
-    sweep_if(m, step, EXP_SUM)
-    sweep_if(m, step, EXPONENTIATE)
-    sweep_if(m, step, MULTIPLY)
-    sweep_if(m, step, SUBTRACT)
-    sweep_if(m, step, MOMENTS)
-    sweep_if(m, step, NORMALISE)
-    sweep_if(m, step, DY_SUM)
-    sweep_if(m, step, DOT)
-    sweep_if(m, step, SOFTMAX_GRADIENT)
-    sweep_if(m, step, LOG_SOFTMAX_GRADIENT)
-    sweep_if(m, step, NORM_SUMS)
-    sweep_if(m, step, NORM_GRADIENT)
-
-
 cdef inline void set_gradient_terms(const Matrix* m, Py_ssize_t line, double share, Step sums) noexcept nogil:
     """From a line's totals of the step `sums`, DOT or NORM_SUMS. `share` is one over the length."""
     if sums == DOT:
@@ -289,24 +251,59 @@ cdef inline void set_gradient_terms(const Matrix* m, Py_ssize_t line, double sha
         m.lines.slope[line] = m.second[line] * share * m.lines.gain[line]
 
 
-cdef inline void take_turns(Matrix m, Step sums, Step gradient) noexcept nogil:
+cdef inline void take_turns(Matrix m, bint summing, bint writing, Step sums, Step gradient) noexcept nogil:
     """Memory sets the pace of these steps. Row by row, the reading of one overlaps the writing of the other."""
     cdef Py_ssize_t row
     cdef double share = 1.0 / m.width
     for row in range(m.rows + 1):
-        if row < m.rows:
-            m.first[row] = m.second[row] = 0
+        if summing and row < m.rows:
             sweep_row(&m, row, sums, False)
-            set_gradient_terms(&m, row, share, sums)
-        if row:  # a row behind, so as not to wait for its terms
+            if writing:
+                set_gradient_terms(&m, row, share, sums)
+        if writing and row:  # a row behind, so as not to wait for its terms
             sweep_row(&m, row - 1, gradient, False)
 
 
-cdef inline out_of_line sweep_gradient_of_rows(const Matrix* m, Step sums) noexcept nogil:
-    if sums == DOT:
-        take_turns(m[0], DOT, SOFTMAX_GRADIENT)
+cdef inline out_of_line sweep_gradient_of_rows(const Matrix* m, Step step, bint both) noexcept nogil:
+    """One of the steps of a gradient; or its sums and then its other step, if the rows are whole lines."""
+    cdef bint summing = not writes(step), writing = both or writes(step)
+    if step == DOT or step == SOFTMAX_GRADIENT:
+        take_turns(m[0], summing, writing, DOT, SOFTMAX_GRADIENT)
+    else:
+        take_turns(m[0], summing, writing, NORM_SUMS, NORM_GRADIENT)
+
+
+cdef inline void sweep_if(const Matrix* m, Step wanted, bint both, Step step) noexcept nogil:
+    """`step` is a constant, and so is whether columns are lines in each call below."""
+    if wanted != step:
         return
-    clear_place_sums(m, sums)
-    take_turns(m[0], NORM_SUMS, NORM_GRADIENT)
-    if m.place_sums:
+    if not m.by_column and step in (DOT, SOFTMAX_GRADIENT, NORM_SUMS, NORM_GRADIENT):
+        sweep_gradient_of_rows(m, step, both)
+    elif not m.by_column:
+        sweep_across(m[0], step, False)
+    elif count_totals(step):
+        sweep_down(m[0], step)
+    else:  # in the order of memory
+        sweep_across(m[0], step, True)
+
+
+cdef inline out_of_line sweep(const Matrix* m, Step step, bint both) noexcept nogil:
+    """`both` is as for `sweep_gradient_of_rows`."""
+    cdef bint sums_places = step == NORM_SUMS and m.place_sums
+    if sums_places:
+        memset(m.place_sums, 0, 2 * (m.rows * LANES if m.by_column else round_up(m.width, LANES)) * sizeof(real))
+    sweep_if(m, step, both, HIGHEST)
+    sweep_if(m, step, both, EXP_SUM)
+    sweep_if(m, step, both, EXPONENTIATE)
+    sweep_if(m, step, both, MULTIPLY)
+    sweep_if(m, step, both, SUBTRACT)
+    sweep_if(m, step, both, MOMENTS)
+    sweep_if(m, step, both, NORMALISE)
+    sweep_if(m, step, both, DY_SUM)
+    sweep_if(m, step, both, DOT)
+    sweep_if(m, step, both, SOFTMAX_GRADIENT)
+    sweep_if(m, step, both, LOG_SOFTMAX_GRADIENT)
+    sweep_if(m, step, both, NORM_SUMS)
+    sweep_if(m, step, both, NORM_GRADIENT)
+    if sums_places:
         empty_place_sums(m)

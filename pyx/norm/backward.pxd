@@ -240,8 +240,8 @@ cdef inline void walk(GradientArrays arrays, Box box, const GradientTable* table
 
 cdef inline void walk_typed(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
                             Storage storage) noexcept nogil:
-    """The same call twice, so that no loop has to test for a mask."""
-    if arrays.y or is_float16(storage):
+    """The same call twice, so that the usual loops need not test for a mask."""
+    if arrays.y or is_float16(storage) or passes == BOTH:
         walk(arrays, box, table, by_column, passes, storage)
     else:
         walk(arrays, box, table, by_column, passes, storage)

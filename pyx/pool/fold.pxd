@@ -3,7 +3,7 @@
 # Wide rows go by whole vectors, and the last one overlaps the one before it. Narrow windows share a vector.
 # It assumes that source and target do not overlap, and that `walk`, `how` and `storage` are constants.
 from common.integers cimport ceil_div
-from common.storage cimport Storage
+from common.storage cimport NATIVE, Storage
 from common.vector cimport LANES, i_count, ivec, lane_int, out_of_line, real, v_bits, v_load
 from pool.scan cimport mean_scale, scan_all
 from pool.taps cimport (ARGMAX, MAX, MEAN, UNROLL, Fold, Reduction, fold_alternate, fold_beside, fold_packed,
@@ -150,7 +150,7 @@ cdef inline bint fold_common(const Fold* fold, const Series* series, Walk walk, 
                              Storage storage) noexcept nogil:
     """Take small windows through unrolled loops. 3 by 2 is what padding leaves of 3 by 3 at each end of a row."""
     if how >= ARGMAX:  # only what is usual with indices
-        return how == ARGMAX and walk != NARROW and (
+        return how == ARGMAX and storage == NATIVE and walk != NARROW and (
             fold_sized(fold[0], series, 2, 2, walk, how, storage)
             or fold_sized(fold[0], series, 3, 3, walk, how, storage)
             or walk == SINGLE and fold_sized(fold[0], series, 3, 2, walk, how, storage))

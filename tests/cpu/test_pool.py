@@ -87,7 +87,7 @@ def test_short_windows_side_by_side(cpu, name, dtype):
         check(cpu, name, x, kernel_size=kernel, stride=stride, data_format="CL")
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("data_format", ["CHW", "HWC"])
 @pytest.mark.parametrize(("kernel", "stride"), [(2, 2), (3, 2), (3, 1)])
 def test_small_squares_find_their_indices_in_one_pass(cpu, draw, kernel, stride, data_format, dtype):

@@ -144,7 +144,7 @@ def _route(kernels: Kernels, pooling: Pooling, transposed: int | None, fused: in
     rows, sweeps, channels, lanes = pooling.planes, pooling.sweeps, pooling.channels, kernels.lanes
     pixels_read = math.prod(min(sweep.axis.size, sweep.axis.out * sweep.most_taps) for sweep in sweeps)
     reading = MEMORY_CYCLES * rows * channels * pixels_read / lanes
-    passes, walks = [], []
+    passes, walks, unrolls_indices = [], [], how == Reduction.ARGMAX and not pooling.is_float16
     for at, sweep in enumerate(sweeps):
         if at == transposed:
             passes.append(_transposing_cycles(rows, sweeps[at:], channels, lanes))
@@ -152,7 +152,7 @@ def _route(kernels: Kernels, pooling: Pooling, transposed: int | None, fused: in
         width, is_fused = channels * math.prod(later.axis.size for later in sweeps[at + 1 :]), at - 1 == fused
         cycles, walk = _best_walk(kernels, sweep, width, sweeps[at - 1] if is_fused else Sweep(), how)
         if sweep.pooled and at != fused:
-            if is_fused and how == Reduction.ARGMAX and _is_small_square(sweeps[at - 1], sweep, width, lanes):
+            if is_fused and unrolls_indices and _is_small_square(sweeps[at - 1], sweep, width, lanes):
                 cycles /= UNROLLED_INDICES_SPEEDUP
             elif is_fused and transposed is None and sweep.axis.out * width < 2 * lanes:
                 cycles *= SHORT_FUSED_SLOWDOWN

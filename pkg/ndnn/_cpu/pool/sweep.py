@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..._core.geometry import ceil_div
 from ..._core.problems import Axis, PoolProblem
+from ..._core.types import FLOAT16
 from ..compiled.pool import AXES, Kernels
 
 _LEAST_ROWS = 4  # that a global window is cut into, to repay the second pass
@@ -50,6 +51,7 @@ class Pooling(NamedTuple):
     planes: int
     sweeps: tuple[Sweep, ...]  # three, of which at least one is pooled
     channels: int
+    is_float16: bool
 
 
 def _sweep(axis: Axis, adaptive: bool) -> Sweep:
@@ -87,4 +89,4 @@ def arrange(kernels: Kernels, problem: PoolProblem) -> Pooling:
     sweeps = [Sweep()] * (AXES - len(sweeps)) + sweeps
     if not any(sweep.pooled for sweep in sweeps):
         sweeps[-1] = sweeps[-1]._replace(pooled=True)
-    return Pooling(planes=planes, sweeps=tuple(sweeps), channels=channels)
+    return Pooling(planes=planes, sweeps=tuple(sweeps), channels=channels, is_float16=problem.dtype == FLOAT16)
