@@ -220,7 +220,8 @@ cdef class Search:
         cdef dict fields = scheme
         return fields | {"cycles": cost.cycles, "scratch_bytes": cost.scratch_bytes, "chunk": cost.chunk,
                          "needed_share": needed_share(&scheme.axes[HEIGHT]) * needed_share(&scheme.axes[WIDTH]),
-                         "reads_in_place": in_place, "packs_in_task": packs_in_task(&self.problem, &scheme),
+                         "packs_in_task": packs_in_task(&self.problem, &self.target, &scheme),
+                         "reads_in_place": in_place,
                          "writes_in_place": writes_in_place(&self.problem, &self.target, &scheme)}
 
 

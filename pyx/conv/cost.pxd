@@ -8,6 +8,7 @@ from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, 
 
 cdef enum:
     ENOUGH_TASKS = 32  # for 16 cores
+    MOST_TASK_WEIGHTS = 4 * 1024 * 1024  # bytes that a task may pack for itself
     FMAS_IN_FLIGHT = 10  # a tile with fewer sums waits for its own results
 
 cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
@@ -64,13 +65,18 @@ cdef inline bint writes_in_place(const Problem* problem, const Target* target, c
             and (problem.outputs % target.lanes if problem.phases == 1 else problem.block % target.panel) == 0)
 
 
-cdef inline bint packs_in_task(const Problem* problem, const Scheme* scheme) noexcept nogil:
+cdef inline double task_weight_bytes(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
+    return slot_count(scheme) * problem.channels * rounded_up(scheme.task_outputs, target.panel) * target.itemsize
+
+
+cdef inline bint packs_in_task(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
     """Whether each filter serves just one box, so that a task can pack its own and use them while they are in cache."""
     cdef int axis
     for axis in range(AXES):
         if scheme.axes[axis].box_units < scheme.axes[axis].units:
             return False
-    return scheme.method in (DIRECT, WINOGRAD) and not problem.prepared
+    return (scheme.method in (DIRECT, WINOGRAD) and not problem.prepared
+            and task_weight_bytes(problem, target, scheme) <= MOST_TASK_WEIGHTS)
 
 
 cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
@@ -169,7 +175,7 @@ cdef inline double packing_cycles(const Sizes* s) noexcept nogil:
     cdef double vectors = s.problem.groups * s.problem.outputs / s.lanes
     cdef double cycles = s.price.pack * vectors * s.problem.channels * filter_taps(s.problem)
     cdef double size = vectors * s.depth * s.lanes * s.target.itemsize
-    if not packs_in_task(s.problem, s.scheme):
+    if not packs_in_task(s.problem, s.target, s.scheme):
         cycles += s.price.memory_weight * vectors * s.depth * miss_rate(size, s.price.shared_cache)
     return cycles + s.price.mix * vectors * s.depth + s.price.mixed_call if s.passes else cycles
 
@@ -207,8 +213,8 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
     in_use = target.itemsize * (in_use + (s.points * s.rows + s.pixels) * scheme.task_outputs)
     s.misses = miss_rate(in_use, price.own_cache)
     result.scratch_bytes = in_use + target.itemsize * s.staged * s.inputs
-    cdef bint packs = packs_in_task(problem, scheme)
-    result.scratch_bytes += packs * target.itemsize * s.depth * scheme.task_outputs
+    cdef bint packs = packs_in_task(problem, target, scheme)
+    result.scratch_bytes += packs * task_weight_bytes(problem, target, scheme)
     # Only reading large weights fewer times is worth a box that overflows the core's cache.
     result.roomy_bytes = max(price.own_cache, s.outputs * s.depth * target.itemsize)
 

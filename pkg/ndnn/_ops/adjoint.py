@@ -69,7 +69,8 @@ def _merged_phases(axis: Axis) -> _AxisPhase:
 
 def _phases_by_axis(device: Device, conv: ConvProblem) -> list[list[_AxisPhase]]:
     """Axes are merged from the last, whose phases are neighbours in memory."""
-    by_axis, merged, can_merge = [], 1, device.merges_phases and conv.groups == 1
+    is_lone_plane = conv.in_channels == 1 and not conv.x_channels_last  # merged, it would fill one lane of a vector
+    by_axis, merged, can_merge = [], 1, device.merges_phases and conv.groups == 1 and not is_lone_plane
     for axis in reversed(conv.axes):
         divides = axis.stride > 1 and axis.kernel % axis.stride == 0 and axis.dilation == 1
         if can_merge and divides and merged * axis.stride <= _MOST_MERGED:
