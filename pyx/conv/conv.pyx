@@ -24,14 +24,15 @@ from conv.fold cimport FoldJob, FoldPlan, fold_task
 from conv.guard cimport find_suspects, gain_for, mend_suspects
 from conv.hand_made cimport looks_hand_made
 from conv.pack cimport MIX_PIECE, PackJob, pack_panels, pack_task
-from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Mixes, Rows, box_length, tap_count
+from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Mixes, Rows, Stretch, box_length, tap_count
 from conv.planar cimport convolve_planar, convolve_sliding, fills_tiles, list_whole_tiles
 from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD
 from conv.stage cimport stage
 from conv.weight_gradient cimport PART_STRETCH, GradientJob, GradientPlan, Parts, add_parts_task, weight_gradient_task
 from conv.winograd cimport BETWEEN, OF_OUTPUT, input_transform_box, output_side_box, point
 from product.dot cimport Dots, dots
-from product.tile cimport PANEL, TILE_ROWS, WIDEST, Fetch, Outlet, Product, Run, multiply, packed_product
+from product.tile cimport (PANEL, TILE_ROWS, WIDEST, Fetch, Outlet, Product, Run, multiply, multiply_more,
+                           packed_product)
 
 cdef TaskRunner run_tasks = import_task_runner()
 
@@ -121,13 +122,19 @@ cdef void convolve_winograd(const ConvJob* job, Box* box, Py_ssize_t first, Py_s
     cdef const Rows* rows
     if box.listed_stride != p.c_stride:
         list_needed_rows(plan, box, p.row_at, p.c_stride, <Py_ssize_t*>(scratch + plan.scratch.needed))
-    p.runs, p.outlet = job.point_runs, &outlet
+    cdef const real* packed = p.b
+    cdef const Stretch* stretch = job.stretches
+    cdef bint add
+    p.runs = job.point_runs
     for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
         rows = needed_rows(plan, box, index)
         p.a = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride
-        p.row_at, p.rows = rows.operand_at, rows.count
+        p.row_at, p.rows, add = rows.operand_at, rows.count, False
         outlet.y, outlet.row_at = products + index * stride, rows.result_at
-        multiply(&p, job.point_depths[index], plan.chunk)
+        while stretch.point == index:
+            p.b, p.outlet = packed + stretch.first_row * PANEL, NULL if stretch[1].point == index else &outlet
+            multiply_more(&p, stretch.depth, plan.chunk, add, packed + stretch[1].first_row * PANEL)
+            stretch, add = stretch + 1, True
     output_side_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride,
                     <real*>(scratch + plan.scratch.between), OF_OUTPUT)
     mend_suspects(job, box, first, channels, scratch)
@@ -220,8 +227,8 @@ cdef class Conv:
     cdef tuple tables
     cdef Py_ssize_t boxes
 
-    def __init__(self, ConvPlan plan, taps, axis_taps=None, point_runs=None, point_depths=None):
-        self.plan, self.tables = plan, (taps, axis_taps, point_runs, point_depths)
+    def __init__(self, ConvPlan plan, taps, axis_taps=None, point_runs=None, stretches=None):
+        self.plan, self.tables = plan, (taps, axis_taps, point_runs, stretches)
         self.boxes = ceil_div(plan.filters.groups, plan.box_groups)
         for a in range(AXES):
             self.boxes *= ceil_div(plan.axes[a].window.out, box_length(&plan.axes[a]))
@@ -232,10 +239,10 @@ cdef class Conv:
         cdef bint can_narrow = plan.method <= WINOGRAD and (plan.phases == 1 or plan.y_channels_last)
         while can_narrow and plan.task_outputs > 2 * LANES and self.boxes * tasks_in_box(&plan) < threads:
             plan.task_outputs = min(plan.task_outputs - 2 * LANES, <Py_ssize_t>PANEL)
-        taps, axis_taps, point_runs, point_depths = self.tables
+        taps, axis_taps, point_runs, stretches = self.tables
         cdef ConvJob job = ConvJob(
             plan=&plan, taps=<Py_ssize_t*>address(taps), axis_taps=<Py_ssize_t*>address(axis_taps),
-            point_runs=<Run*>address(point_runs), point_depths=<Py_ssize_t*>address(point_depths), x=address(x),
+            point_runs=<Run*>address(point_runs), stretches=<Stretch*>address(stretches), x=address(x),
             weight=address(weight), packed=<real*>address(packed), mixes=mixes_of(&plan.filters, mixes),
             amplitudes=<real*>address(amplitudes), scale=<real*>address(scale), bias=<real*>address(bias),
             residual=address(residual), y=address(y), gain=1)

@@ -11,7 +11,7 @@ from common.integers cimport ceil_div, even_part, round_up
 from conv.cost cimport Estimate, Prices, estimate, packs_in_task, reads_in_place, writes_in_place
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD,
                           AxisScheme, Method, Problem, Scheme, Target, axis_scheme, filter_taps, has_inner_pixels,
-                          needed_share, resize_box, set_pitches, set_staging, slot_count)
+                          needed_share, resize_box, set_pitches, set_staging, slot_count, stored_count)
 
 cdef enum:
     MOST_SCRATCH = 8 * 1024 * 1024
@@ -165,11 +165,11 @@ cdef class Search:
         return terms * (round_up(outputs, lanes) if scheme.method in (DIRECT, WINOGRAD) else outputs) / lanes / 2
 
     def forms(self):
-        """For each method that applies: the method, its points down and across, and its slots for each tap."""
+        """For each method that applies: the method, its points down and across, and its stored slots for each tap."""
         cdef double taps = filter_taps(&self.problem)
         return [
             (self.smallest[i].method, self.smallest[i].axes[HEIGHT].points, self.smallest[i].axes[WIDTH].points,
-             slot_count(&self.smallest[i]) / taps)
+             stored_count(&self.smallest[i]) / taps)
             for i in range(self.count)
         ]
 

@@ -4,7 +4,7 @@ from libc.math cimport ceil, log2
 from common.axis cimport Axis, span
 from conv.scheme cimport (AXES, BATCH, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD,
                           AxisScheme, Problem, Scheme, Target, filter_taps, needed_share, slot_count,
-                          stages_planes)
+                          stages_planes, stored_count)
 
 cdef enum:
     ENOUGH_TASKS = 32  # for 16 cores
@@ -33,6 +33,7 @@ cdef struct Sizes:  # of one box
     double staged, operand, rows, pixels  # staged pixels, the operand's pixels, the product's rows, and outputs
     double inputs, outputs, vectors, tasks  # channels in and out, and the vectors and tasks that the latter make
     double depth, points, passes  # terms of a sum at all points together, and how many axes are transformed
+    double stored  # the rows of a packed panel
     double lanes, chunk, misses  # the last is the share of the scratch in use that is not in the core's cache
 
 
@@ -66,7 +67,7 @@ cdef inline bint writes_in_place(const Problem* problem, const Target* target, c
 
 
 cdef inline double task_weight_bytes(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
-    return slot_count(scheme) * problem.channels * rounded_up(scheme.task_outputs, target.panel) * target.itemsize
+    return stored_count(scheme) * problem.channels * rounded_up(scheme.task_outputs, target.panel) * target.itemsize
 
 
 cdef inline bint packs_in_task(const Problem* problem, const Target* target, const Scheme* scheme) noexcept nogil:
@@ -126,14 +127,20 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     cdef double tiles = ceil(s.rows / s.target.tile_rows) * ceil(s.outputs / s.target.panel), runs = slot_count(scheme)
     if across.points > 1 or across.segments == across.window.dilation == 1:  # the taps of a row are one run
         runs *= <double>across.points / across.slots
+    cdef double stretches = s.points  # of the packed weights. One ends at each weight that points share.
+    if across.stored < across.slots:
+        stretches = slot_count(scheme)
+    elif s.stored < s.depth:
+        stretches = slot_count(scheme) / across.slots * across.points
     fmas = s.rows * s.vectors
     cdef double idle = max(FMAS_IN_FLIGHT * tiles - fmas, 0.0)
     if s.outputs - (s.tasks - 1) * scheme.task_outputs <= s.lanes:  # the last task has a lone vector
         idle = max(idle, FMAS_IN_FLIGHT * ceil(s.rows / s.target.tile_rows) - s.rows)
     fmas *= needed_share(&scheme.axes[HEIGHT]) * needed_share(across)
     return (s.depth * (price.fma * fmas + price.latency * idle)
-            + tiles * (price.tile * s.points * ceil(s.depth / s.points / s.chunk) + price.run * runs)
-            + s.tasks * s.points * (price.point + price.far_operand * s.misses * s.operand * s.inputs / s.lanes))
+            + tiles * (price.tile * stretches * ceil(s.depth / stretches / s.chunk) + price.run * runs)
+            + s.tasks * (price.point * stretches
+                         + price.far_operand * s.points * s.misses * s.operand * s.inputs / s.lanes))
 
 
 cdef inline double finishing_cycles(const Sizes* s) noexcept nogil:
@@ -163,8 +170,8 @@ cdef inline double starved_cycles(const Sizes* s, double vectors) noexcept nogil
 
 
 cdef inline double weight_cycles(const Sizes* s) noexcept nogil:
-    cdef double total = s.problem.groups * s.problem.outputs * s.depth * s.target.itemsize
-    cdef double vectors = s.outputs * s.depth / s.lanes, far = vectors * miss_rate(total, s.price.shared_cache)
+    cdef double total = s.problem.groups * s.problem.outputs * s.stored * s.target.itemsize
+    cdef double vectors = s.outputs * s.stored / s.lanes, far = vectors * miss_rate(total, s.price.shared_cache)
     cdef double shared = vectors * miss_rate(total, s.price.own_cache / 2)
     return s.price.shared_weight * shared + s.price.far_weight * far + starved_cycles(s, far)
 
@@ -174,10 +181,10 @@ cdef inline double packing_cycles(const Sizes* s) noexcept nogil:
         return 0
     cdef double vectors = s.problem.groups * s.problem.outputs / s.lanes
     cdef double cycles = s.price.pack * vectors * s.problem.channels * filter_taps(s.problem)
-    cdef double size = vectors * s.depth * s.lanes * s.target.itemsize
+    cdef double size = vectors * s.stored * s.lanes * s.target.itemsize
     if not packs_in_task(s.problem, s.target, s.scheme):
-        cycles += s.price.memory_weight * vectors * s.depth * miss_rate(size, s.price.shared_cache)
-    return cycles + s.price.mix * vectors * s.depth + s.price.mixed_call if s.passes else cycles
+        cycles += s.price.memory_weight * vectors * s.stored * miss_rate(size, s.price.shared_cache)
+    return cycles + s.price.mix * vectors * s.stored + s.price.mixed_call if s.passes else cycles
 
 
 cdef inline Py_ssize_t longest_chunk(const Sizes* s) noexcept nogil:
@@ -206,6 +213,7 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
         boxes, full_boxes = boxes * ceil(share), full_boxes * share
     s.inputs, s.outputs = scheme.box_groups * problem.channels, scheme.box_groups * problem.outputs
     s.depth, s.vectors = slot_count(scheme) * problem.channels, ceil(s.outputs / s.lanes)
+    s.stored = stored_count(scheme) * problem.channels
     s.tasks = ceil(s.outputs / scheme.task_outputs)
     result.rows = s.rows
     s.chunk = result.chunk = longest_chunk(&s)
@@ -216,7 +224,7 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
     cdef bint packs = packs_in_task(problem, target, scheme)
     result.scratch_bytes += packs * task_weight_bytes(problem, target, scheme)
     # Only reading large weights fewer times is worth a box that overflows the core's cache.
-    result.roomy_bytes = max(price.own_cache, s.outputs * s.depth * target.itemsize)
+    result.roomy_bytes = max(price.own_cache, s.outputs * s.stored * target.itemsize)
 
     cdef double staging = staging_cycles(&s), rest = product_cycles(&s) + finishing_cycles(&s)
     # A box at an edge does less work, though not quite in proportion, and it reads all the weights.
@@ -224,7 +232,7 @@ cdef inline Estimate estimate(const Problem* problem, const Target* target, cons
     # Threads do not finish together, and two stage the box that they share. An odd number of boxes always has one.
     cycles += rest / s.tasks / 2 + staging * (1 if boxes % 2 else 0.5)
     if not packs:  # in a network, the first pass over the weights finds them in no cache
-        cycles += boxes * weight_cycles(&s) + min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.depth)
+        cycles += boxes * weight_cycles(&s) + min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.stored)
     # Each halving of the tasks costs a hundredth, so that of two like schemes, the one that suits more cores wins.
     result.cycles = cycles * (1 + 0.01 * max(log2(ENOUGH_TASKS / (boxes * s.tasks)), 0.0))
     return result

@@ -45,12 +45,15 @@ cdef struct ConvPlan:
     Py_ssize_t plane_stride, point_stride, window_stride  # in scratch, for PLANAR, WINOGRAD and DOTS
     Scratch scratch
 
+cdef struct Stretch:  # terms of a point's sum whose weights are neighbouring rows of a packed panel
+    Py_ssize_t point, first_row, depth
+
 cdef struct ConvJob:
     const ConvPlan* plan
     const Py_ssize_t* taps  # where a window's elements are staged: as Runs, singly or as TapGroups, by the method
     const Py_ssize_t* axis_taps  # the same in pixels, along each axis in turn
     const Run* point_runs
-    const Py_ssize_t* point_depths
+    const Stretch* stretches  # of each point in turn, and then one past the last point
     const void* x
     const void* weight
     const real* packed  # or NULL if each task packs its own

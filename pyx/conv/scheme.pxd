@@ -38,7 +38,8 @@ cdef struct AxisScheme:
     Py_ssize_t unit_rows  # rows of the product in a unit
     Py_ssize_t points, tile, interleave  # Winograd makes `tile` outputs from `points` inputs, `interleave` apart
     Py_ssize_t pieces  # a filter too long for the points is cut into so many, each of which reads the next tile
-    Py_ssize_t slots  # weights along this axis once they are packed
+    Py_ssize_t slots  # weights along this axis that a unit is multiplied by
+    Py_ssize_t stored  # those that differ, and so are packed
     Py_ssize_t lead  # outputs that the first unit has before the real ones; see edges.pxd
     bint ends_short  # whether the last output of each of the last unit's tiles is past the real ones
     # Staged element (s, i), for s < segments and i < length, is input element origin + s * segment_step + i * step.
@@ -61,6 +62,10 @@ cdef inline Py_ssize_t filter_taps(const Problem* problem) noexcept nogil:
 
 cdef inline double slot_count(const Scheme* scheme) noexcept nogil:
     return <double>scheme.axes[DEPTH].slots * scheme.axes[HEIGHT].slots * scheme.axes[WIDTH].slots
+
+
+cdef inline double stored_count(const Scheme* scheme) noexcept nogil:
+    return <double>scheme.axes[DEPTH].stored * scheme.axes[HEIGHT].stored * scheme.axes[WIDTH].stored
 
 
 cdef inline double needed_share(const AxisScheme* axis) noexcept nogil:
@@ -115,17 +120,19 @@ cdef inline void resize_box(AxisScheme* axis, Py_ssize_t units) noexcept nogil:
 cdef inline AxisScheme axis_scheme(Axis window, Py_ssize_t points, Py_ssize_t lanes) noexcept nogil:
     """One axis with a box of one unit: computed directly, by Winograd with `points` points, or `lanes` at a time."""
     cdef AxisScheme axis
-    cdef Py_ssize_t taps = ceil_div(window.kernel, window.stride)  # in the longest phase
+    cdef Py_ssize_t taps = ceil_div(window.kernel, window.stride)  # in the longest phases
+    cdef Py_ssize_t longest_phases = (window.kernel - 1) % window.stride + 1
     axis.window, axis.points, axis.lanes = window, points, lanes
     axis.tile = axis.interleave = axis.unit_rows = axis.pieces = axis.pitch = axis.operand_pitch = 1
-    axis.unit, axis.slots = lanes, window.kernel
+    axis.unit, axis.slots, axis.stored = lanes, window.kernel, window.kernel
     if points > 1:
         axis.tile = points + 1 - taps if taps < points else points // 2
         axis.pieces = 1 if taps < points else taps // axis.tile
         axis.interleave = window.stride * window.dilation
         axis.unit, axis.unit_rows = axis.tile * window.dilation, window.dilation
         # The point at infinity picks the last tap, which only the longest phases have.
-        axis.slots = (points - 1) * axis.pieces * window.stride + (window.kernel - 1) % window.stride + 1
+        axis.slots = (points - 1) * axis.pieces * window.stride + longest_phases
+        axis.stored = axis.slots - (points - 2) * (window.stride - longest_phases) * (taps == 2)
     axis.units = ceil_div(window.out, axis.unit)
     cdef Py_ssize_t spare = (axis.units * axis.unit - window.out) // window.dilation if points > 1 else 0
     axis.ends_short, axis.lead = spare >= 1, window.dilation if spare >= 2 else 0

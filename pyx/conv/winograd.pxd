@@ -5,6 +5,8 @@
 # interpolates. With a stride of 2, the even inputs meet only the even taps and the odd inputs only the odd ones: two
 # filters of stride 1, the phases, whose sums add up. With a dilation of 2, even and odd outputs read different inputs:
 # two tiles side by side. Either way `interleave` neighbouring pixels go through a transform as one longer element.
+#
+# The input transform also takes interpolation's scale. So a phase of one tap has the same weight at every point.
 from libc.math cimport sqrt
 
 from common.integers cimport round_up
@@ -41,6 +43,16 @@ cdef inline double point(int size, int pair) noexcept nogil:
     return sqrt(point_squared(size, pair))
 
 
+cdef inline double point_scale(int size, int pair) noexcept nogil:
+    """Interpolation divides by the product of a point's distances from the others. Pair -1 is the point at 0."""
+    cdef double square = point_squared(size, pair) if pair >= 0 else 0, product = 2 * square if pair >= 0 else 1
+    cdef int other
+    for other in range(size // 2 - 1):
+        if other != pair:
+            product *= square - point_squared(size, other)
+    return 1 / product
+
+
 cdef inline void input_transform_pair(const vec* data, real* target, Py_ssize_t target_step, int size,
                                       int pair) noexcept nogil:
     cdef vec[MOST_POINTS] rest
@@ -54,10 +66,12 @@ cdef inline void input_transform_pair(const vec* data, real* target, Py_ssize_t 
     if size > 6:
         for i in range(4):
             rest[i] = v_fma(v_all(-point_squared(size, 1 if pair == 2 else 2)), rest[i], rest[i + 2])
-    v_store(target + (2 * pair + 1) * target_step, v_fma(v_all(point(size, pair)), rest[1], rest[2]))
-    v_store(target + (2 * pair + 2) * target_step, v_fma(v_all(-point(size, pair)), rest[1], rest[2]))
+    cdef double scale = point_scale(size, pair)
+    cdef vec even = v_all(scale) * rest[2]
+    v_store(target + (2 * pair + 1) * target_step, v_fma(v_all(scale * point(size, pair)), rest[1], even))
+    v_store(target + (2 * pair + 2) * target_step, v_fma(v_all(-scale * point(size, pair)), rest[1], even))
     if pair == 0:
-        v_store(target, v_fma(v_all(-point_squared(size, 0)), rest[0], rest[2]))
+        v_store(target, v_all(point_scale(size, -1)) * v_fma(v_all(-point_squared(size, 0)), rest[0], rest[2]))
         v_store(target + (size - 1) * target_step, v_fma(v_all(-point_squared(size, 0)), rest[1], rest[3]))
 
 

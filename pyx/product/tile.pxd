@@ -258,17 +258,22 @@ cdef inline out_of_line multiply_chunk(const Product* p, Py_ssize_t depth, bint 
         multiply_down(p, &tile, tiles - taller_tiles, shorter, vectors)
 
 
-cdef inline out_of_line multiply(Product* p, Py_ssize_t depth, Py_ssize_t chunk) noexcept nogil:
-    """C = A @ B for packed B, and move `runs` and `b` past it. No run crosses a multiple of `chunk`."""
+cdef inline out_of_line multiply_more(Product* p, Py_ssize_t depth, Py_ssize_t chunk, bint add,
+                                      const real* next_b) noexcept nogil:
+    """C = A @ B for packed B, or C += that, and move `runs` past it. No run crosses a multiple of `chunk`."""
     cdef Py_ssize_t left, done = 0
     cdef const Outlet* outlet = p.outlet
     while done < depth:
         left = min(chunk, depth - done)
-        p.outlet = outlet if done + left == depth else NULL
-        if p.rows:
-            multiply_chunk(p, left, done > 0, p.b + left * PANEL)
-        p.b += left * PANEL
         done += left
+        p.outlet = outlet if done == depth else NULL
+        if p.rows:
+            multiply_chunk(p, left, add, next_b if done == depth else p.b + left * PANEL)
+        p.b, add = p.b + left * PANEL, True
         while left:
             left -= p.runs.length
             p.runs += 1
+
+
+cdef inline void multiply(Product* p, Py_ssize_t depth, Py_ssize_t chunk) noexcept nogil:
+    multiply_more(p, depth, chunk, False, p.b + depth * PANEL)

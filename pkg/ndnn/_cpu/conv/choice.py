@@ -23,7 +23,7 @@ from .scheme import Method, Scheme
 _MOST_PACKED = 6  # times the weight, in all of a layer's forms
 _MOST_FORMS = 3
 # Of the results by which a menu is judged. Few sides are whole tiles, as in use.
-_SAMPLE_PIXELS = [side**2 for side in (110, 55, 28, 14, 9, 7, 5, 3)]
+_SAMPLE_PIXELS = [side**2 for side in (150, 75, 38, 28, 14, 9, 7, 4)]
 
 
 class Form(NamedTuple):

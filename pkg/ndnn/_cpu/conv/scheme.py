@@ -32,6 +32,7 @@ class AxisScheme(NamedTuple):
     interleave: int
     pieces: int
     slots: int
+    stored: int
     lead: int
     ends_short: bool
     segments: int
@@ -56,6 +57,15 @@ class AxisScheme(NamedTuple):
         stride = self.window.stride
         slots = [piece * self.interleave + phase for piece in range(self.pieces) for phase in range(stride)]
         return [*[slots] * (self.points - 1), slots[-stride:][: (self.window.kernel - 1) % stride + 1]]
+
+    def numbered_slots(self, shared: bool) -> list[list[int]]:
+        """Number those slots. If `shared`, a phase of one tap has one number, as its weight is alike at every point."""
+        lone = range(self.window.kernel - self.window.stride, self.window.stride) if shared else ()
+        numbers: dict[Any, int] = {}
+        return [
+            [numbers.setdefault(slot if slot in lone else (point, slot), len(numbers)) for slot in slots]
+            for point, slots in enumerate(self.slots_by_point())
+        ]
 
     def tap_positions(self) -> list[int]:
         """Where each tap of the first output is staged."""
@@ -102,3 +112,7 @@ class Scheme(NamedTuple):
     @property
     def slots(self) -> int:
         return math.prod([axis.slots for axis in self.axes])
+
+    @property
+    def stored(self) -> int:
+        return math.prod([axis.stored for axis in self.axes])

@@ -18,7 +18,7 @@ from ..compiled.conv import Conv, ConvPlan, Kernels
 from ..machine import OWN_CACHE, SHARED_CACHE
 from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
 from .scheme import Method, Scheme
-from .weights import filter_sizes
+from .weights import filter_sizes, slot_order
 
 _FETCHED_FROM = 6 * OWN_CACHE  # bytes of x and y; less is soon in the cores' own caches anyway
 _DEPTHWISE_FETCHED_FROM = SHARED_CACHE * 3 // 8  # its tiles are too short to gain from fetching out of a cache
@@ -53,7 +53,9 @@ class Tables:
         self.pixels = math.prod([axis.box_units * axis.unit for axis in axes])
         self.plane_stride = odd_lines(self.staged, self.itemsize)
         self.point_stride = odd_lines(operand * self.channels, self.itemsize)
-        depth = len(self.by_point[0]) * self.channels
+        # Chunks divide the usual stretch of weights evenly. One ends at each weight that points share.
+        down, across = (axis.stored < axis.slots for axis in axes[2:])
+        depth = self.channels * (1 if across else len(slots[3][0]) if down else len(self.by_point[0]))
         unit = kernels.lanes if scheme.method == Method.DOTS else 1
         self.chunk = even_part(depth, max(scheme.chunk, math.isqrt(depth)), unit)
 
@@ -103,12 +105,18 @@ class Tables:
             return [[pixel * self.channels for pixel in _window(self.taps)]]
         if self.scheme.points == 1:
             return [self.runs(_window(self.taps))]
-        return [
-            self.runs(_window(self.taps)),
-            [*itertools.chain(*self.taps[1:])],
-            [*itertools.chain(*map(self.runs, self.by_point))],
-            [len(pixels) * self.channels for pixels in self.by_point],
-        ]
+        return [self.runs(_window(self.taps)), [*itertools.chain(*self.taps[1:])], *self.point_tables()]
+
+    def point_tables(self) -> tuple[list[int], list[int]]:
+        """The flat Runs and Stretches of all points in turn."""
+        runs: list[int] = []
+        stretches: list[int] = []
+        for point, places in enumerate(slot_order(self.scheme, shared=True).by_point):
+            starts = [at for at, place in enumerate(places) if not at or place != places[at - 1] + 1]
+            for start, stop in itertools.pairwise([*starts, len(places)]):
+                runs += self.runs(self.by_point[point][start:stop])
+                stretches += point, places[start] * self.channels, (stop - start) * self.channels
+        return runs, [*stretches, -1, self.scheme.stored * self.channels, 0]
 
     def staged_size(self) -> int:
         is_planar = self.scheme.method == Method.PLANAR
@@ -146,7 +154,7 @@ class Tables:
             "epilogue": outputs * (2 + spare_pixels),  # scales, biases, and values that await their activation
             "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
             "woven": self.woven_size(),
-            "packed": scheme.packs_in_task * scheme.slots * channels * round_up(outputs, kernels.panel),
+            "packed": scheme.packs_in_task * scheme.stored * channels * round_up(outputs, kernels.panel),
         }
         for_winograd = {
             "spectrum": scheme.points * self.point_stride,  # the transformed box
@@ -209,7 +217,7 @@ class Tables:
             fetching_tiles=self.fetching_tiles(),
             tap_groups=len(self.tap_groups()) if scheme.slides else 0,
             padded_once=self.staged_size() * self.has_fixed_padding(),
-            panel_depth=scheme.slots * self.channels,
+            panel_depth=scheme.stored * self.channels,
             plane_stride=self.plane_stride,
             point_stride=self.point_stride,
             window_stride=odd_lines(scheme.slots * self.channels, self.itemsize),

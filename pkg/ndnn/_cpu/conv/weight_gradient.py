@@ -168,7 +168,12 @@ class _Kernel:
         tables = [np.array(each, np.intp) for each in (runs, [len(at) * choice.channels for at in made.by_point])]
         if transforms:
             down, across = (mix_matrix(kernels, axis).T.astype(wide, order="C") for axis in (height, width))
-            tables += slot_order(scheme), down, across, np.outer(abs(down).max(0), abs(across).max(0))
+            tables += (
+                slot_order(scheme, shared=False).places,
+                down,
+                across,
+                np.outer(abs(down).max(0), abs(across).max(0)),
+            )
         self._run = kernels.WeightGradient(planned, *tables, *[None] * (6 - len(tables)))
         self._threaded = patch["threaded"]
 

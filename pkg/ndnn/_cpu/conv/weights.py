@@ -34,7 +34,7 @@ def filter_sizes(problem: ConvProblem) -> Filters:
 
 
 def mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
-    """(slots, taps): each slot is one phase of the filter, evaluated at a point and scaled for interpolation."""
+    """(slots, taps): each slot is one phase of the filter, evaluated at a point."""
     kernel, stride = scheme.window.kernel, scheme.window.stride
     if scheme.points == 1:
         return np.eye(kernel)
@@ -42,17 +42,25 @@ def mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
     steps, phases = np.divmod(np.arange(kernel), stride)
     pieces = np.minimum(steps // scheme.tile, scheme.pieces - 1)
     powers, tap_slots = steps - pieces * scheme.tile, pieces * scheme.interleave + phases
-    rows = [point**powers / math.prod(point - other for other in finite if other != point) for point in finite]
+    rows = [point**powers for point in finite]
     rows.append(powers == powers[-1])
     by_point = zip(rows, scheme.slots_by_point(), strict=True)
     return np.array([row * (tap_slots == slot) for row, slots in by_point for slot in slots])
 
 
-def slot_order(scheme: Scheme) -> Array:
-    """Where each (depth, height, width) slot goes, for those of one point to be together."""
-    points = [[point for point, slots in enumerate(axis.slots_by_point()) for _ in slots] for axis in scheme.axes[1:]]
-    keys = [height * scheme.axes[3].points + width for _, height, width in itertools.product(*points)]
-    return np.argsort(np.argsort(keys, kind="stable")).astype(np.intp)
+class SlotOrder(NamedTuple):
+    places: Array  # of each (depth, height, width) slot in a packed panel
+    by_point: list[list[int]]  # the places of each point's slots
+
+
+def slot_order(scheme: Scheme, shared: bool) -> SlotOrder:
+    """Slots are laid out in the order that points first use them."""
+    places: dict[tuple[int, ...], int] = {}
+    by_point = [
+        [places.setdefault(slot, len(places)) for slot in itertools.product(*point)]
+        for point in itertools.product(*(axis.numbered_slots(shared) for axis in scheme.axes[1:]))
+    ]
+    return SlotOrder(places=np.array([places[slot] for slot in sorted(places)], np.intp), by_point=by_point)
 
 
 class Packed(NamedTuple):
@@ -70,7 +78,7 @@ class Packer:
         if scheme.method in (Method.DEPTHWISE, Method.STAGED_DEPTHWISE):
             filters["groups"], filters["outputs"] = 1, problem.groups
         panels = ceil_div(filters["outputs"], kernels.panel)
-        self._shape = filters["groups"], panels, scheme.slots, filters["channels"], kernels.panel
+        self._shape = filters["groups"], panels, scheme.stored, filters["channels"], kernels.panel
         self._threaded = math.prod(self._shape) > _THREADED_ELEMENTS
         self._problem, self._scheme = problem, scheme
         self.key = scheme.method, *(axis.points for axis in scheme.axes[2:] if axis.window.kernel > 1)
@@ -79,8 +87,11 @@ class Packer:
     def _mixes(self) -> tuple[Array, ...]:
         if self._method != Method.WINOGRAD:
             return ()
-        matrices = (mix_matrix(self._kernels, axis).astype(self._wide) for axis in self._scheme.axes[2:])
-        return *matrices, slot_order(self._scheme)
+        matrices = []
+        for axis in self._scheme.axes[2:]:
+            _, firsts = np.unique(np.concatenate(axis.numbered_slots(shared=True)), return_index=True)
+            matrices.append(mix_matrix(self._kernels, axis)[firsts].astype(self._wide))
+        return *matrices, slot_order(self._scheme, shared=True).places
 
     def _is_hand_made(self, weight: Array) -> bool:
         """Each phase is a filter of its own, and is judged by its first block."""
