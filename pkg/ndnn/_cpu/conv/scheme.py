@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from ..._core.geometry import ceil_div
 from ..._core.problems import Axis
+from .slots import AxisSlots
 
 
 class Method(IntEnum):
@@ -50,22 +50,15 @@ class AxisScheme(NamedTuple):
     def as_struct(self) -> dict[str, Any]:
         return self._asdict() | {"window": self.window._asdict()}
 
-    def slots_by_point(self) -> list[Sequence[int]]:
-        """What is summed at each point: the taps of a direct axis, or else each piece's phases of the stride."""
-        if self.points == 1:
-            return [range(self.window.kernel)]
-        stride = self.window.stride
-        slots = [piece * self.interleave + phase for piece in range(self.pieces) for phase in range(stride)]
-        return [*[slots] * (self.points - 1), slots[-stride:][: (self.window.kernel - 1) % stride + 1]]
-
-    def numbered_slots(self, shared: bool) -> list[list[int]]:
-        """Number those slots. If `shared`, a phase of one tap has one number, as its weight is alike at every point."""
-        lone = range(self.window.kernel - self.window.stride, self.window.stride) if shared else ()
-        numbers: dict[Any, int] = {}
-        return [
-            [numbers.setdefault(slot if slot in lone else (point, slot), len(numbers)) for slot in slots]
-            for point, slots in enumerate(self.slots_by_point())
-        ]
+    def slot_layout(self) -> AxisSlots:
+        return AxisSlots(
+            kernel=self.window.kernel,
+            stride=self.window.stride,
+            points=self.points,
+            tile=self.tile,
+            pieces=self.pieces,
+            interleave=self.interleave,
+        )
 
     def tap_positions(self) -> list[int]:
         """Where each tap of the first output is staged."""
@@ -94,6 +87,9 @@ class Scheme(NamedTuple):
         axes = tuple([AxisScheme(**axis | {"window": Axis(**axis["window"])}) for axis in fields["axes"]])
         fields.update(method=Method(fields["method"]), axes=axes)
         return cls(**fields)
+
+    def slot_layouts(self) -> tuple[AxisSlots, ...]:
+        return tuple([axis.slot_layout() for axis in self.axes[1:]])
 
     @property
     def points(self) -> int:

@@ -18,7 +18,8 @@ from ..compiled.conv import Conv, ConvPlan, Kernels
 from ..machine import OWN_CACHE, SHARED_CACHE
 from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
 from .scheme import Method, Scheme
-from .weights import filter_sizes, slot_order
+from .slots import places_by_point
+from .weights import filter_sizes
 
 _FETCHED_FROM = 6 * OWN_CACHE  # bytes of x and y; less is soon in the cores' own caches anyway
 _DEPTHWISE_FETCHED_FROM = SHARED_CACHE * 3 // 8  # its tiles are too short to gain from fetching out of a cache
@@ -42,7 +43,7 @@ class Tables:
         self.operand_pitches = [axis.operand_pitch for axis in axes]
         self.taps = _scaled([axis.tap_positions() for axis in axes], self.pitches)
         # For each point, the operand's pixels that a row of the product sums over.
-        slots = [axis.slots_by_point() if axis.points > 1 else [axis.tap_positions()] for axis in axes]
+        slots = [axis.slot_layout().by_point() if axis.points > 1 else [axis.tap_positions()] for axis in axes]
         slots = [
             _scaled(points, [pitch] * len(points)) for points, pitch in zip(slots, self.operand_pitches, strict=True)
         ]
@@ -111,7 +112,8 @@ class Tables:
         """The flat Runs and Stretches of all points in turn."""
         runs: list[int] = []
         stretches: list[int] = []
-        for point, places in enumerate(slot_order(self.scheme, shared=True).by_point):
+        for point, slots in enumerate(places_by_point(self.scheme.slot_layouts(), True)):
+            places = list(slots.values())
             starts = [at for at, place in enumerate(places) if not at or place != places[at - 1] + 1]
             for start, stop in itertools.pairwise([*starts, len(places)]):
                 runs += self.runs(self.by_point[point][start:stop])

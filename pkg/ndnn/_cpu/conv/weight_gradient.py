@@ -24,8 +24,9 @@ from .choice import Search
 from .forward import THREADED_CYCLES, with_long_rows
 from .prices import prices_for
 from .scheme import Method, Scheme
+from .slots import mixes_for
 from .tables import Tables
-from .weights import filter_sizes, mix_matrix, slot_order
+from .weights import filter_sizes
 
 _PATCH_SIDES = 256, 128, 64, 32, 16  # channels
 _DEPTHWISE_PATCHES = 32, 256  # channels first and last, so that memory is read in long runs
@@ -167,13 +168,9 @@ class _Kernel:
         runs = [run for pixels in made.by_point for run in _runs(pixels, x_pixel, choice.channels)]
         tables = [np.array(each, np.intp) for each in (runs, [len(at) * choice.channels for at in made.by_point])]
         if transforms:
-            down, across = (mix_matrix(kernels, axis).T.astype(wide, order="C") for axis in (height, width))
-            tables += (
-                slot_order(scheme, shared=False).places,
-                down,
-                across,
-                np.outer(abs(down).max(0), abs(across).max(0)),
-            )
+            mixes = mixes_for(kernels, scheme.slot_layouts(), False, wide)
+            down, across = mixes.height.T.copy(), mixes.width.T.copy()
+            tables += mixes.places, down, across, np.outer(abs(down).max(0), abs(across).max(0))
         self._run = kernels.WeightGradient(planned, *tables, *[None] * (6 - len(tables)))
         self._threaded = patch["threaded"]
 

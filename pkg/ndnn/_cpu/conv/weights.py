@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +13,8 @@ from ..._core.types import WIDE, Array
 from ..._core.weights import Weights
 from ..compiled import arrays
 from ..compiled.conv import Filters, Kernels
-from .scheme import AxisScheme, Method, Scheme
+from .scheme import Method, Scheme
+from .slots import mixes_for
 
 _THREADED_ELEMENTS = 20_000  # packing fewer takes a few microseconds
 
@@ -33,39 +32,9 @@ def filter_sizes(problem: ConvProblem) -> Filters:
     )
 
 
-def mix_matrix(kernels: Kernels, scheme: AxisScheme) -> Array:
-    """(slots, taps): each slot is one phase of the filter, evaluated at a point."""
-    kernel, stride = scheme.window.kernel, scheme.window.stride
-    if scheme.points == 1:
-        return np.eye(kernel)
-    finite = [0.0] + [sign * point for point in kernels.winograd_points[scheme.points] for sign in (1, -1)]
-    steps, phases = np.divmod(np.arange(kernel), stride)
-    pieces = np.minimum(steps // scheme.tile, scheme.pieces - 1)
-    powers, tap_slots = steps - pieces * scheme.tile, pieces * scheme.interleave + phases
-    rows = [point**powers for point in finite]
-    rows.append(powers == powers[-1])
-    by_point = zip(rows, scheme.slots_by_point(), strict=True)
-    return np.array([row * (tap_slots == slot) for row, slots in by_point for slot in slots])
-
-
-class SlotOrder(NamedTuple):
-    places: Array  # of each (depth, height, width) slot in a packed panel
-    by_point: list[list[int]]  # the places of each point's slots
-
-
-def slot_order(scheme: Scheme, shared: bool) -> SlotOrder:
-    """Slots are laid out in the order that points first use them."""
-    places: dict[tuple[int, ...], int] = {}
-    by_point = [
-        [places.setdefault(slot, len(places)) for slot in itertools.product(*point)]
-        for point in itertools.product(*(axis.numbered_slots(shared) for axis in scheme.axes[1:]))
-    ]
-    return SlotOrder(places=np.array([places[slot] for slot in sorted(places)], np.intp), by_point=by_point)
-
-
 class Packed(NamedTuple):
     values: Array | None  # or None if each task packs its own
-    mixes: tuple[Array, ...] = ()  # Winograd's matrices for the height and the width, and the order of the slots
+    mixes: tuple[Array, ...] = ()  # for Winograd, the fields of `Mixes`
     amplitudes: Array | None = None  # how much each input channel counts in the result, for Winograd's guard
 
 
@@ -81,17 +50,10 @@ class Packer:
         self._shape = filters["groups"], panels, scheme.stored, filters["channels"], kernels.panel
         self._threaded = math.prod(self._shape) > _THREADED_ELEMENTS
         self._problem, self._scheme = problem, scheme
+        self._mixes: tuple[Array, ...] = ()
+        if scheme.method == Method.WINOGRAD:
+            self._mixes = tuple(mixes_for(kernels, scheme.slot_layouts(), True, self._wide))
         self.key = scheme.method, *(axis.points for axis in scheme.axes[2:] if axis.window.kernel > 1)
-
-    @cached_property
-    def _mixes(self) -> tuple[Array, ...]:
-        if self._method != Method.WINOGRAD:
-            return ()
-        matrices = []
-        for axis in self._scheme.axes[2:]:
-            _, firsts = np.unique(np.concatenate(axis.numbered_slots(shared=True)), return_index=True)
-            matrices.append(mix_matrix(self._kernels, axis)[firsts].astype(self._wide))
-        return *matrices, slot_order(self._scheme, shared=True).places
 
     def _is_hand_made(self, weight: Array) -> bool:
         """Each phase is a filter of its own, and is judged by its first block."""
