@@ -7,6 +7,7 @@ of the next one cost more than most kernels. NumPy holds the GIL when it calls t
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from libc.string cimport memcpy, memmove, memset
+from posix.mman cimport MADV_DONTNEED, madvise
 
 from common.integers cimport round_up
 from common.tasks cimport TaskRunner, import_task_runner
@@ -34,6 +35,8 @@ cnp.import_array()
 
 cdef enum:
     LINE = 64
+    HUGE_PAGE = 2097152
+    MAPPED_FROM = 33554432  # glibc maps so large a block afresh, and keeps resident the smaller ones freed for it
     RECYCLED_FROM = 16384  # bytes; a smaller array gains less than changing the handler costs
     IDLE_ALLOCATIONS = 128  # a training step frees about so many, and then needs the same again
     IDLE_BYTES = 268435456
@@ -69,12 +72,21 @@ cdef void release(Allocation allocation) noexcept:
     system.free(system.ctx, allocation.start, allocation.size + 2 * LINE)
 
 
+cdef void drop_pages(Allocation allocation) noexcept:
+    cdef Py_ssize_t first = round_up(<Py_ssize_t>allocation.start, HUGE_PAGE)
+    cdef Py_ssize_t stop = (<Py_ssize_t>allocation.start + <Py_ssize_t>allocation.size) // HUGE_PAGE * HUGE_PAGE
+    if first < stop:
+        madvise(<void*>first, stop - first, MADV_DONTNEED)
+
+
 cdef Allocation obtain(size_t size) noexcept:
     cdef int index
     for index in reversed(range(idle_count)):
         if size <= idle[index].size <= size + size // 8:
             return take_idle(index)
     while idle_count and live_bytes + idle_bytes + size > max(peak_bytes, live_bytes + size) + PEAK_SLACK:
+        if size >= MAPPED_FROM:
+            drop_pages(idle[0])
         release(take_idle(0))
     cdef void* start = system.malloc(system.ctx, size + 2 * LINE)
     while idle_count and not start:
