@@ -175,7 +175,8 @@ cdef void write_indices(const Job* job, const Box* box, const lane_int* found, i
     """Add to each index the position of its window."""
     cdef int32_t* origins[AXES]
     cdef int32_t* free = <int32_t*>box.turns.free.values
-    cdef Py_ssize_t axis, i, plane, depth, row, column, height = box.shape[2], width = box.shape[3], channels = box.shape[4]
+    cdef Py_ssize_t axis, i, plane, depth, row, column
+    cdef Py_ssize_t height = box.shape[2], width = box.shape[3], channels = box.shape[4]
     cdef const Py_ssize_t* stride = &job.y.stride[0]
     cdef Windows windows
     cdef Series series

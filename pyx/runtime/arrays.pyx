@@ -34,7 +34,11 @@ cdef extern from "numpy/arrayobject.h":
 cnp.import_array()
 
 cdef enum:
-    LINE = 64
+    # A load waits for an earlier store with the same offset in its page. NumPy's large arrays start near the top of a
+    # page, so a result that starts in the middle never runs just ahead of its input.
+    PAGE = 4096
+    PAGE_OFFSET = PAGE // 2
+    ROOM_TO_PLACE = PAGE + 64  # for that, and for the Allocation
     HUGE_PAGE = 2097152
     MAPPED_FROM = 33554432  # glibc maps so large a block afresh, and keeps resident the smaller ones freed for it
     RECYCLED_FROM = 16384  # bytes; a smaller array gains less than changing the handler costs
@@ -69,7 +73,7 @@ cdef Allocation take_idle(int index) noexcept:
 
 
 cdef void release(Allocation allocation) noexcept:
-    system.free(system.ctx, allocation.start, allocation.size + 2 * LINE)
+    system.free(system.ctx, allocation.start, allocation.size + ROOM_TO_PLACE)
 
 
 cdef void drop_pages(Allocation allocation) noexcept:
@@ -88,10 +92,10 @@ cdef Allocation obtain(size_t size) noexcept:
         if size >= MAPPED_FROM:
             drop_pages(idle[0])
         release(take_idle(0))
-    cdef void* start = system.malloc(system.ctx, size + 2 * LINE)
+    cdef void* start = system.malloc(system.ctx, size + ROOM_TO_PLACE)
     while idle_count and not start:
         release(take_idle(0))
-        start = system.malloc(system.ctx, size + 2 * LINE)
+        start = system.malloc(system.ctx, size + ROOM_TO_PLACE)
     return Allocation(start=start, size=size)
 
 
@@ -102,7 +106,8 @@ cdef void* allocate_data(void* context, size_t size) noexcept:
         return NULL
     live_bytes += allocation.size
     peak_bytes = max(peak_bytes, live_bytes)
-    cdef Allocation* data = <Allocation*>round_up(<Py_ssize_t>allocation.start + sizeof(Allocation), LINE)
+    cdef Py_ssize_t earliest = <Py_ssize_t>allocation.start + sizeof(Allocation)
+    cdef Allocation* data = <Allocation*>(round_up(earliest + PAGE_OFFSET, PAGE) - PAGE_OFFSET)
     allocation_of(data)[0] = allocation
     return data
 

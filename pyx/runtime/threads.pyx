@@ -98,7 +98,7 @@ has_openmp, most_threads = HAS_OPENMP, MOST_THREADS
 cdef void work(const Job* job, int seat) noexcept nogil:
     """Do this seat's share, whose data is likely in its cache, and then help with the others.
 
-    Neighbouring tasks often share what they stage, so a helper starts at the far end from the owner.
+    Neighbouring tasks often share what they stage, so it starts at the far end from their owner.
     """
     cdef Worker worker = Worker(scratch=job.scratch + seat * job.scratch_stride, memo=-1)
     cdef Share* share

@@ -12,7 +12,7 @@ class Taps:
     """For each axis, the element of x that each tap of each output reads. One past the end stands for a zero."""
 
     def __init__(self, sizes, positions, groups, padding_mode="zeros"):
-        self.sizes, self.groups, self.axes = list(sizes), groups, []
+        self.sizes, self.groups, self.axes = list(sizes), int(groups), []
         for size, taps in zip(sizes, map(np.array, positions), strict=True):
             if padding_mode == "zeros":
                 self.axes.append(np.where((taps >= 0) & (taps < size), taps, size))
