@@ -13,7 +13,7 @@ import threadpoolctl
 
 import ndnn
 from backends import map_arrays
-from cases import LAYERS, NAMES, Case, drawn, each_function
+from cases import LAYERS, NAMES, Case, drawn, each_call
 from ndnn._cpu.compiled import threads as team
 from ndnn._cpu.threads import cpu_quotas
 from processes import linux_only, python
@@ -28,7 +28,7 @@ def bits(result):
 
 
 @pytest.mark.usefixtures("cpu")
-@each_function
+@each_call
 @drawn(6, elements=400_000)
 def test_bits_do_not_depend_on_the_number_of_threads(device, draw, name, set_threads):
     case, prepared, results = draw.case(name), draw.flag(), []

@@ -12,7 +12,7 @@ import ndnn
 import reference
 from accuracy import assert_close
 from backends import map_arrays
-from cases import LAYERS, NAMES, check, drawn, each_function
+from cases import LAYERS, NAMES, check, drawn, each_call
 from ndnn._core import arrays as _arrays
 from ndnn._core.geometry import read_layout
 
@@ -45,7 +45,7 @@ def read_only(array):
     return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
 
 
-@each_function
+@each_call
 @drawn(12)
 def test_any_view_works_as_a_copy_does(device, draw, name):
     forms = views(device) + [read_only] * device.is_cpu
@@ -153,7 +153,7 @@ def beside_unreadable_pages(shape, dtype, at_end):
 
 
 @pytest.mark.usefixtures("cpu")
-@each_function
+@each_call
 @drawn(20)
 def test_arrays_that_start_or_end_at_an_unreadable_page(device, draw, name):
     at_end = draw.pick(True, True, False)
@@ -178,7 +178,7 @@ class Tensor:
 
 
 @pytest.mark.usefixtures("cpu")
-@each_function
+@each_call
 @drawn(2)
 def test_dlpack_tensors(device, draw, name):
     case = draw.case(name)
@@ -190,7 +190,7 @@ def test_dlpack_tensors_are_not_copied(draw):
     assert np.shares_memory(ndnn.resnet_basic_block_training(Tensor(x), unit, unit)[1].conv1.input, x)
 
 
-@each_function
+@each_call
 @drawn(2)
 def test_lists_follow_x(device, draw, name):
     case = draw.case(name)

@@ -47,7 +47,7 @@ def test_pytorch_s_padding_modes_are_translated(theirs, ours):
         ndnn.Conv(np.ones((1, 1, 3)), padding_mode=theirs)
 
 
-def test_new_options_survive_a_pickle(draw):
+def test_padding_modes_and_output_padding_survive_a_pickle(draw):
     x, unit = draw.array((1, 4, 5, 6)), draw.unit(4, 4, (3, 3), padding=2)
     for layer in (
         ndnn.Conv(unit.weight, padding=2, padding_mode="wrap"),

@@ -16,7 +16,7 @@ import ndnn
 import reference
 from accuracy import FLOATS, assert_close
 from backends import map_arrays
-from cases import LAYERS, Case, drawn, each_function
+from cases import LAYERS, Case, drawn, each_call
 from ndnn._core.weights import Memo
 from processes import python
 
@@ -70,7 +70,7 @@ def test_a_function_sees_changes_to_its_parameters(device, draw, name):
         map_arrays(lambda array: array.fill(0.25), tuple(each[changed] for each in (arguments, case.arguments)))
 
 
-@each_function
+@each_call
 def test_a_function_keeps_none_of_its_arrays(draw, name):
     case, references = draw.case(name), []
     arguments = map_arrays(np.copy, case.arguments)

@@ -8,10 +8,10 @@ import pytest
 import ndnn
 import reference
 from accuracy import FLOATS, assert_close
-from cases import GENERATORS, LAYERS, check, drawn, each_function
+from cases import LAYERS, check, drawn, each_call, each_function
 
 
-@pytest.mark.parametrize("name", GENERATORS)
+@each_call
 @drawn(80)
 def test_function(device, draw, name):
     draw.case(name).check(device)

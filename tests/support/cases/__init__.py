@@ -13,10 +13,11 @@ import ndnn
 from .case import LAYERS, Case, check
 from .draw import GENERATORS, Draw, drawn
 
-__all__ = ["GENERATORS", "LAYERS", "NAMES", "Case", "Draw", "check", "drawn", "each_function"]
+__all__ = ["GENERATORS", "LAYERS", "NAMES", "Case", "Draw", "check", "drawn", "each_call", "each_function"]
 
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
 
 NAMES = [name for name in ndnn.__all__ if name in GENERATORS]  # without those of submodules
 each_function = pytest.mark.parametrize("name", NAMES)
+each_call = pytest.mark.parametrize("name", GENERATORS)  # the gradients too
