@@ -6,14 +6,15 @@ from libc.string cimport memset
 
 from common.activation cimport IDENTITY, Activation, floor_of, floored, is_floor
 from common.epilogue cimport Finishing, activate_in_place, finish
-from common.integers cimport round_up
+from common.integers cimport ceil_div, round_up
 from common.storage cimport (NATIVE, Storage, element, for_storage, is_float16, itemsize, load, load_one, store,
                              store_one)
-from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch_far, real, transpose, v_all,
-                            v_evens, v_fma, v_load, v_spread, v_store, vec)
+from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch_far, real, transpose,
+                            transpose_fours, v_all, v_evens, v_fma, v_four, v_load, v_spread, v_store, vec)
 
 cdef enum:
     SHORT_LINE_BYTES = 512
+    FEW_CHANNELS = 4  # as in a photo. A square would be mostly empty, so they are transposed four at a time.
 
 cdef struct Move:
     const void* source
@@ -140,23 +141,68 @@ cdef inline void move_any_square(const Move* m, const Epilogue* e, Py_ssize_t li
 cdef inline void fetch_following(const Move* m, Py_ssize_t column, Storage storage) noexcept nogil:
     """Ask for what follows each of a square's short source lines, as a core cannot follow so many streams itself."""
     cdef Py_ssize_t i, at, size = m.lines * m.step * itemsize(storage)
-    if size > SHORT_LINE_BYTES or m.length < 2 * LANES:
+    if size > SHORT_LINE_BYTES or m.length < 2 * LANES or m.source_stride * itemsize(storage) <= CACHE_LINE:
         return
     for i in range(column, min(column + LANES, m.length)):
         for at from size <= at < 2 * size + CACHE_LINE by CACHE_LINE:
             prefetch_far(element(m.source, i * m.source_stride, storage) + at)
 
 
+cdef inline Py_ssize_t pixels_in_vectors(Py_ssize_t pixels, Py_ssize_t channels, Py_ssize_t reach) noexcept nogil:
+    """How many can be taken a vector at a time, if each touches `reach` elements and none may pass the last one."""
+    if not channels <= FEW_CHANNELS <= LANES:
+        return 0
+    return max(pixels + 1 - ceil_div(reach, channels), 0) & -LANES
+
+
+cdef inline void pixels_to_planes(const Move* m, Py_ssize_t pixels, Storage storage) noexcept nogil:
+    """Inward, for few channels. The compiler drops the steps that lead only to the square's other lines."""
+    cdef vec[LANES] square
+    cdef Py_ssize_t i, pixel, at = 0
+    for pixel from 0 <= pixel < pixels by LANES:
+        for i in range(LANES):
+            square[i] = load(m.source, at, LANES, storage)
+            at = opaque_index(at + m.source_stride)
+        transpose(square)
+        for i in range(min(<int>FEW_CHANNELS, <int>LANES)):
+            if i < m.lines:
+                v_store(<real*>m.target + i * m.target_stride + pixel, square[i])
+
+
+cdef inline void planes_to_pixels(const Move* m, const Epilogue* e, Py_ssize_t pixels, Direction direction,
+                                  Storage storage) noexcept nogil:
+    """For few channels, and a dense target. Each pixel's store spills over the next."""
+    cdef vec[FEW_CHANNELS] planes
+    cdef Py_ssize_t i, pixel, at = 0
+    for pixel from 0 <= pixel < pixels by LANES:
+        for i in range(FEW_CHANNELS):
+            planes[i] = load(m.source, min(i, m.length - 1) * m.source_stride + pixel, LANES,
+                             storage if direction == INWARD else NATIVE)
+            if direction != INWARD:
+                planes[i] = floored(v_fma(planes[i], v_all(e.scale[i]), v_all(e.bias[i])), e.floor)
+        transpose_fours(planes)
+        for i in range(LANES):
+            store(m.target, at, v_four(planes[i % FEW_CHANNELS], i // FEW_CHANNELS), FEW_CHANNELS,
+                  NATIVE if direction == INWARD else storage)
+            at = opaque_index(at + m.length)
+
+
 cdef inline void move_transposed(Move m, Epilogue e, Direction direction, Storage storage) noexcept nogil:
     """Go along the lines of the user's array. Inward, the last columns go first, as they spill over the first."""
-    cdef Py_ssize_t line, column, last = (m.length - 1) // LANES * LANES
+    cdef Py_ssize_t line, column, first_line = 0, first_column = 0, last = (m.length - 1) // LANES * LANES
+    if direction != OUTWARD_CHANNELS_FIRST and m.target_stride == m.length and m.step == 1 and not e.residual:
+        first_line = pixels_in_vectors(m.lines, m.length, FEW_CHANNELS)
+        planes_to_pixels(&m, &e, first_line, direction, storage)
     if direction == INWARD:
-        for column from last >= column >= 0 by LANES:
+        if m.step == 1 and m.source_stride >= m.lines:
+            first_column = pixels_in_vectors(m.length, m.lines, LANES)
+        for column from last >= column >= first_column by LANES:
             fetch_following(&m, column, storage)
-            for line from 0 <= line < m.lines by LANES:
+            for line from first_line <= line < m.lines by LANES:
                 move_any_square(&m, &e, line, column, direction, storage)
+        pixels_to_planes(&m, first_column, storage)
     else:
-        for line from 0 <= line < m.lines by LANES:
+        for line from first_line <= line < m.lines by LANES:
             for column from 0 <= column < m.length by LANES:
                 move_any_square(&m, &e, line, column, direction, storage)
 

@@ -87,10 +87,10 @@ cdef inline vec zipped(vec a, vec b, int distance, bint high) noexcept nogil:
     return v_swap_high(a, b, distance) if high else v_swap_low(a, b, distance)
 
 
-cdef inline void zip_rows(vec* rows, int distance) noexcept nogil:
+cdef inline void zip_rows(vec* rows, int count, int distance) noexcept nogil:
     cdef int i, pair
     cdef vec low
-    for pair in range(LANES // 2):
+    for pair in range(count // 2):
         i = pair // distance * 2 * distance + pair % distance
         low = zipped(rows[i], rows[i + distance], distance, False)
         rows[i + distance] = zipped(rows[i], rows[i + distance], distance, True)
@@ -100,12 +100,24 @@ cdef inline void zip_rows(vec* rows, int distance) noexcept nogil:
 cdef inline void transpose(vec* rows) noexcept nogil:
     """Transpose LANES vectors in place."""
     if LANES > 8:
-        zip_rows(rows, 8)
+        zip_rows(rows, LANES, 8)
     if LANES > 4:
-        zip_rows(rows, 4)
+        zip_rows(rows, LANES, 4)
     if LANES > 2:
-        zip_rows(rows, 2)
-    zip_rows(rows, 1)
+        zip_rows(rows, LANES, 2)
+    zip_rows(rows, LANES, 1)
+
+
+cdef inline void transpose_fours(vec* rows) noexcept nogil:
+    """In four vectors, transpose each square of four lanes by itself."""
+    zip_rows(rows, 4, 2)
+    zip_rows(rows, 4, 1)
+
+
+cdef inline vec v_four(vec v, int which) noexcept nogil:
+    """Bring one group of four lanes to the front."""
+    v = v_flip(v, 8) if which & 2 else v
+    return v_flip(v, 4) if which & 1 else v
 
 
 cdef inline real v_highest(vec v) noexcept nogil:

@@ -9,7 +9,7 @@ from libc.string cimport memset
 from common.activation cimport is_floor
 from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
-from common.move cimport Epilogue, fill_lines, prepare_epilogue
+from common.move cimport FEW_CHANNELS, Epilogue, fill_lines, prepare_epilogue
 from common.storage cimport element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
@@ -39,6 +39,7 @@ cdef TaskRunner run_tasks = import_task_runner()
 # What the planner needs to know
 lanes, panel, tile_rows, widest, sharing_taps = LANES, PANEL, TILE_ROWS, WIDEST, SHARING_TAPS
 between_size, box_bytes, most_fetched, mix_piece = BETWEEN, sizeof(Box), MOST_FETCHED, MIX_PIECE
+few_channels = FEW_CHANNELS if FEW_CHANNELS <= LANES else 0
 winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}
 
 

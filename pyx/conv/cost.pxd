@@ -15,7 +15,7 @@ cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
     double box, row_in, plane_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
     double sliding_fma, planar_fma, planar_load, far_plane, fma, latency, tile, run, point, far_operand
     double dot_gather, dot_fma, dot_sum
-    double depthwise_out, register_row, register_out
+    double depthwise_out, ragged_depthwise, register_row, register_out, thin_pixel
     double task, row_out, transpose_out, copy_out, pixel_out, output_transform
     double shared_weight, far_weight, memory_weight, pack, mix, mixed_call
     double nearest_cache, own_cache, shared_cache
@@ -80,6 +80,13 @@ cdef inline bint packs_in_task(const Problem* problem, const Target* target, con
             and task_weight_bytes(problem, target, scheme) <= MOST_TASK_WEIGHTS)
 
 
+cdef inline double transposing_cycles(const Sizes* s, double pixels, double channels, double price) noexcept nogil:
+    """For one row, at a price for each vector. With few channels, only the row's end goes by whole squares."""
+    if channels <= s.target.few_channels:
+        return s.price.thin_pixel * max(pixels - s.lanes, 0.0) + price * s.lanes
+    return price * rounded_up(pixels, s.lanes) * ceil(channels / s.lanes)
+
+
 cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
     cdef const AxisScheme* across = &s.scheme.axes[WIDTH]
     cdef const Prices* price = s.price
@@ -91,7 +98,7 @@ cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
         cycles = price.box + price.row_in * s.inputs * lines / s.scheme.axes[HEIGHT].length
         cycles += price.plane_in * s.inputs * (s.staged / s.lanes + lines)
     elif planar == s.problem.x_channels_last:
-        cycles += price.transpose_in * lines * rounded_up(across.length, s.lanes) * ceil(s.inputs / s.lanes)
+        cycles += lines * transposing_cycles(s, across.length, s.inputs, price.transpose_in)
     else:  # each row of a plane ends in part of a vector
         cycles += price.copy_in * s.inputs * (s.staged / s.lanes + 2 * lines * planar)
     if across.step > 1 and not s.problem.x_channels_last:
@@ -147,12 +154,14 @@ cdef inline double finishing_cycles(const Sizes* s) noexcept nogil:
     cdef const Prices* price = s.price
     cdef bint planar = s.scheme.method == PLANAR
     if s.scheme.method == DEPTHWISE:
-        return price.depthwise_out * s.pixels * s.vectors
+        return s.pixels * (price.depthwise_out * s.vectors + price.ragged_depthwise * (s.vectors * s.lanes > s.outputs))
     if writes_in_place(s.problem, s.target, s.scheme):
         return (s.tasks * (price.task + price.register_row * s.rows)
                 + price.register_out * s.pixels * (s.outputs / s.lanes if planar else s.vectors))
     cdef double width = s.scheme.axes[WIDTH].box_units * s.scheme.axes[WIDTH].unit, lines = s.pixels / width
     cdef double cycles = s.tasks * (price.task + price.row_out * lines)
+    if planar and s.problem.y_channels_last and s.problem.groups * s.problem.outputs <= s.target.few_channels:
+        return cycles + lines * transposing_cycles(s, width, s.outputs, price.transpose_out + price.pixel_out)
     if planar == s.problem.y_channels_last:
         cycles += price.transpose_out * lines * rounded_up(width, s.lanes) * s.vectors
     else:

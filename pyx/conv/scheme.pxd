@@ -29,7 +29,7 @@ cdef struct Problem:
     bint widens  # whether x is stored in another type than it is computed in
 
 cdef struct Target:  # the variant of the kernels that is planned for
-    Py_ssize_t lanes, itemsize, panel, tile_rows, widest, chunk
+    Py_ssize_t lanes, itemsize, panel, tile_rows, widest, few_channels, chunk
 
 cdef struct AxisScheme:
     Axis window

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import mmap
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import ndnn
 import reference
-from accuracy import assert_close
+from accuracy import FLOATS, assert_close
 from backends import map_arrays
 from cases import LAYERS, NAMES, check, drawn, each_call
 from ndnn._core import arrays as _arrays
@@ -168,6 +169,22 @@ def test_arrays_that_start_or_end_at_an_unreadable_page(device, draw, name):
 
     with mock.patch.object(_arrays.CPU, "empty", empty):
         draw.case(name).check(device, draw.flag(), put=put)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_photos_of_any_width_that_end_at_an_unreadable_page(cpu, draw, channels, dtype):
+    """Pixels of few channels are read and written past their own ends."""
+    empty = partial(beside_unreadable_pages, at_end=True)
+    options = {"bias": draw.array(channels), "activation": "relu", "padding": "same", "data_format": "HWC"}
+    with mock.patch.object(_arrays.CPU, "empty", empty):
+        for width in range(62, 83):
+            x = empty((9, width, channels), np.dtype(dtype))
+            x[...] = draw.array(x.shape)
+            planes = x.reshape(channels, 9, width).transpose(1, 2, 0)
+            check(cpu, "conv", x, weight=draw.weight(channels, channels, (1, 1)), **options)
+            check(cpu, "conv", x, weight=draw.weight(channels, 1, (3, 3)), groups=channels, **options)
+            check(cpu, "conv", planes, weight=draw.weight(32, channels, (1, 1)), data_format="HWC")
 
 
 class Tensor:

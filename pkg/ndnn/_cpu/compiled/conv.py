@@ -100,6 +100,7 @@ class Kernels(Protocol):
     panel: int
     tile_rows: int
     widest: int
+    few_channels: int  # or fewer are transposed cheaply
     sharing_taps: int
     between_size: int
     box_bytes: int

@@ -58,7 +58,7 @@ class Search:
             "is_float32": problem.dtype == FLOAT32,
             "widens": problem.dtype == FLOAT16,
         }
-        target = {name: getattr(kernels, name) for name in ("lanes", "panel", "tile_rows", "widest")}
+        target = {name: getattr(kernels, name) for name in ("lanes", "panel", "tile_rows", "widest", "few_channels")}
         target |= {"itemsize": itemsize, "chunk": CHUNK}
         prices = prices or prices_for(kernels.lanes * itemsize)
         self._search = conv_search.Search(problem._asdict() | sizes, target, prices)

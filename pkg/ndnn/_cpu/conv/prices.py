@@ -47,6 +47,8 @@ FITTED = {
 _ESTIMATED = {
     "register_row": (4, 6),  # of y, that the micro-kernel stores itself
     "register_out": (2, 3),
+    "thin_pixel": (1.6, 2),  # of few channels, transposed in or out
+    "ragged_depthwise": (12, 0),  # a pixel whose channels end in part of a vector
     "dot_gather": (1.5, 1.5),  # one element of a window
     "dot_fma": (0.68, 0.68),
     "dot_sum": (6, 8),  # across the lanes
