@@ -17,7 +17,8 @@ from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_ban
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
                           writes)
-from lines.sweeps cimport LineTables, Matrix, PlaceTable, merged, set_gradient_terms, sweep
+from lines.sweeps cimport (SHORT_COLUMN, LineTables, Matrix, PlaceTable, merged, set_gradient_terms, sweep,
+                           sweep_short_columns)
 from norm.box cimport Arrays, Box, Table
 from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
 
@@ -137,15 +138,19 @@ cdef int log_softmax(Band* band) except -1 nogil:
 
 cdef int take_gradient_steps(Band* band, Step sums, Step gradient) except -1 nogil:
     """Totals of each line, and then the gradient that they give, if that is wanted."""
-    cdef Py_ssize_t line
+    cdef Py_ssize_t line, lines = band.lines
     cdef double share = 1.0 / band.job.plan.length
     if band.job.y and not (band.matrix.by_column or band.job.plan.parts):
         start_totals(band, &band.matrix, sums)
         sweep(&band.matrix, sums, True)
         return 0
+    if sums == DOT and band.job.plan.length <= SHORT_COLUMN and not band.job.plan.parts:
+        sweep_short_columns(band.matrix)
+        return 0
     take_step(band, sums)
-    for line in range(band.lines):
-        set_gradient_terms(&band.matrix, line, share, sums)
+    cdef Matrix m = band.matrix  # a copy, which no store can reach, so that the loop is vectorised
+    for line in range(lines):
+        set_gradient_terms(&m, line, share, sums)
     return take_step(band, gradient) if band.job.y else 0
 
 

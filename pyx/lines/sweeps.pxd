@@ -17,6 +17,7 @@ from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTM
 
 cdef enum:
     SIDE_BY_SIDE = 4  # vectors, so that no sum waits for its own last step
+    SHORT_COLUMN = 4  # places; more rows of x and dy might not fit one set of the cache
     CHUNK = 64  # terms of one sum in a vector
 
 cdef struct LineTables:  # the fields of LineTerms, for each line
@@ -262,6 +263,22 @@ cdef inline void take_turns(Matrix m, bint summing, bint writing, Step sums, Ste
                 set_gradient_terms(&m, row, share, sums)
         if writing and row:  # a row behind, so as not to wait for its terms
             sweep_row(&m, row - 1, gradient, False)
+
+
+cdef inline void sweep_short_columns(Matrix m) noexcept nogil:
+    """Both steps of softmax's gradient at once. With so few places, the tables of totals would be most of the work."""
+    cdef Py_ssize_t column, row
+    cdef LineTerms line
+    cdef vec total
+    for column from 0 <= column < m.width by LANES:
+        line, total = line_terms(&m, column, True), v_all(0)
+        for row in range(m.rows):
+            fetch_ahead(&m, row * m.pitch + column, 1, DOT)
+            total = total + outcome_at(&m, row, column, line, DOT, True).first
+        line.mean = total * line.gain
+        for row in range(m.rows):
+            fetch_ahead(&m, row * m.pitch + column, 1, SOFTMAX_GRADIENT)
+            v_store(m.y + row * m.pitch + column, outcome_at(&m, row, column, line, SOFTMAX_GRADIENT, True).value)
 
 
 cdef inline out_of_line sweep_gradient_of_rows(const Matrix* m, Step step, bint both) noexcept nogil:

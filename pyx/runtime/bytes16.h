@@ -27,6 +27,7 @@ typedef uint64_t bytes16_by8 __attribute__((vector_size(16)));
      : size == 4 ? PICK(bytes16_by4, 4, f, k) : PICK(bytes16_by8, 2, f, k))
 #define IN_TURN(i, n, k) ((i) / 2 + (i) % 2 * n + k * n / 2)
 #define EVERY_SECOND(i, n, k) (2 * (i) + k)
+#define FIRST(i, n, k) 0
 #define BACKWARDS(i, n, k) (n - 1 - (i))
 
 SHUFFLER void b_fetch(const char *p, ptrdiff_t ahead) { __builtin_prefetch((const char *)((uintptr_t)p + ahead), 0, 2); }
@@ -56,3 +57,4 @@ SHUFFLER bytes16 b_reversed(bytes16 a, int size) {
     if (size == 1) a = (bytes16)((bytes16_by2)a << 8 | (bytes16_by2)a >> 8);
     return a;
 }
+SHUFFLER bytes16 b_all(const char *p, int size) { bytes16 a = {0}; memcpy(&a, p, size); bytes16 b = a; return PICK_BY_SIZE(FIRST, 0); }

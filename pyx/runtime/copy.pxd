@@ -198,7 +198,7 @@ cdef inline void choose_inner(Inner* inner, Loop* axes, int rank, int size) noex
     """It takes the axes that it covers out of `axes`."""
     cdef Loop* read = with_step(axes, rank, size, True)
     cdef Loop* written = &axes[0]
-    if read and read != written and written.target == size:
+    if read != NULL and read != written and written.target == size and written.source != 0:
         if are_interleaved(read, written, written.source, size):
             inner.method, inner.line, inner.lines = TO_PLANES, take(written), take(read)
             return

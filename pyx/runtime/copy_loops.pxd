@@ -8,6 +8,7 @@ cdef extern from "runtime/bytes16.h" nogil:
     ctypedef long bytes16  # to Cython, a scalar
     void b_fetch(const char* p, Py_ssize_t ahead)  # into the second cache; the address need not be ours
     bytes16 b_load(const char* p)
+    bytes16 b_all(const char* p, int size)  # one element, in every lane
     void b_store(char* p, bytes16 v)
     bytes16 b_zip_low(bytes16 a, bytes16 b, int size)
     bytes16 b_zip_high(bytes16 a, bytes16 b, int size)
@@ -104,6 +105,22 @@ cdef inline void copy_alternate(const char* source, char* target, Loop lines, Py
         target += lines.target
 
 
+cdef inline void copy_repeated(const char* source, char* target, Loop lines, Py_ssize_t length,
+                               int size) noexcept nogil:
+    """Lines of `length` bytes, at least a vector, that each repeat one element."""
+    cdef Py_ssize_t at, last = length - VECTOR
+    cdef bytes16 repeated
+    for _ in range(lines.count):
+        repeated = b_all(source, size)
+        for at from 0 <= at < last - VECTOR by 2 * VECTOR:
+            b_store(target + at, repeated)
+            b_store(target + at + VECTOR, repeated)
+        b_store(target + max(last - VECTOR, 0), repeated)
+        b_store(target + last, repeated)
+        source += lines.source
+        target += lines.target
+
+
 cdef inline void copy_elements(const char* source, char* target, Loop lines, Loop line, int size) noexcept nogil:
     cdef const char* reading
     cdef char* writing
@@ -152,7 +169,7 @@ cdef inline bint has_vectors(Loop line, int size) noexcept nogil:
     """Whether `copy_lines` takes this line by more than an element at a time."""
     if line.target != size or line.count == 1:
         return False
-    return line.source == size or (line.source == -size and line.count * size >= VECTOR) or (
+    return line.source == size or (line.source in (-size, 0) and line.count * size >= VECTOR) or (
         line.source == 2 * size and line.count * size > VECTOR)
 
 
@@ -171,6 +188,8 @@ cdef inline void copy_lines(const char* source, char* target, Loop lines, Loop l
         copy_elements(source, target, lines, line, size)
     elif line.source == size:
         copy_contiguous(source, target, lines, line.count * size)
+    elif line.source == 0:
+        copy_repeated(source, target, lines, line.count * size, size)
     elif line.source < 0:
         copy_reversed(source, target, lines, line.count * size, size)
     else:

@@ -53,6 +53,15 @@ def test_copy_writes_only_the_elements_of_its_target(element):
         assert np.array_equal(memory, expected), (source.shape, view(memory).strides)
 
 
+@each_size
+def test_dense_copies_any_broadcast(element):
+    rng = np.random.default_rng(2)
+    for _ in range(200):
+        shape = random_shape(rng)
+        source = np.broadcast_to(random_array(rng, np.where(rng.random(len(shape)) < 0.5, shape, 1), element), shape)
+        assert np.array_equal(CPU.dense(source, source.dtype), source), (source.shape, source.strides)
+
+
 @pytest.mark.parametrize("step", [-1, -2])
 @pytest.mark.parametrize("shape", [(2, 40, 33, 1, 3, 3), (1, 64, 64, 3, 5, 4), (1, 3, 20, 1, 1, 7)])
 def test_flipped_filters(shape, step):

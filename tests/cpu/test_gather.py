@@ -58,6 +58,23 @@ def test_the_gradient_of_a_global_average_spreads_one_source(cpu, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("name", "shape", "options", "is_spread"),
+    [
+        ("adaptive_avg_pool", (2, 3, 67, 65), {"output_size": 1}, True),
+        ("adaptive_avg_pool", (2, 67, 65, 3), {"output_size": 1, "data_format": "NHWC"}, True),
+        ("avg_pool", (2, 15_003), {"kernel_size": 5001, "data_format": "CL"}, True),
+        ("avg_pool", (15_000,), {"kernel_size": 5000, "stride": 4999, "data_format": "L"}, False),
+        ("avg_pool", (10_000,), {"kernel_size": 5000, "padding": [(7, 0)], "data_format": "L"}, False),
+    ],
+)
+def test_the_gradient_of_averaging_long_blocks_lists_no_weights(cpu, name, shape, options, is_spread, dtype):
+    with replanned(gather, "cheapest_route") as routes:
+        check_gradient(cpu, name, normal(shape, dtype), **options)
+    assert bool(routes) != is_spread
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("channels", [16, 43, 179])
 def test_a_maximum_s_gradient_pixel_by_pixel(cpu, channels, dtype):
     window = {"kernel_size": (2, 3, 3), "stride": (1, 2, 4), "dilation": (2, 3, 1), "padding": 1}

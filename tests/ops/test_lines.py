@@ -10,6 +10,7 @@ from cases import Case
 
 # As (outer, length, inner), with the lines along axis 1.
 SHORT = [(601, 2, 1), (70, 21, 1), (37, 43, 1), (9, 320, 1), (19, 10, 3), (3, 300, 3), (2, 21, 150), (2, 70, 32)]
+SHORT += [(2, 3, 1000), (1, 4, 77)]  # few classes
 LONG = [(2, 70_001, 1), (1, 23_001, 3), (1, 2_100, 35)]
 each_shape = pytest.mark.parametrize("shape", SHORT + LONG, ids=str)
 some_shapes = pytest.mark.parametrize("shape", [(6, 10, 1), (6, 301, 1), (1, 50, 20), (6, 70_001, 1)], ids=str)

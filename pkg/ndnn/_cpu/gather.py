@@ -10,13 +10,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._core.device import Kernel
 from .._core.gather import Gather, GatherProblem, Rule, finding_indices, window_gathers
 from .._core.geometry import ceil_div
 from .._core.problems import Axis, MaxPoolGradientProblem, PoolProblem
-from .._core.types import FLOAT64, WIDE
+from .._core.types import FLOAT64, WIDE, Array
 from . import pool as pooling
-from .compiled import Cpu
 from .compiled.gather import Division, Kernels, Pass, Route, Walk, load
 from .machine import ENOUGH_TASKS, OWN_CACHE
 from .scratch import even_part, lay_out
@@ -35,6 +36,7 @@ _LEAST_TASK_ELEMENTS = 1 << 14  # read and written: a few times what it costs to
 _STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
 _WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half the speed
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
+_LONG_BLOCK = 4096  # targets of one source
 _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
 # In loads of a vector: a term of the walk ALONG; listing it; starting a run, or storing part of a vector.
@@ -268,7 +270,31 @@ def _as_sum_pooling(problem: GatherProblem) -> PoolProblem | None:
     )
 
 
-def plan(cpu: Cpu, problem: GatherProblem) -> Kernel:
+def _spreads_far(problem: GatherProblem) -> bool:
+    """Whether this is the gradient of averaging long blocks of one axis, such as whole planes."""
+    depth, height, width = problem.gathers
+    axis = width.axis
+    is_blocks = axis.size == axis.out * axis.kernel and (axis.out == 1 or axis.stride == axis.kernel)
+    is_plain = width.rule == Rule.WINDOWS and axis.dilation == 1 and axis.before == 0
+    return depth == height == Gather() and is_blocks and is_plain and axis.kernel >= _LONG_BLOCK
+
+
+def _plan_spread(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
+    """A table would have the same weight for every target, and take longer to list than they take to write."""
+    length, wide = problem.gathers[_WIDTH].axis.kernel, WIDE[problem.dtype]
+
+    def kernel(source: Array, target: Array, /) -> None:
+        with np.errstate(all="ignore"):
+            shares = np.divide(source, length, dtype=wide).astype(source.dtype, copy=False)
+        blocks = target.reshape(-1, length, problem.inner)
+        cpu.copy(np.broadcast_to(shares.reshape(-1, 1, problem.inner), blocks.shape), blocks)
+
+    return kernel
+
+
+def plan(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
+    if _spreads_far(problem):
+        return _plan_spread(cpu, problem)
     if blocks := _as_sum_pooling(problem):
         add_up = pooling.plan(cpu, blocks, summed=True)
         return lambda source, target: add_up(source, target, None)
