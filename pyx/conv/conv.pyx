@@ -16,7 +16,6 @@ from common.vector cimport LANES, real
 from conv.amplitudes cimport POWER_PIECE, PowerJob, find_amplitudes, power_task
 from conv.box cimport first_input, list_rows, locate_box, source_of
 from conv.depthwise cimport SHARING_TAPS, convolve_staged_depthwise, convolve_tile, for_each_tile
-from conv.depthwise_gradient cimport depthwise_gradient_task
 from conv.edges cimport list_needed_rows, needed_rows
 from conv.emit cimport Piece, emit, list_results, piece_at, piece_offset
 from conv.fetch cimport MOST_FETCHED, list_input, list_output
@@ -27,6 +26,7 @@ from conv.pack cimport MIX_PIECE, PackJob, pack_panels, pack_task
 from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Mixes, Rows, Stretch, box_length, tap_count
 from conv.planar cimport convolve_planar, convolve_sliding, fills_tiles, list_whole_tiles
 from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD
+from conv.sliding_gradient cimport sliding_gradient_task
 from conv.stage cimport stage
 from conv.weight_gradient cimport PART_STRETCH, GradientJob, GradientPlan, Parts, add_parts_task, weight_gradient_task
 from conv.winograd cimport BETWEEN, OF_OUTPUT, input_transform_box, output_side_box, point
@@ -251,12 +251,12 @@ cdef class Conv:
             job.gain = gain_for(job.x, x.size, plan.filters.storage)
         run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), plan.scratch.end, plan.threaded)
 
-    def depthwise_gradient(self, x, dy, parts, /):
+    def sliding_gradient(self, x, dy, parts, /):
         cdef ConvJob job
         memset(&job, 0, sizeof(job))
         job.plan, job.taps = &self.plan, <Py_ssize_t*>address(self.tables[0])
         job.x, job.y, job.packed = address(x), address(dy), <real*>address(parts)
-        run_tasks(depthwise_gradient_task, &job, self.boxes, self.plan.scratch.end, self.plan.threaded)
+        run_tasks(sliding_gradient_task, &job, self.boxes, self.plan.scratch.end, self.plan.threaded)
 
 
 def pack(Filters filters, weight, packed, bint threaded, tuple mixes, /):

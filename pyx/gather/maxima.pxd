@@ -9,7 +9,7 @@ from gather.taps cimport Gather, Taps, windows_holding
 from gather.view cimport CHANNELS, WIDTH, Box
 
 cdef enum:
-    MOST_TAPS = 32  # of a window, and so the most windows that hold a pixel
+    MOST_TAPS = 16  # of a window, and so the most windows that hold a pixel
     SIDE_BY_SIDE = 8  # vectors of channels
 
 cdef struct Maxima:

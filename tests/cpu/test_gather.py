@@ -77,7 +77,7 @@ def test_the_gradient_of_averaging_long_blocks_lists_no_weights(cpu, name, shape
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("channels", [16, 43, 179])
 def test_a_maximum_s_gradient_pixel_by_pixel(cpu, channels, dtype):
-    window = {"kernel_size": (2, 3, 3), "stride": (1, 2, 4), "dilation": (2, 3, 1), "padding": 1}
+    window = {"kernel_size": (2, 2, 3), "stride": (1, 2, 4), "dilation": (2, 3, 1), "padding": 1}
     with replanned(gather, "_plan_by_pixel", _BOX_BYTES=1024) as kernels:
         check_gradient(cpu, "max_pool", normal((2, 4, 9, 10, channels), dtype), data_format="NDHWC", **window)
     assert kernels

@@ -12,7 +12,7 @@ import reference
 from accuracy import FLOATS, assert_close
 from cases import Draw
 from ndnn._core.options import forget_plans
-from ndnn._cpu.conv import depthwise_gradient, weight_gradient
+from ndnn._cpu.conv import sliding_gradient, weight_gradient
 from processes import in_fresh_process, unsanitized
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
@@ -49,7 +49,7 @@ def test_every_form_is_right_with_any_patch_and_parts(cpu, monkeypatch, convolut
             by_form.setdefault(tuple(axis.points for axis in choice.scheme.axes), []).append(choice)
             yield choice
 
-    monkeypatch.setattr(depthwise_gradient, "choose", lambda *_: None)
+    monkeypatch.setattr(sliding_gradient, "choose", lambda *_: None)
     with mock.patch.object(weight_gradient, "_choices", listed):
         ndnn.grad.conv(dy, x, weight, **options)
     assert len(by_form) > 1 or groups == channels
@@ -61,12 +61,17 @@ def test_every_form_is_right_with_any_patch_and_parts(cpu, monkeypatch, convolut
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("data_format", "groups", "channels", "outputs"),
+    [("NHWC", 48, 1, 1), ("NCHW", 48, 1, 1), ("NCHW", 11, 1, 2), ("NCHW", 5, 4, 4), ("NCHW", 1, 2, 3)],
+)
 @pytest.mark.parametrize(("kernel", "stride"), [((3, 3), 1), ((5, 4), 1), ((4, 7), 2), ((2, 1), 1)], ids=str)
-def test_depthwise_tiles_are_right_and_ignore_inputs_in_no_window(cpu, kernel, stride, data_format, dtype):
-    draw, weight = Draw(random.Random(0), dtype=dtype), np.ones((48, 1, *kernel))
-    x = draw.array(tuple({"N": 3, "C": 48, "H": 45, "W": 74}[name] for name in data_format))
-    options = {"stride": stride, "groups": 48, "padding": ((1, 0), (2, 0)) if stride == 1 else 0}
+def test_sliding_tiles_are_right_and_ignore_inputs_in_no_window(
+    cpu, kernel, stride, data_format, groups, channels, outputs, dtype
+):
+    draw, weight = Draw(random.Random(0), dtype=dtype), np.ones((groups * outputs, channels, *kernel))
+    x = draw.array(tuple({"N": 3, "C": groups * channels, "H": 45, "W": 74}[name] for name in data_format))
+    options = {"stride": stride, "groups": groups, "padding": ((1, 0), (2, 0)) if stride == 1 else 0}
     options["data_format"] = data_format
     dy = draw.array(reference.conv(x, weight, **options).shape)
     expected = reference.grad.conv(dy, x, weight, **options)

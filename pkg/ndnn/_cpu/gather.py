@@ -37,6 +37,7 @@ _STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memor
 _WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half the speed
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
 _LONG_BLOCK = 4096  # targets of one source
+_FOLLOWED_CHANNELS = 16  # that repay finding each pixel's windows; at least a vector
 _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
 # In loads of a vector: a term of the walk ALONG; listing it; starting a run, or storing part of a vector.
@@ -369,5 +370,5 @@ def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel
     gathers = tuple(window_gathers(pool))
     boxes = _Boxes(GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=gathers, inner=pool.inner))
     taps = math.prod(axis.kernel for axis in pool.axes)
-    by_pixel = not pool.adaptive and pool.inner >= kernels.lanes and taps <= kernels.most_followed_taps
+    by_pixel = not pool.adaptive and pool.inner >= _FOLLOWED_CHANNELS and taps <= kernels.most_followed_taps
     return finding_indices(cpu, pool, (_plan_by_pixel if by_pixel else _plan_scatter)(kernels, boxes))

@@ -26,6 +26,7 @@ from .._core.weights import Memo, Weights
 from .norm import norm_shape
 
 _MOST_MERGED = 16  # phases, since a task may have to hold them all
+_WORTH_WEAVING = 16  # channels read, to repay weaving the phases of a lone plane in one lane of each vector
 
 
 class _AxisPhase(NamedTuple):
@@ -69,8 +70,9 @@ def _merged_phases(axis: Axis) -> _AxisPhase:
 
 def _phases_by_axis(device: Device, conv: ConvProblem) -> list[list[_AxisPhase]]:
     """Axes are merged from the last, whose phases are neighbours in memory."""
-    is_lone_plane = conv.in_channels == 1 and not conv.x_channels_last  # merged, it would fill one lane of a vector
-    by_axis, merged, can_merge = [], 1, device.merges_phases and conv.groups == 1 and not is_lone_plane
+    is_lone_plane = conv.in_channels == 1 and not conv.x_channels_last
+    pays = not is_lone_plane or conv.out_channels >= _WORTH_WEAVING
+    by_axis, merged, can_merge = [], 1, device.merges_phases and conv.groups == 1 and pays
     for axis in reversed(conv.axes):
         divides = axis.stride > 1 and axis.kernel % axis.stride == 0 and axis.dilation == 1
         if can_merge and divides and merged * axis.stride <= _MOST_MERGED:

@@ -149,10 +149,10 @@ class Tables:
         item = max(width.interleave * channels, width.unit_rows * outputs)
         spare_pixels = self.pixels * self.needs_spare() if stages else kernels.widest
         mixed = kernels.widest * lanes
+        tap_sums = scheme.slides * taps * channels * lanes  # of a weight's gradient
         reals = {
             "staged": stages * self.staged_size(),
-            # A depthwise gradient sums a vector for each tap.
-            "sums": stages * max(outputs * (self.pixels + kernels.widest * (lanes if planar else 1)), taps * lanes),
+            "sums": stages * max(outputs * (self.pixels + kernels.widest * (lanes if planar else 1)), tap_sums),
             "epilogue": outputs * (2 + spare_pixels),  # scales, biases, and values that await their activation
             "windows": self.rows * odd_lines(taps * channels, self.itemsize) * (scheme.method == Method.DOTS),
             "woven": self.woven_size(),

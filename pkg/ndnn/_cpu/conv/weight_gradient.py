@@ -19,7 +19,7 @@ from ..compiled import Cpu, arrays
 from ..compiled.conv import Filters, GradientPlan, Kernels, load
 from ..machine import ENOUGH_TASKS, OWN_CACHE
 from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
-from . import depthwise_gradient
+from . import sliding_gradient
 from .choice import Search
 from .forward import THREADED_CYCLES, with_long_rows
 from .prices import prices_for
@@ -207,6 +207,6 @@ def _runs(pixels: list[int], pixel_length: int, channels: int) -> list[list[int]
 def plan(cpu: Cpu, problem: WeightGradientProblem) -> Kernel:
     conv = with_long_rows(problem.conv._replace(epilogue=PLAIN, prepared=True))
     kernels = load(cpu, conv.dtype)
-    if _filters(conv)[1] and (scheme := depthwise_gradient.choose(kernels, conv)):
-        return depthwise_gradient.plan(kernels, conv, scheme, lambda *arrays: _Kernel(kernels, conv, False)(*arrays))
+    if scheme := sliding_gradient.choose(kernels, conv):
+        return sliding_gradient.plan(kernels, conv, scheme, lambda *arrays: _Kernel(kernels, conv, False)(*arrays))
     return _Kernel(kernels, conv, winograd=True)

@@ -1,6 +1,6 @@
-# The gradient of a depthwise weight, by the forward pass's own boxes and tiles. A tile holds its gradients in
-# registers, and adds to the sum of each tap. In the job, `y` is dy, and `packed` has the sums: a packed weight of zeros
-# for each of a group's boxes.
+# The gradient of a depthwise weight or of small groups, by the forward pass's own boxes and sliding tiles. A tile
+# holds its gradients in registers, and adds to the sum of each tap. In the job, `y` is dy, and `packed` has the sums: a
+# packed weight of zeros for each of a group's boxes.
 #
 # A ragged tile's missing gradients are 0, and meet inputs that may lie in no window. So a result that is not finite
 # must be computed again some other way.
@@ -13,7 +13,7 @@ from common.vector cimport (CACHE_LINE, LANES, likely, opaque_index, out_of_line
 from conv.box cimport list_rows, locate_box, source_of
 from conv.depthwise cimport (SHARING_TAPS, Depthwise, Sliding, TapGroup, fetch_tile_below, for_each_tile, sliding_down,
                              weight_column)
-from conv.plan cimport Box, ConvJob, ConvPlan, box_length, placed_pixel, y_pixels
+from conv.plan cimport Box, ConvJob, ConvPlan, Filters, box_length, placed_pixel, y_pixels
 from conv.scheme cimport AXES, BATCH, DEPTH, DEPTHWISE, HEIGHT, WIDTH
 from conv.stage cimport stage
 from product.tile cimport PANEL, WIDEST, add_rows, clear_sums, store_sums
@@ -79,14 +79,15 @@ cdef inline out_of_line add_channels(const Depthwise* tile, const Epilogue* e, c
 cdef inline void add_planes(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
     """Each tap's sum is a vector until its channel ends."""
     cdef const ConvPlan* plan = job.plan
+    cdef const Filters* f = &plan.filters
     cdef const Py_ssize_t* vector_at
     cdef real* sums = <real*>(scratch + plan.scratch.sums)
     cdef real* column
     cdef Sliding s = sliding_down(job, box, LANES)
     cdef vec[WIDEST] dy
     cdef Py_ssize_t channel, n, z, y, x, at, tap, taps = plan.panel_depth
-    for channel in range(box.group, box.group + box.groups):
-        s.x = box.staged + (channel - box.group) * plan.plane_stride
+    for channel in range(box.group * f.outputs, (box.group + box.groups) * f.outputs):
+        s.x = box.staged + (channel // f.outputs - box.group) * f.channels * plan.plane_stride
         vector_at = <const Py_ssize_t*>(scratch + plan.scratch.row_at)
         fill_lines(sums, 0, 1, taps * LANES, 0)
         for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
@@ -104,7 +105,7 @@ cdef inline void add_planes(const ConvJob* job, const Box* box, char* scratch) n
             column[tap * PANEL] = v_sum(v_load(sums + tap * LANES))
 
 
-cdef inline out_of_line depthwise_gradient_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+cdef inline out_of_line sliding_gradient_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef ConvJob job = (<const ConvJob*>context)[0]
     cdef const ConvPlan* plan = job.plan
     cdef real* staged = <real*>(worker.scratch + plan.scratch.staged)
@@ -114,7 +115,7 @@ cdef inline out_of_line depthwise_gradient_task(const void* context, Py_ssize_t 
     for a in range(AXES):
         length = box_length(&plan.axes[a])
         part = part * ceil_div(plan.axes[a].window.out, length) + box.first[a] // length
-    job.packed += part * round_up(plan.filters.groups, PANEL) * plan.panel_depth
+    job.packed += part * round_up(plan.y_channels, PANEL) * plan.panel_depth
     if plan.method == DEPTHWISE:
         for_each_tile(&job, &box, add_channels, worker.scratch)
         return

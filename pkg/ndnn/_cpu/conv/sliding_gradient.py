@@ -1,4 +1,4 @@
-"""Plans the usual depthwise weight gradients. pyx/conv/depthwise_gradient.pxd has the algorithm."""
+"""Plans the usual weight gradients of small or depthwise groups. pyx/conv/sliding_gradient.pxd has the algorithm."""
 
 from __future__ import annotations
 
@@ -18,15 +18,18 @@ from .scheme import Method, Scheme
 from .tables import compile_scheme
 
 _TILES = 64  # in a box. Their sums are added one after another, in the compute type.
+_MOST_CHANNELS = 8  # in a group. With more, outer products are as fast, though they fill few lanes.
 
 
 def _parts_shape(kernels: Kernels, conv: ConvProblem, scheme: Scheme) -> Shape:
-    return scheme.boxes, ceil_div(conv.groups, kernels.panel), scheme.slots, kernels.panel
+    taps = scheme.slots * conv.in_channels // conv.groups
+    return scheme.boxes, ceil_div(conv.out_channels, kernels.panel), taps, kernels.panel
 
 
 def choose(kernels: Kernels, conv: ConvProblem) -> Scheme | None:
     """A scheme whose tiles can read dy in place, if there is one that does not waste most of them."""
-    if conv.dtype == FLOAT16 or conv.x_channels_last != conv.y_channels_last:
+    channels = conv.in_channels // conv.groups
+    if conv.dtype == FLOAT16 or conv.x_channels_last != conv.y_channels_last or channels > _MOST_CHANNELS:
         return None
     search = Search(kernels, conv)
     schemes = [search.grown(index, 0) for index in range(len(search.forms))]
@@ -37,20 +40,20 @@ def choose(kernels: Kernels, conv: ConvProblem) -> Scheme | None:
     if not any(fits):
         return None
     scheme = search.filled(fits.index(True), _TILES, math.inf if conv.y_channels_last else 2 * NEAREST_CACHE)
-    dy_size = conv.batch * conv.groups * math.prod([axis.out for axis in conv.axes])
+    dy_size = conv.batch * conv.out_channels * math.prod([axis.out for axis in conv.axes])
     return scheme if math.prod(_parts_shape(kernels, conv, scheme)) <= dy_size else None
 
 
 def plan(kernels: Kernels, conv: ConvProblem, scheme: Scheme, exactly: Kernel) -> Kernel:
-    run = compile_scheme(kernels, conv, scheme, threaded=scheme.cycles > THREADED_CYCLES).depthwise_gradient
+    run = compile_scheme(kernels, conv, scheme, threaded=scheme.cycles > THREADED_CYCLES).sliding_gradient
     shape = _parts_shape(kernels, conv, scheme)
 
     def kernel(x: Array, dy: Array, dweight: Array, /) -> None:
         parts = np.zeros(shape, dweight.dtype)
         run(x, dy, parts)
         with np.errstate(all="ignore"):
-            by_channel = parts.sum(axis=0, dtype=FLOAT64).transpose(0, 2, 1).reshape(-1, scheme.slots)
-            dweight.reshape(conv.groups, -1)[...] = by_channel[: conv.groups]
+            by_channel = parts.sum(axis=0, dtype=FLOAT64).transpose(0, 2, 1).reshape(-1, shape[2])
+            dweight.reshape(conv.out_channels, -1)[...] = by_channel[: conv.out_channels]
         if not np.isfinite(dweight).all():
             exactly(x, dy, dweight)
 
