@@ -38,6 +38,7 @@ _WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half 
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
 _LONG_BLOCK = 4096  # targets of one source
 _FOLLOWED_CHANNELS = 16  # that repay finding each pixel's windows; at least a vector
+_WEIGHTS_A_LINE, _LEAST_WEIGHTS = 64, 768  # in a table that repeats: what each line repays, and what a task does
 _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
 # In loads of a vector: a term of the walk ALONG; listing it; starting a run, or storing part of a vector.
@@ -113,6 +114,7 @@ class _Passes(_Boxes):
             if self.is_pieced(at):  # or else each piece would reach over all the sources
                 self.box[at + 1] = 1
             self.box[at + 1] = min(self.box[at + 1], _MOST_WEIGHTS // self.weights(at, 1))
+        self._fit_listing()
         self._fit_cache(kernels.unroll)
         if not self.fused:  # or else there are no buffers
             self._fit_scratch()
@@ -188,6 +190,13 @@ class _Passes(_Boxes):
             targets = self.box[at + 1]
             shape[at + 1] = (self.pieces[at] - 1) * gather.tap_step + 1 if targets == 1 else gather.reach(targets)
         return shape
+
+    def _fit_listing(self) -> None:
+        """Where few lines share a table that repeats, a short one is listed sooner and serves as well."""
+        lines, period = math.prod(self.shape[: _WIDTH + 1]), self.gathers[_WIDTH].period[0]
+        most = max(lines * _WEIGHTS_A_LINE, _LEAST_WEIGHTS) // self.weights(_WIDTH, 1)
+        if period <= most <= self.shape[_WIDTH + 1] // 4 and not self.fused:  # the two ends have tables of their own
+            self.box[_WIDTH + 1] = min(self.box[_WIDTH + 1], most - most % period)
 
     def _fit_cache(self, unroll: int) -> None:
         """Shrink the box, outermost dimension first."""
