@@ -184,7 +184,14 @@ PRIMITIVE void v_store_part(real *p, vec v, int n) { copy_short((char *)p, (cons
 PRIMITIVE hvec h_load_part(const uint16_t *p, int n) { return (hvec)_mm256_maskz_loadu_epi16((1u << n) - 1, p); }
 PRIMITIVE void h_store_part(uint16_t *p, hvec h, int n) { _mm256_mask_storeu_epi16(p, (1u << n) - 1, (__m256i)h); }
 #else
+#if X86_BYTES == 32 && REAL_BITS == 32 /* a load of pieces that were just stored would wait for them */
+PRIMITIVE hvec h_load_part(const uint16_t *p, int n) {
+    hvec pairs = (hvec)_mm_maskload_epi32((const int *)p, _mm_cmpgt_epi32(_mm_set1_epi32(n / 2), _mm_setr_epi32(0, 1, 2, 3)));
+    return n & 1 ? pairs | ((hvec)((hvec){EACH_LANE(COUNT, 0)} == (uint16_t)(n - 1)) & p[n - 1]) : pairs;
+}
+#else
 PRIMITIVE hvec h_load_part(const uint16_t *p, int n) { hvec h = {0}; copy_short((char *)&h, (const char *)p, 2 * n, sizeof h); return h; }
+#endif
 PRIMITIVE void h_store_part(uint16_t *p, hvec h, int n) { copy_short((char *)p, (const char *)&h, 2 * n, sizeof h); }
 #endif
 PRIMITIVE hvec h_load(const uint16_t *p) { hvec h; memcpy(&h, p, sizeof h); return h; }
