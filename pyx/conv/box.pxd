@@ -36,15 +36,20 @@ cdef inline Py_ssize_t staged_pixel(const ConvPlan* plan) noexcept nogil:
 
 cdef inline out_of_line list_rows(const ConvPlan* plan, const Box* box, Py_ssize_t* row_at) noexcept nogil:
     """Where each row of the product starts. WIDEST repeats of the last follow, to fill a planar tile."""
-    cdef Py_ssize_t i, at, step, count = 1
+    cdef Py_ssize_t i, at, step, rows, count = 1
     cdef int a
     row_at[0] = 0
     for a in range(WIDTH, BATCH - 1, -1):
         step = plan.axes[a].advance * plan.axes[a].lanes * plan.axes[a].operand_pitch * staged_pixel(plan)
-        for at in range(1, box.units[a] * plan.axes[a].unit_rows):
-            for i in range(count):
-                row_at[at * count + i] = row_at[i] + at * step
-        count *= box.units[a] * plan.axes[a].unit_rows
+        rows = box.units[a] * plan.axes[a].unit_rows
+        if count == 1:  # the same, but vectorised
+            for at in range(rows):
+                row_at[at] = at * step
+        else:
+            for at in range(1, rows):
+                for i in range(count):
+                    row_at[at * count + i] = row_at[i] + at * step
+        count *= rows
     for i in range(WIDEST):
         row_at[count + i] = row_at[count - 1]
 
