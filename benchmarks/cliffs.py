@@ -128,6 +128,19 @@ def large_filters() -> Iterator[Comparison]:
         )
 
 
+def few_channels() -> Iterator[Comparison]:
+    planes, photo = normal(3, 900, 1100), normal(900, 1100, 3)
+    for name, groups in [("a filter for each channel", 3), ("a filter over all channels", 1)]:
+        conv = partial(ndnn.conv, weight=normal(3, 3 // groups, 3, 3), padding=1, groups=groups)
+        first, last = (mean_seconds(partial(conv, x, data_format=f), 0.1) for x, f in [(planes, "CHW"), (photo, "HWC")])
+        yield Comparison(f"{name} of an HWC photo", last, "CHW", first, 2)
+    spread = partial(ndnn.grad.adaptive_avg_pool, normal(3, 1, 1), planes, 1, data_format="CHW")
+    copy = partial(ndnn.activate, planes, None)
+    yield Comparison(
+        "the gradient of a photo's mean", mean_seconds(spread, 0.1), "a copy", mean_seconds(copy, 0.1), 1.5
+    )
+
+
 def resident_bytes(field: str) -> int:
     """Linux's count for this process: VmRSS is the present one, and VmHWM its peak."""
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
@@ -149,7 +162,16 @@ def training_memory() -> Iterator[Comparison]:
     yield Comparison("peak memory of a ResNet-18 training step", own, "PyTorch's", min(peers), 1, "MB")
 
 
-CLIFFS = [between_products, photo_shapes, first_calls, scales_of_data, long_windows, large_filters, training_memory]
+CLIFFS = [
+    between_products,
+    photo_shapes,
+    first_calls,
+    scales_of_data,
+    long_windows,
+    large_filters,
+    few_channels,
+    training_memory,
+]
 
 
 def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
