@@ -80,6 +80,12 @@ cdef inline bint packs_in_task(const Problem* problem, const Target* target, con
             and task_weight_bytes(problem, target, scheme) <= MOST_TASK_WEIGHTS)
 
 
+cdef inline double far_plane_cycles(const Sizes* s) noexcept nogil:
+    """For going across the channels of a staged box that overflows the nearest cache."""
+    cdef double staged = s.staged * s.inputs
+    return s.price.far_plane * staged / s.lanes * miss_rate(staged * s.target.itemsize, s.price.nearest_cache)
+
+
 cdef inline double transposing_cycles(const Sizes* s, double pixels, double channels, double price) noexcept nogil:
     """For one row, at a price for each vector. With few channels, only the row's end goes by whole squares."""
     if channels <= s.target.few_channels:
@@ -99,6 +105,8 @@ cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
         cycles += price.plane_in * s.inputs * (s.staged / s.lanes + lines)
     elif planar == s.problem.x_channels_last:
         cycles += lines * transposing_cycles(s, across.length, s.inputs, price.transpose_in)
+        if s.scheme.method == DIRECT:
+            cycles += far_plane_cycles(s)
     else:  # each row of a plane ends in part of a vector
         cycles += price.copy_in * s.inputs * (s.staged / s.lanes + 2 * lines * planar)
     if across.step > 1 and not s.problem.x_channels_last:
@@ -116,9 +124,7 @@ cdef inline double product_cycles(const Sizes* s) noexcept nogil:
     cdef const Scheme* scheme = s.scheme
     cdef const AxisScheme* across = &scheme.axes[WIDTH]
     cdef const Prices* price = s.price
-    cdef double fmas, tile_rows, tile_vectors, staged = s.staged * s.inputs
-    cdef double far_planes = price.far_plane * staged / s.lanes
-    far_planes *= miss_rate(staged * s.target.itemsize, price.nearest_cache)
+    cdef double fmas, tile_rows, tile_vectors, far_planes = far_plane_cycles(s)
     if scheme.method in (DEPTHWISE, STAGED_DEPTHWISE):
         return price.sliding_fma * s.pixels * s.vectors * s.depth
     if scheme.axes[HEIGHT].lanes > 1:

@@ -25,7 +25,7 @@ FITTED = {
     "sliding_fma": (0.65, 0.79),
     "planar_fma": (0.45, 0.36),
     "planar_load": (0.53, 0.89),
-    "far_plane": (1.9, 3),  # staged in planes that overflow the nearest cache
+    "far_plane": (1.9, 3),  # staged in planes, or from them, in a box that overflows the nearest cache
     "fma": (0.51, 0.44),
     "latency": (0.14, 0.29),  # an FMA that a small tile leaves idle
     "tile": (20, 30),
