@@ -1,6 +1,6 @@
 # The gradient of a depthwise weight or of small groups, by the forward pass's own boxes and sliding tiles. A tile
 # holds its gradients in registers, and adds to the sum of each tap. In the job, `y` is dy, and `packed` has the sums: a
-# packed weight of zeros for each of a group's boxes.
+# weight of zeros for each of a group's boxes, packed as the method packs it.
 #
 # A ragged tile's missing gradients are 0, and meet inputs that may lie in no window. So a result that is not finite
 # must be computed again some other way.
@@ -82,7 +82,6 @@ cdef inline void add_planes(const ConvJob* job, const Box* box, char* scratch) n
     cdef const Filters* f = &plan.filters
     cdef const Py_ssize_t* vector_at
     cdef real* sums = <real*>(scratch + plan.scratch.sums)
-    cdef real* column
     cdef Sliding s = sliding_down(job, box, LANES)
     cdef vec[WIDEST] dy
     cdef Py_ssize_t channel, n, z, y, x, at, tap, taps = plan.panel_depth
@@ -100,9 +99,8 @@ cdef inline void add_planes(const ConvJob* job, const Box* box, char* scratch) n
                                   box.count[WIDTH] - x)
                         add_tile(&s, dy, vector_at[0], sums, True)
                         vector_at += 1
-        column = <real*>weight_column(job.packed, taps, channel)
         for tap in range(taps):
-            column[tap * PANEL] = v_sum(v_load(sums + tap * LANES))
+            (<real*>job.packed)[channel * taps + tap] = v_sum(v_load(sums + tap * LANES))
 
 
 cdef inline out_of_line sliding_gradient_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
@@ -115,7 +113,7 @@ cdef inline out_of_line sliding_gradient_task(const void* context, Py_ssize_t in
     for a in range(AXES):
         length = box_length(&plan.axes[a])
         part = part * ceil_div(plan.axes[a].window.out, length) + box.first[a] // length
-    job.packed += part * round_up(plan.y_channels, PANEL) * plan.panel_depth
+    job.packed += part * round_up(plan.y_channels, PANEL if plan.method == DEPTHWISE else 1) * plan.panel_depth
     if plan.method == DEPTHWISE:
         for_each_tile(&job, &box, add_channels, worker.scratch)
         return

@@ -22,8 +22,8 @@ _MOST_CHANNELS = 8  # in a group. With more, outer products are as fast, though 
 
 
 def _parts_shape(kernels: Kernels, conv: ConvProblem, scheme: Scheme) -> Shape:
-    taps = scheme.slots * conv.in_channels // conv.groups
-    return scheme.boxes, ceil_div(conv.out_channels, kernels.panel), taps, kernels.panel
+    taps, panel = scheme.slots * conv.in_channels // conv.groups, kernels.panel if conv.y_channels_last else 1
+    return scheme.boxes, ceil_div(conv.out_channels, panel), taps, panel
 
 
 def choose(kernels: Kernels, conv: ConvProblem) -> Scheme | None:
