@@ -20,6 +20,10 @@ cdef TaskRunner run_tasks = import_task_runner()
 lanes, unroll, most_followed_taps = LANES, UNROLL, MOST_TAPS
 tables_bytes, taps_bytes, term_bytes = AXES * sizeof(Table), sizeof(Taps), sizeof(Term)
 
+cdef enum:
+    # In a plane of so few boxes, each has a table of its own. So tasks take one place of every plane in turn.
+    FEW_PLACES = 3
+
 cdef Taps one_tap = Taps(first=0, count=1)
 cdef real one_weight = 1
 cdef Table one_row = Table(targets=Range(0, 1), first_tap=0, piece=1, reach=Range(0, 1), tap_step=1, taps=&one_tap,
@@ -111,7 +115,10 @@ cdef void gather_task(const void* context, Py_ssize_t index, Worker* worker) noe
     cdef const Job* job = <const Job*>context
     cdef const Division* division = job.division
     cdef Py_ssize_t[AXES] first_taps = [0, 0, 0]
+    cdef Py_ssize_t planes = division.boxes[0], places = size_of(division.boxes) // planes
     cdef Box box
+    if places <= FEW_PLACES:
+        index = index % planes * places + index // planes
     find_box(&box, index, division.target_shape, division.box, division.boxes)
     cdef View target = view_of(job.target, division.target_shape, &box, division.storage)
     if worker.memo < 0:
