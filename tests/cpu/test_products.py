@@ -248,3 +248,13 @@ def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh
                     case.verify(case.function(prepared)(**case.arguments | {"residual": out}, out=out))
     in_place = set() if dtype == np.float16 else {"IN_PLACE"}
     assert run == {"PACKED", "PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | in_place
+
+
+def test_tiny_filters_raise_no_floating_point_error(cpu, draw):
+    x, weight = draw.array((2, 32, 24, 24)), draw.array((32, 32, 3, 3), 10)
+    weight[:, 3] *= 1e-22
+    expected = reference.conv(x, weight)
+    with np.errstate(all="raise"):
+        results = ndnn.conv(x, weight), ndnn.Conv(weight)(x)
+    for y in results:
+        assert_close(y, expected)
