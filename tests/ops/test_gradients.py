@@ -99,19 +99,7 @@ def test_each_gradient_is_a_new_array(draw, name):
 @drawn(4)
 def test_an_empty_batch_gives_zeros(device, draw, name):
     case = draw.case(name)
-    x, names = case.arguments["x"], (case.arguments.get("data_format") or "N").upper()
-    has_batch = names.startswith(("N", "ANY")) and x.ndim > (name == "grad.fc") and "axis" not in case.arguments
-    if not names.startswith(("N", "ANY")):
-        case.arguments["data_format"] = "N" + names
-    if "axis" in case.arguments:  # the batch is a new first axis
-        case.arguments["axis"] = (np.mod(case.arguments["axis"], x.ndim) + 1).tolist()
-    if name == "grad.affine_channel":  # a gate has a row for each sample
-        case.arguments |= {
-            key: case.arguments[key][:0] for key in ("scale", "bias") if np.ndim(case.arguments[key]) == 2
-        }
-    for key in ("x", "dy", "residual"):
-        if case.arguments.get(key) is not None:
-            case.arguments[key] = (case.arguments[key] if has_batch else case.arguments[key][None])[:0]
+    case.empty_the_batch()
     for path, gradient in arrays_of(device.call(case.function(), **case.arguments)).items():
         argument = case.arguments[path[0]]
         assert gradient.shape == (getattr(argument, path[1]) if path[1:] else argument).shape

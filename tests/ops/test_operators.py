@@ -129,19 +129,7 @@ def test_paddle_pooling_of_an_empty_axis(device, how):
 @drawn(4)
 def test_empty_batch(device, draw, name):
     case = draw.case(name)
-    if "axis" in case.arguments:  # the batch is a new first axis
-        case.arguments["axis"] = (np.mod(case.arguments["axis"], case.arguments["x"].ndim) + 1).tolist()
-    if name == "activate" or "axis" in case.arguments:
-        case.arguments["x"] = case.arguments["x"][None]
-    x, names = case.arguments["x"], (case.arguments.get("data_format") or "N").upper()
-    if not names.startswith(("N", "ANY")):
-        case.arguments["data_format"] = "N" + names
-    case.arguments["x"] = (x if names.startswith(("N", "ANY")) and (x.ndim > 1 or name != "fc") else x[None])[:0]
-    case.arguments.pop("residual", None)
-    if name == "affine_channel":  # a gate has a row for each sample
-        case.arguments |= {
-            key: case.arguments[key][:0] for key in ("scale", "bias") if np.ndim(case.arguments[key]) == 2
-        }
+    case.empty_the_batch()
     case.check(device, prepared=draw.flag())
 
 

@@ -40,6 +40,21 @@ class Case:
 
         return through_layer if prepared and self.name in LAYERS else attrgetter(self.name)(ndnn)
 
+    def empty_the_batch(self):
+        """Leave no sample in any array that has them. If `x` has no batch axis, it gets one."""
+        arguments, name = self.arguments, self.name.removeprefix("grad.")
+        x, names = arguments["x"], (arguments.get("data_format") or "N").upper()
+        has_batch = x.ndim > (name == "fc") and name != "activate"
+        if not names.startswith(("N", "ANY")):
+            has_batch, arguments["data_format"] = False, "N" + names
+        if "axis" in arguments:
+            has_batch, arguments["axis"] = False, (np.mod(arguments["axis"], x.ndim) + 1).tolist()
+        for key in ("x", "dy", "residual"):
+            if arguments.get(key) is not None:
+                arguments[key] = (arguments[key] if has_batch else arguments[key][None])[:0]
+        if name == "affine_channel":  # a gate has a row for each sample
+            arguments |= {key: arguments[key][:0] for key in ("scale", "bias") if np.ndim(arguments[key]) == 2}
+
     def expected(self):
         with np.errstate(all="ignore"):
             return attrgetter(self.name)(reference)(**self.arguments)
