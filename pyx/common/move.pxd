@@ -150,7 +150,7 @@ cdef inline void fetch_following(const Move* m, Py_ssize_t column, Storage stora
 
 cdef inline Py_ssize_t pixels_in_vectors(Py_ssize_t pixels, Py_ssize_t channels, Py_ssize_t reach) noexcept nogil:
     """How many can be taken a vector at a time, if each touches `reach` elements and none may pass the last one."""
-    if not channels <= FEW_CHANNELS <= LANES:
+    if not 0 < channels <= FEW_CHANNELS <= LANES:
         return 0
     return max(pixels + 1 - ceil_div(reach, channels), 0) & -LANES
 

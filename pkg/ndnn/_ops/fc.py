@@ -313,13 +313,11 @@ def fc_gradient(
         dx = multiply(forward._replace(depth=columns, columns=depth), dz, Weights(weight.T, None, None), None, x.shape)
     if "weight" in wanted:
         problem = forward._replace(rows=depth, depth=rows, x_transposed=not transposed, wide_result=True)
-        left, right = x, dz.reshape(rows, columns)
         if columns == 1 and not transposed:  # a column is also a row, which dz.T @ x gives without transposing x
-            problem, left, right = (
-                problem._replace(rows=1, columns=depth, x_transposed=False),
-                dz,
-                x.reshape(rows, depth),
-            )
+            problem = problem._replace(rows=1, columns=depth, x_transposed=False)
+            left, right = dz, x.reshape(rows, depth)
+        else:
+            left, right = x, dz.reshape(rows, columns)
         dweight = multiply(problem, left, Weights(right, None, None), None, weight.shape)
         dweight = pad_weights(dweight) if padding_weights else dweight
     if bias is not None and "bias" in wanted:
