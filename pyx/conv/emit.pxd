@@ -92,7 +92,9 @@ cdef inline void emit_piece(const ConvJob* job, const Box* box, Sums sums, const
     cdef Visible w = visible(across, box.first[WIDTH] * piece.woven, box.count[WIDTH] * piece.woven, piece.phase[WIDTH])
     if min(h.count, w.count) <= 0:
         return
-    if w.count == across.size == box.padded[WIDTH] and places[HEIGHT].step == piece.woven == 1:  # the rows are one run
+    cdef bint rows_touch_in_y = w.count == across.size and across.step == 1 and places[HEIGHT].step == 1
+    cdef bint rows_touch_in_sums = w.count == box.padded[WIDTH] and piece.woven == 1
+    if rows_touch_in_y and rows_touch_in_sums:
         h.count, w.count = 1, h.count * w.count
     cdef Move m = plain_move(NULL, sums.channel if planar else pixel, NULL, plan.y_channels * across.step, w.count,
                              piece.channels)

@@ -57,6 +57,20 @@ def test_padding_modes_and_output_padding_survive_a_pickle(draw):
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
 
 
+@each_type
+def test_a_strided_result_of_width_one_stays_inside_its_array(device, dtype):
+    x, weight = np.array([1, 2], dtype).reshape(1, 2, 1, 1), [[[[10, 100]]]]
+    room = device.put(np.full(8, -1, dtype))
+    options = {"stride": (1, 2), "padding": [(0, 0), (0, 1)], "data_format": "NHWC"}
+    ndnn.conv_transpose(device.put(x), weight, **options, out=room[2:4].reshape(x.shape))
+    assert device.get(room).tolist() == [-1, -1, 10, 20, -1, -1, -1, -1]
+
+
+def test_the_gradient_of_a_strided_input_of_width_one(device, draw):
+    dy, x = draw.array((1, 16, 64, 1)), draw.array((1, 16, 64, 1))
+    check_gradient(device, dy, x, draw.array((16, 16, 3, 2)), "NHWC", stride=(1, 2), padding="same")
+
+
 def test_known_transposed_convolutions(device):
     x, weight, options = np.float32([1, 2]), [[[1, 10, 100]]], {"stride": 2, "data_format": "L"}
     y = device.conv_transpose(x, weight, [0.5], padding=1, output_padding=1, **options)
