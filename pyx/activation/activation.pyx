@@ -2,6 +2,7 @@
 from common.activation cimport Activation
 from common.epilogue cimport Finishing, FinishingGradient, finish, finish_gradient
 from common.integers cimport ceil_div
+from common.scratch cimport no_scratch
 from common.storage cimport Storage, element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 
@@ -52,9 +53,9 @@ cdef class Activate:
 
     def forward(self, x, residual, y, /):
         cdef Job job = Job(plan=&self.plan, dy=NULL, x=address(x), residual=address(residual), y=address(y))
-        run_tasks(activate_task, &job, ceil_div(self.plan.size, self.plan.task_size), 0, self.plan.threaded)
+        run_tasks(activate_task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)
 
     def backward(self, dy, values, residual, dx, /):
         cdef Job job = Job(plan=&self.plan, dy=address(dy), x=address(values), residual=address(residual),
                            y=address(dx))
-        run_tasks(gradient_task, &job, ceil_div(self.plan.size, self.plan.task_size), 0, self.plan.threaded)
+        run_tasks(gradient_task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)

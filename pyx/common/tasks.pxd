@@ -1,6 +1,8 @@
 # What a kernel module needs to run: the addresses of arrays, and the thread team of runtime/threads.pyx.
 from cpython.pycapsule cimport PyCapsule_Import
 
+from common.scratch cimport Scratch
+
 cdef extern from "numpy/ndarraytypes.h":
     ctypedef struct PyArrayObject
     void* PyArray_DATA(PyArrayObject* array)
@@ -14,8 +16,7 @@ cdef struct Worker:
 ctypedef void (*Task)(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil
 
 # Releases the GIL, and calls `task` for each index below `count`: on all threads if `threaded`, else on this one.
-ctypedef int (*TaskRunner)(Task task, const void* context, Py_ssize_t count, Py_ssize_t scratch_bytes,
-                           bint threaded) except -1
+ctypedef int (*TaskRunner)(Task task, const void* context, Py_ssize_t count, Scratch scratch, bint threaded) except -1
 
 
 cdef inline TaskRunner import_task_runner() except NULL:

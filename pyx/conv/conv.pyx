@@ -10,6 +10,7 @@ from common.activation cimport is_floor
 from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
 from common.move cimport FEW_CHANNELS, Epilogue, fill_lines, prepare_epilogue
+from common.scratch cimport no_scratch, one_region
 from common.storage cimport element
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
@@ -249,21 +250,22 @@ cdef class Conv:
             residual=address(residual), y=address(y), gain=1)
         if plan.method == WINOGRAD:
             job.gain = gain_for(job.x, x.size, plan.filters.storage)
-        run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), plan.scratch.end, plan.threaded)
+        run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), one_region(plan.scratch.end), plan.threaded)
 
     def sliding_gradient(self, x, dy, parts, /):
         cdef ConvJob job
         memset(&job, 0, sizeof(job))
         job.plan, job.taps = &self.plan, <Py_ssize_t*>address(self.tables[0])
         job.x, job.y, job.packed = address(x), address(dy), <real*>address(parts)
-        run_tasks(sliding_gradient_task, &job, self.boxes, self.plan.scratch.end, self.plan.threaded)
+        run_tasks(sliding_gradient_task, &job, self.boxes, one_region(self.plan.scratch.end), self.plan.threaded)
 
 
 def pack(Filters filters, weight, packed, bint threaded, tuple mixes, /):
     cdef PackJob job = PackJob(filters=filters, weight=address(weight), mixes=mixes_of(&filters, mixes),
                                packed=<real*>address(packed))
     cdef Py_ssize_t scratch = MIX_PIECE * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES if mixes else 0
-    run_tasks(pack_task, &job, filters.groups * ceil_div(filters.outputs, PANEL), scratch * sizeof(real), threaded)
+    run_tasks(pack_task, &job, filters.groups * ceil_div(filters.outputs, PANEL), one_region(scratch * sizeof(real)),
+              threaded)
 
 
 def measure_amplitudes(Filters filters, weight, scale, amplitudes, bint threaded, /):
@@ -271,7 +273,8 @@ def measure_amplitudes(Filters filters, weight, scale, amplitudes, bint threaded
     cdef bytes power = PyBytes_FromStringAndSize(NULL, panels * filters.channels * sizeof(real))
     cdef PowerJob job = PowerJob(filters=filters, weight=address(weight), scale=<real*>address(scale),
                                  power=<real*><char*>power)
-    run_tasks(power_task, &job, panels, (POWER_PIECE * tap_count(&filters) + LANES) * sizeof(real), threaded)
+    run_tasks(power_task, &job, panels, one_region((POWER_PIECE * tap_count(&filters) + LANES) * sizeof(real)),
+              threaded)
     return find_amplitudes(&filters, job.power, <real*>address(amplitudes))
 
 
@@ -293,14 +296,15 @@ cdef class WeightGradient:
             slot_order=<Py_ssize_t*>address(slot_order), height_mix=<real*>address(height_mix),
             width_mix=<real*>address(width_mix), slot_gains=<real*>address(slot_gains), x=address(x), dy=address(dy),
             parts=<real*>address(parts), levels=<real*>address(levels))
-        run_tasks(weight_gradient_task, &job, self.plan.tasks, self.plan.scratch.end, self.plan.patch.threaded)
+        run_tasks(weight_gradient_task, &job, self.plan.tasks, one_region(self.plan.scratch.end),
+                  self.plan.patch.threaded)
 
 
 def add_parts(parts, total, bint threaded, /):
     cdef Parts job = Parts(parts=<real*>address(parts), count=len(parts), size=total.size, total=<real*>address(total))
-    run_tasks(add_parts_task, &job, ceil_div(job.size, PART_STRETCH), 0, threaded)
+    run_tasks(add_parts_task, &job, ceil_div(job.size, PART_STRETCH), no_scratch(), threaded)
 
 
 def fold_padding(FoldPlan plan, padded, folded, /):
     cdef FoldJob job = FoldJob(plan=&plan, padded=address(padded), folded=address(folded))
-    run_tasks(fold_task, &job, plan.tasks, plan.scratch_bytes, plan.tasks > 1)
+    run_tasks(fold_task, &job, plan.tasks, one_region(plan.scratch_bytes), plan.tasks > 1)

@@ -11,6 +11,7 @@ from common.activation cimport Activation, is_floor
 from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
 from common.move cimport Epilogue, move_in, move_out, plain_move, prepare_epilogue
+from common.scratch cimport no_scratch, one_region
 from common.storage cimport NATIVE, Storage, element, for_storage, itemsize, load
 from common.tasks cimport PyArrayObject, PyArray_STRIDE, TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_store, vec
@@ -245,9 +246,9 @@ cdef class FC:
         if parts > 1:
             memory = PyBytes_FromStringAndSize(NULL, parts * plan.rows * plan.columns * sizeof(real))
             job.parts = <real*><char*>memory
-        run_tasks(fc_task, &job, parts * box_count(plan), plan.scratch.end, plan.threaded)
+        run_tasks(fc_task, &job, parts * box_count(plan), one_region(plan.scratch.end), plan.threaded)
         if parts > 1:
-            run_tasks(add_parts_task, &job, box_count(plan), plan.scratch.end, False)
+            run_tasks(add_parts_task, &job, box_count(plan), one_region(plan.scratch.end), False)
 
 
 cdef void pack_fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
@@ -264,4 +265,4 @@ def pack(weight, packed, Storage storage):
     plan.box_columns, plan.reading, plan.storage = 8 * PANEL, PACK_ROWS, storage
     cdef FCJob job = FCJob(plan=&plan, x=NULL, weight=address(weight), weight_stride=plan.columns, bias=NULL,
                            residual=NULL, y=address(packed), parts=NULL)
-    run_tasks(pack_fc_task, &job, ceil_div(plan.columns, plan.box_columns), 0, True)
+    run_tasks(pack_fc_task, &job, ceil_div(plan.columns, plan.box_columns), no_scratch(), True)

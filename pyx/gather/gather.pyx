@@ -2,6 +2,7 @@
 from libc.stdint cimport int32_t
 from libc.string cimport memset
 
+from common.scratch cimport one_region
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport Task, TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
@@ -176,7 +177,8 @@ cdef void maxima_task(const void* context, Py_ssize_t index, Worker* worker) noe
 
 
 cdef int run(Task task, const Job* job) except -1:
-    return run_tasks(task, job, size_of(job.division.boxes), job.division.scratch_bytes, job.division.threaded)
+    return run_tasks(task, job, size_of(job.division.boxes), one_region(job.division.scratch_bytes),
+                     job.division.threaded)
 
 
 cdef class WeightedGather:

@@ -9,6 +9,7 @@ from libc.string cimport memset
 
 from common.elementary cimport v_log
 from common.integers cimport ceil_div
+from common.scratch cimport one_region
 from common.storage cimport NATIVE
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_load, v_store
@@ -83,7 +84,7 @@ cdef int take_step(Band* band, Step step) except -1 nogil:
         sweep(&m, step, False)
     else:
         with gil:
-            run_tasks(part_task, &shared, plan.parts, staging_bytes(band.job), plan.threaded)
+            run_tasks(part_task, &shared, plan.parts, one_region(staging_bytes(band.job)), plan.threaded)
     for part in range(plan.parts if count_totals(step) else 0):
         totals = band.part_totals + 2 * part * plan.line_room
         for i in range(band.lines):
@@ -293,7 +294,8 @@ cdef int run(const Job* job, Recipe recipe) except -1:
     cdef const LinePlan* plan = job.plan
     cdef Call call = Call(job=job, recipe=recipe)
     if not plan.parts:
-        return run_tasks(bands_task, &call, count_tasks(plan), table_bytes(plan) + staging_bytes(job), plan.threaded)
+        return run_tasks(bands_task, &call, count_tasks(plan), one_region(table_bytes(plan) + staging_bytes(job)),
+                         plan.threaded)
     cdef char* memory = <char*>allocate(table_bytes(plan) + 2 * plan.parts * plan.line_room * sizeof(double))
     cdef Py_ssize_t index
     cdef Band band

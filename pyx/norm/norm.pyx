@@ -10,6 +10,7 @@ from libc.math cimport sqrt
 from libc.string cimport memset
 
 from common.integers cimport ceil_div, round_up
+from common.scratch cimport no_scratch, one_region
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
@@ -136,14 +137,14 @@ cdef int run_round(const Job* job, Py_ssize_t bands) except -1:
         box = by_group(job, band_box(job, job.first_band + slot))
         guess_shifts(&job.arrays, &box, shared_workspace(job, slot).channels.shift)
     for attempt in range(2):
-        run_tasks(sum_task, job, bands * job.plan.parts, scratch, True)
+        run_tasks(sum_task, job, bands * job.plan.parts, one_region(scratch), True)
         settled = True
         for slot in range(bands):
             settled &= merge_parts(job, slot, attempt)
         if settled:
             break
-    run_tasks(moments_task, job, bands, 0, True)
-    return run_tasks(map_task, job, bands * job.plan.parts, scratch, True)
+    run_tasks(moments_task, job, bands, no_scratch(), True)
+    return run_tasks(map_task, job, bands * job.plan.parts, one_region(scratch), True)
 
 
 cdef class Planned:
@@ -168,7 +169,7 @@ cdef class Affine(Planned):
         cdef Job job = self.job_for(x, scale, bias, epsilon, residual, y)
         cdef Py_ssize_t tasks = ceil_div(self.plan.bands * self.plan.parts, self.plan.task_boxes)
         job.parameters.mean, job.parameters.var = as_parameter(mean), as_parameter(var)
-        run_tasks(affine_task, &job, tasks, workspace_bytes(&job), self.plan.threaded)
+        run_tasks(affine_task, &job, tasks, one_region(workspace_bytes(&job)), self.plan.threaded)
 
 
 cdef class Standardize(Planned):
@@ -182,7 +183,7 @@ cdef class Standardize(Planned):
             job.parameters.momentum = running.momentum
             job.stats.new_mean, job.stats.new_var = <real*>address(running.new_mean), <real*>address(running.new_var)
         if job.plan.parts == 1:
-            run_tasks(whole_band_task, &job, self.plan.bands, workspace_bytes(&job), self.plan.threaded)
+            run_tasks(whole_band_task, &job, self.plan.bands, one_region(workspace_bytes(&job)), self.plan.threaded)
             return
         shared = empty(self.plan.round_bands * shared_bytes(&job), "u1")
         job.shared = <char*>address(shared)
@@ -207,16 +208,16 @@ cdef class Gradient(Planned):
         cdef Py_ssize_t bands, scratch = gradient_scratch_bytes(norm)
         choose_passes(&job)
         if self.plan.parts == 1:
-            run_tasks(whole_gradient_task, &job, self.plan.bands, scratch, self.plan.threaded)
+            run_tasks(whole_gradient_task, &job, self.plan.bands, one_region(scratch), self.plan.threaded)
             return
         shared = empty(self.plan.round_bands * gradient_slot_bytes(norm), "u1")
         norm.shared = <char*>address(shared)
         while norm.first_band < self.plan.bands:
             bands = min(self.plan.round_bands, self.plan.bands - norm.first_band)
-            run_tasks(first_pass_task, &job, bands * self.plan.parts, scratch, True)
-            run_tasks(conclude_task, &job, bands, 0, True)
+            run_tasks(first_pass_task, &job, bands * self.plan.parts, one_region(scratch), True)
+            run_tasks(conclude_task, &job, bands, no_scratch(), True)
             if job.second:
-                run_tasks(second_pass_task, &job, bands * self.plan.parts, scratch, True)
+                run_tasks(second_pass_task, &job, bands * self.plan.parts, one_region(scratch), True)
             norm.first_band += bands
 
 
@@ -237,7 +238,8 @@ cdef class ChannelSum(Planned):
         shared = empty(self.plan.parts * pitch)
         cdef double* parts = <double*>address(shared)
         job.shared = <char*>parts
-        run_tasks(channel_sum_task, &job, self.plan.bands * self.plan.parts, workspace_bytes(&job), self.plan.threaded)
+        run_tasks(channel_sum_task, &job, self.plan.bands * self.plan.parts, one_region(workspace_bytes(&job)),
+                  self.plan.threaded)
         for part in range(1, self.plan.parts):
             for channel in range(self.plan.channels):
                 parts[channel] += parts[part * pitch + channel]
@@ -273,6 +275,6 @@ def abs_max(x, Storage storage, Py_ssize_t least_share, /):
     cdef real largest
     cdef Py_ssize_t size = x.size, share = round_up(max(ceil_div(size, MOST_SEARCHES), least_share), LANES)
     cdef Search search = Search(x=<char*>address(x), storage=storage, size=size, share=share, found=&found[0])
-    run_tasks(search_task, &search, ceil_div(size, share), 0, True)
+    run_tasks(search_task, &search, ceil_div(size, share), no_scratch(), True)
     largest_magnitude(<char*>found, 0, ceil_div(size, share), &largest, NATIVE)
     return largest

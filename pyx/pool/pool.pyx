@@ -8,6 +8,7 @@ from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from common.integers cimport round_up
+from common.scratch cimport one_region
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport CACHE_LINE, LANES, lane_int, opaque_index, real
@@ -277,5 +278,5 @@ cdef class Pool:
             part_results = empty(buffer_bytes(&job, part_count * job.plan.box_size), "u1")
             memory = <char*>address(part_results)
             job.part_results = carve(&job, &memory, part_count * job.plan.box_size)
-            run_tasks(part_task, &job, part_count, self.scratch_bytes, True)
-        run_tasks(box_task, &job, self.box_count, self.scratch_bytes, job.plan.threaded)
+            run_tasks(part_task, &job, part_count, one_region(self.scratch_bytes), True)
+        run_tasks(box_task, &job, self.box_count, one_region(self.scratch_bytes), job.plan.threaded)

@@ -10,6 +10,7 @@ from libc.string cimport memcpy, memmove, memset
 from posix.mman cimport MADV_DONTNEED, madvise
 
 from common.integers cimport round_up
+from common.scratch cimport no_scratch
 from common.tasks cimport TaskRunner, import_task_runner
 from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, ease_transposition, join_axes
 from runtime.copy_loops cimport Loop
@@ -191,7 +192,7 @@ cdef int copy_strided(cnp.ndarray source, cnp.ndarray target) except -1:
     boxes = cut_into_boxes(&job)
     if not run_tasks:
         run_tasks = import_task_runner()
-    return run_tasks(copy_box, &job, boxes, 0, boxes >= THREADED_BOXES)
+    return run_tasks(copy_box, &job, boxes, no_scratch(), boxes >= THREADED_BOXES)
 
 
 def copy(cnp.ndarray source, cnp.ndarray target):

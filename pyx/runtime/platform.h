@@ -41,7 +41,7 @@ static inline void leave_cpu(int cpu) {
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #else
-#define ASAN_POISON_MEMORY_REGION(start, size)
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)(start))
 #define ASAN_UNPOISON_MEMORY_REGION(start, size)
 #endif
 

@@ -13,6 +13,7 @@ from cython.parallel cimport parallel, threadid
 from libc.string cimport memset
 
 from common.integers cimport round_up
+from common.scratch cimport REDZONE_BYTES, Scratch
 from common.tasks cimport Task, TaskRunner, Worker
 
 cdef extern from "<fenv.h>" nogil:
@@ -277,10 +278,18 @@ cdef cnp.ndarray take_arena(cnp.npy_intp size):
     return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
 
 
-cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Py_ssize_t scratch_bytes, bint threaded) except -1:
+cdef void poison_gaps(const Scratch* scratch, char* start, Py_ssize_t room) noexcept:
+    """Have AddressSanitizer report any access between one thread's regions, or after them."""
+    cdef int region
+    for region in range(scratch.regions):
+        ASAN_POISON_MEMORY_REGION(start + scratch.region_ends[region], REDZONE_BYTES)
+    ASAN_POISON_MEMORY_REGION(start + scratch.size, room - scratch.size)
+
+
+cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Scratch scratch, bint threaded) except -1:
     cdef int seat, threads = min(thread_count(), count) if threaded and count > 1 else 1
     cdef Py_ssize_t header = threads * sizeof(Share) + PAGE
-    cdef cnp.ndarray arena = take_arena(header + threads * (scratch_bytes + PAGE))
+    cdef cnp.ndarray arena = take_arena(header + threads * (scratch.size + PAGE))
     cdef Job job
     job.task, job.context, job.threads = task, context, threads
     job.scratch = <char*>round_up(<Py_ssize_t>cnp.PyArray_DATA(arena), PAGE)
@@ -289,8 +298,7 @@ cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Py_ssize_t 
     for seat in range(threads):
         job.shares[seat].next, job.shares[seat].stop = count * seat // threads, count * (seat + 1) // threads
         job.shares[seat].unclaimed = job.shares[seat].stop - job.shares[seat].next
-        ASAN_POISON_MEMORY_REGION(job.scratch + seat * job.scratch_stride + scratch_bytes,
-                                  job.scratch_stride - scratch_bytes)
+        poison_gaps(&scratch, job.scratch + seat * job.scratch_stride, job.scratch_stride)
     run_job(&job)
     ASAN_UNPOISON_MEMORY_REGION(job.scratch, threads * job.scratch_stride)
     if len(idle_arenas) < IDLE_ARENAS:
