@@ -14,7 +14,7 @@ from .._core.types import FLOAT16, WIDE, Array
 from .._core.weights import Weights
 from .compiled import Cpu, activation_of, arrays
 from .compiled.fc import FC, FCPlan, Kernels, Reading, load
-from .machine import ENOUGH_TASKS, OWN_CACHE, SHARED_CACHE
+from .machine import OWN_CACHE, PLANNED_CORES, SHARED_CACHE
 from .scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
 
 # Terms summed in one register. On flat data, whose roundings all lean one way, 256 can lose 4e-6 in float32.
@@ -115,14 +115,14 @@ def _box(kernels: Kernels, problem: FCProblem, reading: Reading) -> _Box:
     box_rows = min(even_part(rows, most.rows, _ROW_UNIT), rows)
     down, across = ceil_div(rows, box_rows), ceil_div(columns, most.columns)
     if threaded and most.columns <= _WIDE_BOX:  # otherwise narrow boxes would stream badly
-        across = max(across, ceil_div(ENOUGH_TASKS, down))
+        across = max(across, ceil_div(PLANNED_CORES, down))
     tile_columns = 3 * lanes if dots else kernels.widest * lanes if rows < _STREAMING_ROWS else kernels.panel
     box_columns = round_up(ceil_div(columns, across), tile_columns)
 
     # Few boxes are cut along the depth too, into an even number of parts, as far as adding those up stays cheap.
     boxes, least_depth = down * ceil_div(columns, box_columns), _LEAST_PART_DEPTH // (2 if rows <= 2 else 1)
-    parts = min(ENOUGH_TASKS // boxes, depth // least_depth, 2 * cycles // _THREADED_CYCLES)
-    box_depth = ceil_div(depth, parts // 2 * 2 if boxes < ENOUGH_TASKS // 2 and parts > 1 else 1)
+    parts = min(PLANNED_CORES // boxes, depth // least_depth, 2 * cycles // _THREADED_CYCLES)
+    box_depth = ceil_div(depth, parts // 2 * 2 if boxes < PLANNED_CORES // 2 and parts > 1 else 1)
     chunk = even_part(box_depth, most.chunk, lanes if dots else 1)
     return _Box(rows=box_rows, columns=box_columns, depth=box_depth, chunk=chunk, copies_x=copies_x, threaded=threaded)
 

@@ -67,7 +67,7 @@ class _Boxes:
         self.shape = [problem.outer, *(gather.targets for gather in problem.gathers), problem.inner]
         self.box = self.shape.copy()
         elements = math.prod(self.source_shape) + math.prod(self.shape)
-        self.wanted_tasks = min(elements // _LEAST_TASK_ELEMENTS, 2 * ENOUGH_TASKS)
+        self.wanted_tasks = min(elements // _LEAST_TASK_ELEMENTS, ENOUGH_TASKS)
 
     @property
     def counts(self) -> list[int]:

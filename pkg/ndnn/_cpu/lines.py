@@ -16,7 +16,7 @@ from .._core.problems import (
 )
 from .._core.types import WIDE
 from .compiled import Cpu, lines
-from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE
+from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES
 from .scratch import even_part, round_up
 
 _SHORTEST_ROW = 32  # a shorter line costs less to transpose than to reduce across its lanes
@@ -27,7 +27,7 @@ _LEAST_SUMMED_LINES = 32  # in a band, to repay adding to the parameters' sums
 _FEW_LINES = 64  # too few to repay a copy of the parameters' sums for each task
 _TASK_SIZE = 8192  # elements: a few microseconds of work
 _PREFETCH_BYTES = 1024  # how far ahead in a row
-_MOST_PARTS = 4 * ENOUGH_TASKS
+_MOST_PARTS = 4 * PLANNED_CORES
 _PARAMETER_SUMS_BYTES = 8 << 20  # of all tasks together; each has two float64 sums for each place
 _Problem: TypeAlias = SoftmaxProblem | SoftmaxGradientProblem | LayerNormProblem | LayerNormGradientProblem
 
@@ -54,7 +54,7 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
     if by_column and transposed:
         outers = even_part(outer, max(min(small_box // length, _MOST_LINES) // inner, lanes), lanes)
     elif by_column:
-        wanted = min(large_box // length, outer * inner // ENOUGH_TASKS, _MOST_LINES)
+        wanted = min(large_box // length, outer * inner // PLANNED_CORES, _MOST_LINES)
         inners = even_part(inner, max(wanted, _NARROWEST_BAND), lanes)
     elif not transposed:
         least = min(_LEAST_SUMMED_LINES, ceil_div(outer, 2), large_box // length) if sums_parameters else 1
@@ -69,10 +69,10 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
         box_length = min(round_up(max(_TASK_SIZE // (outers * inners), _SHORTEST_ROW), lanes), length)
         parts = min(length // box_length, _MOST_PARTS)
 
-    task_bands = max(min(4 * _TASK_SIZE // band_size, bands // ENOUGH_TASKS), 1)
+    task_bands = max(min(4 * _TASK_SIZE // band_size, bands // PLANNED_CORES), 1)
     if sums_parameters:
         repaid = max(outer * inner // (2 * _LEAST_SUMMED_LINES), 4)
-        task_bands = ceil_div(bands, max(min(2 * ENOUGH_TASKS, repaid, _PARAMETER_SUMS_BYTES // (16 * length)), 1))
+        task_bands = ceil_div(bands, max(min(ENOUGH_TASKS, repaid, _PARAMETER_SUMS_BYTES // (16 * length)), 1))
 
     longest_box = box_length + length % box_length
     band_lines = outers * inners

@@ -8,4 +8,6 @@ CACHE_LINE = 64
 NEAREST_CACHE = 32 << 10
 OWN_CACHE = 512 << 10  # the largest that a core has to itself
 SHARED_CACHE = 32 << 20
-ENOUGH_TASKS = 16  # to keep a desktop's cores busy; twice as many also evens out tasks of unequal cost
+PLANNED_CORES = 16  # a desktop's
+ENOUGH_TASKS = 2 * PLANNED_CORES  # to keep them busy, even if tasks differ in cost
+THREADED_CYCLES = 12_000  # work that repays a second thread: a few times what it costs to hand some over

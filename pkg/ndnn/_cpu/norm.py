@@ -23,7 +23,7 @@ from .._core.problems import (
 )
 from .compiled import Cpu, activation_of
 from .compiled.norm import Kernels, NormPlan, load
-from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
+from .machine import CACHE_LINE, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, SHARED_CACHE
 from .scratch import even_part, round_up
 
 TASK_BYTES = OWN_CACHE // 8  # a few microseconds of work
@@ -34,7 +34,7 @@ LEAST_ROWS = 64  # for a part to be worth a sum for each column
 
 _MOST_COLUMNS = 4096  # in a band; threads slow each other down if they share shorter rows
 _MOST_PLANES = 256  # in a row of a band, which keeps its table small
-_MOST_PARTS = 4 * ENOUGH_TASKS  # each leaves sums, which one thread adds up
+_MOST_PARTS = 4 * PLANNED_CORES  # each leaves sums, which one thread adds up
 _MOST_SUMS = _MOST_PARTS * _MOST_COLUMNS  # of all parts together. Only a huge group of channels comes near it.
 _ENTRY_BYTES = 32  # about what a table holds for a column
 _MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
@@ -86,7 +86,7 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs
 
     parts, most_parts = ceil_div(band_bytes, TASK_BYTES), max(_MOST_SUMS // band_size, 1)
     if has_two_passes:
-        parts = 1 if bands >= ENOUGH_TASKS and band_bytes <= WHOLE_BAND_BYTES else min(parts, _MOST_PARTS, most_parts)
+        parts = 1 if bands >= PLANNED_CORES and band_bytes <= WHOLE_BAND_BYTES else min(parts, _MOST_PARTS, most_parts)
         if by_column:
             parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
         parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads

@@ -17,7 +17,7 @@ from ..._core.problems import ConvProblem, WeightGradientProblem
 from ..._core.types import FLOAT32, FLOAT64, WIDE, Array
 from ..compiled import Cpu, arrays
 from ..compiled.conv import Filters, GradientPlan, Kernels, load
-from ..machine import ENOUGH_TASKS, OWN_CACHE
+from ..machine import OWN_CACHE, PLANNED_CORES
 from ..scratch import INDEX_BYTES, even_part, lay_out, odd_lines, round_up
 from . import sliding_gradient
 from .choice import Search
@@ -76,7 +76,7 @@ def _schemes(kernels: Kernels, patch: ConvProblem, winograd: bool) -> Iterator[S
             yield search.filled(index, _DIRECT_ROWS, x_bytes // 2)
         elif form.method == Method.WINOGRAD and winograd:
             yield (scheme := search.filled(index, _WINOGRAD_ROWS, _MOST_SCRATCH // 4))
-            if scheme.boxes < ENOUGH_TASKS // 2:  # smaller ones may be shared out more evenly
+            if scheme.boxes < PLANNED_CORES // 2:  # smaller ones may be shared out more evenly
                 yield search.filled(index, _WINOGRAD_ROWS // 2, _MOST_SCRATCH // 4)
 
 
@@ -113,14 +113,14 @@ def _choices(kernels: Kernels, conv: ConvProblem, winograd: bool) -> Iterator[_C
             box = (prices["copy_in"] * staged + prices["input_transform"] * passes * points * operands) / lanes
             box += prices["fma"] * rows * sums * scheme.needed_share
             most_parts = max(
-                min(boxes, max(_MOST_PARTS_BYTES // weight_bytes, _FEWEST_PARTS), ceil_div(ENOUGH_TASKS, patches)), 1
+                min(boxes, max(_MOST_PARTS_BYTES // weight_bytes, _FEWEST_PARTS), ceil_div(PLANNED_CORES, patches)), 1
             )
             for parts in (1 << power for power in range(most_parts.bit_length())):
                 tasks, flushes = patches * parts, ceil_div(boxes, parts * _FLUSHED_WINOGRAD_CHUNKS) * (passes > 0)
                 task = ceil_div(boxes, parts) * (full_boxes / boxes * box + _ADDING * sums + prices["box"])
                 task += _UNMIXING * flushes * sums + _WRITING * taps * channels * vectors
                 # Two threads must finish together, and each halving of the tasks costs a little, for the sake of more.
-                cycles = task * round_up(tasks, 2) * (1 + 0.02 * max(math.log2(ENOUGH_TASKS / tasks), 0))
+                cycles = task * round_up(tasks, 2) * (1 + 0.02 * max(math.log2(PLANNED_CORES / tasks), 0))
                 cycles *= max(scratch / _MOST_SCRATCH, 1) ** 8
                 yield _Choice(cycles, patch, scheme, channels, outputs, boxes, parts, patches)
 

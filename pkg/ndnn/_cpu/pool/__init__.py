@@ -21,7 +21,7 @@ LEAST_TASK_CYCLES = 10_000  # a few times what it costs to hand work to a waitin
 LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
 
 _MOST_INPUT_BYTES = OWN_CACHE  # of a box
-_MOST_TASKS = 2 * ENOUGH_TASKS
+_MOST_TASKS = ENOUGH_TASKS
 _LEAST_PART_TAPS = 8  # so that merging the parts is a small share of the work
 _OVERLAPS_IN_A_BOX = 4  # neighbouring boxes then repeat at most a quarter of each other's work
 _MOST_OVERLAPPING = 1 << 16  # windows of a box along one axis; each may need an entry in a list of series
