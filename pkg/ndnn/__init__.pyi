@@ -2,15 +2,15 @@ from . import grad, models
 from ._core.conv_bn import ConvBN
 from ._cpu.threads import get_num_threads, set_num_threads
 from ._ops.activation import activate
-from ._ops.block import ResNetBasicBlock, resnet_basic_block
-from ._ops.block_training import resnet_basic_block_training
-from ._ops.conv import Conv, conv
-from ._ops.conv_transpose import ConvTranspose, conv_transpose
+from ._ops.block.forward import ResNetBasicBlock, resnet_basic_block
+from ._ops.block.training import resnet_basic_block_training
+from ._ops.conv.forward import Conv, conv
+from ._ops.conv.transposed import ConvTranspose, conv_transpose
 from ._ops.fc import FC, fc, pad_weights
-from ._ops.layer_norm import layer_norm
-from ._ops.norm import affine_channel, batch_norm, batch_norm_training, group_norm, instance_norm
-from ._ops.paddle_pool import max_pool2d_with_index, pool2d, pool3d
-from ._ops.pool import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._ops.norm.forward import affine_channel, batch_norm, batch_norm_training, group_norm, instance_norm
+from ._ops.norm.layer import layer_norm
+from ._ops.pool.forward import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
+from ._ops.pool.paddle import max_pool2d_with_index, pool2d, pool3d
 from ._ops.resize import resize
 from ._ops.softmax import log_softmax, softmax
 

@@ -8,7 +8,7 @@ from .._core.geometry import Layout
 from .._core.options import memoised
 from .._core.problems import ChannelSumProblem
 from .._core.types import WIDE, Array, DType, Shape
-from .norm import norm_shape
+from .norm.forward import norm_shape
 
 
 @memoised

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import deliver, result
-from .._core.calls import run_kernel
-from .._core.device import Device, Kernel, make_kernel
-from .._core.geometry import Layout, format_advice, read_layout, three_axes, window_axis, window_rank
-from .._core.options import Frozen, memoised, padding_per_axis, per_axis
-from .._core.problems import Axis, PoolProblem
-from .._core.types import INT32, Array, DType, Shape, pooled_type
+from ..._core.arrays import deliver, result
+from ..._core.calls import run_kernel
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.geometry import Layout, format_advice, read_layout, three_axes, window_axis, window_rank
+from ..._core.options import Frozen, memoised, padding_per_axis, per_axis
+from ..._core.problems import Axis, PoolProblem
+from ..._core.types import INT32, Array, DType, Shape, pooled_type
 
 
 class Reduction(NamedTuple):

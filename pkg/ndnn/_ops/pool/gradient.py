@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.arrays import check_input
-from .._core.options import Ints, Padding, flag
-from .._core.types import Array
-from .paddle_pool import paddle_plan, with_index_plan
-from .pool import adaptive_plan, fixed_plan
-from .pool_gradient_plan import pool_gradient
-from .pool_plan import AVERAGE, INCLUSIVE_AVERAGE, MAX
+from ..._core.arrays import check_input
+from ..._core.options import Ints, Padding, flag
+from ..._core.types import Array
+from .forward import adaptive_plan, fixed_plan
+from .gradient_plan import pool_gradient
+from .paddle import paddle_plan, with_index_plan
+from .plan import AVERAGE, INCLUSIVE_AVERAGE, MAX
 
 
 def max_pool_gradient(

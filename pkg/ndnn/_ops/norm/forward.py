@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import adopt, filled, lossless, result, take_channels, take_input_and_out, take_residual
-from .._core.calls import replayed, run_kernel
-from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import ActivationName, Epilogue, check_activation
-from .._core.geometry import Layout, format_advice, read_layout
-from .._core.options import bounded, check_epsilon, check_momentum, flag, integer, memoised, text
-from .._core.problems import AffineProblem, NormShape, Running, StandardizeProblem, StatsArrays
-from .._core.records import Record
-from .._core.types import WIDE, Array, DType, Shape
+from ..._core.arrays import adopt, filled, lossless, result, take_channels, take_input_and_out, take_residual
+from ..._core.calls import replayed, run_kernel
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.epilogue import ActivationName, Epilogue, check_activation
+from ..._core.geometry import Layout, format_advice, read_layout
+from ..._core.options import bounded, check_epsilon, check_momentum, flag, integer, memoised, text
+from ..._core.problems import AffineProblem, NormShape, Running, StandardizeProblem, StatsArrays
+from ..._core.records import Record
+from ..._core.types import WIDE, Array, DType, Shape
 
 
 class Stats(Record):

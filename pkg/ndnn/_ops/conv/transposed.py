@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._core.arrays import adopt, check_shape, host_copy, take_channels, take_input
-from .._core.calls import replayed, replayed_method, run_product
-from .._core.device import Device
-from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
-from .._core.geometry import Layout, check_format, check_result_size, three_axes
-from .._core.layers import Layer, StoredWeights
-from .._core.options import Frozen, Ints, Padding, freeze, memoised, per_axis, text
-from .._core.problems import Axis, ConvProblem
-from .._core.types import WIDE, Array, DType, Shape
-from .._core.weights import Weights
+from ..._core.arrays import adopt, check_shape, host_copy, take_channels, take_input
+from ..._core.calls import replayed, replayed_method, run_product
+from ..._core.device import Device
+from ..._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
+from ..._core.geometry import Layout, check_format, check_result_size, three_axes
+from ..._core.layers import Layer, StoredWeights
+from ..._core.options import Frozen, Ints, Padding, freeze, memoised, per_axis, text
+from ..._core.problems import Axis, ConvProblem
+from ..._core.types import WIDE, Array, DType, Shape
+from ..._core.weights import Weights
 from .adjoint import Adjoint
 from .filters import Filters, check_filters, freeze_window, read_input
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._core.device import Device, Kernel, make_kernel
-from .._core.gather import Gather, Rule, gather_problem, window_gathers
-from .._core.gradients import take_exactly, take_paired_result
-from .._core.options import memoised
-from .._core.problems import Axis, MaxPoolGradientProblem, PoolProblem
-from .._core.types import INT32, WIDE, Array, DType
-from .pool_plan import PoolPlan
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.gather import Gather, Rule, gather_problem, window_gathers
+from ..._core.gradients import take_exactly, take_paired_result
+from ..._core.options import memoised
+from ..._core.problems import Axis, MaxPoolGradientProblem, PoolProblem
+from ..._core.types import INT32, WIDE, Array, DType
+from .plan import PoolPlan
 
 _MOST_DIRECT_TAPS = 16  # windows over one input, along one axis; more are summed by pooling
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from .._core.arrays import (
+from ..._core.arrays import (
     CPU,
     adopt,
     check_input,
@@ -12,13 +12,13 @@ from .._core.arrays import (
     host_copy,
     take_channels,
 )
-from .._core.calls import replayed, replayed_method, run_product
-from .._core.conv_bn import ConvBN
-from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
-from .._core.geometry import Layout, check_format, three_axes, window_axis
-from .._core.layers import Layer, StoredWeights
-from .._core.options import (
+from ..._core.calls import replayed, replayed_method, run_product
+from ..._core.conv_bn import ConvBN
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
+from ..._core.geometry import Layout, check_format, three_axes, window_axis
+from ..._core.layers import Layer, StoredWeights
+from ..._core.options import (
     Frozen,
     Ints,
     Padding,
@@ -26,9 +26,9 @@ from .._core.options import (
     memoised,
     text,
 )
-from .._core.problems import ConvProblem, PaddingMode
-from .._core.types import WIDE, Array, DType, Shape
-from .._core.weights import Weights
+from ..._core.problems import ConvProblem, PaddingMode
+from ..._core.types import WIDE, Array, DType, Shape
+from ..._core.weights import Weights
 from .filters import Filters, check_filters, check_padding_mode, freeze_window, in_either_layout, misfit, read_input
 from .units import check_unit, private_unit, store_unit
 

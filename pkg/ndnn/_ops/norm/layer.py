@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.arrays import adopt, filled, result, take_input, take_input_and_out
-from .._core.calls import replayed, run_kernel
-from .._core.device import Device, Kernel, make_kernel
-from .._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, wanted_fields
-from .._core.lines import Lines, freeze_axes, read_lines
-from .._core.options import Ints, check_epsilon, flag, memoised
-from .._core.problems import LayerNormGradientProblem, LayerNormProblem
-from .._core.types import WIDE, Array, DType, Shape
-from .norm import with_stats
+from ..._core.arrays import adopt, filled, result, take_input, take_input_and_out
+from ..._core.calls import replayed, run_kernel
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, wanted_fields
+from ..._core.lines import Lines, freeze_axes, read_lines
+from ..._core.options import Ints, check_epsilon, flag, memoised
+from ..._core.problems import LayerNormGradientProblem, LayerNormProblem
+from ..._core.types import WIDE, Array, DType, Shape
+from .forward import with_stats
 
 
 @memoised

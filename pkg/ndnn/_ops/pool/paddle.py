@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from .._core.arrays import check_input
-from .._core.calls import replayed
-from .._core.device import Device
-from .._core.geometry import Layout, read_layout
-from .._core.options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
-from .._core.problems import Axis
-from .._core.types import Array, DType, Shape, pooled_type
-from .pool_plan import (
+from ..._core.arrays import check_input
+from ..._core.calls import replayed
+from ..._core.device import Device
+from ..._core.geometry import Layout, read_layout
+from ..._core.options import Frozen, Ints, Padding, flag, freeze, memoised, padding_per_axis, per_axis, text
+from ..._core.problems import Axis
+from ..._core.types import Array, DType, Shape, pooled_type
+from .plan import (
     AVERAGE,
     INCLUSIVE_AVERAGE,
     MAX,

@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from .._core.arrays import take_input
-from .._core.conv_bn import ConvBN, UnitArrays
-from .._core.epilogue import PLAIN
-from .._core.geometry import Layout
-from .._core.gradients import Wrt, take_exactly, take_paired_result, wanted_fields
-from .._core.options import check_epsilon, check_momentum, flag
-from .._core.problems import KnownMoments
-from .._core.records import Record
-from .._core.types import Array
-from .._core.weights import Weights
-from .block import check_units, plan_block
-from .block_training import resnet_basic_block_training
-from .conv_gradient import Products, plan_products
-from .filters import Filters, read_input
-from .norm_backward import Norm, take_stats
+from ..._core.arrays import take_input
+from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.epilogue import PLAIN
+from ..._core.geometry import Layout
+from ..._core.gradients import Wrt, take_exactly, take_paired_result, wanted_fields
+from ..._core.options import check_epsilon, check_momentum, flag
+from ..._core.problems import KnownMoments
+from ..._core.records import Record
+from ..._core.types import Array
+from ..._core.weights import Weights
+from ..conv.filters import Filters, read_input
+from ..conv.gradient import Products, plan_products
+from ..norm.gradient_plan import Norm, take_stats
+from .forward import check_units, plan_block
+from .training import resnet_basic_block_training
 
 
 class UnitGradients(Record):

@@ -17,13 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import PLAIN
-from .._core.geometry import Layout, ceil_div
-from .._core.problems import AffineProblem, Axis, ConvProblem, Placement
-from .._core.types import Array
-from .._core.weights import Memo, Weights
-from .norm import norm_shape
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.epilogue import PLAIN
+from ..._core.geometry import Layout, ceil_div
+from ..._core.problems import AffineProblem, Axis, ConvProblem, Placement
+from ..._core.types import Array
+from ..._core.weights import Memo, Weights
+from ..norm.forward import norm_shape
 
 _MOST_MERGED = 16  # phases, since a task may have to hold them all
 _WORTH_WEAVING = 16  # channels read, to repay weaving the phases of a lone plane in one lane of each vector

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._core.device import Device
-from .._core.geometry import Layout, format_advice, read_layout, window_rank
-from .._core.options import (
+from ..._core.device import Device
+from ..._core.geometry import Layout, format_advice, read_layout, window_rank
+from ..._core.options import (
     Frozen,
     Ints,
     Padding,
@@ -18,8 +18,8 @@ from .._core.options import (
     per_axis,
     text,
 )
-from .._core.problems import PaddingMode
-from .._core.types import Array, DType, Shape
+from ..._core.problems import PaddingMode
+from ..._core.types import Array, DType, Shape
 
 _MODES = {mode.name.lower(): mode for mode in PaddingMode}
 _PYTORCH_MODES = {"replicate": "edge", "circular": "wrap", "constant": "zeros"}

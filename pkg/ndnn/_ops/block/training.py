@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import filled, take_input
-from .._core.conv_bn import ConvBN, UnitArrays
-from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import ActivationName
-from .._core.options import check_epsilon, check_momentum, flag, memoised
-from .._core.problems import AbsMaxProblem
-from .._core.records import Record
-from .._core.types import FLOAT64, WIDE, Array, DType
-from .._core.weights import Weights
-from .block import check_units, plan_block
-from .conv import ConvPlan
-from .filters import read_input
-from .norm import BatchStats, batch_norm, batch_norm_training
+from ..._core.arrays import filled, take_input
+from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.epilogue import ActivationName
+from ..._core.options import check_epsilon, check_momentum, flag, memoised
+from ..._core.problems import AbsMaxProblem
+from ..._core.records import Record
+from ..._core.types import FLOAT64, WIDE, Array, DType
+from ..._core.weights import Weights
+from ..conv.filters import read_input
+from ..conv.forward import ConvPlan
+from ..norm.forward import BatchStats, batch_norm, batch_norm_training
+from .forward import check_units, plan_block
 
 
 class SavedConv(Record):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from .._core.arrays import CPU, adopt, host_copy, take_channels
-from .._core.conv_bn import ConvBN, UnitArrays
-from .._core.device import Device, Kernel, make_kernel
-from .._core.layers import StoredWeights
-from .._core.options import memoised
-from .._core.problems import FoldNormProblem
-from .._core.types import FLOAT64, WIDE, Array, DType
+from ..._core.arrays import CPU, adopt, host_copy, take_channels
+from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.layers import StoredWeights
+from ..._core.options import memoised
+from ..._core.problems import FoldNormProblem
+from ..._core.types import FLOAT64, WIDE, Array, DType
 from .filters import Filters, check_filters, freeze_window
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from .._core.arrays import check_input
-from .._core.calls import replayed
-from .._core.device import Device
-from .._core.options import Ints, Padding, flag, freeze, text
-from .._core.types import Array, DType, Shape
-from .pool_plan import (
+from ..._core.arrays import check_input
+from ..._core.calls import replayed
+from ..._core.device import Device
+from ..._core.options import Ints, Padding, flag, freeze, text
+from ..._core.types import Array, DType, Shape
+from .plan import (
     AVERAGE,
     INCLUSIVE_AVERAGE,
     MAX,

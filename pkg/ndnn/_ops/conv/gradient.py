@@ -6,21 +6,21 @@ import math
 from functools import cached_property
 from typing import Any
 
-from .._core.arrays import adopt, filled, take_channels, take_input, take_residual
-from .._core.device import Device, Kernel, make_kernel
-from .._core.epilogue import PLAIN, ActivationName, Epilogue, check_activation
-from .._core.geometry import Layout
-from .._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
-from .._core.options import Ints, Padding, freeze, memoised, text
-from .._core.problems import ConvProblem, FoldPaddingProblem, PaddingMode, WeightGradientProblem
-from .._core.types import WIDE, Array, DType, Shape
-from .._core.weights import Weights
-from .activation import before_activation, copied
+from ..._core.arrays import adopt, filled, take_channels, take_input, take_residual
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.epilogue import PLAIN, ActivationName, Epilogue, check_activation
+from ..._core.geometry import Layout
+from ..._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
+from ..._core.options import Ints, Padding, freeze, memoised, text
+from ..._core.problems import ConvProblem, FoldPaddingProblem, PaddingMode, WeightGradientProblem
+from ..._core.types import WIDE, Array, DType, Shape
+from ..._core.weights import Weights
+from ..activation import before_activation, copied
+from ..bias import bias_gradient
 from .adjoint import Adjoint
-from .bias import bias_gradient
-from .conv import describe_conv
-from .conv_transpose import check_output_padding, describe_transposed
 from .filters import Filters, check_filters, check_padding_mode, freeze_window, read_input
+from .forward import describe_conv
+from .transposed import check_output_padding, describe_transposed
 
 
 class Products:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from .._core.arrays import take_channels, take_input, take_residual
-from .._core.device import Device
-from .._core.epilogue import PLAIN, RELU, ActivationName, Epilogue, check_activation
-from .._core.geometry import read_layout
-from .._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, take_result, wanted_fields
-from .._core.options import check_epsilon, check_momentum, flag, memoised, text
-from .._core.problems import KnownMoments
-from .._core.types import Array
-from .activation import before_activation
-from .norm import check_groups, new_stats, plan_affine, plan_standardize, take_gates, take_scale_and_bias
-from .norm_backward import Norm, take_stats
+from ..._core.arrays import take_channels, take_input, take_residual
+from ..._core.device import Device
+from ..._core.epilogue import PLAIN, RELU, ActivationName, Epilogue, check_activation
+from ..._core.geometry import read_layout
+from ..._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, take_result, wanted_fields
+from ..._core.options import check_epsilon, check_momentum, flag, memoised, text
+from ..._core.problems import KnownMoments
+from ..._core.types import Array
+from ..activation import before_activation
+from .forward import check_groups, new_stats, plan_affine, plan_standardize, take_gates, take_scale_and_bias
+from .gradient_plan import Norm, take_stats
 
 _Forward = Callable[[Epilogue], Array]
 _layout_of = memoised(read_layout)

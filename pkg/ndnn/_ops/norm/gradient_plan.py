@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from .._core.arrays import filled
-from .._core.device import Device, Kernel, make_kernel
-from .._core.geometry import Layout
-from .._core.gradients import NormGradients, take_exactly
-from .._core.options import memoised
-from .._core.problems import GradientArrays, KnownMoments, NormGradientProblem
-from .._core.types import WIDE, Array, DType, Shape
-from .bias import bias_gradient
-from .norm import norm_shape
+from ..._core.arrays import filled
+from ..._core.device import Device, Kernel, make_kernel
+from ..._core.geometry import Layout
+from ..._core.gradients import NormGradients, take_exactly
+from ..._core.options import memoised
+from ..._core.problems import GradientArrays, KnownMoments, NormGradientProblem
+from ..._core.types import WIDE, Array, DType, Shape
+from ..bias import bias_gradient
+from .forward import norm_shape
 
 
 @memoised

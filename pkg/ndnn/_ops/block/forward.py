@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._core.arrays import CPU, check_input, result
-from .._core.calls import replayed_method, run_kernel
-from .._core.conv_bn import ConvBN, UnitArrays
-from .._core.device import Device, Kernel
-from .._core.epilogue import PLAIN, RELU, Epilogue
-from .._core.geometry import Layout, check_format
-from .._core.layers import Layer
-from .._core.options import check_epsilon, memoised, text
-from .._core.types import Array, DType, Shape
-from .._core.weights import Weights, bind
-from .conv import ConvPlan, plan_conv
-from .filters import Filters, in_either_layout, read_input
-from .units import check_unit, fold_norm, private_unit, store_unit
+from ..._core.arrays import CPU, check_input, result
+from ..._core.calls import replayed_method, run_kernel
+from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.device import Device, Kernel
+from ..._core.epilogue import PLAIN, RELU, Epilogue
+from ..._core.geometry import Layout, check_format
+from ..._core.layers import Layer
+from ..._core.options import check_epsilon, memoised, text
+from ..._core.types import Array, DType, Shape
+from ..._core.weights import Weights, bind
+from ..conv.filters import Filters, in_either_layout, read_input
+from ..conv.forward import ConvPlan, plan_conv
+from ..conv.units import check_unit, fold_norm, private_unit, store_unit
 
 
 def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:

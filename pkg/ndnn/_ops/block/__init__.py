@@ -1,0 +1,1 @@
+"""The ResNet basic block, for inference and for training."""

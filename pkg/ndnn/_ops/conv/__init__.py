@@ -1,0 +1,1 @@
+"""Convolution, transposed convolution, and their gradients."""

@@ -1,0 +1,1 @@
+"""Channel affine and the norms, and their gradients."""
