@@ -10,13 +10,13 @@ from libc.string cimport memcpy, memmove, memset
 from posix.mman cimport MADV_DONTNEED, madvise
 
 from common.integers cimport round_up
-from common.scratch cimport no_scratch
 from common.tasks cimport TaskRunner, import_task_runner
-from runtime.copy cimport Copy, add_axis, copy_box, cut_into_boxes, ease_transposition, join_axes
-from runtime.copy_loops cimport Loop
+from runtime.copy cimport run_copy
 from runtime.span cimport Span, extent_of, span_of
 
 from numpy import errstate
+
+from ndnn._cpu.machine import THREADED_CYCLES
 
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyDataMemAllocator:
@@ -46,7 +46,6 @@ cdef enum:
     IDLE_ALLOCATIONS = 128  # a training step frees about so many, and then needs the same again
     IDLE_BYTES = 268435456
     PEAK_SLACK = 16777216  # by which idle allocations may raise the peak, so that a loop over a few sizes finds each
-    THREADED_BOXES = 6  # of a copy, that repay a second thread
 
 cdef struct Allocation:  # stands just before an array's data
     void* start
@@ -180,19 +179,9 @@ cdef bint is_copyable(cnp.ndarray array, int type_num) noexcept:
 
 cdef int copy_strided(cnp.ndarray source, cnp.ndarray target) except -1:
     global run_tasks
-    cdef Copy job
-    cdef Py_ssize_t axis, boxes
-    job.source, job.target = cnp.PyArray_BYTES(source), cnp.PyArray_BYTES(target)
-    job.size, job.rank = cnp.PyArray_ITEMSIZE(source), 0
-    for axis in reversed(range(cnp.PyArray_NDIM(source))):
-        add_axis(&job, Loop(count=cnp.PyArray_DIM(source, axis), source=cnp.PyArray_STRIDE(source, axis),
-                            target=cnp.PyArray_STRIDE(target, axis)))
-    join_axes(&job)
-    ease_transposition(&job)
-    boxes = cut_into_boxes(&job)
     if not run_tasks:
         run_tasks = import_task_runner()
-    return run_tasks(copy_box, &job, boxes, no_scratch(), boxes >= THREADED_BOXES)
+    return run_copy(run_tasks, extent_of(source), extent_of(target), THREADED_CYCLES)
 
 
 def copy(cnp.ndarray source, cnp.ndarray target):

@@ -3,14 +3,20 @@
 # The arrays are cut into boxes that fit the nearest cache, and have long runs in both. So a box can take its axes in
 # whatever order suits the inner loops.
 # It assumes that the arrays do not overlap, and that elements have 1, 2, 4 or 8 bytes.
+from libc.string cimport memset
+
 from common.integers cimport ceil_div, even_part
-from common.tasks cimport Worker
-from runtime.copy_loops cimport (CACHE_LINE, VECTOR, Ahead, Loop, copy_cells, copy_few_channels, copy_lines, copy_rows,
+from common.loops cimport Loop, Offsets, add_loop, start_nest, step_nest
+from common.regions cimport Regions, regions_at, take_region
+from common.tasks cimport TaskRunner, Worker
+from runtime.copy_loops cimport (CACHE_LINE, VECTOR, Ahead, copy_cells, copy_few_channels, copy_lines, copy_rows,
                                  copy_squares, fetch_pixels, has_vectors)
+from runtime.span cimport Extent
 
 cdef enum:
     MOST_AXES = 64  # NumPy's
     BOX_BYTES = 16384
+    BOX_CYCLES = BOX_BYTES // 8  # to copy one
     FAR_BOXES = 512  # the source and the target then fill half of a shared cache
     SOURCE_RUN = 256  # bytes that a box takes in the source's order, before it grows in the target's
     LONG_SIDE = 32  # elements; a transposition's side takes in further axes until it has as many
@@ -29,11 +35,11 @@ cdef struct Copy:
 
 cdef struct Side:  # axes of a box that make one contiguous run, of the source or of the target
     Py_ssize_t count
-    Py_ssize_t[LONGEST_SIDE] offsets  # of each of its elements, in the other array
+    Py_ssize_t* offsets  # of each of its elements, in the other array
 
 cdef struct Rows:  # a dense copy of a matrix
-    char[BOX_BYTES] data
-    Py_ssize_t[LONGEST_SIDE] offsets
+    char* data
+    Py_ssize_t* offsets  # of each row
 
 cdef enum Method:
     LINES
@@ -48,6 +54,16 @@ cdef struct Inner:  # the inner loops of a box
     Loop line, lines  # the second runs along the channels, for planes
     Side in_source, in_target  # for squares; the second is also a cell
     Rows read, written  # for squares whose rows are crowded
+
+
+cdef inline void take_buffers(Inner* inner, Regions* regions) noexcept nogil:
+    cdef Py_ssize_t table_bytes = LONGEST_SIDE * sizeof(Py_ssize_t)
+    inner.in_source.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
+    inner.in_target.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
+    inner.read.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
+    inner.read.data = <char*>take_region(regions, BOX_BYTES)
+    inner.written.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
+    inner.written.data = <char*>take_region(regions, BOX_BYTES)
 
 
 cdef inline Py_ssize_t distance(Py_ssize_t step) noexcept nogil:
@@ -75,18 +91,13 @@ cdef inline void add_axis(Copy* copy, Loop axis) noexcept nogil:
 
 cdef inline void join_axes(Copy* copy) noexcept nogil:
     """Leave as few as the strides allow, and at least one."""
-    cdef int at, last = 0
-    cdef Loop* axes = copy.axes
-    if not copy.rank:
-        axes[0] = Loop(count=1, source=0, target=0)
-    for at in range(1, copy.rank):
-        if (axes[at].source == axes[last].count * axes[last].source
-                and axes[at].target == axes[last].count * axes[last].target):
-            axes[last].count *= axes[at].count
-        else:
-            last += 1
-            axes[last] = axes[at]
-    copy.rank = last + 1
+    cdef int at, rank = 0
+    for at in range(copy.rank):
+        rank = add_loop(copy.axes, rank, copy.axes[at])
+    if rank == 0:
+        copy.axes[0] = Loop(count=1, source=0, target=0)
+        rank = 1
+    copy.rank = rank
 
 
 cdef inline void ease_transposition(Copy* copy) noexcept nogil:
@@ -245,7 +256,7 @@ cdef inline void transpose_box(Inner* inner, const char* source, char* target, i
         for row in range(width):
             inner.written.offsets[row] = row * height * size
         target_rows, ahead.target = inner.written.offsets, 0
-    copy_squares(source, &inner.written.data[0] if buffers_target else target, source_rows, height, target_rows, width,
+    copy_squares(source, inner.written.data if buffers_target else target, source_rows, height, target_rows, width,
                  ahead, size)
     if buffers_target:
         copy_rows(inner.written.data, inner.written.offsets, target, inner.in_source.offsets, width, height * size,
@@ -266,33 +277,47 @@ cdef inline void run_inner(Inner* inner, const char* source, char* target, int s
         copy_few_channels(source, target, inner.line.count, inner.lines.source, inner.lines.count, False, size)
 
 
+cdef inline Offsets find_box(const Copy* copy, Py_ssize_t index, Loop* axes, Ahead* ahead) noexcept nogil:
+    """Where a box starts. It also sets the box's axes, and for a far copy, the way to the next box."""
+    cdef Offsets origin = Offsets(source=0, target=0)
+    cdef Py_ssize_t boxes, start, to_next
+    cdef bint next_differs = copy.is_far  # along this axis: true until one does not wrap around
+    cdef int at
+    ahead[0] = Ahead(source=0, target=0)
+    for at in range(max(copy.rank, 1)):  # which tells the compiler that there is a first axis
+        axes[at] = copy.axes[at]
+        if copy.box[at] >= axes[at].count:
+            continue
+        boxes = ceil_div(axes[at].count, copy.box[at])
+        start = index % boxes * copy.box[at]
+        index //= boxes
+        if next_differs:
+            next_differs = start + copy.box[at] >= axes[at].count
+            to_next = -start if next_differs else copy.box[at]
+            ahead.source += to_next * axes[at].source
+            ahead.target += to_next * axes[at].target
+        axes[at].count = min(copy.box[at], axes[at].count - start)
+        origin.source += start * axes[at].source
+        origin.target += start * axes[at].target
+    return origin
+
+
 cdef inline void copy_box(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const Copy* copy = <const Copy*>context
-    cdef const char* source = copy.source
-    cdef char* target = copy.target
+    cdef Regions regions = regions_at(worker.scratch)
     cdef Loop[MOST_AXES] axes
-    cdef Py_ssize_t[MOST_AXES] done
-    cdef Py_ssize_t boxes, start
+    cdef Py_ssize_t[MOST_AXES] counters
     cdef Inner inner
-    cdef int at
-    cdef bint carries = copy.is_far  # whether the next box may differ along this axis
-    inner.ahead = Ahead(source=0, target=0)
-    for at in range(max(copy.rank, 1)):  # which tells the compiler that there is a first axis
-        axes[at], done[at] = copy.axes[at], 0
-        if copy.box[at] < axes[at].count:
-            boxes = ceil_div(axes[at].count, copy.box[at])
-            start = index % boxes * copy.box[at]
-            index //= boxes
-            if carries:
-                carries = start + copy.box[at] >= axes[at].count
-                inner.ahead.source += (-start if carries else copy.box[at]) * axes[at].source
-                inner.ahead.target += (-start if carries else copy.box[at]) * axes[at].target
-            axes[at].count = min(copy.box[at], axes[at].count - start)
-            source += start * axes[at].source
-            target += start * axes[at].target
+    memset(&inner, 0, sizeof(inner))  # each method sets only the fields that it uses
+    cdef Offsets origin = find_box(copy, index, axes, &inner.ahead)
+    cdef Offsets at = start_nest(counters, copy.rank)
+    cdef const char* source
+    cdef char* target
+    take_buffers(&inner, &regions)
     choose_inner(&inner, axes, copy.rank, copy.size)
-    at = 0
-    while at < copy.rank:
+    while True:
+        source = copy.source + origin.source + at.source
+        target = copy.target + origin.target + at.target
         if copy.size == 1:
             run_inner(&inner, source, target, 1)
         elif copy.size == 2:
@@ -301,13 +326,25 @@ cdef inline void copy_box(const void* context, Py_ssize_t index, Worker* worker)
             run_inner(&inner, source, target, 4)
         else:
             run_inner(&inner, source, target, 8)
-        at = 0
-        while at < copy.rank and done[at] + 1 == axes[at].count:
-            source -= done[at] * axes[at].source
-            target -= done[at] * axes[at].target
-            done[at] = 0
-            at += 1
-        if at < copy.rank:
-            done[at] += 1
-            source += axes[at].source
-            target += axes[at].target
+        if not step_nest(axes, counters, copy.rank, &at):
+            return
+
+
+cdef inline int run_copy(TaskRunner run_tasks, Extent source, Extent target, Py_ssize_t threaded_cycles) except -1:
+    """Copy an array that is not empty. `threaded_cycles` is the least work that repays a second thread."""
+    cdef Copy copy
+    cdef Py_ssize_t axis, boxes
+    copy.source = <const char*>source.data
+    copy.target = <char*>target.data
+    copy.size = source.itemsize
+    copy.rank = 0
+    for axis in reversed(range(source.rank)):
+        add_axis(&copy, Loop(count=source.shape[axis], source=source.strides[axis], target=target.strides[axis]))
+    join_axes(&copy)
+    ease_transposition(&copy)
+    boxes = cut_into_boxes(&copy)
+
+    cdef Regions regions = regions_at(NULL)
+    cdef Inner unused
+    take_buffers(&unused, &regions)
+    return run_tasks(copy_box, &copy, boxes, regions.scratch, boxes * BOX_CYCLES > threaded_cycles)

@@ -4,6 +4,8 @@
 # the arrays' elements is written. It assumes that `size`, an element's, is a constant.
 from libc.string cimport memcpy
 
+from common.loops cimport Loop
+
 cdef extern from "runtime/bytes16.h" nogil:
     ctypedef long bytes16  # to Cython, a scalar
     void b_fetch(const char* p, Py_ssize_t ahead)  # into the second cache; the address need not be ours
@@ -19,9 +21,6 @@ cdef extern from "runtime/bytes16.h" nogil:
 cdef enum:
     VECTOR = 16  # bytes
     CACHE_LINE = 64
-
-cdef struct Loop:  # a count, and the steps in both arrays
-    Py_ssize_t count, source, target
 
 cdef struct Ahead:  # from an element to its place in the next box, or 0 to fetch nothing of that
     Py_ssize_t source, target
