@@ -22,9 +22,9 @@ each_function_with_out = pytest.mark.parametrize(
 )
 
 
-def views(device):
+def views(device, put=None):
     """Functions that put an array on the device with the same values, and some form in memory."""
-    put = device.put
+    put = put or device.put
 
     def misaligned(array):
         buffer = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
@@ -94,7 +94,8 @@ def test_broadcast_views(cpu, draw):
 
 
 def call_with_out(device, case, arguments, out, prepared):
-    result = case.function(prepared)(**arguments, out=out)
+    with device.margins.checked():
+        result = case.function(prepared)(**arguments, out=out)
     y, *others = result if isinstance(result, tuple) else [result]
     assert y is out
     y = device.get(y).astype(y.dtype.type)
@@ -111,8 +112,18 @@ def test_out_with_any_strides(device, draw, name):
     case = draw.case(name)
     expected = case.expected()
     shape = result_shape(expected)
-    out = draw.pick(device.put, *views(device) * bool(shape))(np.full(shape, np.nan, draw.dtype))
-    case.verify(call_with_out(device, case, map_arrays(device.put, case.arguments), out, draw.flag()), expected)
+    wholes = []
+
+    def put(array):
+        wholes.append(device.margins.moved(device.put(array)))
+        return wholes[-1]
+
+    with device.margins.checked():
+        out = draw.pick(put, *views(device, put) * bool(shape))(np.full(shape, np.nan, draw.dtype))
+        case.verify(call_with_out(device, case, map_arrays(device.put, case.arguments), out, draw.flag()), expected)
+    out.fill(np.nan)
+    for whole in wholes:
+        assert np.isnan(device.get(whole)).all(), "memory was written between the elements of out"
 
 
 @each_function_with_out
@@ -124,11 +135,14 @@ def test_out_may_overlap_any_input(device, draw, name):
     shape = result_shape(expected)
     size = np.prod(shape, dtype=int)
     start = size + draw.pick(0, 0, 1, -1, shared.size - 1, 1 - size)
-    memory = device.put(np.pad(shared.ravel(), size + 1)[1:])
+    before = np.pad(shared.ravel(), size + 1)[1:]
+    memory = device.put(before.copy())
     moved = memory[size : size + shared.size].reshape(shared.shape)
     arguments = map_arrays(lambda array: moved if array is shared else device.put(array), case.arguments)
     out = memory[start : start + size].reshape(shape)
     case.verify(call_with_out(device, case, arguments, out, draw.flag()), expected)
+    outside = np.r_[:start, start + size : len(before)]
+    np.testing.assert_array_equal(device.get(memory)[outside], before[outside])
 
 
 def test_out_may_be_both_x_and_the_residual(device, draw):
@@ -199,7 +213,8 @@ class Tensor:
 @drawn(2)
 def test_dlpack_tensors(device, draw, name):
     case = draw.case(name)
-    case.verify(case.function(draw.flag())(**map_arrays(Tensor, case.arguments)))
+    with device.margins.checked():
+        case.verify(case.function(draw.flag())(**map_arrays(Tensor, case.arguments)))
 
 
 def test_dlpack_tensors_are_not_copied(draw):

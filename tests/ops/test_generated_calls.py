@@ -80,10 +80,11 @@ def run(isa, seeds):
     warnings.simplefilter("ignore")
     outcomes = collections.Counter()
     cap_memory(2**30)
-    with backends.activated(isa):
+    with backends.activated(isa) as device:
         for seed in seeds:
             try:
-                outcomes[outcome(seed)] += 1
+                with device.margins.checked():
+                    outcomes[outcome(seed)] += 1
             except Exception as error:
                 raise AssertionError(f"seed {seed}: {generate(seed)[0]}") from error
     return outcomes

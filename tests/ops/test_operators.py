@@ -8,7 +8,7 @@ import pytest
 import ndnn
 import reference
 from accuracy import FLOATS, assert_close
-from cases import LAYERS, check, drawn, each_call, each_function
+from cases import GENERATORS, LAYERS, check, drawn, each_call, each_function
 
 
 @each_call
@@ -21,6 +21,18 @@ def test_function(device, draw, name):
 @drawn(80)
 def test_layer(device, draw, name):
     draw.case(name).check(device, prepared=True)
+
+
+@pytest.mark.parametrize("name", [name for name in GENERATORS if "conv" in name])
+@drawn(1000, emulated_examples=20, independent=True)
+def test_convolutions_with_several_edges_at_once(device, draw, name):
+    draw.case(name, at_edges=True).check(device, prepared=draw.flag())
+
+
+@pytest.mark.parametrize("name", [name for name in GENERATORS if "conv" not in name])
+@drawn(60, emulated_examples=2, independent=True)
+def test_other_calls_with_several_edges_at_once(device, draw, name):
+    draw.case(name, at_edges=True).check(device, prepared=draw.flag())
 
 
 @each_function

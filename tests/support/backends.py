@@ -8,7 +8,9 @@ from unittest import mock
 import numpy as np
 
 import ndnn
+from margins import Margins
 from ndnn._core import arrays as _arrays
+from ndnn._cpu.compiled import arrays as cpu_arrays
 from ndnn._cpu.compiled import cpu as cpu_info
 from ndnn._cpu.compiled import replay
 from ndnn._cpu.device import CpuDevice
@@ -44,8 +46,8 @@ def map_arrays(function, value):
 class Device:
     """`device.conv(x, weight)` is `ndnn.conv` on this back end, from and to NumPy arrays, and so for each function."""
 
-    def __init__(self, name, arrays):
-        self.name, self.put, self.get = name, arrays.asarray, arrays.asnumpy
+    def __init__(self, name, arrays, margins):
+        self.name, self.put, self.get, self.margins = name, arrays.asarray, arrays.asnumpy, margins
         self.is_cpu = name in ISAS
         self.is_emulated = name.startswith("emulator")  # slow, and each new kernel is a C++ compile
         self.array_type = type(self.put(np.zeros(1)))
@@ -69,7 +71,8 @@ class Device:
             assert array.dtype.isnative
             return self.get(array)
 
-        result = function(*map_arrays(upload, arguments), **map_arrays(upload, options))
+        with self.margins.checked():
+            result = function(*map_arrays(upload, arguments), **map_arrays(upload, options))
         for before, array in inputs:
             assert self.get(array).tobytes() == before, "an input was changed"
         return map_arrays(download, result)
@@ -77,7 +80,10 @@ class Device:
 
 @contextmanager
 def activated(name):
-    """Send calls to the named back end, and poison the arrays that the front end allocates for its kernels."""
+    """Send calls to the named back end, and poison the arrays that are allocated for its kernels.
+
+    Those arrays also have margins, within `Device.call` or `Device.margins.checked`.
+    """
     with ExitStack() as stack:
         if name in ISAS:
             stack.enter_context(mock.patch.object(_arrays, "CPU", CpuDevice(name)))
@@ -89,14 +95,23 @@ def activated(name):
 
             arrays = stack.enter_context(emulated(reverse=name.endswith("reversed")))
         backend, _ = _arrays.take_input(arrays.asarray(np.zeros(1)))
-        empty = backend.empty
+        margins = Margins(backend.empty, backend.span, arrays.asnumpy, name.startswith("emulator"))
+        dense = backend.dense
+
+        def dense_with_margins(array, dtype):
+            """A copy may go on to serve as the result."""
+            copy = dense(array, dtype)
+            return array if copy is array else margins.moved(copy)
 
         def poisoned(shape, dtype):
-            array = empty(shape, dtype)
+            array = margins.empty(shape, dtype)
             array.fill(np.nan if dtype.kind == "f" else -1 if dtype.kind == "i" else 113)
             return array
 
         stack.enter_context(mock.patch.object(backend, "empty", poisoned))
+        stack.enter_context(mock.patch.object(backend, "dense", dense_with_margins))
+        if name in ISAS:  # for packed weights and partial sums
+            stack.enter_context(mock.patch.object(cpu_arrays, "empty", poisoned))
         replay.forget()  # a replay keeps its device's kernel and allocator
         stack.callback(replay.forget)
-        yield Device(name, arrays)
+        yield Device(name, arrays, margins)

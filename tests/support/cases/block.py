@@ -7,23 +7,52 @@ import numpy as np
 
 import reference
 
+from . import edges
 from .draw import DIFFERENTIABLE, generates
+
+
+def _usual_shape(draw, rank, projected, least_outputs, most_pixels):
+    """The batch, the sizes, and each convolution's kernel and window."""
+    stride = draw.each_axis(rank, 2, 1) if projected else 1
+    kernels = [reference.per_axis(draw.each_axis(rank, 3, 3, 3, 1, 2), rank) for _ in "12"]
+    least = [(math.ceil(least_outputs ** (1 / rank)) - 1) * step + 1 for step in reference.per_axis(stride, rank)]
+    first = {"kernel": kernels[0], "stride": stride, "padding": "same"}
+    second = {"kernel": kernels[1], "dilation": draw.each_axis(rank, 1, 1, 1, 2), "padding": "same"}
+    return *draw.sizes(least, most_pixels), first, second
+
+
+def _window_at_edges(draw, axes):
+    padding = tuple(edges.same_padding(draw, axis) for axis in axes)
+    axes = edges.joined(axes)
+    return {"kernel": axes.kernel, "stride": axes.stride, "dilation": axes.dilation, "padding": padding}
+
+
+def _shape_at_edges(draw, rank, projected, least_outputs):
+    """As `_usual_shape`."""
+    first = [edges.axis(draw, rank) for _ in range(rank)]
+    if not projected:
+        first = [axis._replace(stride=1) for axis in first]
+    outs = [math.ceil(axis.size / axis.stride) for axis in first]
+    second = [edges.axis(draw, rank)._replace(size=out, stride=1) for out in outs]
+    batch = max(draw.pick(1, 1, 2, 3), math.ceil(least_outputs / math.prod(outs)))
+    return batch, edges.joined(first).size, _window_at_edges(draw, first), _window_at_edges(draw, second)
 
 
 @generates("resnet_basic_block")
 def resnet_basic_block(draw, least_outputs=1, least_channels=1):
     rank, projected = draw.rank(), draw.flag()
-    widest = min(draw.elements // 200 // rank, 70)
+    widest = min(draw.elements // 200 // rank, 33 if draw.at_edges else 70)
     inputs, hidden, outputs = (max(least_channels, *draw.lengths(1, widest)) for _ in "iho")
-    outputs, stride = (outputs, draw.each_axis(rank, 2, 1)) if projected else (inputs, 1)
-    kernels = [reference.per_axis(draw.each_axis(rank, 3, 3, 3, 1, 2), rank) for _ in "12"]
-    dilation, groups = draw.each_axis(rank, 1, 1, 1, 2), draw.pick(1, 1, math.gcd(hidden, outputs))
-    least = [(math.ceil(least_outputs ** (1 / rank)) - 1) * step + 1 for step in reference.per_axis(stride, rank)]
-    batch, sizes = draw.sizes(least, draw.elements // max(inputs, hidden, outputs))
+    outputs = outputs if projected else inputs
+    if draw.at_edges:
+        batch, sizes, first, second = _shape_at_edges(draw, rank, projected, least_outputs)
+    else:
+        most_pixels = draw.elements // max(inputs, hidden, outputs)
+        batch, sizes, first, second = _usual_shape(draw, rank, projected, least_outputs, most_pixels)
     return draw.image(batch, inputs, sizes, needs_channels=True) | {
-        "conv1": draw.unit(hidden, inputs, kernels[0], stride=stride, padding="same"),
-        "conv2": draw.unit(outputs, hidden, kernels[1], dilation=dilation, groups=groups, padding="same"),
-        "shortcut": draw.unit(outputs, inputs, [1] * rank, stride=stride) if projected else None,
+        "conv1": draw.unit(hidden, inputs, **first),
+        "conv2": draw.unit(outputs, hidden, **second, groups=draw.pick(1, 1, math.gcd(hidden, outputs))),
+        "shortcut": draw.unit(outputs, inputs, [1] * rank, stride=first["stride"]) if projected else None,
         "epsilon": draw.pick(1e-5, 0.1),
     }
 

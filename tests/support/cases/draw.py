@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from random import Random
 
 import hypothesis
 import numpy as np
@@ -18,6 +19,7 @@ LENGTHS = [
     *range(1, 20),
     *(edge + step for edge in (24, 32, 48, 64, 96, 128, 256, 384, 512, 1024, 4096, 2**15) for step in (-1, 0, 1)),
 ]
+HANDFUL = 40  # of examples. Fewer must be independent, or Hypothesis would try only the simplest.
 GENERATORS = {}
 DIFFERENTIABLE = {}  # other generators for the gradients, where an operator's own calls would be ill-conditioned
 
@@ -34,15 +36,21 @@ def generates(name):
 
 
 class Draw:
-    """Draws cases whose arrays hold about `elements` at most. Terms are scaled so that results are of order 1."""
+    """Draws cases whose arrays hold about `elements` at most. Terms are scaled so that results are of order 1.
+
+    A third of the cases are `at_edges`: there each axis often has a length of 1, and a window from edges.py.
+    """
 
     def __init__(self, random, elements=40_000, dtype=None):
-        self.random, self.elements = random, elements
+        self.random, self.elements, self.at_edges = random, elements, False
         self.dtype = dtype or self.pick(np.float32, *FLOATS)
         self.values = np.random.default_rng(random.randrange(2**16))
 
-    def case(self, name):
-        return self.noted(name, GENERATORS[name](self))
+    def case(self, name, at_edges=False):
+        self.at_edges = at_edges or self.pick(False, False, True)
+        arguments = GENERATORS[name](self)
+        self.at_edges = False
+        return self.noted(name, arguments)
 
     def noted(self, name, arguments):
         """A case that Hypothesis shows if the test fails."""
@@ -61,7 +69,8 @@ class Draw:
         """Lengths whose product is within the budget. Any of them may be the long one."""
         lengths = []
         for _ in range(count):
-            lengths.append(self.pick(*(length for length in LENGTHS if length <= max(budget, 1))))
+            longest = 1 if self.at_edges and self.pick(False, False, True) else max(budget, 1)
+            lengths.append(self.pick(*(length for length in LENGTHS if length <= longest)))
             budget //= lengths[-1]
         return self.random.sample(lengths, count)
 
@@ -100,7 +109,7 @@ class Draw:
         halves = tuple(span // 2 for span in spans)
         pairs = tuple(tuple(self.random.randrange(span + overhang) for _ in "ab") for span in spans)
         padding = self.pick(0, halves, min(halves), pairs, "same", "VALID")
-        pads = [pad for _, pad in reference.windows([1000] * rank, kernel, stride, padding, dilation)]
+        pads = [pad for _, pad in reference.windows(spans, kernel, stride, padding, dilation)]
         least = [
             gap if padding == "same" else max(span - sum(pad), gap)
             for span, pad, gap in zip(spans, pads, gaps, strict=True)
@@ -132,18 +141,27 @@ class Draw:
         return ndnn.ConvBN(weight, **norm, **self.moments(outputs), **window)
 
 
-def drawn(examples, elements=40_000):
-    """Run `test(device, draw, ...)` on so many `Draw`s, or on the emulator on fewer and smaller ones."""
+def drawn(examples, elements=40_000, emulated_examples=None, independent=False):
+    """Run `test(device, draw, ...)` on so many `Draw`s, or on the emulator on fewer and smaller ones.
+
+    Hypothesis starts from the simplest choices, and makes many an example by changing another. `independent` ones are
+    plainly random instead: they cover more, but a failure is not reduced.
+    """
 
     def decorate(test):
         def run(pytestconfig, device, **fixtures):
             effort, seed = pytestconfig.getoption("effort"), pytestconfig.getoption("seed")
-            count, size = (examples / 5, elements // 3) if device.is_emulated else (examples, elements)
+            count, size = examples, elements
+            if device.is_emulated:
+                count, size = emulated_examples or examples / 5, elements // 3
+            label = f"{test.__name__} {fixtures.get('name')} {seed}"
+            randoms = strategies.randoms()
+            if independent or count * effort < HANDFUL:
+                randoms = strategies.integers().map(lambda number: Random(f"{label} {number}"))
 
-            # Hypothesis's own first choices are the simplest, so a handful of examples must be plainly random.
-            @hypothesis.seed(f"{test.__name__} {fixtures.get('name')} {seed}")
+            @hypothesis.seed(label)
             @hypothesis.settings(max_examples=math.ceil(count * effort))
-            @hypothesis.given(strategies.randoms(use_true_random=count * effort < 40))
+            @hypothesis.given(randoms)
             def example(random):
                 test(device, Draw(random, size), **fixtures)
 

@@ -4,6 +4,7 @@ import math
 
 import reference
 
+from . import edges
 from .draw import generates
 
 
@@ -20,6 +21,8 @@ def resize(draw):
         tuple(draw.lengths(rank, budget // batch)),
         draw.pick(1, 2, 5),
     )
+    if draw.at_edges:
+        output_size = tuple(edges.output_size(draw, size) for size in sizes)
     mode = draw.pick("linear", "linear", "nearest", "nearest_exact")
     options = {"output_size": output_size, "mode": mode, "align_corners": mode == "linear" and draw.flag()}
     return draw.image(batch, channels, sizes, least_rank=4) | options
