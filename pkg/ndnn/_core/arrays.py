@@ -83,14 +83,41 @@ def _from_list(name: str, value: Any) -> ndarray[Any, Any]:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is ragged; expected a regular array ({error})") from None
+    except RuntimeError as error:  # from a tensor in the list
+        raise TypeError(f"{name} cannot be read as an array ({error}); expected numbers or plain tensors") from None
     if not array.ndim and array.dtype.kind in "OSU":
         raise TypeError(f"{name} is a {type(value).__name__}; expected an array")
     return CPU.dense(_numbers(name, array), array.dtype.newbyteorder("="))
 
 
+def _is_in_its_storage(tensor: Any) -> bool:
+    """Whether the storage of a PyTorch tensor has memory for all its elements."""
+    if not tensor.numel():
+        return True
+    try:
+        storage = tensor.untyped_storage()
+        steps = [(length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+        needed_bytes = (tensor.storage_offset() + sum(steps) + 1) * tensor.element_size()
+        return storage.data_ptr() != 0 and storage.nbytes() >= needed_bytes
+    except RuntimeError:
+        return False
+
+
+def _plain_pytorch_tensor(name: str, tensor: Any) -> Any:
+    """PyTorch exports an address through DLPack even if the tensor's values are not there."""
+    if tensor._is_zerotensor():  # zeros with no memory, such as the gradient of torch.sgn
+        tensor = tensor.new_zeros(tensor.shape)
+    if not _is_in_its_storage(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__} whose storage does not hold its elements, as with a distributed, "
+            "fake, sparse or freed tensor; expected a plain one, such as a DTensor's full_tensor()"
+        )
+    return tensor.resolve_neg()  # a minus sign may be held apart from the data
+
+
 def _from_tensor(device: Device, name: str, tensor: Any) -> Array:
-    if hasattr(tensor, "resolve_neg"):  # PyTorch may hold a minus sign apart from the data, and DLPack drops it
-        tensor = tensor.resolve_neg()
+    if hasattr(tensor, "untyped_storage"):
+        tensor = _plain_pytorch_tensor(name, tensor)
     try:
         return device.view(tensor)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
