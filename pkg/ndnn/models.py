@@ -19,6 +19,9 @@ __all__ = ["ResNet"]
 _NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 _FIRST_KEY = "conv1.weight"
 _PARAMETER_SUFFIXES = tuple(f".{key}" for key in _NORM_KEYS.values())
+# Keys that never change a model's result: counters that a module may have, and what a training script notes beside it.
+_COUNTERS = "num_batches_tracked", "total_ops", "total_params"
+_TRAINING_NOTES = "arch", "epoch", "global_step", "n_averaged", "step"
 _STEM_VALUES = 16  # in the stem's result for each pixel of x: 64 channels at a stride of 2
 _PART_BYTES = 8 << 20  # of the stem's result, for the images that the CPU takes through the first stage at once
 
@@ -39,6 +42,10 @@ def _run_block(block: _Block, x: Array) -> Array:
 
 def _layer(unit: ConvBN, activation: str | None = "relu") -> Conv:
     return Conv.from_conv_bn(unit, activation=activation, data_format="NHWC")
+
+
+def _is_harmless(key: object) -> bool:
+    return key in _TRAINING_NOTES or str(key).rpartition(".")[2] in _COUNTERS
 
 
 def _naming_advice(state_dict: Mapping[str, Any]) -> str:
@@ -82,6 +89,8 @@ class _StateReader:
         shared = os.path.commonprefix(keys)  # noqa: RUF071, as these are no paths
         self._source, self._prefix = state_dict, shared[: shared.rfind(".") + 1]
         self._unread = dict.fromkeys(key.removeprefix(self._prefix) for key in keys)  # an ordered set
+        parameters = set(keys)
+        self._unknown = [key for key in state_dict if key not in parameters and not _is_harmless(key)]
         self._channels = 3  # of the result of the layers so far
         if _FIRST_KEY not in self._unread:
             advice = _naming_advice(state_dict)
@@ -109,9 +118,9 @@ class _StateReader:
         return FC(weight.T, self._array("fc.bias", weight.shape[:1], "fc.weight"))
 
     def check_all_read(self) -> None:
-        if self._unread:
-            name = self._prefix + next(iter(self._unread))
-            raise ValueError(f"state_dict has {name!r}; expected only the parameters of a plain ResNet")
+        left_over = [self._prefix + key for key in self._unread] + self._unknown
+        if left_over:
+            raise ValueError(f"state_dict has {left_over[0]!r}; expected only the parameters of a plain ResNet")
 
     def _has(self, module: str) -> bool:
         return any(key.startswith(f"{module}.") for key in self._unread)
@@ -183,7 +192,8 @@ class ResNet(Layer):
     ----------
     state_dict : mapping from str to array
         Under torchvision's and timm's key names, after any prefix that they all share. The shapes give the
-        architecture. The arrays are copied. Keys that are no parameter, such as ``num_batches_tracked``, are ignored.
+        architecture. The arrays are copied. Counters such as ``num_batches_tracked`` and ``epoch`` are ignored, and
+        any other key is a ValueError.
 
     Examples
     --------

@@ -193,6 +193,15 @@ def test_another_architecture_is_refused(change):
         ndnn.models.ResNet(resnet18() | change)
 
 
+@pytest.mark.parametrize("prefix", ["", "module."])
+@pytest.mark.parametrize("key", ["pool.p", "fc.lora_A", "layer1.0.gamma", "conv1.weight_mask", "mean", "pool.step", 7])
+def test_an_unknown_key_is_named(key, prefix):
+    state = {prefix + name: array for name, array in small_resnext().items()}
+    for name in (key, f"{prefix}{key}"):
+        with pytest.raises(ValueError, match=f"has {name!r}; expected only"):
+            ndnn.models.ResNet(state | {name: np.ones(1)})
+
+
 @pytest.mark.parametrize("shape", [(8, 3, 3, 3), (6, 2, 3, 3), (8, 0, 3, 3), (8, 16, 3, 3)])
 def test_unequal_groups_are_named(shape):
     with pytest.raises(ValueError, match=r"layer1\.1\.conv2\.weight.*groups"):
