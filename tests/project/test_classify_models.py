@@ -170,3 +170,24 @@ def test_a_refused_download_is_one_line(tmp_path, code, words):
         done = run("classify", "--model", "owner/model", HF_HUB_CACHE=str(tmp_path), **hub)
         server.shutdown()
     assert_one_line(done, "owner/model", words)
+
+
+@pytest.mark.parametrize("known_to_be_missing", [True, False])
+def test_a_cached_model_with_no_configuration_runs_offline(tmp_path, three_classes, known_to_be_missing):
+    repository, commit = tmp_path / "models--owner--model", "0" * 40
+    for part in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (repository / part).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    save_file(three_classes, repository / "snapshots" / commit / "model.safetensors")
+    if known_to_be_missing:
+        (repository / ".no_exist" / commit / "config.json").touch()
+    done = run("classify", "--model", "owner/model", "--top", 1, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert done.stdout.endswith("%  class 1\n"), done.stderr
+    assert ("the defaults apply" in done.stderr) != known_to_be_missing
+
+
+def test_what_an_ascii_locale_lacks_is_escaped(folder):
+    (folder / "config.json").write_text(json.dumps({"label_names": ["fish", "caf\xe9", "banana"]}))
+    ascii_locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    done = run("classify", "--model", folder, "--top", 1, **ascii_locale)
+    assert done.stdout.endswith("%  caf\\xe9\n"), done.stderr

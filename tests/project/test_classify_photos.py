@@ -1,6 +1,7 @@
 """How `classify` reads and prepares photos of every kind."""
 
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -65,6 +66,37 @@ def test_other_pixel_formats_read_as_clean_rgb(photo, tmp_path, suffix, make, cl
     clean(photo).convert("RGB").save(tmp_path / "clean.bmp")
     actual, expected = (PREPROCESSING.read(tmp_path / name) for name in (f"other.{suffix}", "clean.bmp"))
     np.testing.assert_array_equal(actual, expected)
+
+
+def write_png(path, samples, **chunks):
+    """Grey or colour samples of 8 or 16 bits, as (height, width, channels), after further chunks."""
+    height, width, channels = samples.shape
+    header = struct.pack(">IIBBxxx", width, height, 8 * samples.itemsize, {1: 0, 3: 2}[channels])
+    rows = b"".join(b"\0" + row.astype(samples.dtype.newbyteorder(">")).tobytes() for row in samples)
+    with path.open("wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        for name, data in {"IHDR": header, **chunks, "IDAT": zlib.compress(rows), "IEND": b""}.items():
+            body = name.encode() + data
+            file.write(struct.pack(">I", len(data)) + body + struct.pack(">I", zlib.crc32(body)))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("dtype", "key"), [(np.uint8, 0x12), (np.uint16, 0x1234), (np.uint16, 0)])
+def test_just_the_transparent_colour_is_laid_over_white(tmp_path, dtype, key, channels):
+    samples = np.full((30, 30, channels), key, dtype)
+    samples[:, 10:20, -1] += 1  # of 16 bits, only the low byte differs
+    samples[:, 20:] = 0x3434 & np.iinfo(dtype).max
+    write_png(tmp_path / "keyed.png", samples, tRNS=struct.pack(">H", key) * channels)
+    clean = (samples >> 8 * (samples.itemsize - 1)).astype(np.uint8)
+    clean[:, :10] = 255
+    write_png(tmp_path / "clean.png", clean)
+    np.testing.assert_array_equal(*(PREPROCESSING.read(tmp_path / name) for name in ("keyed.png", "clean.png")))
+
+
+@pytest.mark.parametrize(("chunk", "start"), [("zTXt", b"a\0\0"), ("iTXt", b"a\0\1\0\0\0"), ("iCCP", b"a\0\0")])
+def test_large_compressed_metadata_is_no_obstacle(photo, tmp_path, chunk, start):
+    write_png(tmp_path / "photo.png", np.asarray(photo), **{chunk: start + zlib.compress(b"x" * 5_000_000)})
+    np.testing.assert_array_equal(PREPROCESSING.read(tmp_path / "photo.png"), PREPROCESSING.read(SAMPLE))
 
 
 @pytest.mark.parametrize(("mode", "scale"), [("CMYK", 1), ("RGB", 5)])

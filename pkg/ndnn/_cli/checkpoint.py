@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
@@ -46,10 +47,20 @@ def _download(repository: str, name: str) -> Path | None:
     except RepositoryNotFoundError:
         why = "the Hub has no such model, or it is private or gated"
     except LocalEntryNotFoundError as error:
+        if try_to_load_from_cache(repository, name) is _CACHED_NO_EXIST:  # as the Hub told an earlier run
+            return None
         why = f"it is not in the cache, and the Hub did not give it ({reason(error.__cause__ or error)})"
     except Exception as error:  # the HTTP client's own types come through
         why = reason(error)
     raise UserError(f"cannot download {name} of {repository}: {why}")
+
+
+def _download_config(repository: str) -> Path | None:
+    if constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, CONFIG) is None:
+        # The cache does not say whether the Hub has one, so the defaults may be wrong.
+        print(f"ndnn: no {CONFIG} of {repository} is cached, so the defaults apply", file=sys.stderr)
+        return None
+    return _download(repository, CONFIG)
 
 
 def _locate(name: str) -> tuple[Path, Path | None]:
@@ -68,7 +79,7 @@ def _locate(name: str) -> tuple[Path, Path | None]:
     elif name.endswith((".safetensors", *_PYTORCH_SUFFIXES)) or not _HUB_NAME.fullmatch(name):
         raise UserError(f"--model {name} is no file or folder, and no Hub name of the form owner/model")
     elif downloaded := _download(name, WEIGHTS):
-        return downloaded, _download(name, CONFIG)
+        return downloaded, _download_config(name)
     raise UserError(f"{name} has no {WEIGHTS}, and ndnn reads only safetensors")
 
 

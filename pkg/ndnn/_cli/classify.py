@@ -79,8 +79,7 @@ def _guesses(path: str, logits: Array, labels: Sequence[str], top: int) -> list[
 
 
 def _as_text(path: str, guesses: Sequence[_Guess]) -> str:
-    printable = path.encode(errors="backslashreplace").decode()  # a file's name need not be valid UTF-8
-    return "\n".join([printable, *(f"  {guess.probability:6.1%}  {guess.label}" for guess in guesses)])
+    return "\n".join([path, *(f"  {guess.probability:6.1%}  {guess.label}" for guess in guesses)])
 
 
 def _as_json(path: str, guesses: Sequence[_Guess]) -> str:

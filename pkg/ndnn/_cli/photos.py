@@ -6,10 +6,10 @@ import math
 import os
 import struct
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import BinaryIO, NoReturn
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from .._core.types import Array
 from .errors import UserError, reason
@@ -17,6 +17,7 @@ from .errors import UserError, reason
 CROP_MODES = "center", "squash", "border"
 DRAFT_MARGIN = 4  # a large JPEG is decoded at a smaller scale, down to this many times the size needed
 _UNREAD_SUFFIXES = ".heic", ".heif"  # phones' photos, which Pillow lacks: better reported than left out in silence
+_MOST_METADATA_BYTES = 256 << 20  # less than the pixels of the largest image that Pillow takes
 _TIFF_SIGNED, _TIFF_WHITE_IS_ZERO = 2, 0
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -30,6 +31,8 @@ _TO_UPRIGHT = {
 
 # Pillow takes a JPEG for no image at all if its resolution tag is one byte long. The command has no use for that tag.
 JpegImagePlugin.JpegImageFile._read_dpi_from_exif = lambda self: None  # type: ignore[method-assign]
+# Pillow refuses a PNG whose text or colour profile unpacks to over 1 MB, which editors' metadata often does.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MOST_METADATA_BYTES
 
 
 def find_photos(path: str) -> list[str]:
@@ -80,7 +83,7 @@ class Preprocessing:
                 is_tiff = file.peek().startswith(tuple(TiffImagePlugin.PREFIXES))
                 with Image.open(file) as image:
                     image.draft(None, (DRAFT_MARGIN * max(self._frame),) * 2)
-                    pixels = np.asarray(self._crop(_upright_rgb(image)), np.float32)
+                    pixels = np.asarray(self._crop(_upright_rgb(image, file)), np.float32)
         except UnidentifiedImageError:
             why = "not an image in a format that Pillow knows"
             if is_tiff:
@@ -126,12 +129,32 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image, file: BinaryIO) -> Image.Image:
     """Pillow's exif_transpose also writes the other tags again, and fails on one of an odd type."""
     image.load()  # which turns a TIFF, and drops its tag
     turn = _TO_UPRIGHT.get(_orientation(image))
+    if image.format == "PNG" and image.mode in ("I;16", "RGB") and "transparency" in image.info:
+        image = _with_alpha(image, file)
     image = _as_rgb(image)
     return image if turn is None else image.transpose(turn)
+
+
+def _with_alpha(png: Image.Image, file: BinaryIO) -> Image.Image:
+    """A PNG that has one transparent colour, as RGBA. Pillow would compare only 8 bits of each sample with it."""
+    colour = png.info.pop("transparency")
+    is_opaque = (np.atleast_3d(_whole_samples(png, file)) != colour).any(axis=2)
+    image = _as_rgb(png)
+    image.putalpha(Image.fromarray(is_opaque))
+    return image
+
+
+def _whole_samples(png: Image.Image, file: BinaryIO) -> Array:
+    """Of 16-bit colour, Pillow keeps the high bytes. Decoding it again in the other byte order gives the low ones."""
+    with Image.open(file) as again:
+        if again.tile[0].args != "RGB;16B":
+            return np.asarray(png)
+        again.tile = [tile._replace(args="RGB;16L") for tile in again.tile]
+        return np.asarray(png, np.uint16) << 8 | np.asarray(again)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
