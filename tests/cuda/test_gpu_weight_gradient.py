@@ -86,7 +86,7 @@ def test_wide_indices_in_a_weight_gradient(gpu):
 
 def test_splits_that_do_not_fit_take_rounds(gpu):
     """A split of this weight is larger than the scratch that so small an x earns."""
-    with mock.patch(f"{GRADIENT}.gemm.SPARE_BYTES", 0), mock.patch(f"{GRADIENT}.gemm.MOST_SLABS", 2):
+    with mock.patch(f"{GRADIENT}.gemm.SPARE_BYTES", 0), mock.patch(f"{GRADIENT}.gemm.most_slabs", return_value=2):
         names = on_normal_data(gpu, F32, "NHWC", (1, 16, 9, 9), (16, 16, 2, 2), {"padding": 1})
     assert names == GEMM[:1] * 3 + GEMM
 

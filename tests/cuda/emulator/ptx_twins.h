@@ -47,6 +47,19 @@ inline void load_matrices(unsigned (&pairs)[4], const void* row) {
     pairs[matrix] = reinterpreted<Row>(rows[8 * matrix + lane / 4]).pairs[lane % 4];
 }
 
+// A tensor core's addition, modelled on Ampere's: eight exact products and the sum so far are aligned to the largest,
+// with one bit more than a float has. The bits that do not fit are cut off, and so are those of the result.
+inline float add_truncating(float sum, const float (&products)[8]) {
+  float largest = __builtin_fabsf(sum), rounded = sum;
+  for (const float product : products) largest = __builtin_fmaxf(largest, __builtin_fabsf(product)), rounded += product;
+  if (largest == 0 || !__builtin_isfinite(rounded)) return rounded;
+  const double unit = reinterpreted<float>(reinterpreted<unsigned>(largest) & 0x7f800000) * 0x1p-24, scale = 1 / unit;
+  int units = int(sum * scale);
+  for (const float product : products) units += int(product * scale);
+  constexpr unsigned long long FLOAT_BITS = ~0ull << 29;  // of a double
+  return float(reinterpreted<double>(reinterpreted<unsigned long long>(units * unit) & FLOAT_BITS));
+}
+
 // mma.m16n8k16. A lane's a0..a7 are at row `lane / 4`, plus 8 for a2, a3, a6 and a7, and at column
 // `lane % 4 * 2 + i % 2`, plus 8 from a4 on. Its b0..b3 are at column `lane / 4`, and at row `lane % 4 * 2 + i % 2`,
 // plus 8 from b2 on.
@@ -57,11 +70,16 @@ __attribute__((noinline)) inline void multiply_matrices(float* top, float* botto
   const auto element = [&](unsigned holder, int i) {
     return float_from_half(reinterpret_cast<const unsigned short*>(lanes + holder)[i]);
   };
-  for (int k = 0; k < 16; ++k)
+  for (int half = 0; half < 2; ++half)
     for (int j = 0; j < 2; ++j) {
-      const unsigned a_holder = lane / 4 * 4 + k % 8 / 2, b_holder = (lane % 4 * 2 + j) * 4 + k % 8 / 2;
-      const float b = element(b_holder, 8 + k / 8 * 2 + k % 2);
-      top[j] += element(a_holder, k / 8 * 4 + k % 2) * b;
-      bottom[j] += element(a_holder, k / 8 * 4 + 2 + k % 2) * b;
+      float top_products[8], bottom_products[8];
+      for (int k = 0; k < 8; ++k) {
+        const unsigned a_holder = lane / 4 * 4 + k / 2, b_holder = (lane % 4 * 2 + j) * 4 + k / 2;
+        const float b = element(b_holder, 8 + half * 2 + k % 2);
+        top_products[k] = element(a_holder, half * 4 + k % 2) * b;
+        bottom_products[k] = element(a_holder, half * 4 + 2 + k % 2) * b;
+      }
+      top[j] = add_truncating(top[j], top_products);
+      bottom[j] = add_truncating(bottom[j], bottom_products);
     }
 }

@@ -26,7 +26,10 @@ MOST_STAGES = 3  # one slab to multiply, and two on their way
 _MOST_SUMS_WITH_WIDE_INDICES = 32 * 32  # in a float32 tile; more leave no registers for 64-bit indices
 _MOST_VOLUME_ROWS = 128  # in a float32 box; more leave no registers for a third coordinate of each pixel
 CHAIN_SLABS = 8  # 128 float32 terms keep the bound on flat data, even as Winograd magnifies their roundings
-MOST_SLABS = 1024  # in one split; tensor cores round towards zero, and 32,768 terms keep the float16 bound
+# In one sum. Tensor cores round towards zero, so each term can lose 2**-24 of the sum. So many lose half of the float16
+# bound, and rounding the result takes the other half.
+TENSOR_CORE_TERMS = 2**13
+_MOST_SLABS = 1024  # in one split of the other types, whose roundings also pile up
 
 
 class Box(NamedTuple):
@@ -81,6 +84,13 @@ def product_cycles(device: CudaDevice, dtype: DType, box: Box, blocks: int, slab
     return max(ceil_div(blocks, device.processors), _LONE_BLOCK) * (slabs + _OVERHEAD_SLABS) * slab
 
 
+def most_slabs(dtype: DType) -> int:
+    """In one split."""
+    if dtype == FLOAT16:
+        return TENSOR_CORE_TERMS // (SLAB_CHUNKS * widest_vector(dtype))
+    return _MOST_SLABS
+
+
 def _slabs(shape: ConvShape) -> int:
     return ceil_div(shape.taps * ceil_div(shape.inputs, widest_vector(shape.problem.dtype)), SLAB_CHUNKS)
 
@@ -106,7 +116,7 @@ def choose(device: CudaDevice, shape: ConvShape) -> Choice:
         return Choice(cycles, box, split_slabs)
 
     boxes = [box for box in BOXES[dtype] if _fits_registers(shape, box)]
-    least = ceil_div(slabs, MOST_SLABS)
+    least = ceil_div(slabs, most_slabs(dtype))
     return min(estimate(box, ceil_div(slabs, least * splits)) for box in boxes for splits in _SPLITS)
 
 

@@ -12,7 +12,6 @@ from ...runtime.device import CudaDevice
 from ...runtime.launch import NARROW_REACH, Divisor, Launch, widest_vector
 from ..gemm import (
     CHAIN_SLABS,
-    MOST_SLABS,
     MOST_STAGES,
     SLAB_CHUNKS,
     THREADS,
@@ -20,6 +19,7 @@ from ..gemm import (
     Choice,
     in_chunks,
     memory_cycles,
+    most_slabs,
     product_cycles,
 )
 from ..shape import ConvShape, Strides
@@ -66,14 +66,14 @@ def _most_splits(shape: ConvShape) -> int:
     return max(max(SPARE_BYTES, activation_bytes(shape) // 4) // _split_bytes(shape), 1)
 
 
-def choose(device: CudaDevice, shape: ConvShape, most_slabs: int) -> Choice:
+def choose(device: CudaDevice, shape: ConvShape, slab_limit: int) -> Choice:
     problem, dtype = shape.problem, shape.problem.dtype
     slabs = ceil_div(problem.batch * shape.y_pixels, _slab_pixels(shape))
 
     def estimate(box: Box, blocks_each: int) -> Choice:
         boxes = problem.groups * ceil_div(shape.outputs, box.rows) * ceil_div(_columns(shape), box.columns)
         splits = min(max(device.processors * blocks_each // boxes, 1), _most_splits(shape))
-        split_slabs = ceil_div(slabs, splits * ceil_div(slabs, splits * most_slabs))
+        split_slabs = ceil_div(slabs, splits * ceil_div(slabs, splits * slab_limit))
         splits = ceil_div(slabs, split_slabs)
         cycles = product_cycles(device, dtype, box, boxes * splits, split_slabs)
         return Choice(cycles + memory_cycles(device, 2 * splits * _split_bytes(shape)), box, split_slabs)
@@ -106,9 +106,9 @@ def _operand(device: CudaDevice, shape: ConvShape, strides: Strides, channels: i
 class Product:
     """Sums the splits of the pixels into `partial`, a few at a time: each round adds its splits to the last one's."""
 
-    def __init__(self, device: CudaDevice, shape: ConvShape, most_slabs: int) -> None:
+    def __init__(self, device: CudaDevice, shape: ConvShape, slab_limit: int) -> None:
         problem, dtype, chunk = shape.problem, shape.problem.dtype, widest_vector(shape.problem.dtype)
-        choice, pixels, columns = choose(device, shape, most_slabs), problem.batch * shape.y_pixels, _columns(shape)
+        choice, pixels, columns = choose(device, shape, slab_limit), problem.batch * shape.y_pixels, _columns(shape)
         box, split_pixels = choice.box, choice.split_slabs * _slab_pixels(shape)
         all_splits = ceil_div(pixels, split_pixels)
         splits = ceil_div(all_splits, ceil_div(all_splits, _most_splits(shape)))
@@ -168,7 +168,7 @@ class Product:
 
 
 def plan(device: CudaDevice, shape: ConvShape) -> SkippableKernel:
-    product = Product(device, shape, MOST_SLABS)
+    product = Product(device, shape, most_slabs(shape.problem.dtype))
     splits, _, columns = product.partial_shape
     add_splits = plan_add_splits(
         device, shape, splits, output_stride=columns, input_stride=1, tap_stride=columns // shape.taps

@@ -14,7 +14,7 @@ from ...runtime.device import CudaDevice
 from ...runtime.launch import Divisor, Launch
 from ...runtime.teams import Teams
 from .. import winograd
-from ..gemm import MOST_SLABS, memory_cycles
+from ..gemm import memory_cycles, most_slabs
 from ..shape import ConvShape
 from ..winograd import POINTS, SIDE, THREADS
 from . import gemm, winograd_source
@@ -42,7 +42,7 @@ def pays(device: CudaDevice, shape: ConvShape) -> bool:
     transforms = 2 * memory_cycles(device, rounds.step * _tile_bytes(shape) * (POINTS + SIDE**2) // (2 * POINTS))
     products = gemm.choose(device, winograd.products(shape, rounds.step), _MOST_WINOGRAD_SLABS).cycles
     cycles = len(rounds) * (transforms + products) + _LAUNCHES_TO_JUDGE * memory_cycles(device, 0)
-    return cycles < gemm.choose(device, shape, MOST_SLABS).cycles
+    return cycles < gemm.choose(device, shape, most_slabs(FLOAT32)).cycles
 
 
 def plan(device: CudaDevice, shape: ConvShape, *, if_spoilt: gemm.SkippableKernel) -> Kernel:
