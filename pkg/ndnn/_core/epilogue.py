@@ -30,7 +30,14 @@ class Activation(IntEnum):
     HARDSWISH = 10
 
 
-_MONOTONIC = Activation.RELU, Activation.RELU6, Activation.LEAKY_RELU, Activation.HARDSIGMOID  # and piecewise linear
+_MONOTONIC = (
+    Activation.RELU,
+    Activation.RELU6,
+    Activation.LEAKY_RELU,
+    Activation.SIGMOID,
+    Activation.TANH,
+    Activation.HARDSIGMOID,
+)
 
 
 class Epilogue(NamedTuple):
@@ -38,10 +45,16 @@ class Epilogue(NamedTuple):
     slope: float = 0.0  # of LEAKY_RELU, and never 0 there
 
     def is_told_by_result(self, dtype: DType) -> bool:
-        """Whether the activation's derivative follows from its result, as stored, so that its input is not needed."""
-        if self.activation in (Activation.SIGMOID, Activation.TANH):
-            return dtype == WIDE[dtype]  # `1 - y` would magnify a coarser rounding past the bound
-        return self.activation in _MONOTONIC and self.slope >= 0
+        """Whether the activation's derivative follows from its result, as stored, so that its input is not needed.
+
+        A float16 result never tells it: rounding can move one onto a corner, and `1 - y` magnifies the rounding.
+        """
+        return dtype == WIDE[dtype] and self.activation in _MONOTONIC and self.slope >= 0
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether the derivative is always 0 or 1."""
+        return self.activation in (Activation.RELU, Activation.RELU6)
 
 
 PLAIN, RELU = Epilogue(), Epilogue(Activation.RELU)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .options import text
-from .problems import Axes, Axis
+from .problems import Axes, Axis, PaddingMode
 from .types import Shape
 
 _SPATIAL_NAMES = ("", "L", "HW", "DHW")
@@ -146,6 +146,17 @@ def window_axis(
             f"an axis of x with {size} elements and padding {padding}"
         )
     return Axis(size=size, out=out, kernel=kernel, stride=stride, dilation=dilation, before=before, after=after)
+
+
+def padding_period(size: int, mode: PaddingMode) -> int:
+    """The distance at which an axis's padding repeats: x, and then perhaps its mirror image."""
+    periods = {
+        PaddingMode.REFLECT: max(2 * size - 2, 1),
+        PaddingMode.SYMMETRIC: 2 * size,
+        PaddingMode.EDGE: 1,
+        PaddingMode.WRAP: size,
+    }
+    return periods[mode]
 
 
 def three_axes(axes: Sequence[Axis]) -> Axes:

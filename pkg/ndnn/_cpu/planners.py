@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import problems
+from .._core.conversion import ConversionProblem
 from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
 
@@ -15,6 +16,7 @@ def _planner(module: str, name: str) -> Callable[[Any, Any], Kernel]:
 
 
 PLANNERS: Planners = {
+    ConversionProblem: _planner("conversion", "plan"),
     GatherProblem: _planner("gather", "plan"),
     problems.AbsMaxProblem: _planner("norm", "plan_abs_max"),
     problems.ActivationGradientProblem: _planner("activation", "plan_gradient"),

@@ -18,7 +18,7 @@ from .epilogue import EPILOGUE, plan_finish
 from .machine import SECTOR_BYTES
 from .repack import Loop, repacked
 from .runtime.device import LARGEST_INT, CudaDevice
-from .runtime.launch import Divisor, Launch, widest_vector
+from .runtime.launch import Divisor, Launch, note_step, widest_vector
 from .runtime.teams import TOTAL, Teams
 
 _SMALL_PRODUCT = 2**15  # multiplications for each multiprocessor, which take about as long as a second launch
@@ -32,7 +32,7 @@ _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
 # cuBLAS may add a sum's terms one after another, and on flat data their roundings all go one way. So it gets pieces
 # that keep the bound even then, and only so many of them go into one partial sum.
-_DEEPEST = {FLOAT16: 2**15, FLOAT32: 2**9, FLOAT64: 2**14}
+_DEEPEST = {FLOAT16: gemm.TENSOR_CORE_TERMS, FLOAT32: 2**9, FLOAT64: 2**14}
 _PIECES_IN_A_SPLIT = 64
 _FEW_PIECES = 2  # each is a launch that reads and writes all of y, which in a weight's gradient seldom fills the device
 
@@ -113,6 +113,7 @@ def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
     wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
     split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
     splits = ceil_div(depth, split_depth)
+    note_step("cublas")
     finish, y_holds_sums = _plan_finish(device, problem, splits), _result_type(problem) == wide and splits == 1
     x_form, x_leading, x_step = (_TRANSPOSED, rows, rows * item) if problem.x_transposed else (_AS_STORED, depth, item)
     has_activation = problem.epilogue != PLAIN

@@ -1,15 +1,24 @@
-"""The planner of each problem."""
+"""The planner of each problem, and the announcement of its plans."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from .._core import problems
-from .._core.device import Planners
+from .._core.conversion import ConversionProblem
+from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
-from . import activation, conv, fc, gather, lines, norm, pool
+from .._core.verbose import announce
+from . import activation, conv, conversion, fc, gather, lines, norm, pool
 from .conv import padding, weight_gradient
 from .norm import gradient as norm_gradient
+from .runtime.device import CudaDevice
+from .runtime.launch import noting_steps
 
-PLANNERS: Planners = {
+_PLANNERS: Planners = {
+    ConversionProblem: conversion.plan,
     GatherProblem: gather.plan,
     problems.AbsMaxProblem: pool.plan_abs_max,
     problems.ActivationGradientProblem: activation.plan_gradient,
@@ -30,3 +39,15 @@ PLANNERS: Planners = {
     problems.StandardizeProblem: norm.plan_standardize,
     problems.WeightGradientProblem: weight_gradient.plan,
 }
+
+
+def _plan_and_announce(planner: Callable[[Any, Any], Kernel], device: CudaDevice, problem: Any) -> Kernel:
+    """The method is the names of the kernels that the plan may launch. The tasks are the blocks of the largest."""
+    with noting_steps() as steps:
+        kernel = planner(device, problem)
+    names = dict.fromkeys(step.name for step in steps)
+    announce(device, problem, "+".join(names), max(step.blocks for step in steps))
+    return kernel
+
+
+PLANNERS: Planners = {kind: partial(_plan_and_announce, planner) for kind, planner in _PLANNERS.items()}

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 from .._core.arrays import result, take_input, take_input_and_out, take_residual
 from .._core.calls import replayed, run_kernel
+from .._core.conversion import converted
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, Activation, ActivationName, Epilogue, check_activation
 from .._core.gradients import take_exactly, take_result
 from .._core.options import memoised
 from .._core.problems import ActivationGradientProblem, ActivationProblem
-from .._core.types import Array, DType, Shape
+from .._core.types import WIDE, Array, DType, Shape
 
 
 @memoised
@@ -68,20 +69,13 @@ def _times_derivative(
     return dx
 
 
-def copied(device: Device, array: Array) -> Array:
-    """A new array, for a gradient that is `dy` itself."""
-    copy = device.empty(array.shape, array.dtype)
-    if kernel := _plan(device, array.shape, array.dtype, PLAIN):
-        kernel(array, None, copy)
-    return copy
-
-
 def before_activation(
     device: Device, dy: Array, epilogue: Epilogue, y: Array | None, forward: Callable[[Epilogue], Array]
 ) -> Array:
     """The gradient of what went into an operator's activation: `dy` itself if there is none, or else a new array.
 
-    `y` is the operator's result, if the user gave it. `forward` runs the operator into a new array.
+    `y` is the operator's result, if the user gave it. `forward` runs the operator into a new array of the compute
+    type. The gradient too may have that type, and the rest of the backward pass must then work in it.
     """
     if epilogue == PLAIN:
         return dy
@@ -89,7 +83,20 @@ def before_activation(
     if from_result and y is not None:
         return _times_derivative(device, dy, epilogue, True, y, None, device.empty(dy.shape, dy.dtype))
     values = forward(epilogue if from_result else PLAIN)  # so that `result=` changes no bit
-    return _times_derivative(device, dy, epilogue, from_result, values, None, values)
+    dz = _times_derivative(device, converted(device, dy, WIDE[dy.dtype]), epilogue, from_result, values, None, values)
+    if epilogue.is_mask:  # each value is dy's own or 0, so float16 loses nothing, and keeps a GPU's tensor cores
+        return converted(device, dz, dy.dtype)
+    return dz
+
+
+def residual_gradient(device: Device, dy: Array, dz: Array) -> Array:
+    """What `before_activation` gave, as an array of its own with the type of `dy`."""
+    if dz is not dy:
+        return converted(device, dz, dy.dtype)
+    copy = device.empty(dy.shape, dy.dtype)
+    if kernel := _plan(device, dy.shape, dy.dtype, PLAIN):
+        kernel(dy, None, copy)
+    return copy
 
 
 def activate_gradient(

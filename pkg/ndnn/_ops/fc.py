@@ -7,6 +7,7 @@ from typing import Any
 
 from .._core.arrays import adopt, adopt_anywhere, check_input, filled, host_copy, take_residual
 from .._core.calls import replayed, replayed_method, run_product
+from .._core.conversion import converted
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
 from .._core.geometry import Layout, check_result_size
@@ -16,7 +17,7 @@ from .._core.options import flag, integer, memoised
 from .._core.problems import FCProblem
 from .._core.types import WIDE, Array, DType, Shape
 from .._core.weights import Weights
-from .activation import before_activation, copied
+from .activation import before_activation, residual_gradient
 from .bias import bias_gradient
 
 _WEIGHT_PADDING = 4
@@ -248,6 +249,15 @@ class FC(Layer):
         return run_product(device, kernel, shape, x, self._weights.on(device, dtype), residual, out)
 
 
+def _multiply(
+    device: Device, problem: FCProblem, x: Array, weights: Weights, residual: Array | None, shape: Shape
+) -> Array:
+    product = device.empty(shape, WIDE[problem.dtype] if problem.wide_result else problem.dtype)
+    if kernel := _plan_product(device, problem):
+        kernel(x, weights, residual, product)
+    return product
+
+
 def fc_gradient(
     dy: Array,
     x: Array,
@@ -297,30 +307,32 @@ def fc_gradient(
         bias = device.dense(_check_bias(adopt(device, "bias", bias), columns), WIDE[dtype])
     weight, residual = device.matrix(weight, dtype), take_residual(device, residual, shape, dtype)
 
-    def multiply(problem: FCProblem, left: Array, right: Weights, added: Array | None, shape: Shape) -> Array:
-        product = device.empty(shape, WIDE[dtype] if problem.wide_result else dtype)
-        if kernel := _plan_product(device, problem):
-            kernel(left, right, added, product)
-        return product
+    def multiply(problem: FCProblem, left: Array, right: Array, shape: Shape) -> Array:
+        return _multiply(device, problem._replace(dtype=dz.dtype), left, Weights(right, None, None), None, shape)
 
     def run_forward(epilogue: Epilogue) -> Array:
-        problem = forward._replace(epilogue=epilogue, x_transposed=transposed)
-        return multiply(problem, x, Weights(weight, None, bias), residual, shape)
+        problem = forward._replace(dtype=WIDE[dtype], epilogue=epilogue, x_transposed=transposed)
+        wide_x, wide_weight, wide_residual = (converted(device, each, WIDE[dtype]) for each in (x, weight, residual))
+        return _multiply(device, problem, wide_x, Weights(wide_weight, None, bias), wide_residual, shape)
 
     dz = before_activation(device, dy, epilogue if wanted else PLAIN, y, run_forward)
-    dx = dweight = dbias = None
+    dx = dweight = dbias = dresidual = None
     if "x" in wanted:
-        dx = multiply(forward._replace(depth=columns, columns=depth), dz, Weights(weight.T, None, None), None, x.shape)
+        problem = forward._replace(depth=columns, columns=depth)
+        dx = multiply(problem, dz, converted(device, weight, dz.dtype).T, x.shape)
+        dx = converted(device, dx, dtype)
     if "weight" in wanted:
+        x = converted(device, x, dz.dtype)
         problem = forward._replace(rows=depth, depth=rows, x_transposed=not transposed, wide_result=True)
         if columns == 1 and not transposed:  # a column is also a row, which dz.T @ x gives without transposing x
             problem = problem._replace(rows=1, columns=depth, x_transposed=False)
             left, right = dz, x.reshape(rows, depth)
         else:
             left, right = x, dz.reshape(rows, columns)
-        dweight = multiply(problem, left, Weights(right, None, None), None, weight.shape)
+        dweight = multiply(problem, left, right, weight.shape)
         dweight = pad_weights(dweight) if padding_weights else dweight
     if bias is not None and "bias" in wanted:
         dbias = bias_gradient(device, dz, Layout(rows, columns, ()), bias.shape)
-    dresidual = (copied(device, dy) if dz is dy else dz) if "residual" in wanted else None
+    if "residual" in wanted:
+        dresidual = residual_gradient(device, dy, dz)
     return ProductGradients(x=dx, weight=dweight, bias=dbias, residual=dresidual)

@@ -132,7 +132,13 @@ class ndarray:
         return self._view(self.host[key if ... in key else (*key, ...)])
 
     def __setitem__(self, key, value):
-        _operand(self)[key] = _operand(value)
+        key = tuple(map(_operand, key)) if isinstance(key, tuple) else _operand(key)
+        with np.errstate(all="ignore"):
+            _operand(self)[key] = _operand(value)
+
+    def __iadd__(self, other):
+        self[...] = self + other
+        return self
 
     def __len__(self):
         return len(self.host)

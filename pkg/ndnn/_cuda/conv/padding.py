@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from ..._core.device import Kernel
-from ..._core.geometry import ceil_div
+from ..._core.geometry import ceil_div, padding_period
 from ..._core.problems import Axis, FoldPaddingProblem, PaddingMode
 from ..axes import farthest
 from ..runtime.device import CudaDevice
@@ -80,12 +80,8 @@ def repeat_sizes(axis: Axis, mode: PaddingMode) -> Sizes:
     """Element `i` is also at `mirror - i`, if in the period and past x. `lead` is `before` in whole periods."""
     if mode == PaddingMode.ZEROS:
         return {}
-    period, mirror = {
-        PaddingMode.REFLECT: (max(2 * axis.size - 2, 1), 2 * axis.size - 2),
-        PaddingMode.SYMMETRIC: (2 * axis.size, 2 * axis.size - 1),
-        PaddingMode.EDGE: (1, 0),
-        PaddingMode.WRAP: (axis.size, 0),
-    }[mode]
+    period = padding_period(axis.size, mode)
+    mirror = {PaddingMode.REFLECT: 2 * axis.size - 2, PaddingMode.SYMMETRIC: 2 * axis.size - 1}.get(mode, 0)
     lead = ceil_div(axis.before, period) * period
     return {"period": Divisor(period), "mirror": mirror, "lead": lead, "clamps": mode == PaddingMode.EDGE}
 

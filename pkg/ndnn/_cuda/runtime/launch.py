@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 from functools import cache, cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import cupy
 import numpy as np
@@ -93,6 +95,33 @@ def _kernel(name: str, prelude: str, sizes: str, source: str) -> Any:
     return cupy.RawKernel(f"{prelude}{PTX}{COMMON}\nstruct Sizes {sizes};\n{source}", name, ("--std=c++17",))
 
 
+class Step(NamedTuple):
+    """A kernel that a plan may launch."""
+
+    name: str
+    blocks: int
+
+
+_noted_steps: ContextVar[list[Step] | None] = ContextVar("noted_steps", default=None)
+
+
+@contextmanager
+def noting_steps() -> Iterator[list[Step]]:
+    """Gathers the steps that this thread plans meanwhile."""
+    steps: list[Step] = []
+    token = _noted_steps.set(steps)
+    try:
+        yield steps
+    finally:
+        _noted_steps.reset(token)
+
+
+def note_step(name: str, blocks: int = 0) -> None:
+    """The blocks of another library's kernel are not known."""
+    if (steps := _noted_steps.get()) is not None:
+        steps.append(Step(name, blocks))
+
+
 class Launch:
     """One kernel on one grid. `reach` bounds every index and coordinate that it uses."""
 
@@ -109,6 +138,7 @@ class Launch:
         constants: Mapping[str, int],
         sizes: Sizes,
     ) -> None:
+        note_step(name, blocks)
         bits = 32 if reach < NARROW_REACH else 64
         prelude = (
             "struct Half;\n"

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..._core.arrays import take_input
 from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.conversion import converted
+from ..._core.device import Device
 from ..._core.epilogue import PLAIN
 from ..._core.geometry import Layout
 from ..._core.gradients import Wrt, take_exactly, take_paired_result, wanted_fields
 from ..._core.options import check_epsilon, check_momentum, flag
 from ..._core.problems import KnownMoments
 from ..._core.records import Record
-from ..._core.types import Array
+from ..._core.types import WIDE, Array, DType
 from ..._core.weights import Weights
 from ..conv.filters import Filters, read_input
 from ..conv.gradient import Products, plan_products
@@ -83,6 +86,11 @@ def _saved_part(saved: Any, name: str, field: str) -> Any:
     return part
 
 
+def _widened(device: Device, unit: Any, arrays: UnitArrays, dtype: DType) -> ConvBN:
+    """With the weight rounded to `dtype`, and held in its compute type."""
+    return replace(unit, weight=converted(device, device.dense(arrays.weight, dtype), WIDE[dtype]))
+
+
 def _backward(dy: Array, y: Array, units: list[_Unit], wanted: set[str]) -> BlockGradients:
     """At most three activations are alive at once, since each is dropped or overwritten when it is dead."""
     conv1, conv2, *projection = units
@@ -127,7 +135,7 @@ def resnet_basic_block_training_gradient(
     x, conv1, conv2, shortcut, momentum, epsilon, use_global_stats, find_max, data_format
         As in `ndnn.resnet_basic_block_training`. `momentum` and `find_max` do not affect the gradients.
     result : (y, saved), optional
-        What the forward call returned. Without it, the block runs again.
+        What the forward call returned. Without it, or in float16, the block runs again.
     wrt : str or tuple of str, optional
         The fields that are wanted. By default, all.
 
@@ -153,10 +161,16 @@ def resnet_basic_block_training_gradient(
     plan = plan_block(device, read_input(x.shape, data_format, filters[0]), dtype, filters, False, fused=False)
     wanted = wanted_fields(wrt, x=x, conv1=conv1, conv2=conv2, shortcut=shortcut)
     dy = take_exactly(device, "dy", dy, plan.conv2.shape, dtype)
+    options: dict[str, Any] = {"epsilon": epsilon, "use_global_stats": use_global_stats, "data_format": data_format}
+    if dtype != WIDE[dtype]:
+        # Saved float16 activations may have been rounded across ReLU's corner, so both passes run in float32.
+        take_paired_result(device, result, plan.conv2.shape, dtype)
+        units = [_widened(device, *pair, dtype) for pair in zip((conv1, conv2, shortcut), arrays, strict=False)]
+        wide_dy, wide_x = converted(device, dy, WIDE[dtype]), converted(device, x, WIDE[dtype])
+        gradients = resnet_basic_block_training_gradient(wide_dy, wide_x, *units, **options, wrt=wrt)
+        return replace(gradients, x=converted(device, gradients.x, dtype))
     if result is None:
-        result = resnet_basic_block_training(
-            x, conv1, conv2, shortcut, epsilon=epsilon, use_global_stats=use_global_stats, data_format=data_format
-        )
+        result = resnet_basic_block_training(x, conv1, conv2, shortcut, **options)
     y, saved = take_paired_result(device, result, plan.conv2.shape, dtype)
 
     def take_saved(name: str, field: str, layout: Layout) -> Array:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from functools import cached_property
 from typing import Any
 
 from ..._core.arrays import adopt, filled, take_channels, take_input, take_residual
+from ..._core.conversion import converted
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.epilogue import PLAIN, ActivationName, Epilogue, check_activation
 from ..._core.geometry import Layout
 from ..._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
 from ..._core.options import Ints, Padding, freeze, memoised, text
-from ..._core.problems import ConvProblem, FoldPaddingProblem, PaddingMode, WeightGradientProblem
+from ..._core.problems import ConvProblem, WeightGradientProblem
 from ..._core.types import WIDE, Array, DType, Shape
 from ..._core.weights import Weights
-from ..activation import before_activation, copied
+from ..activation import before_activation, residual_gradient
 from ..bias import bias_gradient
 from .adjoint import Adjoint
 from .filters import Filters, check_filters, check_padding_mode, freeze_window, read_input
 from .forward import describe_conv
+from .padding import InputGradient, plan_input_gradient
 from .transposed import check_output_padding, describe_transposed
 
 
@@ -42,35 +43,28 @@ class Products:
         return y
 
     def adjoint(self, epilogue: Epilogue = PLAIN) -> Adjoint:
-        """With any other padding than zeros, that of the convolution of the padded x."""
+        """Only with zero padding."""
         if epilogue not in self._adjoints:
-            conv = self._conv._replace(epilogue=epilogue, padding_mode=PaddingMode.ZEROS)
-            if self._conv.padding_mode:
-                axes = (
-                    axis._replace(size=axis.before + axis.size + axis.after, before=0, after=0) for axis in conv.axes
-                )
-                conv = conv._replace(axes=tuple(axes))
-            self._adjoints[epilogue] = Adjoint(self._device, conv)
+            self._adjoints[epilogue] = Adjoint(self._device, self._conv._replace(epilogue=epilogue))
         return self._adjoints[epilogue]
 
     def transpose(
         self, dy: Array, weights: Weights, residual: Array | None, shape: Shape, epilogue: Epilogue, /
     ) -> Array:
-        conv, dx = self._conv, self._device.empty(shape, dy.dtype)
-        if not (conv.padding_mode and dx.size):
-            return self.adjoint(epilogue).run(dy, weights, residual, dx)
-        pixels = math.prod(axis.before + axis.size + axis.after for axis in conv.axes)
-        padded = self._device.empty((conv.batch * conv.in_channels * pixels,), dy.dtype)
-        self._fold(self.adjoint().run(dy, weights, None, padded), dx)
-        return dx
+        """With a padding mode, there is no bias, residual or epilogue."""
+        device = self._device
+        if not self._conv.batch:
+            return device.empty(shape, dy.dtype)
+        if not self._conv.padding_mode:
+            return self.adjoint(epilogue).run(dy, weights, residual, device.empty(shape, dy.dtype))
+        wide = WIDE[dy.dtype]
+        wide_weights = Weights(converted(device, weights.weight, wide), None, None)
+        dx = self._through_padding(converted(device, dy, wide), wide_weights)
+        return converted(device, dx.reshape(shape), dy.dtype)
 
     @cached_property
-    def _fold(self) -> Kernel:
-        conv = self._conv
-        inner = conv.in_channels if conv.x_channels_last else 1
-        outer = conv.batch * conv.in_channels // inner
-        problem = FoldPaddingProblem(dtype=conv.dtype, outer=outer, axes=conv.axes, inner=inner, mode=conv.padding_mode)
-        return make_kernel(self._device, problem)
+    def _through_padding(self) -> InputGradient:
+        return plan_input_gradient(self._device, self._conv._replace(dtype=WIDE[self._conv.dtype]))
 
     @cached_property
     def _weight_kernel(self) -> Kernel:
@@ -112,27 +106,44 @@ def _gradients(
     wrt: Wrt,
 ) -> ProductGradients:
     dtype, epilogue = x.dtype, check_activation(activation)
-    products, layout = plan_products(device, x.shape, dtype, text("data_format", data_format), filters, extras)
+    data_format = text("data_format", data_format)
+
+    def plan(dtype: DType) -> tuple[Products, Layout]:
+        return plan_products(device, x.shape, dtype, data_format, filters, extras)
+
+    products, layout = plan(dtype)
     shape, wanted = layout.shape, wanted_fields(wrt, x=x, weight=weight, bias=bias, residual=residual)
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
     if bias is not None:
         bias = take_channels(device, "bias", bias, layout.channels, WIDE[dtype])
     weight, residual = device.dense(weight, dtype), take_residual(device, residual, shape, dtype)
-    forward, backward = products.convolve, products.transpose
-    if filters.transposed:
-        forward, backward = backward, forward
 
     def run_forward(epilogue: Epilogue) -> Array:
-        return forward(x, Weights(weight, None, bias), residual, shape, epilogue)
+        wide_products, _ = plan(WIDE[dtype])
+        forward = wide_products.transpose if filters.transposed else wide_products.convolve
+        wide_x, wide_weight, wide_residual = (converted(device, each, WIDE[dtype]) for each in (x, weight, residual))
+        return forward(wide_x, Weights(wide_weight, None, bias), wide_residual, shape, epilogue)
 
     dz = before_activation(device, dy, epilogue if wanted else PLAIN, y, run_forward)
-    conv_x, conv_dy = (dz, x) if filters.transposed else (x, dz)
-    return ProductGradients(
-        bias=bias_gradient(device, dz, layout, bias.shape) if "bias" in wanted else None,
-        weight=products.weight_gradient(conv_x, conv_dy, weight.shape) if "weight" in wanted else None,
-        x=backward(dz, Weights(weight, None, None), None, x.shape, PLAIN) if "x" in wanted else None,
-        residual=(copied(device, dy) if dz is dy else dz) if "residual" in wanted else None,
-    )
+    if dz.dtype != dtype:
+        products, _ = plan(dz.dtype)
+    dx = dweight = dbias = dresidual = None
+    if "bias" in wanted:
+        dbias = bias_gradient(device, dz, layout, bias.shape)
+    if "weight" in wanted:
+        source = converted(device, x, dz.dtype)
+        if filters.transposed:
+            dweight = products.weight_gradient(dz, source, weight.shape)
+        else:
+            dweight = products.weight_gradient(source, dz, weight.shape)
+        del source  # before dx needs the room
+    if "x" in wanted:
+        backward = products.convolve if filters.transposed else products.transpose
+        dx = backward(dz, Weights(converted(device, weight, dz.dtype), None, None), None, x.shape, PLAIN)
+        dx = converted(device, dx, dtype)
+    if "residual" in wanted:
+        dresidual = residual_gradient(device, dy, dz)
+    return ProductGradients(x=dx, weight=dweight, bias=dbias, residual=dresidual)
 
 
 def conv_gradient(

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from ..._core.arrays import take_channels, take_input, take_residual
+from ..._core.conversion import converted
 from ..._core.device import Device
 from ..._core.epilogue import PLAIN, RELU, ActivationName, Epilogue, check_activation
 from ..._core.geometry import read_layout
 from ..._core.gradients import NormGradients, Wrt, take_exactly, take_paired_result, take_result, wanted_fields
 from ..._core.options import check_epsilon, check_momentum, flag, memoised, text
 from ..._core.problems import KnownMoments
-from ..._core.types import Array
-from ..activation import before_activation
+from ..._core.types import WIDE, Array
+from ..activation import before_activation, residual_gradient
 from .forward import check_groups, new_stats, plan_affine, plan_standardize, take_gates, take_scale_and_bias
 from .gradient_plan import Norm, take_stats
 
@@ -31,18 +32,20 @@ def _through_activation(
     forward: _Forward,
     moments: Callable[[], KnownMoments],
 ) -> NormGradients:
-    """The kernel applies ReLU's mask itself. `moments` is asked after `forward`, which may have found them."""
+    """`forward` is as in `before_activation`. `moments` is asked after it, as it may have found them."""
+    device, dtype = norm.device, dy.dtype
     if not (wanted and norm.x.size):
         return norm.backward(dy, None, KnownMoments(), wanted)
     if epilogue == PLAIN:
         return norm.backward(dy, None, moments(), wanted)
-    if epilogue == RELU:
+    if epilogue == RELU and epilogue.is_told_by_result(dtype):  # the kernel applies this mask itself
         spare = forward(RELU) if y is None else None
         return norm.backward(dy, spare if y is None else y, moments(), wanted, spare)
-    dz = before_activation(norm.device, dy, epilogue, y, forward)
-    if "residual" in wanted:
-        return replace(norm.backward(dz, None, moments(), wanted - {"residual"}), residual=dz)
-    return norm.backward(dz, None, moments(), wanted, spare=dz)
+    dz = before_activation(device, dy, epilogue, y, forward)
+    dresidual = residual_gradient(device, dy, dz) if "residual" in wanted else None
+    norm = norm._replace(x=converted(device, norm.x, dz.dtype))
+    gradients = norm.backward(dz, None, moments(), wanted - {"residual"}, spare=None if dresidual is dz else dz)
+    return replace(gradients, x=converted(device, gradients.x, dtype), residual=dresidual)
 
 
 def _by_stored_moments(
@@ -61,10 +64,12 @@ def _by_stored_moments(
     residual = take_residual(device, residual, shape, dtype)
 
     def forward(epilogue: Epilogue) -> Array:
-        _, kernel = plan_affine(device, shape, dtype, data_format, epilogue, norm.per_sample)
-        values = device.empty(shape, dtype)
+        wide = WIDE[dtype]
+        _, kernel = plan_affine(device, shape, wide, data_format, epilogue, norm.per_sample)
+        wide_x, wide_residual = converted(device, x, wide), converted(device, residual, wide)
+        values = device.empty(shape, wide)
         if kernel:
-            kernel(x, moments.mean, moments.var, norm.scale, norm.bias, moments.epsilon, residual, values)
+            kernel(wide_x, moments.mean, moments.var, norm.scale, norm.bias, moments.epsilon, wide_residual, values)
         return values
 
     return _through_activation(norm, dy, check_activation(activation), y, wanted, forward, lambda: moments)
@@ -94,21 +99,22 @@ def _by_own_moments(
     stats_shape = (layout.batch, groups or layout.channels) if per_sample else (layout.channels,)
     known = [] if stats is None else [take_stats(device, "result[1]", stats, stats_shape, dtype)]
 
-    def run(epilogue: Epilogue, values: Array | None) -> Array:
-        _, kernel = plan_standardize(device, shape, dtype, data_format, epilogue, per_sample, groups)
+    def run(epilogue: Epilogue, source: Array, added: Array | None, values: Array | None) -> Array:
+        _, kernel = plan_standardize(device, shape, source.dtype, data_format, epilogue, per_sample, groups)
         found = new_stats(device, stats_shape, dtype, kernel)
         if kernel:
-            kernel(x, scale, bias, epsilon, None if values is None else residual, values, found, None)
+            kernel(source, scale, bias, epsilon, added, values, found, None)
         known.append(KnownMoments(mean=found.mean, invstd=found.invstd))
         return values
 
     def moments() -> KnownMoments:
         if not known:
-            run(PLAIN, None)
-        return known[0]
+            run(PLAIN, x, None, None)
+        return known[-1]
 
     def forward(epilogue: Epilogue) -> Array:
-        return run(epilogue, device.empty(shape, dtype))
+        wide = WIDE[dtype]
+        return run(epilogue, converted(device, x, wide), converted(device, residual, wide), device.empty(shape, wide))
 
     norm = Norm(device, x, layout, scale, bias, per_sample, layout.channels // groups if groups else 1)
     return _through_activation(norm, dy, check_activation(activation), y, wanted, forward, moments)
