@@ -280,7 +280,7 @@ def fc_gradient(
     x, weight, bias, activation, residual, in_num_col_dims, padding_weights
         As in `ndnn.fc`.
     result : array, optional
-        What the forward call returned. With most activations, that saves running it again.
+        What the forward call returned. With most activations, that saves running it again, except in float16.
     wrt : str or tuple of str, optional
         The fields that are wanted. By default, all.
 
@@ -307,29 +307,27 @@ def fc_gradient(
         bias = device.dense(_check_bias(adopt(device, "bias", bias), columns), WIDE[dtype])
     weight, residual = device.matrix(weight, dtype), take_residual(device, residual, shape, dtype)
 
-    def multiply(problem: FCProblem, left: Array, right: Array, shape: Shape) -> Array:
-        return _multiply(device, problem._replace(dtype=dz.dtype), left, Weights(right, None, None), None, shape)
-
     def run_forward(epilogue: Epilogue) -> Array:
         problem = forward._replace(dtype=WIDE[dtype], epilogue=epilogue, x_transposed=transposed)
         wide_x, wide_weight, wide_residual = (converted(device, each, WIDE[dtype]) for each in (x, weight, residual))
         return _multiply(device, problem, wide_x, Weights(wide_weight, None, bias), wide_residual, shape)
 
     dz = before_activation(device, dy, epilogue if wanted else PLAIN, y, run_forward)
+    backward = forward if dz.dtype == dtype else forward._replace(dtype=dz.dtype)
     dx = dweight = dbias = dresidual = None
     if "x" in wanted:
-        problem = forward._replace(depth=columns, columns=depth)
-        dx = multiply(problem, dz, converted(device, weight, dz.dtype).T, x.shape)
-        dx = converted(device, dx, dtype)
+        problem = backward._replace(depth=columns, columns=depth)
+        weights = Weights(converted(device, weight, dz.dtype).T, None, None)
+        dx = converted(device, _multiply(device, problem, dz, weights, None, x.shape), dtype)
     if "weight" in wanted:
         x = converted(device, x, dz.dtype)
-        problem = forward._replace(rows=depth, depth=rows, x_transposed=not transposed, wide_result=True)
+        problem = backward._replace(rows=depth, depth=rows, x_transposed=not transposed, wide_result=True)
         if columns == 1 and not transposed:  # a column is also a row, which dz.T @ x gives without transposing x
             problem = problem._replace(rows=1, columns=depth, x_transposed=False)
             left, right = dz, x.reshape(rows, depth)
         else:
             left, right = x, dz.reshape(rows, columns)
-        dweight = multiply(problem, left, right, weight.shape)
+        dweight = _multiply(device, problem, left, Weights(right, None, None), None, weight.shape)
         dweight = pad_weights(dweight) if padding_weights else dweight
     if bias is not None and "bias" in wanted:
         dbias = bias_gradient(device, dz, Layout(rows, columns, ()), bias.shape)

@@ -172,7 +172,7 @@ def conv_gradient(
     x, weight, bias, stride, padding, padding_mode, dilation, groups, activation, residual, data_format
         As in `ndnn.conv`.
     result : array, optional
-        What the forward call returned. With most activations, that saves running it again.
+        What the forward call returned. With most activations, that saves running it again, except in float16.
     wrt : str or tuple of str, optional
         The fields that are wanted. By default, all.
 
@@ -220,7 +220,7 @@ def conv_transpose_gradient(
     x, weight, bias, stride, padding, output_padding, dilation, groups, activation, residual, data_format
         As in `ndnn.conv_transpose`.
     result : array, optional
-        What the forward call returned. With most activations, that saves running it again.
+        What the forward call returned. With most activations, that saves running it again, except in float16.
     wrt : str or tuple of str, optional
         The fields that are wanted. By default, all.
 

@@ -141,7 +141,7 @@ def affine_channel_gradient(
     x, scale, bias, activation, residual, data_format
         As in `ndnn.affine_channel`.
     result : array, optional
-        What the forward call returned. With most activations, that saves running it again.
+        What the forward call returned. With most activations, that saves running it again, except in float16.
     wrt : str or tuple of str, optional
         The fields that are wanted. By default, all.
 
