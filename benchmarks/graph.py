@@ -11,9 +11,11 @@ import numpy as np
 Array: TypeAlias = "np.ndarray[Any, Any]"
 Shape: TypeAlias = tuple[int, ...]
 Function: TypeAlias = Callable[..., Any]
+State: TypeAlias = dict[str, Array]  # under torchvision's or timm's names
 
-EPSILON = 1e-5  # of every norm: the default in ndnn, PyTorch and ONNX
+EPSILON = 1e-5  # the norms' default in ndnn, PyTorch and ONNX
 INPUT = 0  # the number of the graph's input; node i writes value i + 1
+NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}  # in a state dict
 
 
 class Node(NamedTuple):
@@ -95,6 +97,11 @@ class Graph:
         self.nodes.append(Node(op, x, others, arrays or {}, options, self.shapes[x], self.shapes[-1]))
         return len(self.nodes)
 
+    def pop(self) -> Node:
+        """Take back the last node."""
+        self.shapes.pop()
+        return self.nodes.pop()
+
     def windowed(self, x: int, channels: int, span: int, stride: int, padding: int) -> Shape:
         batch, _, *plane = self.shapes[x]
         return (batch, channels, *((size + 2 * padding - span) // stride + 1 for size in plane))
@@ -116,12 +123,10 @@ class Graph:
         window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         return self.add("conv", x, arrays, shape=shape, **window, **rest)
 
-    def conv_transpose(self, x: int, out: int, k: int, stride: int, groups: int = 1, **rest: Any) -> int:
+    def conv_transpose(self, x: int, arrays: dict[str, Array], stride: int, groups: int = 1, **rest: Any) -> int:
         """Padded so that each axis grows by a factor of `stride`."""
-        batch, channels, *plane = self.shapes[x]
-        spread = (channels / groups * (k / stride) ** len(plane)) ** -0.5
-        weight = self.normal(channels, out // groups, *[k] * len(plane), spread=spread)
-        arrays = {"weight": weight, "bias": self.normal(out, spread=0.1)}
+        batch, _, *plane = self.shapes[x]
+        out, k = len(arrays["bias"]), arrays["weight"].shape[-1]
         padding, extra = (k - stride + 1) // 2, (k - stride) % 2
         window: dict[str, Any] = {"stride": stride, "padding": padding, "output_padding": extra, "groups": groups}
         shape = (batch, out, *(size * stride for size in plane))
@@ -144,6 +149,12 @@ class Graph:
         batch, channels, *plane = self.shapes[x]
         sizes = tuple(round(size * factor) for size in plane)
         return self.add("resize", x, shape=(batch, channels, *sizes), output_size=sizes, mode=mode)
+
+
+def folded(weight: Array, scale: Array, bias: Array, mean: Array, var: Array) -> dict[str, Array]:
+    """The arrays of one convolution that also does the batch norm after it."""
+    gain = scale / np.sqrt(var + EPSILON)
+    return {"weight": weight * gain[:, None, None, None], "bias": bias - mean * gain}
 
 
 def chain(nodes: Sequence[Node], functions: Sequence[Function]) -> Function:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import networks, photos, resnets
+from . import photos, resnets
 from .cases import Case, Mode
 from .graph import INPUT, Array, Graph
+from .networks import NETWORKS, Network
 
 
 class Inputs(NamedTuple):
@@ -55,8 +56,11 @@ def _real_conv(g: Graph, mode: Mode, layer: str) -> Inputs:
     return Inputs(x, dy)
 
 
-def _conv_transpose(g: Graph, mode: Mode, **window: Any) -> None:
-    g.conv_transpose(INPUT, **window, **_epilogue(mode))
+def _conv_transpose(g: Graph, mode: Mode, out: int, k: int, stride: int, groups: int = 1) -> None:
+    _, channels, *plane = g.shapes[INPUT]
+    spread = (channels / groups * (k / stride) ** len(plane)) ** -0.5
+    weight = g.normal(channels, out // groups, *[k] * len(plane), spread=spread)
+    g.conv_transpose(INPUT, {"weight": weight, "bias": g.normal(out, spread=0.1)}, stride, groups, **_epilogue(mode))
 
 
 def _pool(op: str, g: Graph, mode: Mode, k: int, stride: int, pad: int = 0, **options: Any) -> None:
@@ -96,8 +100,8 @@ def _real_resnet18(g: Graph, mode: Mode) -> Inputs:
     return Inputs(photos.photos(g.shapes[INPUT]))
 
 
-def _network(describe: Callable[..., None], g: Graph, mode: Mode, **options: Any) -> None:
-    describe(g, **options)
+def _network(network: Network, g: Graph, mode: Mode, thin: int = 1) -> None:
+    network.describe(g, thin)
 
 
 def _small_image(case: Case) -> Case:
@@ -153,11 +157,7 @@ KINDS = {
     "real_resnet18": _NETWORK(_real_resnet18, shrink=_small_photos, downloads=True),
     "resnet20": _NETWORK(partial(_resnet, width=16, depths=(3, 3, 3), stem=3, classes=10)),
     "resnet50": _NETWORK(partial(_resnet, depths=(3, 4, 6, 3), bottleneck=True)),
-    "efficientnet_b0": _NETWORK(partial(_network, networks.efficientnet_b0)),
-    "mobilenet_v3_small": _NETWORK(partial(_network, networks.mobilenet_v3_small)),
-    "convnext_atto": _NETWORK(partial(_network, networks.convnext_atto)),
-    "style_transfer": _NETWORK(partial(_network, networks.style_transfer)),
-    "unet": _NETWORK(partial(_network, networks.unet)),
+    **{name: _NETWORK(partial(_network, network)) for name, network in NETWORKS.items()},
 }
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .graph import Array, Graph, Node, Shape
+from .graph import Array, Graph, Node, Shape, State
 from .programs import Tape
-from .resnets import State, resnet
+from .resnets import resnet
 
 # Each with the ImageNet class that is nearest to it.
 _PHOTOS = {"chelsea": 281, "coffee": 967, "rocket": 657, "astronaut": 518, "camera": 872, "brick": 825}

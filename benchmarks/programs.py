@@ -44,12 +44,14 @@ def _arguments(library: Any, node: Node, channels_last: bool) -> dict[str, Any]:
 
 
 def has_layer(node: Node) -> bool:
-    return node.op in _LAYERS or node.op == "ResNet"
+    return node.op in _LAYERS or node.op in ("ResNet", "example")
 
 
 def _step(library: Any, node: Node, channels_last: bool, prepared: bool) -> Function:
     if node.op == "ResNet":
         return library.models.ResNet(node.arrays)
+    if node.op == "example":
+        return node.options["build"](node.arrays)
     arguments = _arguments(library, node, channels_last)
     if node.op == "concatenate":
         return lambda x, other: np.concatenate([x, other], **arguments)

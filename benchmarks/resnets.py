@@ -5,14 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from .graph import EPSILON, INPUT, Array, Graph
+from .graph import INPUT, NORM_KEYS, Array, Graph, State, folded
 
 Unit = dict[str, Array]  # a convolution's weight, and the scale, bias, mean and var of the batch norm after it
-State = dict[str, Array]  # under torchvision's names
 
-_NORM_KEYS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 _BOTTLENECK_EXPANSION = 4
 _IMAGENET_STEM = 7  # a stem with this kernel has a stride and is pooled; one for 32x32 images has neither
 
@@ -23,11 +19,9 @@ def _seeded_unit(g: Graph, inp: int, out: int, k: int) -> Unit:
 
 def _unit(g: Graph, x: int, unit: Unit, stride: int, training: bool, **epilogue: Any) -> int:
     if training:
-        norm = {name: unit[name] for name in _NORM_KEYS}
+        norm = {name: unit[name] for name in NORM_KEYS}
         return g.add("batch_norm_training", g.conv(x, {"weight": unit["weight"]}, stride), norm, **epilogue)
-    gain = unit["scale"] / np.sqrt(unit["var"] + EPSILON)
-    folded = {"weight": unit["weight"] * gain[:, None, None, None], "bias": unit["bias"] - unit["mean"] * gain}
-    return g.conv(x, folded, stride, **epilogue)
+    return g.conv(x, folded(**unit), stride, **epilogue)
 
 
 def _block(g: Graph, x: int, units: dict[str, Unit], stride: int, training: bool) -> int:
@@ -58,7 +52,7 @@ def seeded_state(
     def add(conv: str, norm: str, inp: int, out: int, k: int) -> None:
         unit = _seeded_unit(g, inp, out, k)
         state[f"{conv}.weight"] = unit["weight"]
-        state.update({f"{norm}.{key}": unit[field] for field, key in _NORM_KEYS.items()})
+        state.update({f"{norm}.{key}": unit[field] for field, key in NORM_KEYS.items()})
 
     add("conv1", "bn1", 3, width, stem)
     inp = width
@@ -81,7 +75,7 @@ def resnet(g: Graph, state: State, training: bool) -> None:
         return
 
     def unit(conv: str, norm: str) -> Unit:
-        return {"weight": state[f"{conv}.weight"]} | {name: state[f"{norm}.{key}"] for name, key in _NORM_KEYS.items()}
+        return {"weight": state[f"{conv}.weight"]} | {name: state[f"{norm}.{key}"] for name, key in NORM_KEYS.items()}
 
     g.last_inside = True
     shrinks = state["conv1.weight"].shape[-1] == _IMAGENET_STEM

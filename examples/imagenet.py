@@ -1,4 +1,4 @@
-"""What efficientnet.py and convnext.py share: the download, the photo's preparation and the labels."""
+"""What the pretrained networks share: the download, the photo's preparation and the labels."""
 
 import json
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from ..graph import Array, Node
+from ..graph import EPSILON, Array, Node
 from ..workload import Workload
 from . import require_plain_inference
 
@@ -147,11 +147,11 @@ class _Writer:
         normalised = self.emit("Reshape", self._instance_norm(node, grouped, ones, 0 * ones), np.array(node.shape))
         return self._affine_channel(node, normalised, scale, bias)
 
-    def _layer_norm(self, node: Node, x: str, scale: Array, bias: Array, axis: int) -> str:
+    def _layer_norm(self, node: Node, x: str, scale: Array, bias: Array, axis: int, epsilon: float = EPSILON) -> str:
         if axis == -1:
-            return self.emit("LayerNormalization", x, scale, bias)
+            return self.emit("LayerNormalization", x, scale, bias, epsilon=epsilon)
         ndim = len(node.shape)
-        return self.to_first(self.emit("LayerNormalization", self.to_last(x, ndim), scale, bias), ndim)
+        return self.to_first(self.emit("LayerNormalization", self.to_last(x, ndim), scale, bias, epsilon=epsilon), ndim)
 
 
 def _window(node: Node, stride: int, padding: int) -> dict[str, Any]:

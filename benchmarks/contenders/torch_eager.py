@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from ..cases import Mode
-from ..graph import Function, Node, chain
+from ..graph import EPSILON, Function, Node, chain
 from ..programs import RATE
 from ..workload import Workload
 from . import Call, Program
@@ -83,10 +83,10 @@ def _batch_norm(node: Node, scale: Any, bias: Any, mean: Any, var: Any) -> Funct
     return lambda x: F.batch_norm(x, mean, var, scale, bias, training)
 
 
-def _layer_norm(node: Node, scale: Any, bias: Any, axis: int) -> Function:
+def _layer_norm(node: Node, scale: Any, bias: Any, axis: int, epsilon: float = EPSILON) -> Function:
     if axis == -1:
-        return lambda x: F.layer_norm(x, scale.shape, scale, bias)
-    return lambda x: F.layer_norm(x.movedim(axis, -1), scale.shape, scale, bias).movedim(-1, axis)
+        return lambda x: F.layer_norm(x, scale.shape, scale, bias, epsilon)
+    return lambda x: F.layer_norm(x.movedim(axis, -1), scale.shape, scale, bias, epsilon).movedim(-1, axis)
 
 
 def _same_names(node: Node, **arguments: Any) -> Function:

@@ -12,13 +12,15 @@ import numpy as np
 import pytest
 import scipy.ndimage
 import skimage.data
+from benchmarks import networks
+from benchmarks.graph import Graph
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.numpy import load_file
 
 import reference
 from accuracy import assert_close
-from examples import convnext, efficientnet, filter_photo, imagenet, style_transfer, train_digits, unet
+from examples import convnext, efficientnet, filter_photo, imagenet, mobilenet, style_transfer, train_digits, unet
 from processes import in_fresh_process, linux_only, memory_in_use, unsanitized
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -35,7 +37,7 @@ def run(tmp_path):
     return program
 
 
-@pytest.mark.parametrize("name", ["efficientnet", "convnext"])
+@pytest.mark.parametrize("name", ["efficientnet", "mobilenet", "convnext"])
 def test_a_pretrained_network_names_the_sample(run, name):
     assert run(name).stdout.splitlines()[0].endswith("%  espresso")
 
@@ -54,6 +56,7 @@ def pretrained(module):
 
 NETWORKS = {
     "efficientnet": (efficientnet.EfficientNet, lambda: pretrained(efficientnet)),
+    "mobilenet": (mobilenet.MobileNetV3, lambda: pretrained(mobilenet)),
     "convnext": (convnext.ConvNeXt, lambda: pretrained(convnext)),
     "unet": (unet.UNet, unet.seeded_state),
     "style_transfer": (style_transfer.StyleTransfer, lambda: style_transfer.seeded_state(width=8)),
@@ -72,6 +75,15 @@ def network_and_truth(name):
 def test_a_network_matches_float64(cpu, name):
     network, x, expected = network_and_truth(name)
     assert_close(cpu.call(network, x), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenet_v3_small", "convnext_atto"])
+def test_the_benchmark_s_seeded_state_has_the_shapes_of_the_pretrained_one(name):
+    network = networks.NETWORKS[name]
+    seeded = network.seeded_state(Graph((1, 3, 224, 224), "float32", fused=True), 1)
+    trained = NETWORKS[network.example][1]()
+    shapes = {key: array.shape for key, array in trained.items() if not key.endswith("num_batches_tracked")}
+    assert {key: array.shape for key, array in seeded.items()} == shapes
 
 
 def test_the_filters_match_scipy():

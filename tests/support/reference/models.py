@@ -66,6 +66,25 @@ def efficientnet(state, x):
     return fc(y.mean((2, 3)), state["classifier.weight"].T, state["classifier.bias"])
 
 
+def mobilenet(state, x):
+    y = _conv_bn(state, wide(x), "conv_stem", "bn1", 2, activation="hardswish")
+    for stage, stride in enumerate([2, 2, 2, 1, 2]):
+        activation = "relu" if stage < 2 else "hardswish"
+        for index, name in enumerate(_modules(state, f"blocks.{stage}.{{}}")):
+            source, norms = y, (f"{name}.bn{place}" for place in (1, 2, 3))
+            if stage:
+                y = _conv_bn(state, y, f"{name}.conv_pw", next(norms), activation=activation)
+            y = _conv_bn(state, y, f"{name}.conv_dw", next(norms), 1 if index else stride, activation=activation)
+            if stage != 1:
+                gate = conv(y.mean((2, 3), keepdims=True), *_parameters(state, f"{name}.se.conv_reduce")).clip(0)
+                y = y * conv(gate, *_parameters(state, f"{name}.se.conv_expand"), activation="hardsigmoid")
+            y = _conv_bn(state, y, f"{name}.conv_pwl" if stage else f"{name}.conv_pw", next(norms))
+            y = y + source if y.shape == source.shape else y
+    y = _conv_bn(state, y, "blocks.5.0.conv", "blocks.5.0.bn1", activation="hardswish")
+    y = conv(y.mean((2, 3), keepdims=True), *_parameters(state, "conv_head"), activation="hardswish")
+    return fc(y[:, :, 0, 0], state["classifier.weight"].T, state["classifier.bias"])
+
+
 def convnext(state, x):
     def norm(y, name):
         scale, bias = (array[:, None, None] for array in _parameters(state, name))
