@@ -15,7 +15,7 @@ from typing import Any
 
 from . import report
 from .cases import FIXED, TARGETS, Case
-from .contenders import CONTENDERS, OURS, PEERS, configure
+from .contenders import CONTENDERS, OURS, PEERS, configure, drop_blas_settings
 from .floor import Limits
 from .fresh import fresh_cases
 from .kinds import shrunk
@@ -86,6 +86,8 @@ def run(options: argparse.Namespace) -> Results:
     cases = select(options)
     recorded = Results.load(options.peers_from or [])
     contenders = options.only or [*OURS, *(["numpy"] if options.toy else [] if options.peers_from else PEERS)]
+    if not options.toy:
+        drop_blas_settings()
     configure(options.threads, options.avx2)
     limits = Limits(options.threads, options.avx2)
     results = Results(recorded.setup | describe_setup(options, contenders, limits), [])

@@ -18,7 +18,7 @@ import numpy as np
 import ndnn
 
 from .cases import Case, case
-from .contenders import CONTENDERS, OURS
+from .contenders import CONTENDERS, OURS, drop_blas_settings
 from .graph import Array
 from .workload import make_workload
 
@@ -190,6 +190,7 @@ def main() -> None:
     names, missed = parser.parse_args().names or list(by_name), 0
     if unknown := set(names) - set(by_name):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    drop_blas_settings()
     print("| Case | Cost | Beside | Cost | Ratio | At most |\n|---|---|---|---|---|---|")
     for name in names:
         for row in in_fresh_process(run, by_name[name]):

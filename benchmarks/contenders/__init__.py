@@ -52,6 +52,12 @@ _HOLD_TO_AVX2 = {
 }
 
 
+def drop_blas_settings() -> None:
+    """Let the workers' OpenBLAS suit itself to the CPU. Some machines hold it to an older one, which slows NumPy."""
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+
+
 def configure(thread_count: int, avx2: bool) -> None:
     """Set the environment that workers inherit."""
     os.environ.update({f"{pool}_NUM_THREADS": str(thread_count) for pool in ("OMP", "MKL", "OPENBLAS")})

@@ -1,18 +1,25 @@
 """The benchmarks' verdicts. `make bench-toy` runs their cases."""
 
+import importlib
+import os
 import random
+import sys
 from contextlib import closing
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
 from benchmarks import measure, prices, report, verify
+from benchmarks.__main__ import make_parser, run
 from benchmarks.cases import FIXED, TARGETS, Mode, case
 from benchmarks.contenders import CONTENDERS
 from benchmarks.floor import count_work
 from benchmarks.fresh import fresh_cases
 from benchmarks.kinds import KINDS, shrunk
+from benchmarks.networks import NETWORKS
 from benchmarks.results import Results, Row
+from benchmarks.workers import Worker
 from benchmarks.workload import make_workload
 
 import ndnn
@@ -21,6 +28,7 @@ from ndnn._cpu.compiled.conv import load
 from ndnn._cpu.conv import choice as conv_choice
 from ndnn._cpu.conv import prices as conv_prices
 from ndnn._cpu.device import CpuDevice
+from processes import in_fresh_process, python
 
 
 def fc_results(*ratios):
@@ -70,6 +78,47 @@ def test_every_group_kind_and_gradient_has_a_fixed_case():
 def test_a_network_has_its_usual_count_of_multiplications(op, billions):
     work = count_work(make_workload(case("networks", op, 1, 3, 224, 224), fused=False))
     assert work.operations / 2e9 == pytest.approx(billions, rel=0.01)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_ndnn_runs_the_example_itself_and_the_others_the_same_network(name):
+    small, network = shrunk(case("networks", name, 2, 3, 224, 224)), NETWORKS[name]
+    timed, plain = CONTENDERS["layer"].build(make_workload(small, fused=True)), make_workload(small, fused=False)
+    example = getattr(importlib.import_module(f"examples.{network.example}"), network.class_name)
+    with mock.patch.object(example, "__call__", autospec=True, side_effect=example.__call__) as call:
+        y = timed()
+    call.assert_called_once()
+    assert verify.excess(plain, [y], verify.expected(plain)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "count"), [("unet", "concatenate", 3), ("convnext_atto", "fc", 25), ("efficientnet_b0", "fc", 33)]
+)
+def test_the_peers_get_a_network_in_its_usual_form(name, op, count):
+    nodes = make_workload(shrunk(case("networks", name, 1, 3, 224, 224)), fused=False).nodes
+    assert [node.op for node in nodes].count(op) == count
+    assert all(len(node.shape) == 4 for node in nodes[:-1])
+
+
+def test_a_peer_s_worker_does_not_load_ndnn():
+    source = "import sys, benchmarks.workers; print('ndnn' in sys.modules)"
+    assert python(f"import sys; sys.path[:0] = {sys.path}; {source}") == "False"
+
+
+def blas_settings(bench):
+    return os.environ.get("OPENBLAS_CORETYPE"), os.environ.get("OPENBLAS_L2_SIZE")
+
+
+def blas_settings_of_workers(*arguments):
+    os.environ.update(OPENBLAS_CORETYPE="Nehalem", OPENBLAS_L2_SIZE="512")
+    run(make_parser().parse_args(["tiny", "--match=fc", "--only=numpy", "--rounds=0", "--quick", *arguments]))
+    with closing(Worker()) as worker:
+        return worker.ask(blas_settings)
+
+
+def test_a_timed_run_frees_openblas_and_a_toy_run_leaves_it_alone():
+    assert in_fresh_process(blas_settings_of_workers) == (None, None)
+    assert in_fresh_process(blas_settings_of_workers, "--toy") == ("Nehalem", "512")
 
 
 @pytest.mark.parametrize(("view", "last"), [("last", False), ("first", True), ("fortran", False)])
