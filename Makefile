@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 QUICK_TESTS := $(addprefix tests/ops/test_,operators.py activations.py values.py arrays.py) \
   $(filter-out %/test_memory.py %/test_threads.py,$(wildcard tests/cpu/test_*.py))
 
-.PHONY: build quick test test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo train
+.PHONY: build quick test test-16-lanes test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo train
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +44,10 @@ train: build $(VENV)/extra-train
 
 test: build $(VENV)/extra-test
 	$(PYTEST) --ignore tests/cuda
+
+# AVX-512's tiles, on a CPU that lacks it.
+test-16-lanes: $(VENV)/extra-test
+	$(IN_VENV) scripts/test-16-lanes $(ARGS)
 
 # The CUDA back end with no GPU: NVRTC, and the emulator in both thread orders.
 test-cuda: build $(VENV)/extra-test $(VENV)/extra-nvrtc
