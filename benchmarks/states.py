@@ -13,6 +13,7 @@ from .graph import NORM_KEYS, Graph, State
 _CLASSES = 1000
 _ACTIVATED_GAIN = math.sqrt(2)  # keeps the signal's size through an activation
 _GATED_GAIN = 2  # and through a gate of about a half
+_NORM_GAIN = 1.09  # by which a seeded batch norm raises it
 
 
 class _Block(NamedTuple):
@@ -51,7 +52,7 @@ def _layer(g: Graph, name: str, outputs: int, inputs: int, *kernel: int, gain: f
 
 def _conv_bn(g: Graph, conv: str, norm: str, outputs: int, inputs: int, k: int, gain: float = _ACTIVATED_GAIN) -> State:
     state = {f"{norm}.{NORM_KEYS[field]}": array for field, array in g.batch_norm_arrays(outputs).items()}
-    return state | {f"{conv}.weight": g.filters(outputs, inputs, k, k, gain=gain)}
+    return state | {f"{conv}.weight": g.filters(outputs, inputs, k, k, gain=gain / _NORM_GAIN)}
 
 
 def _layer_norm(g: Graph, name: str, channels: int) -> State:
