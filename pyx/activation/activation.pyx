@@ -8,14 +8,14 @@ from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 
 cdef TaskRunner run_tasks = import_task_runner()
 
-cdef struct Plan:
+cdef struct ActivationPlan:
     Py_ssize_t size, task_size
     Storage storage
     Activation activation
     bint from_result, threaded
 
-cdef struct Job:
-    const Plan* plan
+cdef struct ActivationJob:
+    const ActivationPlan* plan
     const void* dy
     const void* x
     const void* residual
@@ -23,7 +23,7 @@ cdef struct Job:
 
 
 cdef void activate_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const ActivationJob* job = <const ActivationJob*>context
     cdef Storage storage = job.plan.storage
     cdef Py_ssize_t start = index * job.plan.task_size
     cdef const void* residual = element(job.residual, start, storage) if job.residual else NULL
@@ -34,7 +34,7 @@ cdef void activate_task(const void* context, Py_ssize_t index, Worker* worker) n
 
 
 cdef void gradient_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const Job* job = <const Job*>context
+    cdef const ActivationJob* job = <const ActivationJob*>context
     cdef Storage storage = job.plan.storage
     cdef Py_ssize_t start = index * job.plan.task_size
     cdef const void* residual = element(job.residual, start, storage) if job.residual else NULL
@@ -46,16 +46,17 @@ cdef void gradient_task(const void* context, Py_ssize_t index, Worker* worker) n
 
 
 cdef class Activate:
-    cdef Plan plan
+    cdef ActivationPlan plan
 
-    def __init__(self, Plan plan):
+    def __init__(self, ActivationPlan plan):
         self.plan = plan
 
     def forward(self, x, residual, y, /):
-        cdef Job job = Job(plan=&self.plan, dy=NULL, x=address(x), residual=address(residual), y=address(y))
+        cdef ActivationJob job = ActivationJob(plan=&self.plan, dy=NULL, x=address(x), residual=address(residual),
+                                               y=address(y))
         run_tasks(activate_task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)
 
     def backward(self, dy, values, residual, dx, /):
-        cdef Job job = Job(plan=&self.plan, dy=address(dy), x=address(values), residual=address(residual),
-                           y=address(dx))
+        cdef ActivationJob job = ActivationJob(plan=&self.plan, dy=address(dy), x=address(values),
+                                               residual=address(residual), y=address(dx))
         run_tasks(gradient_task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)

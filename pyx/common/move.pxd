@@ -32,6 +32,7 @@ cdef struct Epilogue:  # activation(sum * scale + bias + residual)
 
 cdef enum Direction:
     INWARD
+    OUTWARD_PLAIN  # with no epilogue, so that any bits stay as they are
     OUTWARD_CHANNELS_LAST
     OUTWARD_CHANNELS_FIRST
 
@@ -82,6 +83,8 @@ cdef inline void put(const Move* m, const Epilogue* e, Py_ssize_t at, Py_ssize_t
                      Py_ssize_t count, Direction direction, Storage storage) noexcept nogil:
     if direction == INWARD:
         v_store(<real*>m.target + at, v)
+    elif direction == OUTWARD_PLAIN:
+        store(m.target, at, v, count, storage)
     elif direction == OUTWARD_CHANNELS_LAST:
         put_finished(m.target, at, v_fma(v, v_load(e.scale + column), v_load(e.bias + column)), count, e, storage)
     else:
@@ -178,7 +181,7 @@ cdef inline void planes_to_pixels(const Move* m, const Epilogue* e, Py_ssize_t p
         for i in range(FEW_CHANNELS):
             planes[i] = load(m.source, min(i, m.length - 1) * m.source_stride + pixel, LANES,
                              storage if direction == INWARD else NATIVE)
-            if direction != INWARD:
+            if direction == OUTWARD_CHANNELS_LAST:
                 planes[i] = floored(v_fma(planes[i], v_all(e.scale[i]), v_all(e.bias[i])), e.floor)
         transpose_fours(planes)
         for i in range(LANES):
@@ -222,6 +225,13 @@ cdef inline out_of_line move_in(Move m, bint transposed, Storage storage) noexce
     cdef Epilogue unused
     memset(&unused, 0, sizeof(unused))
     for_storage(storage, move, m, unused, transposed, INWARD)
+
+
+cdef inline out_of_line move_out_plain(Move m, bint transposed, Storage storage) noexcept nogil:
+    """The reverse of `move_in`. It reads whole vectors of scratch, and writes only the target's own elements."""
+    cdef Epilogue unused
+    memset(&unused, 0, sizeof(unused))
+    for_storage(storage, move, m, unused, transposed, OUTWARD_PLAIN)
 
 
 cdef inline out_of_line move_floored(Move m, const Epilogue* e, bint transposed, bint channels_last,

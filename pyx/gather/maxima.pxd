@@ -5,8 +5,8 @@ from libc.stdint cimport int32_t
 from common.storage cimport Storage, for_storage, load, store
 from common.vector cimport (LANES, REAL_BITS, i_all, i_equal, ivec, lane_int, opaque_index, out_of_line, real, v_all,
                             v_bits, v_from_bits, v_load, vec)
+from common.view cimport CHANNELS, DEPTH, HEIGHT, PLANES, WIDTH, Box
 from gather.taps cimport Gather, Taps, windows_holding
-from gather.view cimport CHANNELS, WIDTH, Box
 
 cdef enum:
     MOST_TAPS = 16  # of a window, and so the most windows that hold a pixel
@@ -56,7 +56,9 @@ cdef inline void sum_pixels(Maxima m, const Box* box, Holders holders, const Tap
     """A row of the box. A pixel's last vector overlaps the one before it."""
     cdef Py_ssize_t w, channel, first = box.start[CHANNELS], stop = first + box.shape[CHANNELS]
     for w in range(box.shape[WIDTH]):
-        holders.first, holders.count, channel = columns[w].first * m.channels, columns[w].count, first
+        holders.first = columns[w].first * m.channels
+        holders.count = columns[w].count
+        channel = first
         while channel + SIDE_BY_SIDE * LANES <= stop:
             sum_holders(&m, holders, pixel + w, target, channel, SIDE_BY_SIDE, storage)
             channel += SIDE_BY_SIDE * LANES
@@ -80,11 +82,12 @@ cdef inline out_of_line follow_maxima(const Maxima* m, const Gather* gathers, co
     cdef Taps deep, high
     for w in range(box.shape[WIDTH]):
         columns[w] = windows_holding(&gathers[2], box.start[WIDTH] + w)
-    for d in range(box.start[1], box.start[1] + box.shape[1]):
+    for d in range(box.start[DEPTH], box.start[DEPTH] + box.shape[DEPTH]):
         deep = windows_holding(&gathers[0], d)
-        for plane in range(box.start[0], box.start[0] + box.shape[0]):
-            for h in range(box.start[2], box.start[2] + box.shape[2]):
-                high, holders.rows = windows_holding(&gathers[1], h), 0
+        for plane in range(box.start[PLANES], box.start[PLANES] + box.shape[PLANES]):
+            for h in range(box.start[HEIGHT], box.start[HEIGHT] + box.shape[HEIGHT]):
+                high = windows_holding(&gathers[1], h)
+                holders.rows = 0
                 for i in range(deep.count):
                     row = (plane * gathers[0].sources + deep.first + i * gathers[0].tap_step) * gathers[1].sources
                     for j in range(high.count):

@@ -1,16 +1,17 @@
-# A pass: the gather along one axis, from one box to another. It may take the axis before it too, which it calls the
-# rows. If it does not, it has one row, of one tap.
+# A pass: the gather along one axis, from one view to another. A fused pass also gathers along the axis before, whose
+# places are its rows. Any other pass has one row, of one tap.
+from common.loops cimport Loop, Offsets, start_nest, step_nest
 from common.storage cimport NATIVE, Storage, element, is_float16, load, load_one, store, store_one
 from common.vector cimport (LANES, ivec, opaque_index, out_of_line, real, v_all, v_fma, v_greater, v_once, v_permute,
                             v_select, v_sum, vec)
-from gather.table cimport ALONG, BESIDE, WITHIN, Table, Term, Walk, count_of
+from common.view cimport DIMS, View, add_loops, count_of, find_loops
+from gather.table cimport ALONG, BESIDE, WITHIN, TapTable, Term, Walk
 from gather.taps cimport Taps
-from gather.view cimport CHANNELS, View
 
 cdef enum:
     UNROLL = 4  # vectors that are summed side by side
 
-cdef struct Lines:  # a line is (rows, axis, run), and its runs are contiguous
+cdef struct LineSet:  # a line is (rows, axis, run), and its runs are contiguous
     const char* source
     char* target
     Py_ssize_t count, source_stride, target_stride  # from line to line
@@ -24,7 +25,7 @@ cdef struct Weighing:  # the taps of one target along one axis
     Py_ssize_t step
 
 
-cdef inline void sum_vectors(const Lines* lines, Py_ssize_t source, Py_ssize_t target, Weighing down, Weighing across,
+cdef inline void sum_vectors(const LineSet* lines, Py_ssize_t source, Py_ssize_t target, Weighing down, Weighing across,
                              Py_ssize_t rows, Py_ssize_t taps, int vectors, Py_ssize_t lanes) noexcept nogil:
     cdef vec[UNROLL] sums
     cdef vec weight
@@ -33,14 +34,15 @@ cdef inline void sum_vectors(const Lines* lines, Py_ssize_t source, Py_ssize_t t
         sums[i] = v_all(-0.0 if rows and taps else 0.0)
     for row in range(rows):
         for tap in range(taps):
-            weight, at = v_all(down.weights[row] * across.weights[tap]), source + row * down.step + tap * across.step
+            weight = v_all(down.weights[row] * across.weights[tap])
+            at = source + row * down.step + tap * across.step
             for i in range(vectors):
                 sums[i] = v_fma(load(lines.source, at + i * LANES, lanes, lines.source_storage), weight, sums[i])
     for i in range(vectors):
         store(lines.target, target + i * LANES, sums[i], lanes, lines.target_storage)
 
 
-cdef inline void sum_run(const Lines* lines, Py_ssize_t source, Py_ssize_t target, Weighing down, Weighing across,
+cdef inline void sum_run(const LineSet* lines, Py_ssize_t source, Py_ssize_t target, Weighing down, Weighing across,
                          Py_ssize_t rows, Py_ssize_t taps) noexcept nogil:
     cdef Py_ssize_t at = 0, last = lines.run - LANES
     if last < 0:
@@ -54,7 +56,7 @@ cdef inline void sum_run(const Lines* lines, Py_ssize_t source, Py_ssize_t targe
         at += LANES
 
 
-cdef inline void sum_few(const Lines* lines, Py_ssize_t source, Py_ssize_t target, Weighing down, Weighing across,
+cdef inline void sum_few(const LineSet* lines, Py_ssize_t source, Py_ssize_t target, Weighing down, Weighing across,
                          int rows, int taps) noexcept nogil:
     """Copies of the weights can stay in registers, as no store to the target could change them."""
     cdef real[UNROLL] row_weights, weights
@@ -67,12 +69,13 @@ cdef inline void sum_few(const Lines* lines, Py_ssize_t source, Py_ssize_t targe
     sum_run(lines, source, target, down, across, rows, taps)
 
 
-cdef inline void sum_row(const Lines* lines, const Table* table, Py_ssize_t row_source, Py_ssize_t target,
+cdef inline void sum_row(const LineSet* lines, const TapTable* table, Py_ssize_t row_source, Py_ssize_t target,
                          Weighing down, Py_ssize_t rows, bint native) noexcept nogil:
     cdef Weighing across = Weighing(weights=table.weights, step=table.tap_step * lines.source_pitch)
     cdef Py_ssize_t i, source, taps
     for i in range(count_of(table.targets)):
-        source, taps = row_source + table.taps[i].first * lines.source_pitch, table.taps[i].count
+        source = row_source + table.taps[i].first * lines.source_pitch
+        taps = table.taps[i].count
         if native and rows == 1 and taps == 1:
             sum_few(lines, source, target, down, across, 1, 1)
         elif native and rows == 1 and taps == 2:
@@ -91,7 +94,7 @@ cdef inline void sum_row(const Lines* lines, const Table* table, Py_ssize_t row_
         target += lines.target_pitch
 
 
-cdef inline void walk_beside(Lines lines, Table rows, Table table, bint native) noexcept nogil:
+cdef inline void walk_beside(LineSet lines, TapTable rows, TapTable table, bint native) noexcept nogil:
     cdef Py_ssize_t line, row
     cdef Weighing down
     for line in range(lines.count):
@@ -101,7 +104,7 @@ cdef inline void walk_beside(Lines lines, Table rows, Table table, bint native) 
                     line * lines.target_stride + row * lines.target_row_pitch, down, rows.taps[row].count, native)
 
 
-cdef inline void sum_terms(const Lines* lines, const Term* term, Py_ssize_t line, int count, Py_ssize_t length,
+cdef inline void sum_terms(const LineSet* lines, const Term* term, Py_ssize_t line, int count, Py_ssize_t length,
                            Py_ssize_t loaded, bint has_one_source) noexcept nogil:
     """`count` lines at once, of `length` targets. An idle lane is cleared before it is weighed, as it may hold NaN."""
     cdef Py_ssize_t i, at, start, stored = min(length, <Py_ssize_t>LANES)
@@ -129,7 +132,7 @@ cdef inline void sum_terms(const Lines* lines, const Term* term, Py_ssize_t line
                   lines.target_storage)
 
 
-cdef inline void walk_along(Lines lines, const Table* table) noexcept nogil:
+cdef inline void walk_along(LineSet lines, const TapTable* table) noexcept nogil:
     cdef Py_ssize_t line, whole = lines.count // UNROLL * UNROLL
     cdef Py_ssize_t length = table.target_length, loaded = min(table.source_length, <Py_ssize_t>LANES)
     for line from 0 <= line < whole by UNROLL:
@@ -143,7 +146,7 @@ cdef inline void walk_along(Lines lines, const Table* table) noexcept nogil:
         sum_terms(&lines, table.terms, line, 1, length, loaded, False)
 
 
-cdef inline void walk_within(Lines lines, const Table* table) noexcept nogil:
+cdef inline void walk_within(LineSet lines, const TapTable* table) noexcept nogil:
     cdef Py_ssize_t line, i, tap, source
     cdef Taps taps
     cdef vec total
@@ -157,7 +160,7 @@ cdef inline void walk_within(Lines lines, const Table* table) noexcept nogil:
             store_one(lines.target, line * lines.target_stride + i, v_sum(total), lines.target_storage)
 
 
-cdef inline void walk_singly(Lines lines, Table table) noexcept nogil:
+cdef inline void walk_singly(LineSet lines, TapTable table) noexcept nogil:
     cdef Py_ssize_t line, channel, i, tap, source
     cdef real total
     for line in range(lines.count):
@@ -172,7 +175,8 @@ cdef inline void walk_singly(Lines lines, Table table) noexcept nogil:
                           lines.target_storage)
 
 
-cdef inline void walk_lines(Lines lines, const Table* rows, const Table* table, Walk walk, bint native) noexcept nogil:
+cdef inline void walk_lines(LineSet lines, const TapTable* rows, const TapTable* table, Walk walk,
+                            bint native) noexcept nogil:
     if native:
         lines.source_storage = lines.target_storage = NATIVE
     if walk == BESIDE:
@@ -185,7 +189,7 @@ cdef inline void walk_lines(Lines lines, const Table* rows, const Table* table, 
         walk_singly(lines, table[0])
 
 
-cdef inline out_of_line gather_lines(const Lines* lines, const Table* rows, const Table* table,
+cdef inline out_of_line gather_lines(const LineSet* lines, const TapTable* rows, const TapTable* table,
                                      Walk walk) noexcept nogil:
     if is_float16(lines.source_storage) or is_float16(lines.target_storage):
         walk_lines(lines[0], rows, table, walk, False)
@@ -193,30 +197,23 @@ cdef inline out_of_line gather_lines(const Lines* lines, const Table* rows, cons
         walk_lines(lines[0], rows, table, walk, True)
 
 
-cdef inline out_of_line run_pass(const View* source, const View* target, Py_ssize_t along, bint with_rows,
-                                 const Table* rows, const Table* table, Walk walk) noexcept nogil:
-    """Merges the other dimensions into a run and as few loops as their strides allow."""
-    cdef Py_ssize_t[3] counts = [1, 1, 1], source_strides = [0, 0, 0], target_strides = [0, 0, 0]
-    cdef Py_ssize_t i, j, dim, loop = 0, first = CHANNELS, run = target.shape[CHANNELS]
-    while first - 1 > along and source.strides[first - 1] == run and target.strides[first - 1] == run:
-        first -= 1
-        run *= target.shape[first]
-    for dim in range(first - 1, -1, -1):
-        if along - with_rows <= dim <= along or target.shape[dim] == 1:
-            continue
-        if counts[loop] > 1 and (source.strides[dim] != counts[loop] * source_strides[loop]
-                                 or target.strides[dim] != counts[loop] * target_strides[loop]):
-            loop += 1
-        if counts[loop] == 1:
-            source_strides[loop], target_strides[loop] = source.strides[dim], target.strides[dim]
-        counts[loop] *= target.shape[dim]
-    cdef Lines lines = Lines(source=NULL, target=NULL, count=counts[0], source_stride=source_strides[0],
-                             target_stride=target_strides[0], source_pitch=source.strides[along],
-                             target_pitch=target.strides[along], source_row_pitch=source.strides[along - 1],
-                             target_row_pitch=target.strides[along - 1], run=run, source_storage=source.storage,
-                             target_storage=target.storage)
-    for i in range(counts[2]):
-        for j in range(counts[1]):
-            lines.source = element(source.data, i * source_strides[2] + j * source_strides[1], source.storage)
-            lines.target = element(target.data, i * target_strides[2] + j * target_strides[1], target.storage)
-            gather_lines(&lines, rows, table, walk)
+cdef inline out_of_line run_pass(const View* source, const View* target, int along, bint fused, const TapTable* rows,
+                                 const TapTable* table, Walk walk) noexcept nogil:
+    """The other dimensions become a contiguous run, a loop over lines, and as few more loops as their strides allow."""
+    cdef Loop[DIMS] loops
+    cdef Py_ssize_t[DIMS] counters
+    cdef int first_gathered = along - 1 if fused else along
+    cdef int depth = find_loops(loops, source, target, along + 1, DIMS)
+    depth = 1 + add_loops(loops + 1, depth - 1, source, target, 0, first_gathered)  # these never join the run
+    cdef LineSet lines = LineSet(
+        source=NULL, target=NULL, count=loops[1].count, source_stride=loops[1].source, target_stride=loops[1].target,
+        source_pitch=source.strides[along], target_pitch=target.strides[along],
+        source_row_pitch=source.strides[along - 1], target_row_pitch=target.strides[along - 1], run=loops[0].count,
+        source_storage=source.data.storage, target_storage=target.data.storage)
+    cdef Offsets at = start_nest(counters, depth - 2)
+    while True:
+        lines.source = element(source.data.values, at.source, source.data.storage)
+        lines.target = element(target.data.values, at.target, target.data.storage)
+        gather_lines(&lines, rows, table, walk)
+        if not step_nest(loops + 2, counters, depth - 2, &at):
+            return

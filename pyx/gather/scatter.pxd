@@ -4,29 +4,33 @@ from libc.stdint cimport int32_t
 
 from common.storage cimport NATIVE, Storage, load_one
 from common.vector cimport opaque_index, out_of_line, real
-from gather.view cimport CHANNELS, DIMENSIONS, WIDTH, Box, View, dense_view
+from common.view cimport CHANNELS, DEPTH, HEIGHT, PLANES, WIDTH, Box, View, dense_view, offset_of, plain_buffer
 
 cdef enum:
     BATCH = 8  # indices that are loaded together, as some CPUs hold back a load until earlier stores have addresses
 
-cdef struct Sums:  # those of a box, whose pixels are consecutive: dx itself, or float64 totals in scratch
+cdef struct BoxSums:  # those of a box, whose pixels are consecutive: dx itself, or float64 totals in scratch
     char* data
     bint in_totals
     Py_ssize_t first_pixel, pixels, pitch, plane_stride
 
 
-cdef inline Sums sums_of(const View* view, const Box* box, const Py_ssize_t* shape, bint in_totals) noexcept nogil:
-    return Sums(data=view.data, in_totals=in_totals,
-                first_pixel=(box.start[1] * shape[2] + box.start[2]) * shape[WIDTH] + box.start[WIDTH],
-                pixels=box.shape[1] * box.shape[2] * box.shape[WIDTH], pitch=view.strides[WIDTH],
-                plane_stride=view.strides[0])
+cdef inline BoxSums sums_of(const View* view, const Box* box, const Py_ssize_t* shape, bint in_totals) noexcept nogil:
+    cdef BoxSums sums
+    sums.data = view.data.values
+    sums.in_totals = in_totals
+    sums.first_pixel = (box.start[DEPTH] * shape[HEIGHT] + box.start[HEIGHT]) * shape[WIDTH] + box.start[WIDTH]
+    sums.pixels = box.shape[DEPTH] * box.shape[HEIGHT] * box.shape[WIDTH]
+    sums.pitch = view.strides[WIDTH]
+    sums.plane_stride = view.strides[PLANES]
+    return sums
 
 
-cdef inline bint holds(const Sums* sums, Py_ssize_t pixel) noexcept nogil:
+cdef inline bint holds(const BoxSums* sums, Py_ssize_t pixel) noexcept nogil:
     return <size_t>(pixel - sums.first_pixel) < <size_t>sums.pixels
 
 
-cdef inline void add_at(const Sums* sums, Py_ssize_t origin, Py_ssize_t pixel, real value) noexcept nogil:
+cdef inline void add_at(const BoxSums* sums, Py_ssize_t origin, Py_ssize_t pixel, real value) noexcept nogil:
     """`origin` is the place of the channel in the first pixel of its plane of the box."""
     if not holds(sums, pixel):
         return
@@ -36,7 +40,7 @@ cdef inline void add_at(const Sums* sums, Py_ssize_t origin, Py_ssize_t pixel, r
         (<real*>sums.data)[origin + (pixel - sums.first_pixel) * sums.pitch] += value
 
 
-cdef inline void add_each(Sums sums, Py_ssize_t origin, Py_ssize_t step, const int32_t* indices, const void* dy,
+cdef inline void add_each(BoxSums sums, Py_ssize_t origin, Py_ssize_t step, const int32_t* indices, const void* dy,
                           Py_ssize_t at, Py_ssize_t count, Storage storage) noexcept nogil:
     """Neighbouring elements of dy: channels if `step` is 1, or the windows of the only channel if it is 0."""
     cdef Py_ssize_t[BATCH] pixels
@@ -52,18 +56,17 @@ cdef inline void add_each(Sums sums, Py_ssize_t origin, Py_ssize_t step, const i
         add_at(&sums, origin + i * step, indices[i], load_one(dy, at + i, storage))
 
 
-cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, View whole, Box windows, bint in_totals,
-                             Storage storage) noexcept nogil:
-    cdef Py_ssize_t plane, d, h, at, start = 0, height = windows.shape[2], width = windows.shape[WIDTH]
+cdef inline void scatter_box(BoxSums sums, const void* dy, const int32_t* indices, View whole, Box windows,
+                             bint in_totals, Storage storage) noexcept nogil:
+    cdef Py_ssize_t plane, d, h, at, start = offset_of(&windows, &whole)
+    cdef Py_ssize_t height = windows.shape[HEIGHT], width = windows.shape[WIDTH]
     sums.in_totals = in_totals
-    for d in range(DIMENSIONS):
-        start += windows.start[d] * whole.strides[d]
     if width == whole.shape[WIDTH]:
         height, width = 1, height * width
-    for plane in range(windows.shape[0]):
-        for d in range(windows.shape[1]):
+    for plane in range(windows.shape[PLANES]):
+        for d in range(windows.shape[DEPTH]):
             for h in range(height):
-                at = start + plane * whole.strides[0] + d * whole.strides[1] + h * whole.strides[2]
+                at = start + plane * whole.strides[PLANES] + d * whole.strides[DEPTH] + h * whole.strides[HEIGHT]
                 if whole.shape[CHANNELS] == 1:
                     add_each(sums, plane * sums.plane_stride, 0, indices + at, dy, at, width, storage)
                     continue
@@ -72,9 +75,10 @@ cdef inline void scatter_box(Sums sums, const void* dy, const int32_t* indices, 
                     at += whole.strides[WIDTH]
 
 
-cdef inline out_of_line scatter(Sums sums, const void* dy, const int32_t* indices, const Py_ssize_t* shape,
+cdef inline out_of_line scatter(BoxSums sums, const void* dy, const int32_t* indices, const Py_ssize_t* shape,
                                 const Box* windows, Storage storage) noexcept nogil:
+    cdef View whole = dense_view(plain_buffer(dy, storage), shape)
     if sums.in_totals:
-        scatter_box(sums, dy, indices, dense_view(dy, shape, storage), windows[0], True, storage)
+        scatter_box(sums, dy, indices, whole, windows[0], True, storage)
     else:
-        scatter_box(sums, dy, indices, dense_view(dy, shape, NATIVE), windows[0], False, NATIVE)
+        scatter_box(sums, dy, indices, whole, windows[0], False, NATIVE)

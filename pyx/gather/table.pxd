@@ -1,7 +1,8 @@
 # The taps and the weights of a box's targets along one axis. A thread keeps a table for as long as it fits its tasks.
+from common.regions cimport Regions, take_region
 from common.vector cimport LANES, ivec, lane_int, out_of_line, real, vec
+from common.view cimport Range, count_of
 from gather.taps cimport Gather, Taps, find_weights, taps_of
-from pool.windows cimport Range
 
 cdef enum Walk:  # what the lanes of a vector hold
     BESIDE  # the neighbouring elements that follow the axis, which share their weights
@@ -15,15 +16,15 @@ cdef struct Term:  # one load towards a vector of targets: a lane adds `weights`
     Py_ssize_t at
     bint is_last  # of its vector
 
-cdef struct Table:
+cdef struct TapTable:
     Range targets
     Py_ssize_t first_tap, piece  # each target has only `piece` of its taps here, from this one
     Range reach  # the sources that those cover; each `first` counts from its start
     Py_ssize_t tap_step
     Taps* taps
     real* weights  # `piece` for each target
-    Term* terms  # only for the walk ALONG, as are the next two
-    Py_ssize_t source_length, target_length  # the elements of a line
+    Term* terms  # for the walk ALONG
+    Py_ssize_t source_length, target_length  # for the walk ALONG: the elements of a line
 
 cdef struct Lane:  # the taps that one lane has yet to take
     Py_ssize_t left, source, column, columns
@@ -31,8 +32,27 @@ cdef struct Lane:  # the taps that one lane has yet to take
     const real* row_weight
 
 
-cdef inline Py_ssize_t count_of(Range each) noexcept nogil:
-    return each.stop - each.start
+cdef inline TapTable take_table(Regions* regions, const Gather* g, Py_ssize_t targets, Py_ssize_t piece) noexcept nogil:
+    """An empty table, with room for so many targets, and none for terms."""
+    cdef Taps* taps = <Taps*>take_region(regions, targets * sizeof(Taps))
+    cdef real* weights = <real*>take_region(regions, targets * piece * sizeof(real))
+    return TapTable(targets=Range(0, 0), first_tap=0, piece=piece, reach=Range(0, 0), tap_step=g.tap_step, taps=taps,
+                    weights=weights, terms=NULL, source_length=0, target_length=0)
+
+
+cdef inline Term* take_terms(Regions* regions, Py_ssize_t length, Py_ssize_t taps) noexcept nogil:
+    """For a line of `length` elements. Each term takes a tap or more, and the last vector repeats some lanes."""
+    return <Term*>take_region(regions, (length + LANES) * taps * sizeof(Term))
+
+
+cdef inline void take_tap(Lane* lane, Py_ssize_t step, Py_ssize_t row_step) noexcept nogil:
+    lane.left -= 1
+    lane.source += step
+    lane.column += 1
+    if lane.column == lane.columns:
+        lane.source += row_step - lane.columns * step
+        lane.column = 0
+        lane.row_weight += 1
 
 
 cdef inline Term* list_vector(Lane* lanes, Py_ssize_t step, Py_ssize_t row_step, Py_ssize_t last_load,
@@ -51,38 +71,42 @@ cdef inline Term* list_vector(Lane* lanes, Py_ssize_t step, Py_ssize_t row_step,
                 term.at = min(term.at, lanes[i].source)
         for i in range(LANES):
             lane = &lanes[i]
-            (<real*>&term.weights)[i], (<lane_int*>&term.order)[i] = idle[i], 0
+            (<real*>&term.weights)[i] = idle[i]
+            (<lane_int*>&term.order)[i] = 0
             if lane.left and lane.source - term.at < LANES:
                 (<real*>&term.weights)[i] = lane.row_weight[0] * lane.weights[lane.column]
                 (<lane_int*>&term.order)[i] = lane.source - term.at
-                left, lane.left, lane.source, lane.column = left - 1, lane.left - 1, lane.source + step, lane.column + 1
-                if lane.column == lane.columns:
-                    lane.source += row_step - lane.columns * step
-                    lane.column, lane.row_weight = 0, lane.row_weight + 1
+                take_tap(lane, step, row_step)
+                left -= 1
         term.is_last = left == 0
         term += 1
         if left == 0:
             return term
 
 
-cdef inline out_of_line list_terms(Table* table, const Table* rows, Py_ssize_t row_pitch,
+cdef inline out_of_line list_terms(TapTable* table, const TapTable* rows, Py_ssize_t row_pitch,
                                    Py_ssize_t run) noexcept nogil:
     """A line is (rows, targets, run). Its last vector overlaps the one before it, so that it is whole."""
-    cdef Py_ssize_t start, i, row, target, channel, width = count_of(table.targets)
+    cdef Py_ssize_t start, first, i, row, target, channel, width = count_of(table.targets)
     cdef Py_ssize_t length = count_of(rows.targets) * width * run, used = min(length, <Py_ssize_t>LANES)
     cdef Term* term = table.terms
     cdef Lane[LANES] lanes
     table.source_length = (count_of(rows.reach) - 1) * row_pitch + count_of(table.reach) * run
     table.target_length = length
     for start from 0 <= start < length by LANES:
-        i = min(start, length - used)
-        row, target, channel = i // run // width, i // run % width, i % run
+        first = min(start, length - used)
+        row = first // run // width
+        target = first // run % width
+        channel = first % run
         for i in range(LANES):
-            lanes[i] = Lane(left=rows.taps[row].count * table.taps[target].count * (i < used),
+            lanes[i] = Lane(left=rows.taps[row].count * table.taps[target].count,
                             source=rows.taps[row].first * row_pitch + table.taps[target].first * run + channel,
                             column=0, columns=table.taps[target].count, weights=table.weights + target * table.piece,
                             row_weight=rows.weights + row * rows.piece)
-            channel += i + 1 < used
+            if i >= used:
+                lanes[i].left = 0
+            if i + 1 < used:
+                channel += 1
             if channel == run:
                 target, channel = target + 1, 0
             if target == width:
@@ -91,7 +115,7 @@ cdef inline out_of_line list_terms(Table* table, const Table* rows, Py_ssize_t r
                            max(table.source_length - <Py_ssize_t>LANES, 0), term)
 
 
-cdef inline out_of_line list_taps(Table* table, const Gather* gather) noexcept nogil:
+cdef inline out_of_line list_taps(TapTable* table, const Gather* gather) noexcept nogil:
     cdef Gather g = gather[0]  # a copy, which no store to the table can change
     cdef Py_ssize_t i, count = count_of(table.targets)
     cdef Range reach = Range(g.sources - 1, 0)
@@ -114,8 +138,8 @@ cdef inline bint repeats(const Gather* g, Range targets) noexcept nogil:
     return g.margin <= targets.start and targets.start + g.period <= targets.stop <= g.targets - g.margin
 
 
-cdef inline bint prepare(Table* table, const Gather* g, Range targets, Py_ssize_t first_tap) noexcept nogil:
-    """Make it the table of these targets. Often it is that already, or but for a shift: true if it was not."""
+cdef inline bint prepare(TapTable* table, const Gather* g, Range targets, Py_ssize_t first_tap) noexcept nogil:
+    """Make `table` that of `targets`. False if its weights could stay, as they often can, at most with a shift."""
     cdef Py_ssize_t moved = targets.start - table.targets.start, shift
     cdef bint alike = first_tap == table.first_tap and targets.stop - table.targets.stop == moved
     if alike and moved == 0:

@@ -2,7 +2,8 @@
 from common.axis cimport Axis, span
 from common.integers cimport ceil_div
 from common.vector cimport real
-from pool.windows cimport Range, Sweep, series_from
+from common.view cimport Range
+from pool.windows cimport Sweep, series_from
 
 cdef enum Rule:
     NEAREST
@@ -60,7 +61,9 @@ cdef inline Taps taps_of(const Gather* g, Py_ssize_t target) noexcept nogil:
     cdef Py_ssize_t first, stop, place
     if g.rule == NEAREST or g.rule == LINEAR:
         place = position(g, target)
-        return Taps(place // g.unit, 1 + (g.rule == LINEAR and place % g.unit != 0))
+        if g.rule == LINEAR and place % g.unit != 0:  # between two inputs
+            return Taps(place // g.unit, 2)
+        return Taps(place // g.unit, 1)
     if g.rule == NEAREST_ADJOINT or g.rule == LINEAR_ADJOINT:
         place = target * g.unit
         first = outputs_before(g, place if g.rule == NEAREST_ADJOINT else place - g.unit + 1)
@@ -68,7 +71,9 @@ cdef inline Taps taps_of(const Gather* g, Py_ssize_t target) noexcept nogil:
         return Taps(first, stop - first)
     if g.rule == WINDOW_STARTS:
         first = target // g.axis.stride
-        return Taps(first, target % g.axis.stride == 0 and first < g.axis.out)
+        if target % g.axis.stride == 0 and first < g.axis.out:
+            return Taps(first, 1)
+        return Taps(first, 0)
     return windows_holding(g, target)
 
 
@@ -87,6 +92,7 @@ cdef inline real closeness(const Gather* g, Py_ssize_t output, Py_ssize_t input)
 
 cdef inline void find_weights(const Gather* g, Py_ssize_t target, Taps taps, real* weights) noexcept nogil:
     cdef Py_ssize_t i
+    cdef double gain
     if g.rule == NEAREST or g.rule == NEAREST_ADJOINT:
         for i in range(taps.count):
             weights[i] = 1
@@ -97,6 +103,6 @@ cdef inline void find_weights(const Gather* g, Py_ssize_t target, Taps taps, rea
         for i in range(taps.count):
             weights[i] = closeness(g, taps.first + i, target)
     else:
+        gain = g.axis.kernel if g.rule == WINDOW_STARTS else 1
         for i in range(taps.count):
-            weights[i] = (<double>(g.axis.kernel if g.rule == WINDOW_STARTS else 1)
-                          / <double>divisor_of(g, taps.first + i * g.tap_step))
+            weights[i] = gain / divisor_of(g, taps.first + i * g.tap_step)

@@ -9,19 +9,20 @@ from libc.string cimport memset
 
 from common.elementary cimport v_log
 from common.integers cimport ceil_div
-from common.scratch cimport one_region
+from common.regions cimport Regions, regions_at
+from common.scratch cimport Scratch
 from common.storage cimport NATIVE
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_load, v_store
-from lines.bands cimport (Band, Job, LinePlan, box_start, choose_band, count_bands, emit_box, lay_out_tables, open_box,
-                          staging_bytes, stats_start, table_bytes)
+from lines.bands cimport (Band, LineJob, LinePlan, Staging, box_start, choose_band, count_bands, emit_box, line_room,
+                          open_box, start_bands, stats_start, take_staging, take_tables)
+from lines.matrix cimport (SHORT_COLUMN, LineTables, Matrix, PlaceTable, merged, run_short_columns, run_step,
+                           set_gradient_terms)
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
                           writes)
-from lines.sweeps cimport (SHORT_COLUMN, LineTables, Matrix, PlaceTable, merged, set_gradient_terms, sweep,
-                           sweep_short_columns)
-from norm.box cimport Arrays, Box, Table
-from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts
+from norm.box cimport NormArrays, NormBox, NormTable
+from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts, take_doubles
 
 cdef enum:
     FARTHEST_MEAN = 8  # in standard deviations from 0; beyond it, a mean that was rounded to `real` is too coarse
@@ -29,7 +30,7 @@ cdef enum:
 ctypedef int (*Recipe)(Band* band) except -1 nogil
 
 cdef struct Call:
-    const Job* job
+    const LineJob* job
     Recipe recipe
 
 cdef struct SharedStep:
@@ -46,10 +47,15 @@ v_store(ALL_ZERO, v_all(0))
 cdef void start_totals(const Band* band, Matrix* m, Step step) noexcept nogil:
     cdef Py_ssize_t i, lines = band.lines
     cdef double* first = m.first
-    for i in range(lines if count_totals(step) else 0):
-        first[i] = -INFINITY if step == HIGHEST else 0
+    if count_totals(step):
+        for i in range(lines):
+            first[i] = -INFINITY if step == HIGHEST else 0
     if count_totals(step) == 2:
         memset(m.second, 0, lines * sizeof(double))
+
+
+cdef inline double* totals_of_part(const Band* band, Py_ssize_t part) noexcept nogil:
+    return band.part_totals + 2 * part * line_room(band.job.plan)
 
 
 cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexcept nogil:
@@ -58,39 +64,56 @@ cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexce
     cdef const LinePlan* plan = band.job.plan
     cdef Py_ssize_t box, place, places, boxes = plan.length // plan.box_length, first = part * boxes // plan.parts
     cdef Matrix m = band.matrix
-    m.first = band.part_totals + 2 * part * plan.line_room
-    m.second = m.first + plan.line_room
+    cdef Regions regions = regions_at(worker.scratch)
+    cdef Staging staging = take_staging(&regions, plan)
+    m.first = totals_of_part(band, part)
+    m.second = m.first + line_room(plan)
     start_totals(band, &m, step)
     for box in range(first, (part + 1) * boxes // plan.parts):
         place = box * plan.box_length
         places = plan.box_length if box + 1 < boxes else plan.length - place
         m.scale.values = band.job.scale.values + place * m.scale.step
         m.bias.values = band.job.bias.values + place * m.bias.step
-        open_box(band, place, places, reads_dy(step), <real*>worker.scratch, &m)
-        sweep(&m, step, False)
+        open_box(band, place, places, reads_dy(step), staging, &m)
+        run_step(&m, step, False)
         if band.staged and writes(step):
-            emit_box(band, place, places, <real*>worker.scratch)
+            emit_box(band, place, places, staging)
+
+
+cdef int share_step(const Band* band, Step step) except -1:
+    cdef const LinePlan* plan = band.job.plan
+    cdef SharedStep shared = SharedStep(band=band, step=step)
+    cdef Regions regions = regions_at(NULL)
+    take_staging(&regions, plan)
+    return run_tasks(part_task, &shared, plan.parts, regions.scratch, plan.threaded)
+
+
+cdef void merge_parts(const Band* band, Step step) noexcept nogil:
+    """Add the totals of the parts to the band's, in order."""
+    cdef double* first = band.matrix.first
+    cdef double* second = band.matrix.second
+    cdef Py_ssize_t part, i, room = line_room(band.job.plan)
+    cdef const double* totals
+    for part in range(band.job.plan.parts):
+        totals = totals_of_part(band, part)
+        for i in range(band.lines):
+            first[i] = merged(first[i], totals[i], step)
+        if count_totals(step) == 2:
+            for i in range(band.lines):
+                second[i] += totals[room + i]
 
 
 cdef int take_step(Band* band, Step step) except -1 nogil:
-    """Leave its totals in the band's matrix. What it writes is the next step's x."""
-    cdef const LinePlan* plan = band.job.plan
+    """The step's totals are left in the band's matrix. What the step writes is the next step's x."""
     cdef Matrix m = band.matrix
-    cdef SharedStep shared = SharedStep(band=band, step=step)
-    cdef Py_ssize_t part, i
-    cdef const double* totals
     start_totals(band, &m, step)
-    if not plan.parts:
-        sweep(&m, step, False)
+    if not band.job.plan.parts:
+        run_step(&m, step, False)
     else:
         with gil:
-            run_tasks(part_task, &shared, plan.parts, one_region(staging_bytes(band.job)), plan.threaded)
-    for part in range(plan.parts if count_totals(step) else 0):
-        totals = band.part_totals + 2 * part * plan.line_room
-        for i in range(band.lines):
-            m.first[i] = merged(m.first[i], totals[i], step)
-        for i in range(band.lines if count_totals(step) == 2 else 0):
-            m.second[i] += totals[plan.line_room + i]
+            share_step(band, step)
+        if count_totals(step):
+            merge_parts(band, step)
     if writes(step):
         band.matrix.x, band.source = m.y, band.job.y
     return 0
@@ -143,10 +166,10 @@ cdef int take_gradient_steps(Band* band, Step sums, Step gradient) except -1 nog
     cdef double share = 1.0 / band.job.plan.length
     if band.job.y and not (band.matrix.by_column or band.job.plan.parts):
         start_totals(band, &band.matrix, sums)
-        sweep(&band.matrix, sums, True)
+        run_step(&band.matrix, sums, True)
         return 0
     if sums == DOT and band.job.plan.length <= SHORT_COLUMN and not band.job.plan.parts:
-        sweep_short_columns(band.matrix)
+        run_short_columns(band.matrix)
         return 0
     take_step(band, sums)
     cdef Matrix m = band.matrix  # a copy, which no store can reach, so that the loop is vectorised
@@ -178,7 +201,7 @@ cdef int log_softmax_gradient(Band* band) except -1 nogil:
     return take_step(band, LOG_SOFTMAX_GRADIENT)
 
 
-cdef Box as_channels(const Band* band, Arrays* arrays) noexcept nogil:
+cdef NormBox as_channels(const Band* band, NormArrays* arrays) noexcept nogil:
     """The band's lines as the channels of a norm: in its matrix, or if it is in parts, in the user's array."""
     cdef const LinePlan* plan = band.job.plan
     cdef const Matrix* m = &band.matrix
@@ -187,19 +210,21 @@ cdef Box as_channels(const Band* band, Arrays* arrays) noexcept nogil:
     if plan.parts:
         arrays.x, arrays.storage = <const char*>band.job.x, plan.storage
         start, lines = box_start(band, 0), band.outers * band.inners
-        line_step, place_step = plan.length if plan.inner == 1 else 1, plan.inner
+        line_step = plan.length if plan.inner == 1 else 1
+        place_step = plan.inner
     elif m.by_column:
         line_step, place_step = 1, m.pitch
-    return Box(start=start, rows=plan.length, channels=lines, length=1, row_step=place_step, channel_step=line_step)
+    return NormBox(start=start, rows=plan.length, channels=lines, length=1, row_step=place_step, channel_step=line_step)
 
 
 cdef int standardise(Band* band) except -1 nogil:
     """Find each line's moments as the other norms do, and the terms that standardise it."""
     cdef LineTables terms = band.matrix.lines
     cdef Moments moments = band.moments
-    cdef Table sums = Table(shift=terms.shift, gain=NULL, bias=NULL, sum=band.matrix.first, squares=band.matrix.second)
-    cdef Arrays arrays
-    cdef Box box = as_channels(band, &arrays)
+    cdef NormTable sums = NormTable(shift=terms.shift, gain=NULL, bias=NULL, sum=band.matrix.first,
+                                    squares=band.matrix.second)
+    cdef NormArrays arrays
+    cdef NormBox box = as_channels(band, &arrays)
     cdef Py_ssize_t i, lines = box.channels
     cdef double offset, gain
     guess_shifts(&arrays, &box, terms.shift)
@@ -209,7 +234,7 @@ cdef int standardise(Band* band) except -1 nogil:
         find_moments(&box, sums, moments, True)
     finish_moments(&arrays, &box, band.job.epsilon, moments, terms.shift)
     for i in range(lines):
-        offset, gain = moments.offset[i], moments.first[i]
+        offset, gain = moments.offset[i], moments.gain[i]
         terms.gain[i] = gain
         terms.offset[i] = -offset * (gain if offset else 0)  # the gain may be infinite
         terms.invstd[i] = 0 if moments.invstd[i] == INFINITY else moments.invstd[i]  # a constant line, with no epsilon
@@ -219,7 +244,10 @@ cdef int standardise(Band* band) except -1 nogil:
 
 
 cdef bint standardise_by_stats(Band* band) noexcept nogil:
-    """Take the terms from the forward call's statistics, if they are precise enough."""
+    """Take the terms from the forward call's statistics, if they are precise enough.
+
+    That saves a step, and makes the gradient of 1576x768 1.5 times as fast.
+    """
     cdef LineTables terms = band.matrix.lines
     cdef Py_ssize_t outer, inner, line, at
     cdef real mean, invstd
@@ -229,7 +257,8 @@ cdef bint standardise_by_stats(Band* band) noexcept nogil:
     fill(band, terms.invstd, 0)
     for outer in range(band.outers):
         for inner in range(band.inners):
-            line, at = inner * band.inner_step + outer, stats_start(band, outer) + inner
+            line = inner * band.inner_step + outer
+            at = stats_start(band, outer) + inner
             mean, invstd = band.job.mean[at], band.job.invstd[at]
             if not fabs(mean * invstd) <= FARTHEST_MEAN:
                 return False
@@ -237,15 +266,21 @@ cdef bint standardise_by_stats(Band* band) noexcept nogil:
     return True
 
 
-cdef int layer_norm(Band* band) except -1 nogil:
-    cdef const Job* job = band.job
+cdef void write_stats(const Band* band) noexcept nogil:
+    cdef const LineJob* job = band.job
     cdef Py_ssize_t outer, inner, line, at
-    standardise(band)
-    for outer in range(band.outers if job.mean else 0):
+    for outer in range(band.outers):
         for inner in range(band.inners):
-            line, at = inner * band.inner_step + outer, stats_start(band, outer) + inner
+            line = inner * band.inner_step + outer
+            at = stats_start(band, outer) + inner
             job.mean[at] = band.matrix.lines.shift[line] + band.moments.offset[line]
             job.var[at], job.invstd[at] = band.moments.var[line], band.moments.invstd[line]
+
+
+cdef int layer_norm(Band* band) except -1 nogil:
+    standardise(band)
+    if band.job.mean:
+        write_stats(band)
     return take_step(band, NORMALISE)
 
 
@@ -263,20 +298,30 @@ cdef void start_parameter_sums(Band* band, Py_ssize_t task) noexcept nogil:
         memset(band.parameter_sums, 0, size * sizeof(double))
 
 
+cdef Scratch bands_scratch(const LinePlan* plan) noexcept:
+    """That of `bands_task`."""
+    cdef Regions regions = regions_at(NULL)
+    cdef Band unused
+    take_staging(&regions, plan)
+    take_tables(&unused, &regions, plan)
+    return regions.scratch
+
+
 cdef void bands_task(const void* context, Py_ssize_t task, Worker* worker) noexcept nogil:
-    cdef const Job* job = (<const Call*>context).job
+    cdef const LineJob* job = (<const Call*>context).job
     cdef const LinePlan* plan = job.plan
-    cdef real* scratch = <real*>(worker.scratch + table_bytes(plan))
+    cdef Regions regions = regions_at(worker.scratch)
+    cdef Staging staging = take_staging(&regions, plan)
     cdef Py_ssize_t index
     cdef Band band
-    lay_out_tables(&band, job, worker.scratch)
+    start_bands(&band, job, &regions)
     start_parameter_sums(&band, task)
     for index in range(task * plan.task_bands, min((task + 1) * plan.task_bands, count_bands(plan))):
         choose_band(&band, index)
-        open_box(&band, 0, plan.length, job.dy != NULL, scratch, &band.matrix)
+        open_box(&band, 0, plan.length, job.dy != NULL, staging, &band.matrix)
         (<const Call*>context).recipe(&band)
         if band.staged and job.y:
-            emit_box(&band, 0, plan.length, scratch)
+            emit_box(&band, 0, plan.length, staging)
 
 
 cdef Py_ssize_t count_tasks(const LinePlan* plan) noexcept:
@@ -290,18 +335,25 @@ cdef void* allocate(size_t size) except NULL:
     return memory
 
 
-cdef int run(const Job* job, Recipe recipe) except -1:
+cdef void start_shared_bands(Band* band, const LineJob* job, Regions* regions) noexcept:
+    start_bands(band, job, regions)
+    band.part_totals = take_doubles(regions, 2 * job.plan.parts * line_room(job.plan))
+
+
+cdef int run(const LineJob* job, Recipe recipe) except -1:
     cdef const LinePlan* plan = job.plan
     cdef Call call = Call(job=job, recipe=recipe)
     if not plan.parts:
-        return run_tasks(bands_task, &call, count_tasks(plan), one_region(table_bytes(plan) + staging_bytes(job)),
-                         plan.threaded)
-    cdef char* memory = <char*>allocate(table_bytes(plan) + 2 * plan.parts * plan.line_room * sizeof(double))
+        return run_tasks(bands_task, &call, count_tasks(plan), bands_scratch(plan), plan.threaded)
+
     cdef Py_ssize_t index
     cdef Band band
+    cdef Regions regions = regions_at(NULL)
     memset(&band, 0, sizeof(band))
-    lay_out_tables(&band, job, memory)
-    band.part_totals = <double*>(memory + table_bytes(plan))
+    start_shared_bands(&band, job, &regions)  # only to measure the tables
+    cdef void* memory = allocate(regions.scratch.size)
+    regions = regions_at(memory)
+    start_shared_bands(&band, job, &regions)
     try:
         with nogil:
             start_parameter_sums(&band, 0)
@@ -335,22 +387,27 @@ cdef class Lines:
     def __init__(self, LinePlan plan):
         self.plan = plan
 
-    cdef Job job(self, dy, x, y) noexcept:
-        return Job(plan=&self.plan, x=address(x), dy=address(dy), y=address(y), scale=place_table(None, ALL_ONE),
-                   bias=place_table(None, ALL_ZERO), epsilon=0, from_result=False, mean=NULL, var=NULL, invstd=NULL,
-                   parameter_sums=NULL)
+    @property
+    def tasks(self):
+        """That share the bands, or each step of one."""
+        return self.plan.parts or count_tasks(&self.plan)
+
+    cdef LineJob job(self, dy, x, y) noexcept:
+        return LineJob(plan=&self.plan, x=address(x), dy=address(dy), y=address(y), scale=place_table(None, ALL_ONE),
+                       bias=place_table(None, ALL_ZERO), epsilon=0, from_result=False, mean=NULL, var=NULL, invstd=NULL,
+                       parameter_sums=NULL)
 
     def softmax(self, bint log, x, y, /):
-        cdef Job job = self.job(None, x, y)
+        cdef LineJob job = self.job(None, x, y)
         run(&job, log_softmax if log else softmax)
 
     def softmax_gradient(self, bint log, bint from_result, dy, values, dx, /):
-        cdef Job job = self.job(dy, values, dx)
+        cdef LineJob job = self.job(dy, values, dx)
         job.from_result = from_result
         run(&job, log_softmax_gradient if log else softmax_gradient)
 
     def layer_norm(self, x, scale, bias, double epsilon, y, stats, /):
-        cdef Job job = self.job(None, x, y)
+        cdef LineJob job = self.job(None, x, y)
         job.scale, job.bias, job.epsilon = place_table(scale, ALL_ONE), place_table(bias, ALL_ZERO), epsilon
         if stats is not None:
             job.mean, job.var = <real*>address(stats.mean), <real*>address(stats.var)
@@ -358,7 +415,7 @@ cdef class Lines:
         run(&job, layer_norm)
 
     def layer_norm_gradient(self, dy, x, scale, double epsilon, mean, invstd, dx, dscale, dbias, /):
-        cdef Job job = self.job(dy, x, dx)
+        cdef LineJob job = self.job(dy, x, dx)
         cdef Py_ssize_t tasks = count_tasks(&self.plan), length = self.plan.length
         job.scale, job.epsilon = place_table(scale, ALL_ONE), epsilon
         job.mean, job.invstd = <real*>address(mean), <real*>address(invstd)

@@ -37,7 +37,9 @@ cdef inline bint reads_dy(Step step) noexcept nogil:
 cdef inline int count_totals(Step step) noexcept nogil:
     if step in (MOMENTS, NORM_SUMS):
         return 2
-    return step in (HIGHEST, EXP_SUM, EXPONENTIATE, DY_SUM, DOT)
+    if step in (HIGHEST, EXP_SUM, EXPONENTIATE, DY_SUM, DOT):
+        return 1
+    return 0
 
 
 cdef inline bint writes(Step step) noexcept nogil:

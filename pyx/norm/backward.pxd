@@ -9,14 +9,15 @@ from common.integers cimport ceil_div, round_up
 from common.storage cimport Storage, element, for_storage, is_float16, itemsize, load, store
 from common.vector cimport (CACHE_LINE, LANES, add_to_doubles, i_all, i_count, i_greater, ivec, likely, opaque_index,
                             out_of_line, prefetch, real, v_all, v_fma, v_load, v_select, v_store, v_sum, vec)
-from norm.box cimport Box
+from norm.box cimport NormBox
 from norm.sums cimport LONGEST_SUM
 
 cdef enum:
     PAIR = 2  # vectors side by side, so that no sum waits for its own last step
     LONGEST_STRETCH = LONGEST_SUM * PAIR * LANES
     PREFETCH_BYTES = 2048  # how far ahead
-    SHORT_RUN_BYTES = 32512  # for less, the next row is prefetched instead
+    # For a shorter run, the next row is prefetched instead: 1.2 times as fast for a batch norm of 32x256x14x14.
+    SHORT_RUN_BYTES = 32512
     GRADIENT_SUMS = 3  # the fields of GradientSums
 
 cdef enum Passes:
@@ -131,7 +132,8 @@ cdef inline GradientSums walk_stretch(const GradientArrays* arrays, Py_ssize_t a
     It is read no earlier than that, or the loop would first wait for memory that is far ahead.
     """
     cdef Py_ssize_t last = at + max(length - LANES, 0)
-    cdef ivec own = i_greater(i_count(), i_all((-length & (LANES - 1)) - 1))
+    cdef Py_ssize_t overlap = -length & (LANES - 1)
+    cdef ivec own = i_greater(i_count(), i_all(overlap - 1))
     cdef GradientTerms[PAIR] terms
     cdef GradientSums[PAIR] sums
     if length < LANES:
@@ -153,7 +155,7 @@ cdef inline GradientSums walk_stretch(const GradientArrays* arrays, Py_ssize_t a
                         product=sums[0].product + sums[1].product)
 
 
-cdef inline void walk_planes(GradientArrays arrays, Box box, GradientTable table, Passes passes,
+cdef inline void walk_planes(GradientArrays arrays, NormBox box, GradientTable table, Passes passes,
                              Storage storage) noexcept nogil:
     """The short planes of several rows share a channel's short sums."""
     cdef Py_ssize_t row, channel, at, stop, length, ahead
@@ -168,7 +170,8 @@ cdef inline void walk_planes(GradientArrays arrays, Box box, GradientTable table
             ahead = max(box.row_step, ahead)
         for channel in range(box.channels):
             at = box.start + row * box.row_step + channel * box.channel_step
-            stop, short_sums = at + box.length, table.short_sums + GRADIENT_SUMS * LANES * channel
+            stop = at + box.length
+            short_sums = table.short_sums + GRADIENT_SUMS * LANES * channel
             while at < stop:
                 length = min(stop - at, <Py_ssize_t>LONGEST_STRETCH) if passes & SUM else stop - at
                 sums = walk_stretch(&arrays, at, length, ahead, gradient_terms(&table, channel, False),
@@ -183,7 +186,7 @@ cdef inline void walk_planes(GradientArrays arrays, Box box, GradientTable table
         summed = 0 if is_full else summed + 1
 
 
-cdef inline void walk_strip(const GradientArrays* arrays, Box box, const GradientTable* table, Py_ssize_t column,
+cdef inline void walk_strip(const GradientArrays* arrays, NormBox box, const GradientTable* table, Py_ssize_t column,
                             int rows, int vectors, Py_ssize_t count, Passes passes, Storage storage) noexcept nogil:
     cdef Py_ssize_t v, row, at
     cdef GradientTerms[PAIR] terms
@@ -194,8 +197,9 @@ cdef inline void walk_strip(const GradientArrays* arrays, Box box, const Gradien
     for row in range(rows):
         at = opaque_index(box.start + row * box.row_step + column)
         visit(arrays, at, vectors, count, terms, sums, passes, storage)
-    for v in range(vectors if passes & SUM else 0):
-        store_sums(table.short_sums + GRADIENT_SUMS * (column + v * LANES), sums[v])
+    if passes & SUM:
+        for v in range(vectors):
+            store_sums(table.short_sums + GRADIENT_SUMS * (column + v * LANES), sums[v])
 
 
 cdef inline out_of_line empty_short_sums(const GradientTable* table, Py_ssize_t columns) noexcept nogil:
@@ -211,16 +215,19 @@ cdef inline out_of_line empty_short_sums(const GradientTable* table, Py_ssize_t 
         add_to_doubles(table.product + column, v_select(used, sums.product, v_all(0)))
 
 
-cdef inline void walk_columns(GradientArrays arrays, Box box, const GradientTable* shared, Passes passes,
+cdef inline void walk_columns(GradientArrays arrays, NormBox box, const GradientTable* shared, Passes passes,
                               Storage storage) noexcept nogil:
     """Two rows share the loads of their terms. As in sums.pxd, they lie far apart."""
     cdef GradientTable table = shared[0]
     cdef Py_ssize_t row, column, rows, done, step = box.row_step, half = ceil_div(box.rows, 2)
-    memset(table.short_sums, 0, GRADIENT_SUMS * round_up(box.length, LANES) * sizeof(real) if passes & SUM else 0)
+    if passes & SUM:
+        memset(table.short_sums, 0, GRADIENT_SUMS * round_up(box.length, LANES) * sizeof(real))
     box.row_step *= half
     for row in range(half):
         rows = 2 if row + half < box.rows else 1
-        done = box.length & -(PAIR * LANES) if rows == 2 else 0
+        done = 0
+        if rows == 2:
+            done = box.length & -(PAIR * LANES)
         for column from 0 <= column < done by PAIR * LANES:
             walk_strip(&arrays, box, &table, column, 2, PAIR, LANES, passes, storage)
         for column from done <= column < box.length by LANES:
@@ -230,7 +237,7 @@ cdef inline void walk_columns(GradientArrays arrays, Box box, const GradientTabl
             empty_short_sums(shared, box.length)
 
 
-cdef inline void walk(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
+cdef inline void walk(GradientArrays arrays, NormBox box, const GradientTable* table, bint by_column, Passes passes,
                       Storage storage) noexcept nogil:
     if by_column:
         walk_columns(arrays, box, table, passes, storage)
@@ -238,8 +245,8 @@ cdef inline void walk(GradientArrays arrays, Box box, const GradientTable* table
         walk_planes(arrays, box, table[0], passes, storage)
 
 
-cdef inline void walk_typed(GradientArrays arrays, Box box, const GradientTable* table, bint by_column, Passes passes,
-                            Storage storage) noexcept nogil:
+cdef inline void walk_typed(GradientArrays arrays, NormBox box, const GradientTable* table, bint by_column,
+                            Passes passes, Storage storage) noexcept nogil:
     """The same call twice, so that the usual loops need not test for a mask."""
     if arrays.y or is_float16(storage) or passes == BOTH:
         walk(arrays, box, table, by_column, passes, storage)
@@ -247,7 +254,7 @@ cdef inline void walk_typed(GradientArrays arrays, Box box, const GradientTable*
         walk(arrays, box, table, by_column, passes, storage)
 
 
-cdef inline out_of_line walk_box(const GradientArrays* arrays, Box box, const GradientTable* table, bint by_column,
+cdef inline out_of_line walk_box(const GradientArrays* arrays, NormBox box, const GradientTable* table, bint by_column,
                                  Passes passes) noexcept nogil:
     if passes == SUM:
         for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, SUM)

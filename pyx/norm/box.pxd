@@ -9,18 +9,18 @@ from common.vector cimport real
 cdef enum:
     UNROLL = 4  # vectors side by side, so that no sum waits for its own last step
 
-cdef struct Arrays:
+cdef struct NormArrays:
     const char* x
     const char* residual  # or NULL
     char* y
     Storage storage
     Activation activation
 
-cdef struct Box:  # of one sample: `rows` by `channels` by `length` contiguous elements
+cdef struct NormBox:  # of one sample: `rows` by `channels` by `length` contiguous elements
     Py_ssize_t start, rows, channels, length
     Py_ssize_t row_step, channel_step
 
-cdef struct Table:  # an entry for each channel or column, with room for a vector more
+cdef struct NormTable:  # an entry for each channel or column, with room for a vector more
     real* shift  # the result is (x - shift) * gain + bias
     real* gain
     real* bias

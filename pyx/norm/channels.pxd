@@ -2,14 +2,15 @@
 #
 # Moments come from one pass that sums deviations from a shift, and their squares. That is accurate if the shift is
 # within a few deviations of the mean. A sample of the channel gives one; if it proves wrong, the pass is repeated.
-# It assumes a box that is a whole band, where a group norm's group counts as one channel. It counts
-# a parameter's channels through all samples.
+# It assumes a box that is a whole band, where a group norm's group counts as one channel. A parameter's channels are
+# counted through all samples.
 from libc.math cimport INFINITY, NAN, fabs, hypot, ilogb, isinf, isnan, ldexp, sqrt
 
+from common.regions cimport Regions, take_region
 from common.storage cimport is_float16, load, load_one
 from common.vector cimport (LANES, REAL_BITS, out_of_line, real, v_abs, v_all, v_load, v_load_strided, v_max, v_store,
                             vec)
-from norm.box cimport Arrays, Box, Table
+from norm.box cimport NormArrays, NormBox, NormTable
 from norm.parameter cimport Parameters, read_parameter
 
 cdef extern from *:
@@ -38,11 +39,30 @@ cdef struct Moments:  # of each channel of a box
     double* offset  # the mean, less the table's shift
     double* var
     double* invstd
-    double* first  # room for parameters
-    double* second
+    double* gain  # what a deviation is multiplied by, before the scale: invstd, or 0 for a constant channel
+    double* spare  # room for a parameter
 
 
-cdef inline vec load_channels(const Arrays* arrays, const Box* box, Py_ssize_t at, Py_ssize_t count) noexcept nogil:
+cdef inline real* take_reals(Regions* regions, Py_ssize_t count) noexcept nogil:
+    return <real*>take_region(regions, count * sizeof(real))
+
+
+cdef inline double* take_doubles(Regions* regions, Py_ssize_t count) noexcept nogil:
+    return <double*>take_region(regions, count * sizeof(double))
+
+
+cdef inline Moments take_moments(Regions* regions, Py_ssize_t room) noexcept nogil:
+    cdef Moments moments
+    moments.offset = take_doubles(regions, room)
+    moments.var = take_doubles(regions, room)
+    moments.invstd = take_doubles(regions, room)
+    moments.gain = take_doubles(regions, room)
+    moments.spare = take_doubles(regions, room)
+    return moments
+
+
+cdef inline vec load_channels(const NormArrays* arrays, const NormBox* box, Py_ssize_t at,
+                              Py_ssize_t count) noexcept nogil:
     """One element from each of up to LANES channels."""
     cdef real[LANES] values
     cdef int lane
@@ -55,12 +75,16 @@ cdef inline vec load_channels(const Arrays* arrays, const Box* box, Py_ssize_t a
     return v_load(values)
 
 
-cdef inline out_of_line guess_shifts(const Arrays* arrays, const Box* box, real* shifts) noexcept nogil:
+cdef inline out_of_line guess_shifts(const NormArrays* arrays, const NormBox* box, real* shifts) noexcept nogil:
     """The mean of a few elements, spread unevenly so as to miss patterns. It is exact for a constant channel."""
     cdef Py_ssize_t[MOST_SAMPLED] places
     cdef Py_ssize_t i, place, channel = 0, size = box.rows * box.length
-    cdef Py_ssize_t count = MOST_SAMPLED // (1 if size >= LARGE_CHANNEL else 2 if size >= MEDIUM_CHANNEL else 4)
+    cdef Py_ssize_t count = MOST_SAMPLED // 4
     cdef vec first, deviation, total, spread
+    if size >= LARGE_CHANNEL:
+        count = MOST_SAMPLED
+    elif size >= MEDIUM_CHANNEL:
+        count = MOST_SAMPLED // 2
     for i in range(count):
         place = (16 * i + (7 * i + 5) % 16) * size // (16 * count)  # some sixteenths into the i-th share
         places[i] = box.start + place // box.length * box.row_step + place % box.length
@@ -77,7 +101,7 @@ cdef inline out_of_line guess_shifts(const Arrays* arrays, const Box* box, real*
         channel += LANES
 
 
-cdef inline bint find_moments(const Box* box, Table table, Moments moments, bint last_try) noexcept nogil:
+cdef inline bint find_moments(const NormBox* box, NormTable table, Moments moments, bint last_try) noexcept nogil:
     """Turn sums into moments. If a shift was too far from the mean, mend them all and return False."""
     cdef double share = 1.0 / (box.rows * box.length)
     cdef double offset, var
@@ -104,8 +128,8 @@ cdef inline void add_compensated(CompensatedSum* total, double term) noexcept no
     total.lost = term - (total.value - before)
 
 
-cdef inline out_of_line rescue(const Arrays* arrays, const Box* box, Py_ssize_t channel, double epsilon, real* shift,
-                               Moments moments) noexcept nogil:
+cdef inline out_of_line rescue(const NormArrays* arrays, const NormBox* box, Py_ssize_t channel, double epsilon,
+                               real* shift, Moments moments) noexcept nogil:
     """The moments of a channel whose squares are out of range, found one element at a time after scaling."""
     cdef Py_ssize_t row, i, start = box.start + channel * box.channel_step
     cdef double value, low = INFINITY, high = -INFINITY, size = box.rows * box.length
@@ -124,7 +148,9 @@ cdef inline out_of_line rescue(const Arrays* arrays, const Box* box, Py_ssize_t 
         return
     cdef double unit = ldexp(1, max(ilogb(max(-low, high)), <int>LEAST_EXPONENT)), offset = 0, deviation = 0
     cdef CompensatedSum total, squares
-    for _ in range(2 if low < high else 0):  # the first round finds the shift for the second
+    for _ in range(2):  # the first round finds the shift for the second
+        if not low < high:  # a constant channel
+            break
         shift[0] = (shift[0] / unit + offset) * unit
         total = squares = CompensatedSum(0, 0)
         for row in range(box.rows):
@@ -137,17 +163,17 @@ cdef inline out_of_line rescue(const Arrays* arrays, const Box* box, Py_ssize_t 
     moments.offset[channel] = offset * unit
     moments.var[channel] = deviation * deviation
     moments.invstd[channel] = 1 / hypot(deviation, sqrt(epsilon))
-    moments.first[channel] = moments.invstd[channel] if deviation else 0
+    moments.gain[channel] = moments.invstd[channel] if deviation else 0
     if isinf(<real>(high - low)):  # x - shift could overflow, and nothing cancels without it
         moments.offset[channel] += shift[0]
         shift[0] = 0
 
 
 cdef inline out_of_line fill_table(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
-                                   Table table) noexcept nogil:
-    """`moments.first` holds what deviations are to be multiplied by, before the scale."""
-    cdef double* gain = moments.first
-    cdef double* values = moments.second
+                                   NormTable table) noexcept nogil:
+    """From the moments' gains and offsets, and the parameters."""
+    cdef double* gain = moments.gain
+    cdef double* values = moments.spare
     cdef double offset, factor
     cdef Py_ssize_t i
     read_parameter(parameters.scale, 1, channel, count, values)
@@ -164,7 +190,7 @@ cdef inline out_of_line read_stored_moments(const Parameters* parameters, Py_ssi
                                             Moments moments, real* shifts) noexcept nogil:
     """Set the shifts, and what `fill_table` needs."""
     cdef double* offset = moments.offset
-    cdef double* gain = moments.first
+    cdef double* gain = moments.gain
     cdef double epsilon = parameters.epsilon
     cdef Py_ssize_t i
     read_parameter(parameters.mean, 0, channel, count, offset)
@@ -185,12 +211,12 @@ cdef inline out_of_line share_moments(Py_ssize_t groups, Py_ssize_t group, Momen
     cdef double offset, gain
     cdef real shift
     for i in reversed(range(groups)):
-        shift, offset, gain = shifts[i], moments.offset[i], moments.first[i]
+        shift, offset, gain = shifts[i], moments.offset[i], moments.gain[i]
         for channel in range(i * group, (i + 1) * group):
-            shifts[channel], moments.offset[channel], moments.first[channel] = shift, offset, gain
+            shifts[channel], moments.offset[channel], moments.gain[channel] = shift, offset, gain
 
 
-cdef inline out_of_line finish_moments(const Arrays* arrays, const Box* box, double epsilon, Moments moments,
+cdef inline out_of_line finish_moments(const NormArrays* arrays, const NormBox* box, double epsilon, Moments moments,
                                        real* shifts) noexcept nogil:
     cdef double* var = moments.var
     cdef double* invstd = moments.invstd
@@ -198,14 +224,14 @@ cdef inline out_of_line finish_moments(const Arrays* arrays, const Box* box, dou
     for i in range(box.channels):
         invstd[i] = 1 / sqrt(fabs(var[i]) + epsilon)
     for i in range(box.channels):
-        moments.first[i] = invstd[i]
+        moments.gain[i] = invstd[i]
         if not (0 <= var[i] < INFINITY and var[i] + epsilon > LEAST_VARIANCE):
             rescue(arrays, box, i, epsilon, shifts + i, moments)
 
 
 cdef inline out_of_line write_stats(const Parameters* parameters, Py_ssize_t channel, Py_ssize_t count, Moments moments,
                                     const real* shifts, StatsArrays stats) noexcept nogil:
-    cdef double* old = moments.second
+    cdef double* old = moments.spare
     cdef double kept = parameters.momentum
     cdef Py_ssize_t i
     for i in range(count):

@@ -7,34 +7,31 @@
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
+from common.regions cimport Regions, regions_at
 from common.tasks cimport Worker
 from common.vector cimport LANES, out_of_line, real
 from norm.backward cimport GRADIENT_SUMS, NONE, SUM, WRITE, GradientArrays, GradientTable, Passes, walk_box
-from norm.band cimport (MOMENT_ARRAYS, Job, band_box, collect, column_boxes, first_channel, part_box, part_channel,
-                        spread, take, take_moments)
-from norm.box cimport Box
-from norm.channels cimport Moments, read_stored_moments
+from norm.band cimport (NormJob, NormPlan, band_box, collect, column_boxes, first_channel, part_box, part_channel,
+                        slot_regions, spread)
+from norm.box cimport NormBox
+from norm.channels cimport Moments, read_stored_moments, take_doubles, take_moments, take_reals
 from norm.parameter cimport read_parameter
 
-cdef enum:
-    GRADIENT_TERMS = 5  # the fields of GradientTerms
-    EARLY_TERMS = 3  # the first of them, which need no sums
-
-cdef struct GradientJob:
-    Job norm  # its `stats` are x's own moments, or NULL. Its `arrays` play no part
+cdef struct NormGradientJob:
+    NormJob norm  # `norm.stats` has the moments of x itself, unless the moments were stored. `norm.arrays` is unused
     GradientArrays arrays
     real* dscale  # or NULL
     real* dbias
     Passes first, second  # what is done before the sums are known, and after; or NONE
 
-cdef struct GradientSpace:
+cdef struct GradientSpace:  # in a thread's scratch
     GradientTable channels, columns
     Moments moments
 
-
-cdef inline GradientTable with_sums(GradientTable table, double* sums, Py_ssize_t room) noexcept nogil:
-    table.xhat, table.dz, table.product = sums, sums + room, sums + 2 * room
-    return table
+cdef struct GradientSlot:  # what the threads of a round share of one band
+    GradientTable channels
+    Moments moments
+    double* part_sums  # (parts, GRADIENT_SUMS, channel_room)
 
 
 cdef inline GradientTable from_entry(GradientTable table, Py_ssize_t entry) noexcept nogil:
@@ -43,55 +40,82 @@ cdef inline GradientTable from_entry(GradientTable table, Py_ssize_t entry) noex
                          dz=table.dz + entry, product=table.product + entry, short_sums=table.short_sums)
 
 
-cdef inline GradientTable take_gradient_table(char** memory, Py_ssize_t room) noexcept nogil:
-    cdef real* terms = <real*>take(memory, GRADIENT_TERMS * room * sizeof(real))
-    cdef GradientTable table = GradientTable(shift=terms, gain=terms + room, factor=terms + 2 * room,
-                                             slope=terms + 3 * room, constant=terms + 4 * room, xhat=NULL, dz=NULL,
-                                             product=NULL, short_sums=NULL)
-    return with_sums(table, <double*>take(memory, GRADIENT_SUMS * room * sizeof(double)), room)
+cdef inline GradientTable take_gradient_table(Regions* regions, Py_ssize_t room) noexcept nogil:
+    cdef GradientTable table
+    table.shift = take_reals(regions, room)
+    table.gain = take_reals(regions, room)
+    table.factor = take_reals(regions, room)
+    table.slope = take_reals(regions, room)
+    table.constant = take_reals(regions, room)
+    table.xhat = take_doubles(regions, room)
+    table.dz = take_doubles(regions, room)
+    table.product = take_doubles(regions, room)
+    table.short_sums = NULL
+    return table
 
 
-cdef inline GradientSpace gradient_space(const Job* job, char* memory) noexcept nogil:
+cdef inline GradientSpace take_gradient_space(Regions* regions, const NormPlan* plan) noexcept nogil:
+    cdef Py_ssize_t summed_lanes = plan.column_room if plan.by_column else plan.band_size * LANES
     cdef GradientSpace space
-    space.moments = take_moments(&memory, job.plan.channel_room)
-    space.channels = take_gradient_table(&memory, job.plan.channel_room)
-    space.columns = take_gradient_table(&memory, job.plan.column_room)
-    space.channels.short_sums = space.columns.short_sums = <real*>memory
+    space.moments = take_moments(regions, plan.channel_room)
+    space.channels = take_gradient_table(regions, plan.channel_room)
+    space.columns = take_gradient_table(regions, plan.column_room)
+    space.channels.short_sums = space.columns.short_sums = take_reals(regions, GRADIENT_SUMS * summed_lanes)
     return space
 
 
-cdef inline Py_ssize_t gradient_space_bytes(const Job* job) noexcept nogil:
-    cdef Py_ssize_t entry = GRADIENT_TERMS * sizeof(real) + GRADIENT_SUMS * sizeof(double)
-    return job.plan.channel_room * (MOMENT_ARRAYS * sizeof(double) + entry) + job.plan.column_room * entry
+cdef inline GradientSpace gradient_space(const NormJob* job, char* scratch) noexcept nogil:
+    cdef Regions regions = regions_at(scratch)
+    return take_gradient_space(&regions, job.plan)
 
 
-cdef inline Py_ssize_t gradient_scratch_bytes(const Job* job) noexcept nogil:
-    """A space, and its short sums."""
-    cdef Py_ssize_t lanes = job.plan.column_room if job.plan.by_column else job.plan.band_size * LANES
-    return gradient_space_bytes(job) + GRADIENT_SUMS * lanes * sizeof(real)
+cdef inline GradientSlot take_gradient_slot(Regions* regions, const NormPlan* plan) noexcept nogil:
+    cdef GradientSlot slot
+    slot.moments = take_moments(regions, plan.channel_room)
+    slot.channels = take_gradient_table(regions, plan.channel_room)
+    slot.part_sums = take_doubles(regions, plan.parts * GRADIENT_SUMS * plan.channel_room)
+    return slot
+
+
+cdef inline GradientSlot gradient_slot(const NormJob* job, Py_ssize_t slot) noexcept nogil:
+    cdef Regions regions = slot_regions(job, slot)
+    return take_gradient_slot(&regions, job.plan)
+
+
+cdef inline void use_part_sums(GradientTable* table, const NormJob* job, Py_ssize_t slot,
+                               Py_ssize_t part) noexcept nogil:
+    cdef Py_ssize_t room = job.plan.channel_room
+    table.xhat = gradient_slot(job, slot).part_sums + part * GRADIENT_SUMS * room
+    table.dz = table.xhat + room
+    table.product = table.dz + room
 
 
 cdef inline void clear_sums(const GradientTable* table, Py_ssize_t room) noexcept nogil:
-    memset(table.xhat, 0, GRADIENT_SUMS * room * sizeof(double))
+    memset(table.xhat, 0, room * sizeof(double))
+    memset(table.dz, 0, room * sizeof(double))
+    memset(table.product, 0, room * sizeof(double))
 
 
-cdef inline void choose_passes(GradientJob* job) noexcept nogil:
-    cdef int writes = WRITE if job.arrays.dx or job.arrays.dz else NONE
+cdef inline void choose_passes(NormGradientJob* job) noexcept nogil:
+    cdef Passes writes = WRITE if job.arrays.dx or job.arrays.dz else NONE
     if job.norm.stats.mean:
-        job.first, job.second = SUM, <Passes>writes
+        job.first = SUM
+        job.second = writes
         return
-    job.first, job.second = <Passes>(SUM | writes), NONE
-    if not job.dscale:  # nothing then depends on x, so it need not be read
+    job.first = <Passes>(SUM | writes)
+    job.second = NONE
+    if not job.dscale:  # nothing then depends on x. Not reading it makes a frozen batch norm 1.3 times as fast
         job.arrays.x = job.arrays.dy
 
 
-cdef inline out_of_line read_terms(const Job* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
-    """Set the terms that need no sums. At full precision, `moments.first` has the gains and `second` the scales."""
+cdef inline out_of_line read_terms(const NormJob* job, Py_ssize_t band, const GradientTable* channels,
+                                   const Moments* moments) noexcept nogil:
+    """Set the terms that need no sums. The gains and the scales stay in `moments` too, at full precision."""
     cdef Py_ssize_t i, start = 0, first = first_channel(job, band), count = band_box(job, band).channels
     cdef Py_ssize_t group = first // job.plan.group
-    cdef GradientTable table = space.channels
-    cdef double* gain = space.moments.first
-    cdef double* scale = space.moments.second
+    cdef GradientTable table = channels[0]
+    cdef double* gain = moments.gain
+    cdef double* scale = moments.spare
     if job.stats.mean:
         while start < count:
             for i in range(start, start + job.plan.group):
@@ -100,26 +124,30 @@ cdef inline out_of_line read_terms(const Job* job, Py_ssize_t band, const Gradie
             start += job.plan.group
             group += 1
     else:
-        read_stored_moments(&job.parameters, first, count, space.moments, table.shift)
+        read_stored_moments(&job.parameters, first, count, moments[0], table.shift)
     read_parameter(job.parameters.scale, 1, first, count, scale)
     for i in range(count):
         table.gain[i], table.factor[i] = gain[i], gain[i] * scale[i]
 
 
-cdef inline out_of_line take_passes(const GradientJob* job, Box box, const GradientTable* channels,
+cdef inline out_of_line take_passes(const NormGradientJob* job, NormBox box, const GradientTable* channels,
                                     const GradientTable* columns, Passes passes, bint fresh) noexcept nogil:
     """Unless `fresh`, the terms of the columns are already this band's."""
-    cdef const Job* norm = &job.norm
-    cdef Box[2] boxes
+    cdef const NormJob* norm = &job.norm
+    cdef NormBox[2] boxes
     cdef Py_ssize_t i, inner = norm.plan.inner
     if passes == NONE:
         return
     if not norm.plan.by_column:
         walk_box(&job.arrays, box, channels, False, passes)
         return
-    for i in range(0 if not fresh else GRADIENT_TERMS if passes == WRITE else EARLY_TERMS):  # they follow each other
-        spread(norm, channels.shift + i * norm.plan.channel_room, box.channels, inner,
-               columns.shift + i * norm.plan.column_room)
+    if fresh:
+        spread(norm, channels.shift, box.channels, inner, columns.shift)
+        spread(norm, channels.gain, box.channels, inner, columns.gain)
+        spread(norm, channels.factor, box.channels, inner, columns.factor)
+    if fresh and passes == WRITE:  # only a second pass has the terms that come from the sums
+        spread(norm, channels.slope, box.channels, inner, columns.slope)
+        spread(norm, channels.constant, box.channels, inner, columns.constant)
     if passes & SUM:
         clear_sums(columns, norm.plan.column_room)
     for i in range(column_boxes(norm, box, boxes)):
@@ -130,14 +158,15 @@ cdef inline out_of_line take_passes(const GradientJob* job, Box box, const Gradi
         collect(norm, columns.product, box.channels, inner, channels.product)
 
 
-cdef inline out_of_line conclude(const GradientJob* job, Py_ssize_t band, const GradientSpace* space) noexcept nogil:
+cdef inline out_of_line conclude(const NormGradientJob* job, Py_ssize_t band, const GradientTable* channels,
+                                 const Moments* moments) noexcept nogil:
     """From the sums to the parameters' gradients, and to the terms of dx."""
-    cdef Box box = band_box(&job.norm, band)
-    cdef GradientTable table = space.channels
+    cdef NormBox box = band_box(&job.norm, band)
+    cdef GradientTable table = channels[0]
     cdef Py_ssize_t i, start = 0, first = first_channel(&job.norm, band), group = job.norm.plan.group
-    cdef double* offset = space.moments.offset
-    cdef double* gain = space.moments.first
-    cdef double* scale = space.moments.second
+    cdef double* offset = moments.offset
+    cdef double* gain = moments.gain
+    cdef double* scale = moments.spare
     cdef double xhat, dz, product, slope, share = 1.0 / (box.rows * box.length * group)
     if job.norm.stats.mean:
         while start < box.channels:
@@ -149,51 +178,41 @@ cdef inline out_of_line conclude(const GradientJob* job, Py_ssize_t band, const 
             xhat *= share
             slope = -gain[start] * share * (product - xhat * dz)
             for i in range(start, start + group):
-                offset[i], table.slope[i], table.constant[i] = xhat, slope, -gain[start] * share * dz - slope * xhat
+                offset[i] = xhat
+                table.slope[i] = slope
+                table.constant[i] = -gain[start] * share * dz - slope * xhat
             start += group
     else:
         for i in range(box.channels):
             offset[i] *= gain[i] if offset[i] else 0  # the gain may be infinite
-    for i in range(box.channels if job.dscale else 0):
-        job.dscale[first + i] = table.product[i] - offset[i] * table.dz[i]
-    for i in range(box.channels if job.dbias else 0):
-        job.dbias[first + i] = table.dz[i]
+    if job.dscale:
+        for i in range(box.channels):
+            job.dscale[first + i] = table.product[i] - offset[i] * table.dz[i]
+    if job.dbias:
+        for i in range(box.channels):
+            job.dbias[first + i] = table.dz[i]
 
 
 cdef inline out_of_line whole_gradient_task(const void* context, Py_ssize_t band, Worker* worker) noexcept nogil:
     """Both passes of a band, while it is in this thread's cache."""
-    cdef const GradientJob* job = <const GradientJob*>context
+    cdef const NormGradientJob* job = <const NormGradientJob*>context
     cdef GradientSpace space = gradient_space(&job.norm, worker.scratch)
-    cdef Box box = band_box(&job.norm, band)
-    read_terms(&job.norm, band, &space)
+    cdef NormBox box = band_box(&job.norm, band)
+    read_terms(&job.norm, band, &space.channels, &space.moments)
     clear_sums(&space.channels, job.norm.plan.channel_room)
     take_passes(job, box, &space.channels, &space.columns, job.first, True)
-    conclude(job, band, &space)
+    conclude(job, band, &space.channels, &space.moments)
     take_passes(job, box, &space.channels, &space.columns, job.second, True)
 
 
-cdef inline Py_ssize_t gradient_slot_bytes(const Job* job) noexcept nogil:
-    """What a round shares for each band: a space, and then the sums of its parts."""
-    return gradient_space_bytes(job) + job.plan.parts * GRADIENT_SUMS * job.plan.channel_room * sizeof(double)
-
-
-cdef inline GradientSpace slot_space(const Job* job, Py_ssize_t slot) noexcept nogil:
-    return gradient_space(job, job.shared + slot * gradient_slot_bytes(job))
-
-
-cdef inline double* part_sums(const Job* job, Py_ssize_t slot, Py_ssize_t part) noexcept nogil:
-    cdef double* sums = <double*>(job.shared + slot * gradient_slot_bytes(job) + gradient_space_bytes(job))
-    return sums + part * GRADIENT_SUMS * job.plan.channel_room
-
-
 cdef inline out_of_line first_pass_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const GradientJob* job = <const GradientJob*>context
-    cdef const Job* norm = &job.norm
+    cdef const NormGradientJob* job = <const NormGradientJob*>context
+    cdef const NormJob* norm = &job.norm
     cdef Py_ssize_t slot = index // norm.plan.parts, part = index % norm.plan.parts
     cdef GradientSpace space = gradient_space(norm, worker.scratch)
     if worker.memo != slot:
-        read_terms(norm, norm.first_band + slot, &space)
-    space.channels = with_sums(space.channels, part_sums(norm, slot, part), norm.plan.channel_room)
+        read_terms(norm, norm.first_band + slot, &space.channels, &space.moments)
+    use_part_sums(&space.channels, norm, slot, part)
     clear_sums(&space.channels, norm.plan.channel_room)
     space.channels = from_entry(space.channels, part_channel(norm, part))
     take_passes(job, part_box(norm, norm.first_band + slot, part), &space.channels, &space.columns, job.first,
@@ -202,26 +221,26 @@ cdef inline out_of_line first_pass_task(const void* context, Py_ssize_t index, W
 
 
 cdef inline out_of_line conclude_task(const void* context, Py_ssize_t slot, Worker* worker) noexcept nogil:
-    cdef const GradientJob* job = <const GradientJob*>context
-    cdef const Job* norm = &job.norm
-    cdef GradientSpace space = slot_space(norm, slot)
+    cdef const NormGradientJob* job = <const NormGradientJob*>context
+    cdef const NormJob* norm = &job.norm
+    cdef GradientSlot shared = gradient_slot(norm, slot)
     cdef Py_ssize_t part, i, count = GRADIENT_SUMS * norm.plan.channel_room
-    cdef double* totals = part_sums(norm, slot, 0)
+    cdef double* totals = shared.part_sums
     for part in range(1, norm.plan.parts):
         for i in range(count):
             totals[i] += totals[part * count + i]
-    space.channels = with_sums(space.channels, totals, norm.plan.channel_room)
-    read_terms(norm, norm.first_band + slot, &space)
-    conclude(job, norm.first_band + slot, &space)
+    use_part_sums(&shared.channels, norm, slot, 0)
+    read_terms(norm, norm.first_band + slot, &shared.channels, &shared.moments)
+    conclude(job, norm.first_band + slot, &shared.channels, &shared.moments)
 
 
 cdef inline out_of_line second_pass_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const GradientJob* job = <const GradientJob*>context
-    cdef const Job* norm = &job.norm
+    cdef const NormGradientJob* job = <const NormGradientJob*>context
+    cdef const NormJob* norm = &job.norm
     cdef Py_ssize_t slot = index // norm.plan.parts
-    cdef GradientTable channels = slot_space(norm, slot).channels
+    cdef GradientTable channels = gradient_slot(norm, slot).channels
     cdef GradientTable columns = gradient_space(norm, worker.scratch).columns
-    cdef Box box = part_box(norm, norm.first_band + slot, index % norm.plan.parts)
+    cdef NormBox box = part_box(norm, norm.first_band + slot, index % norm.plan.parts)
     channels = from_entry(channels, part_channel(norm, index % norm.plan.parts))
     take_passes(job, box, &channels, &columns, job.second, worker.memo != slot)
     worker.memo = slot

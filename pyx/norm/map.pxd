@@ -5,9 +5,10 @@
 # y may be the very memory of x or of the residual. `by_column`, `storage`, `end` and `vectors` are constants.
 from common.activation cimport RELU, floor_of, floored, is_floor
 from common.epilogue cimport Finishing, finish
+from common.regions cimport Regions, take_region
 from common.storage cimport NATIVE, Storage, element, for_storage, load, store
 from common.vector cimport LANES, out_of_line, real, v_all, v_fma, v_load, v_store, vec
-from norm.box cimport UNROLL, Arrays, Box, Table
+from norm.box cimport UNROLL, NormArrays, NormBox, NormTable
 
 cdef enum:
     BUFFERED = 512  # elements: they stay in the nearest cache, and repay the call of `finish`
@@ -23,7 +24,16 @@ cdef struct Terms:
     real floor
 
 
-cdef inline vec mapped(const Arrays* arrays, Py_ssize_t at, Py_ssize_t count, Terms terms, const Table* table,
+cdef inline real* take_map_buffer(Regions* regions) noexcept nogil:
+    return <real*>take_region(regions, BUFFERED * sizeof(real))
+
+
+cdef inline Py_ssize_t runs_in_row(NormBox box, bint by_column) noexcept nogil:
+    """Of `box.length` contiguous elements each."""
+    return 1 if by_column else box.channels
+
+
+cdef inline vec mapped(const NormArrays* arrays, Py_ssize_t at, Py_ssize_t count, Terms terms, const NormTable* table,
                        Py_ssize_t column, bint by_column, Storage storage, Ending end) noexcept nogil:
     if by_column:
         terms.shift = v_load(table.shift + column)
@@ -35,8 +45,8 @@ cdef inline vec mapped(const Arrays* arrays, Py_ssize_t at, Py_ssize_t count, Te
     return value if end == NOTHING else floored(value, terms.floor)
 
 
-cdef inline void map_vectors(const Arrays* arrays, Py_ssize_t at, Py_ssize_t column, int vectors, Py_ssize_t spacing,
-                             Terms terms, const Table* table, bint by_column, Storage storage,
+cdef inline void map_vectors(const NormArrays* arrays, Py_ssize_t at, Py_ssize_t column, int vectors,
+                             Py_ssize_t spacing, Terms terms, const NormTable* table, bint by_column, Storage storage,
                              Ending end) noexcept nogil:
     """All are read before any is written, so they may overlap even where y is an input."""
     cdef vec[UNROLL] values
@@ -47,8 +57,8 @@ cdef inline void map_vectors(const Arrays* arrays, Py_ssize_t at, Py_ssize_t col
         store(arrays.y, at + column + v * spacing, values[v], LANES, storage)
 
 
-cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length, Terms terms, const Table* table,
-                         bint by_column, Storage storage, Ending end) noexcept nogil:
+cdef inline void map_row(const NormArrays* arrays, Py_ssize_t at, Py_ssize_t length, Terms terms,
+                         const NormTable* table, bint by_column, Storage storage, Ending end) noexcept nogil:
     cdef Py_ssize_t column = 0
     if length < LANES:
         store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, storage, end), length, storage)
@@ -66,7 +76,7 @@ cdef inline void map_row(const Arrays* arrays, Py_ssize_t at, Py_ssize_t length,
     map_vectors(arrays, at, column, 2, length - LANES - column, terms, table, by_column, storage, end)
 
 
-cdef inline Terms terms_of(const Table* table, Py_ssize_t channel, real floor) noexcept nogil:
+cdef inline Terms terms_of(const NormTable* table, Py_ssize_t channel, real floor) noexcept nogil:
     cdef Terms terms
     terms.shift = v_all(table.shift[channel])
     terms.gain = v_all(table.gain[channel])
@@ -75,18 +85,19 @@ cdef inline Terms terms_of(const Table* table, Py_ssize_t channel, real floor) n
     return terms
 
 
-cdef inline void map_typed(Arrays arrays, Box box, Table table, bint by_column, Storage storage,
+cdef inline void map_typed(NormArrays arrays, NormBox box, NormTable table, bint by_column, Storage storage,
                            Ending end) noexcept nogil:
     cdef Py_ssize_t row, channel, at
     cdef real floor = floor_of(arrays.activation)
     for row in range(box.rows):
         at = box.start + row * box.row_step
-        for channel in range(1 if by_column else box.channels):
+        for channel in range(runs_in_row(box, by_column)):
             map_row(&arrays, at + channel * box.channel_step, box.length, terms_of(&table, channel, floor), &table,
                     by_column, storage, end)
 
 
-cdef inline void map_stored(Arrays arrays, Box box, Table table, bint by_column, Storage storage) noexcept nogil:
+cdef inline void map_stored(NormArrays arrays, NormBox box, NormTable table, bint by_column,
+                            Storage storage) noexcept nogil:
     if arrays.residual:
         map_typed(arrays, box, table, by_column, storage, ADD_AND_FLOOR)
     elif arrays.activation.kind == RELU:
@@ -95,7 +106,7 @@ cdef inline void map_stored(Arrays arrays, Box box, Table table, bint by_column,
         map_typed(arrays, box, table, by_column, storage, NOTHING)
 
 
-cdef inline void finish_buffer(const Arrays* arrays, const real* buffer, Py_ssize_t at,
+cdef inline void finish_buffer(const NormArrays* arrays, const real* buffer, Py_ssize_t at,
                                Py_ssize_t count) noexcept nogil:
     cdef const char* residual = element(arrays.residual, at, arrays.storage) if arrays.residual else NULL
     finish(Finishing(values=buffer, values_stride=count, values_storage=NATIVE, residual=residual,
@@ -103,8 +114,9 @@ cdef inline void finish_buffer(const Arrays* arrays, const real* buffer, Py_ssiz
                      storage=arrays.storage, activation=arrays.activation))
 
 
-cdef inline void map_to_buffer(const Arrays* arrays, Py_ssize_t at, Py_ssize_t column, Py_ssize_t count, Terms terms,
-                               const Table* table, real* to, bint by_column, Storage storage) noexcept nogil:
+cdef inline void map_to_buffer(const NormArrays* arrays, Py_ssize_t at, Py_ssize_t column, Py_ssize_t count,
+                               Terms terms, const NormTable* table, real* to, bint by_column,
+                               Storage storage) noexcept nogil:
     """The last vector overlaps the one before it. A lone one may spill."""
     cdef Py_ssize_t done, last = max(count - LANES, 0)
     for done from 0 <= done < last by LANES:
@@ -112,12 +124,12 @@ cdef inline void map_to_buffer(const Arrays* arrays, Py_ssize_t at, Py_ssize_t c
     v_store(to + last, mapped(arrays, at, count, terms, table, column + last, by_column, storage, NOTHING))
 
 
-cdef inline void map_buffered(Arrays arrays, Box box, Table table, bint by_column, Storage storage) noexcept nogil:
-    cdef real[BUFFERED + LANES] buffer
+cdef inline void map_buffered(NormArrays arrays, NormBox box, NormTable table, real* buffer, bint by_column,
+                              Storage storage) noexcept nogil:
     cdef Py_ssize_t row, channel, column, at, count
     cdef Py_ssize_t start = box.start, held = 0  # the buffer stands for y[start:start + held]
     for row in range(box.rows):
-        for channel in range(1 if by_column else box.channels):
+        for channel in range(runs_in_row(box, by_column)):
             at = box.start + row * box.row_step + channel * box.channel_step
             for column from 0 <= column < box.length by BUFFERED:
                 count = min(box.length - column, <Py_ssize_t>BUFFERED)
@@ -130,24 +142,27 @@ cdef inline void map_buffered(Arrays arrays, Box box, Table table, bint by_colum
     finish_buffer(&arrays, buffer, start, held)
 
 
-cdef inline out_of_line map_any_activation(const Arrays* arrays, Box box, const Table* table,
+cdef inline out_of_line map_any_activation(const NormArrays* arrays, NormBox box, const NormTable* table, real* buffer,
                                            bint by_column) noexcept nogil:
     if by_column:
-        for_storage(arrays.storage, map_buffered, arrays[0], box, table[0], True)
+        for_storage(arrays.storage, map_buffered, arrays[0], box, table[0], buffer, True)
     else:
-        for_storage(arrays.storage, map_buffered, arrays[0], box, table[0], False)
+        for_storage(arrays.storage, map_buffered, arrays[0], box, table[0], buffer, False)
 
 
-cdef inline void map_any(const Arrays* arrays, Box box, const Table* table, bint by_column) noexcept nogil:
+cdef inline void map_any(const NormArrays* arrays, NormBox box, const NormTable* table, real* buffer,
+                         bint by_column) noexcept nogil:
     if is_floor(arrays.activation):
         for_storage(arrays.storage, map_stored, arrays[0], box, table[0], by_column)
     else:
-        map_any_activation(arrays, box, table, by_column)
+        map_any_activation(arrays, box, table, buffer, by_column)
 
 
-cdef inline out_of_line map_planes(const Arrays* arrays, Box box, const Table* table) noexcept nogil:
-    map_any(arrays, box, table, False)
+cdef inline out_of_line map_planes(const NormArrays* arrays, NormBox box, const NormTable* table,
+                                   real* buffer) noexcept nogil:
+    map_any(arrays, box, table, buffer, False)
 
 
-cdef inline out_of_line map_columns(const Arrays* arrays, Box box, const Table* table) noexcept nogil:
-    map_any(arrays, box, table, True)
+cdef inline out_of_line map_columns(const NormArrays* arrays, NormBox box, const NormTable* table,
+                                    real* buffer) noexcept nogil:
+    map_any(arrays, box, table, buffer, True)

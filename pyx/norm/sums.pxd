@@ -6,29 +6,29 @@ from common.integers cimport ceil_div
 from common.storage cimport Storage, for_storage, load
 from common.vector cimport (LANES, i_all, i_count, i_greater, out_of_line, v_all, v_fma, v_load, v_select, v_store,
                             v_sum, vec)
-from norm.box cimport UNROLL, Arrays, Box, Table
+from norm.box cimport UNROLL, NormArrays, NormBox, NormTable
 
 cdef enum:
     LONGEST_SUM = 64  # terms, after which sums in vectors move to double precision
     STRIP_ROWS = 4  # read side by side; many more would crowd the sets of the cache
 
-cdef struct Sums:
+cdef struct ShortSums:
     vec[UNROLL] sum, squares
 
 
-cdef inline void clear(Sums* sums) noexcept nogil:
+cdef inline void clear(ShortSums* sums) noexcept nogil:
     cdef int v
     for v in range(UNROLL):
         sums.sum[v] = v_all(0)
         sums.squares[v] = v_all(0)
 
 
-cdef inline void add(Sums* sums, int v, vec deviation) noexcept nogil:
+cdef inline void add(ShortSums* sums, int v, vec deviation) noexcept nogil:
     sums.sum[v] = sums.sum[v] + deviation
     sums.squares[v] = v_fma(deviation, deviation, sums.squares[v])
 
 
-cdef inline void add_stretch(Sums* sums, const char* x, Py_ssize_t at, Py_ssize_t length, vec shift,
+cdef inline void add_stretch(ShortSums* sums, const char* x, Py_ssize_t at, Py_ssize_t length, vec shift,
                              Storage storage) noexcept nogil:
     cdef Py_ssize_t v, stop = at + length, rest = length & (LANES - 1)
     while at + UNROLL * LANES <= stop:
@@ -46,15 +46,15 @@ cdef inline void add_stretch(Sums* sums, const char* x, Py_ssize_t at, Py_ssize_
                      load(x, stop - LANES, LANES, storage) - shift))
 
 
-cdef inline void empty_into(Sums* sums, const Table* table, Py_ssize_t channel) noexcept nogil:
+cdef inline void empty_into(ShortSums* sums, const NormTable* table, Py_ssize_t channel) noexcept nogil:
     table.sum[channel] += v_sum((sums.sum[0] + sums.sum[1]) + (sums.sum[2] + sums.sum[3]))
     table.squares[channel] += v_sum((sums.squares[0] + sums.squares[1]) + (sums.squares[2] + sums.squares[3]))
     clear(sums)
 
 
-cdef inline void sum_planes_typed(const char* x, Box box, Table table, Storage storage) noexcept nogil:
+cdef inline void sum_planes_typed(const char* x, NormBox box, NormTable table, Storage storage) noexcept nogil:
     cdef Py_ssize_t channel, row, at, stop, stretch, terms
-    cdef Sums sums
+    cdef ShortSums sums
     clear(&sums)
     for channel in range(box.channels):
         terms = 0
@@ -72,14 +72,14 @@ cdef inline void sum_planes_typed(const char* x, Box box, Table table, Storage s
         empty_into(&sums, &table, channel)
 
 
-cdef inline out_of_line sum_planes(const Arrays* arrays, Box box, const Table* table) noexcept nogil:
+cdef inline out_of_line sum_planes(const NormArrays* arrays, NormBox box, const NormTable* table) noexcept nogil:
     for_storage(arrays.storage, sum_planes_typed, arrays.x, box, table[0])
 
 
-cdef inline void sum_strip(const char* x, Box box, const Table* table, Py_ssize_t column, int vectors, Py_ssize_t count,
-                           bint fresh, Storage storage) noexcept nogil:
+cdef inline void sum_strip(const char* x, NormBox box, const NormTable* table, Py_ssize_t column, int vectors,
+                           Py_ssize_t count, bint fresh, Storage storage) noexcept nogil:
     cdef Py_ssize_t v, at = box.start + column
-    cdef Sums sums
+    cdef ShortSums sums
     for v in range(vectors):
         sums.sum[v] = v_all(0) if fresh else v_load(table.gain + column + v * LANES)
         sums.squares[v] = v_all(0) if fresh else v_load(table.bias + column + v * LANES)
@@ -92,7 +92,7 @@ cdef inline void sum_strip(const char* x, Box box, const Table* table, Py_ssize_
         v_store(table.bias + column + v * LANES, sums.squares[v])
 
 
-cdef inline void sum_columns_typed(const char* x, Box box, Table table, Storage storage) noexcept nogil:
+cdef inline void sum_columns_typed(const char* x, NormBox box, NormTable table, Storage storage) noexcept nogil:
     """Short sums gather in the table's `gain` and `bias`, which are not yet in use.
 
     The rows of a strip lie far apart, as the hardware's prefetcher cannot follow several streams in one page.
@@ -120,5 +120,5 @@ cdef inline void sum_columns_typed(const char* x, Box box, Table table, Storage 
                 table.squares[column] += table.bias[column]
 
 
-cdef inline out_of_line sum_columns(const Arrays* arrays, Box box, const Table* table) noexcept nogil:
+cdef inline out_of_line sum_columns(const NormArrays* arrays, NormBox box, const NormTable* table) noexcept nogil:
     for_storage(arrays.storage, sum_columns_typed, arrays.x, box, table[0])

@@ -3,11 +3,12 @@
 # Wide rows go by whole vectors, and the last one overlaps the one before it. Narrow windows share a vector.
 # It assumes that source and target do not overlap, and that `walk`, `how` and `storage` are constants.
 from common.integers cimport ceil_div
+from common.loops cimport Loop, continues
 from common.storage cimport NATIVE, Storage
 from common.vector cimport LANES, i_count, ivec, lane_int, out_of_line, real, v_bits, v_load
 from pool.scan cimport mean_scale, scan_all
-from pool.taps cimport (ARGMAX, MAX, MEAN, UNROLL, Fold, Reduction, fold_alternate, fold_beside, fold_packed,
-                        fold_short_each, fold_within, fold_within_each, nothing, write)
+from pool.taps cimport (ARGMAX, MAX, MEAN, ONE_ELEMENT, UNROLL, Fold, Reduction, fold_alternate, fold_beside,
+                        fold_packed, fold_short_each, fold_within, fold_within_each, nothing, write)
 from pool.windows cimport Series
 
 cdef enum Walk:  # what the lanes of a vector hold; the planner picks one of the first three
@@ -24,9 +25,6 @@ cdef enum:
     # Short windows are transposed if they have this many taps, and if so few of them start within a vector.
     LEAST_TRANSPOSED_TAPS = 4
     MOST_TRANSPOSED_IN_A_VECTOR = 2
-
-cdef struct Loop:  # a count, and the steps in both buffers
-    Py_ssize_t count, source, target
 
 cdef struct Packing:
     int windows  # how many narrow ones start within a vector
@@ -101,7 +99,7 @@ cdef inline void fold_windows(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Lo
             fold_within(fold, at + i * windows.source, to + i * windows.target, taps, how, storage)
         elif walk == NARROW or walk == SINGLE:
             fold_beside(fold, at + i * windows.source, to + i * windows.target, taps, 1,
-                        0 if walk == SINGLE else fold.width, how, storage)
+                        ONE_ELEMENT if walk == SINGLE else fold.width, how, storage)
         else:
             fold_row(fold, at + i * windows.source, to + i * windows.target, taps, vectors, walk, how, storage)
 
@@ -114,7 +112,7 @@ cdef inline void fold_series(const Fold* fold, const Series* series, Py_ssize_t 
     if windows.count == 1:
         windows = rows
         rows.count = 1
-    elif rows.source == windows.count * windows.source and rows.target == windows.count * windows.target:
+    elif continues(rows, windows):
         windows.count *= rows.count
         rows.count = 1
     cdef Packing packing
@@ -176,5 +174,7 @@ cdef inline void fold_each(const Fold* shared, const Series* all_series, Py_ssiz
             fold.scale = mean_scale(&fold, series)
         if series.taps == 0 or fold.lines == 0:
             fill_empty(shared, series, how)
-        elif not (walk != WITHIN and fold_common(&fold, series, walk, how, storage)):
-            fold_series(&fold, series, series.taps, UNROLL if how < ARGMAX else 2, walk, how, storage)
+            continue
+        if walk != WITHIN and fold_common(&fold, series, walk, how, storage):
+            continue
+        fold_series(&fold, series, series.taps, UNROLL if how < ARGMAX else 2, walk, how, storage)

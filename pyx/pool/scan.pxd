@@ -5,7 +5,8 @@
 # that hold it. It assumes a dilation of 1, no indices, and a target of the compute type.
 from common.storage cimport NATIVE, Storage, store
 from common.vector cimport LANES, add_compensated, i_all, likely, real, v_all, vec
-from pool.taps cimport MEAN, UNROLL, Fold, Partial, Reduction, fetch, join, nothing, partial, read, write
+from pool.taps cimport (MEAN, ONE_ELEMENT, UNROLL, Fold, Partial, Reduction, fetch, join, lanes_to_store, nothing,
+                        partial, read, write)
 from pool.windows cimport Series
 
 cdef enum:
@@ -75,9 +76,9 @@ cdef inline Partial so_far(const ScanState* scan, int v, Reduction how) noexcept
 
 cdef inline void scan_vectors(Fold* fold, const Cluster* cluster, Py_ssize_t at, Py_ssize_t to, int vectors,
                               Py_ssize_t count, Reduction how, Storage storage) noexcept nogil:
-    """A `count` of 0 is one element, as for `fetch`."""
+    """`count` is as for `fetch`."""
     cdef const Series* series = cluster.last.series
-    cdef Py_ssize_t v, repeat, low, high
+    cdef Py_ssize_t v, repeat, low, high, stored = lanes_to_store(count)
     cdef Partial first_part
     cdef ScanState scan
     to += cluster.count * fold.target_step
@@ -89,7 +90,7 @@ cdef inline void scan_vectors(Fold* fold, const Cluster* cluster, Py_ssize_t at,
             scan_to(fold, &scan, at, series.first + repeat * series.advance, -1, vectors, count, how, storage)
             to -= fold.target_step
             for v in range(vectors):
-                store(fold.target.values, to + v * LANES, so_far(&scan, v, how).value, count or 1, NATIVE)
+                store(fold.target.values, to + v * LANES, so_far(&scan, v, how).value, stored, NATIVE)
         series -= 1
     start_scan(&scan, cluster.pivot, 1, vectors, how)
     fold.target.storage = NATIVE
@@ -104,7 +105,7 @@ cdef inline void scan_vectors(Fold* fold, const Cluster* cluster, Py_ssize_t at,
                     storage)
             for v in range(vectors):
                 first_part = partial(fetch(fold.target.values, to + v * LANES, count, NATIVE), i_all(0))
-                write(fold, to + v * LANES, join(first_part, so_far(&scan, v, how), how), count or 1, how)
+                write(fold, to + v * LANES, join(first_part, so_far(&scan, v, how), how), stored, how)
             to += fold.target_step
 
 
@@ -119,7 +120,7 @@ cdef inline void scan_cluster(Fold* fold, const Cluster* cluster, Reduction how,
                 scan_vectors(fold, cluster, at + done, to + done, UNROLL, LANES, how, storage)
                 done += UNROLL * LANES
             elif fold.width == 1:
-                scan_vectors(fold, cluster, at, to, 1, 0, how, storage)
+                scan_vectors(fold, cluster, at, to, 1, ONE_ELEMENT, how, storage)
                 done = 1
             else:
                 done = max(min(done, fold.width - LANES), 0)
@@ -134,15 +135,15 @@ cdef inline void scan_all(Fold* fold, const Series* all_series, Py_ssize_t count
     cdef Cluster cluster
     while window.series < all_series + count:
         start = start_of(window)
-        stop = cluster.pivot = start + window.series.taps
-        cluster.first, cluster.last, cluster.count = window, window, 0
+        stop = start + window.series.taps
+        cluster = Cluster(first=window, last=window, count=0, pivot=stop)
         while (window.series < all_series + count and start <= start_of(window) <= cluster.pivot
                and stop <= start_of(window) + window.series.taps):
             taken = window.series.repeats - window.repeat if window.series.advance >= 0 else 1
             if window.series.advance > 0:
                 taken = min(taken, (cluster.pivot - start_of(window)) // window.series.advance + 1)
-            cluster.last, cluster.count = Window(series=window.series,
-                                                 repeat=window.repeat + taken - 1), cluster.count + taken
+            cluster.last = Window(series=window.series, repeat=window.repeat + taken - 1)
+            cluster.count += taken
             start = start_of(cluster.last)
             stop = start + window.series.taps
             window = after(cluster.last)

@@ -9,9 +9,9 @@ from common.storage cimport NATIVE, Storage, load, load_one, store
 from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, lane_int, real, transpose, v_all, v_at_least,
                             v_bits, v_deal_evens, v_deal_mixed, v_deal_odds, v_equal, v_flip, v_from_bits, v_max,
                             v_once, v_or_nan, v_permute, v_select, v_undeal, vec)
-from pool.image cimport stored_size
+from common.view cimport Buffer
 
-cdef enum Reduction:  # the first three as in ndnn._cpu.compiled.pool
+cdef enum Reduction:  # the first three as in ndnn._cpu.pool.sweep
     MAX
     MEAN
     ARGMAX
@@ -22,10 +22,13 @@ cdef enum:
     # Indices count from here, so that 0 can stand for an empty window and lose every tie.
     INDEX_ZERO = -2147483647 - 1
 
-cdef struct Buffer:
-    char* values
-    lane_int* indices  # or NULL; each is relative to its window's first element
-    Storage storage
+cdef enum:
+    ONE_ELEMENT = 0  # as a count of lanes to read: one element, in every lane, which needs no mask
+
+cdef enum Deal:  # which elements of two vectors to take
+    EVENS
+    ODDS
+    EVENS_ALONE  # without reading the odd one after the last, which may lie outside the array
 
 cdef struct Fold:  # one pass over some rows; distances are in elements
     Buffer source, target
@@ -46,13 +49,6 @@ cdef inline Partial partial(vec value, ivec index) noexcept nogil:
     cdef Partial result  # Cython's own constructor would take vectors for Python numbers
     result.value, result.index = value, index
     return result
-
-
-cdef inline Buffer shifted(Buffer buffer, Py_ssize_t by) noexcept nogil:
-    buffer.values += by * stored_size(buffer.storage)
-    if buffer.indices:
-        buffer.indices += by
-    return buffer
 
 
 cdef inline ivec holds(vec a, vec b) noexcept nogil:
@@ -87,8 +83,14 @@ cdef inline Partial tap(const Fold* fold, vec value, ivec index, Reduction how) 
 
 
 cdef inline vec fetch(const void* array, Py_ssize_t at, Py_ssize_t count, Storage storage) noexcept nogil:
-    """As `load`, but a count of 0 stands for one element in every lane, which needs no mask."""
-    return load(array, at, count, storage) if count else v_all(load_one(array, at, storage))
+    """As `load`, but `count` may be ONE_ELEMENT."""
+    if count == ONE_ELEMENT:
+        return v_all(load_one(array, at, storage))
+    return load(array, at, count, storage)
+
+
+cdef inline Py_ssize_t lanes_to_store(Py_ssize_t count) noexcept nogil:
+    return 1 if count == ONE_ELEMENT else count
 
 
 cdef inline Partial read(const Fold* fold, Py_ssize_t at, ivec index, Py_ssize_t count, Reduction how,
@@ -150,7 +152,7 @@ cdef inline void fold_beside(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_
     cdef int v
     fold_lines(fold, at, taps, totals, vectors, count, how, storage)
     for v in range(vectors):
-        write(fold, to + v * LANES, totals[v], count or 1, how)
+        write(fold, to + v * LANES, totals[v], lanes_to_store(count), how)
 
 
 cdef inline void fold_packed(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssize_t taps, ivec order, Reduction how,
@@ -162,14 +164,16 @@ cdef inline void fold_packed(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_
     write(fold, to, total, LANES, how)
 
 
-cdef inline vec deal(const void* array, Py_ssize_t at, int which, Storage storage) noexcept nogil:
-    """Every second element from `at + which`. If `which` is -1, they are from `at`, and no more is read than that."""
+cdef inline vec deal(const void* array, Py_ssize_t at, Deal which, Storage storage) noexcept nogil:
+    """Every second element, in the order that `v_undeal` puts right."""
     cdef vec low = v_once(load(array, at, LANES, storage))
-    cdef vec high = v_once(load(array, at + LANES + min(which, 0), LANES, storage))
-    return v_deal_mixed(low, high) if which < 0 else v_deal_odds(low, high) if which else v_deal_evens(low, high)
+    if which == EVENS_ALONE:
+        return v_deal_mixed(low, v_once(load(array, at + LANES - 1, LANES, storage)))
+    cdef vec high = v_once(load(array, at + LANES, LANES, storage))
+    return v_deal_odds(low, high) if which == ODDS else v_deal_evens(low, high)
 
 
-cdef inline Partial read_dealt(const Fold* fold, Py_ssize_t at, int which, ivec index, Reduction how,
+cdef inline Partial read_dealt(const Fold* fold, Py_ssize_t at, Deal which, ivec index, Reduction how,
                                Storage storage) noexcept nogil:
     if how == ARGMAX_AGAIN:
         index = index + v_bits(deal(fold.source.indices, at, which, NATIVE))
@@ -180,15 +184,16 @@ cdef inline Partial fold_dealt(const Fold* fold, Py_ssize_t at, Py_ssize_t taps,
                                Storage storage) noexcept nogil:
     """One pair of loads serves two taps."""
     cdef ivec index = i_all(fold.first_index), step = i_all(fold.index_step)
-    cdef Partial total = read_dealt(fold, at, -1 if taps & 1 else 0, index, how, storage)
+    cdef bint is_odd = taps & 1
+    cdef Partial total = read_dealt(fold, at, EVENS_ALONE if is_odd else EVENS, index, how, storage)
     cdef Py_ssize_t done = 1
-    if not taps & 1:
+    if not is_odd:
         index = index + step
-        total = join(total, read_dealt(fold, at, 1, index, how, storage), how)
+        total = join(total, read_dealt(fold, at, ODDS, index, how, storage), how)
         done = 2
     while done < taps:
-        total = join_two(total, read_dealt(fold, at + done, 0, index + step, how, storage),
-                         read_dealt(fold, at + done, 1, index + step + step, how, storage), how)
+        total = join_two(total, read_dealt(fold, at + done, EVENS, index + step, how, storage),
+                         read_dealt(fold, at + done, ODDS, index + step + step, how, storage), how)
         index = index + step + step
         done += 2
     return total
@@ -215,8 +220,9 @@ cdef inline Partial read_end(const Fold* fold, Py_ssize_t at, Py_ssize_t taps, R
     """The last LANES taps of a window. Other vectors count from its start, so one may overlap these."""
     cdef ivec index = i_all(fold.first_index) + i_all(fold.index_step) * i_all(taps - LANES)
     cdef Partial end = read(fold, at + taps - LANES, index, LANES, how, storage)
+    cdef Py_ssize_t overlap = -taps & (LANES - 1)
     if how == MEAN:
-        end.value = v_select(i_greater(i_all(-taps & (LANES - 1)), i_count()), v_all(0), end.value)
+        end.value = v_select(i_greater(i_all(overlap), i_count()), v_all(0), end.value)
     return end
 
 

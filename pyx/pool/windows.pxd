@@ -5,6 +5,7 @@
 from common.axis cimport Axis, span
 from common.integers cimport ceil_div
 from common.vector cimport real
+from common.view cimport Range
 
 cdef struct Sweep:  # how one axis is pooled
     Axis axis
@@ -16,9 +17,6 @@ cdef struct Sweep:  # how one axis is pooled
     Py_ssize_t piece  # the most taps to reduce at once
     Py_ssize_t pitch  # what a step along this axis adds to an index
     real weight  # a power of two that keeps the sum of a piece from overflowing
-
-cdef struct Range:
-    Py_ssize_t start, stop
 
 cdef struct Series:  # consecutive windows that differ only by a constant shift
     Py_ssize_t output, repeats

@@ -14,8 +14,8 @@ def replanned(module, maker, **changes):
     """Plan afresh with some of a planner's names changed, and yield a list of what its `maker` returns."""
     plans, make = [], getattr(module, maker)
 
-    def record(*arguments):
-        plans.append(make(*arguments))
+    def record(*arguments, **options):
+        plans.append(make(*arguments, **options))
         return plans[-1]
 
     with mock.patch.multiple(module, **{maker: record}, **changes):

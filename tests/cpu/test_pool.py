@@ -20,8 +20,8 @@ LARGEST = 2**31 - 1
 
 def pool_features(plan):
     transposed, fused = plan.route.transposed_axis, plan.route.fused_axis
-    flags = {"transposed": transposed is not None, "fused": fused is not None, "pieces": plan.held_boxes > 1}
-    flags |= {"parts": plan.parts > 1, "boxes": plan.boxes > 1, "one thread": not plan.threaded}
+    flags = {"transposed": transposed is not None, "fused": fused is not None, "pieces": plan.halvings > 0}
+    flags |= {"parts": plan.parts > 1, "boxes": plan.count > 1, "one thread": not plan.threaded}
     return {*(walk.name.lower() for walk in plan.route.walks), *(name for name, flag in flags.items() if flag)}
 
 
@@ -155,8 +155,8 @@ def test_pooling_scratch_is_bounded_for_any_size(lanes):
     for _ in range(300):
         plan = pool.Division(vectors_of(lanes), drawn_pool_problem(choice))
         box, series = math.prod(plan.box), sum(plan.box[1:4])
-        shared = plan.parts * plan.boxes * box if plan.parts > 1 else 0
-        assert 16 * (2 * plan.pass_size + plan.held_boxes * box + shared) + 48 * series < 16e6
+        shared = plan.parts * plan.count * box if plan.parts > 1 else 0
+        assert 16 * (2 * plan.pass_size + (1 + 2 * plan.halvings) * box + shared) + 48 * series < 16e6
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
@@ -174,4 +174,4 @@ def test_one_image_is_enough_for_sixteen_cores(lanes, outer, inner):
             indices=False,
         )
         plan = pool.Division(vectors_of(lanes), problem)
-        assert plan.boxes * plan.parts >= 16
+        assert plan.count * plan.parts >= 16

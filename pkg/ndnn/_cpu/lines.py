@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._core.device import Kernel
 from .._core.geometry import ceil_div
@@ -14,18 +14,20 @@ from .._core.problems import (
     SoftmaxGradientProblem,
     SoftmaxProblem,
 )
-from .._core.types import WIDE
-from .compiled import Cpu, lines
-from .machine import CACHE_LINE, ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES
+from .._core.types import FLOAT64, WIDE
+from .._core.verbose import announce
+from .compiled import Cpu, variant
+from .machine import ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, THREADED_CYCLES
 from .scratch import even_part, round_up
 
 _SHORTEST_ROW = 32  # a shorter line costs less to transpose than to reduce across its lanes
-_SMALL_SAMPLE = 512  # elements: too few for a band of their own
+_SMALL_SAMPLE = 512  # elements: too few for a band of their own. Sharing one is twice as fast for 1024x10x25
 _NARROWEST_BAND = 64  # columns, so that each row that is read is several cache lines
 _MOST_LINES = 512  # in a band, so that its tables leave room in the cache
 _LEAST_SUMMED_LINES = 32  # in a band, to repay adding to the parameters' sums
-_FEW_LINES = 64  # too few to repay a copy of the parameters' sums for each task
+_FEW_LINES = 64  # too few to repay the parameters' sums for each task. Parts are 1.7 times as fast for 16x16384
 _TASK_SIZE = 8192  # elements: a few microseconds of work
+_ELEMENT_CYCLES = 1.45  # for all the steps
 _PREFETCH_BYTES = 1024  # how far ahead in a row
 _MOST_PARTS = 4 * PLANNED_CORES
 _PARAMETER_SUMS_BYTES = 8 << 20  # of all tasks together; each has two float64 sums for each place
@@ -35,19 +37,25 @@ _Problem: TypeAlias = SoftmaxProblem | SoftmaxGradientProblem | LayerNormProblem
 def _orientation(shape: LineShape, lanes: int, mostly_copies: bool) -> tuple[bool, bool]:
     """Whether lines are the columns of a box, and whether it takes a transposition to make them so, or rows."""
     if shape.inner == 1:
-        return (shape.length < (_SHORTEST_ROW // 2 if mostly_copies else _SHORTEST_ROW),) * 2
+        # A transposition weighs more beside little arithmetic: rows are 1.4 times as fast for a gradient of 21 classes.
+        shortest = _SHORTEST_ROW // 2 if mostly_copies else _SHORTEST_ROW
+        is_short = shape.length < shortest
+        return is_short, is_short
     many_small_samples = shape.length * shape.inner <= _SMALL_SAMPLE and shape.outer >= lanes
     if many_small_samples or (shape.inner < lanes and shape.length < _SHORTEST_ROW):
         return True, True
     return (True, False) if shape.inner >= lanes else (False, True)
 
 
-def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
-    shape, dtype, sums_parameters = problem.shape, problem.dtype, isinstance(problem, LayerNormGradientProblem)
+def plan_lines(problem: _Problem, lanes: int) -> dict[str, Any]:
+    """The struct `LinePlan`."""
+    shape, dtype = problem.shape, problem.dtype
+    sums_parameters = isinstance(problem, LayerNormGradientProblem)
     outer, length, inner = shape.outer, shape.length, shape.inner
     size, itemsize = outer * length * inner, WIDE[dtype].itemsize
     small_box, large_box = NEAREST_CACHE // 2 // itemsize, OWN_CACHE // 4 // itemsize
-    small_box //= 2 if sums_parameters else 1  # which keeps a place's sum over a band's lines short
+    if sums_parameters:
+        small_box //= 2  # which keeps a place's sum over a band's lines short
     by_column, transposed = _orientation(shape, lanes, isinstance(problem, SoftmaxGradientProblem))
 
     outers, inners = 1, inner
@@ -65,42 +73,44 @@ def plan_lines(problem: _Problem, lanes: int) -> lines.LinePlan:
     few_long_rows = not by_column and length > small_box and outer * inner < _FEW_LINES
     if band_size > 2 * large_box or (bands == 1 and band_size >= large_box) or (sums_parameters and few_long_rows):
         if not by_column and not transposed:  # several lines share the cost of starting each step
-            outers = even_part(outer, max(OWN_CACHE // itemsize // length, _LEAST_SUMMED_LINES * sums_parameters))
+            least = _LEAST_SUMMED_LINES if sums_parameters else 1
+            outers = even_part(outer, max(OWN_CACHE // itemsize // length, least))
         box_length = min(round_up(max(_TASK_SIZE // (outers * inners), _SHORTEST_ROW), lanes), length)
         parts = min(length // box_length, _MOST_PARTS)
 
     task_bands = max(min(4 * _TASK_SIZE // band_size, bands // PLANNED_CORES), 1)
     if sums_parameters:
         repaid = max(outer * inner // (2 * _LEAST_SUMMED_LINES), 4)
-        task_bands = ceil_div(bands, max(min(ENOUGH_TASKS, repaid, _PARAMETER_SUMS_BYTES // (16 * length)), 1))
+        room = _PARAMETER_SUMS_BYTES // (2 * FLOAT64.itemsize * length)
+        tasks = max(min(ENOUGH_TASKS, repaid, room), 1)
+        task_bands = ceil_div(bands, tasks)
 
-    longest_box = box_length + length % box_length
-    band_lines = outers * inners
-    box_room = longest_box * (band_lines + lanes) if by_column else band_lines * round_up(longest_box, lanes)
-    place_room = longest_box * lanes if by_column else round_up(longest_box, lanes)
-    return lines.LinePlan(
-        outer=outer,
-        length=length,
-        inner=inner,
-        by_column=by_column,
-        transposed=transposed,
-        band_outers=outers,
-        band_inners=inners,
-        task_bands=task_bands,
-        parts=parts,
-        box_length=box_length,
-        line_room=round_up(band_lines + lanes, CACHE_LINE // itemsize),
-        box_room=round_up(box_room + lanes, CACHE_LINE // itemsize),
-        place_room=place_room * sums_parameters,
-        ahead=0 if parts else inners if by_column else _PREFETCH_BYTES // itemsize,
-        storage=dtype.num,
-        threaded=size > _TASK_SIZE,
-    )
+    ahead = inners if by_column else _PREFETCH_BYTES // itemsize
+    return {
+        "outer": outer,
+        "length": length,
+        "inner": inner,
+        "by_column": by_column,
+        "transposed": transposed,
+        "band_outers": outers,
+        "band_inners": inners,
+        "task_bands": task_bands,
+        "parts": parts,
+        "box_length": box_length,
+        "sums_parameters": sums_parameters,
+        "ahead": 0 if parts else ahead,
+        "storage": dtype.num,
+        "threaded": size * _ELEMENT_CYCLES > THREADED_CYCLES,
+    }
 
 
-def _compiled(cpu: Cpu, problem: _Problem) -> lines.Lines:
-    kernels = lines.load(cpu, problem.dtype)
-    return kernels.Lines(plan_lines(problem, kernels.lanes))
+def _compiled(cpu: Cpu, problem: _Problem) -> Any:
+    kernels = variant("lines", cpu.isa, problem.dtype)
+    planned = plan_lines(problem, kernels.lanes)
+    compiled = kernels.Lines(planned)
+    method = "columns" if planned["by_column"] else "rows"
+    announce(cpu, problem, f"transposed {method}" if planned["transposed"] else method, compiled.tasks)
+    return compiled
 
 
 def plan_softmax(cpu: Cpu, problem: SoftmaxProblem) -> Kernel:

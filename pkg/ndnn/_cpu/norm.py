@@ -8,6 +8,7 @@ range of one sample's channels, in whole groups. A box is a band, or a part of o
 from __future__ import annotations
 
 import math
+from typing import Any, TypeAlias
 
 from .._core.device import Kernel
 from .._core.epilogue import PLAIN
@@ -21,9 +22,9 @@ from .._core.problems import (
     NormShape,
     StandardizeProblem,
 )
-from .compiled import Cpu, activation_of
-from .compiled.norm import Kernels, NormPlan, load
-from .machine import CACHE_LINE, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, SHARED_CACHE
+from .._core.verbose import announce
+from .compiled import Cpu, Kernels, activation_of, variant
+from .machine import CACHE_LINE, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, SHARED_CACHE, THREADED_CYCLES
 from .scratch import even_part, round_up
 
 TASK_BYTES = OWN_CACHE // 8  # a few microseconds of work
@@ -42,7 +43,9 @@ _ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for e
 _LONG_ROW = 256  # columns, which repay starting the loops over a row
 _USES_WORTH_JOINING = 4  # of the longer table that joined rows need
 _SHARED_TASK = 4  # boxes under TASK_BYTES over this share a task, as the many small samples of a gate do
+_BYTE_CYCLES = 0.09  # for each byte of x
 _TABLE_UNIT = CACHE_LINE // 4  # entries: whole lines of float32, and at least a vector
+NormPlan: TypeAlias = dict[str, Any]  # the struct of that name
 
 
 def _even_size(total: int, most: int, unit: int = 1) -> int:
@@ -50,11 +53,16 @@ def _even_size(total: int, most: int, unit: int = 1) -> int:
 
 
 def _joined_rows(kernels: Kernels, width: int, rows: int) -> int:
-    """How many consecutive rows to treat as one, so that they fill whole vectors, and are long."""
+    """How many consecutive rows to treat as one, so that they fill whole vectors, and are long.
+
+    That is 6 times as fast for a photo with channels last.
+    """
     for unit in kernels.unroll * kernels.lanes, kernels.lanes:
         joined = unit // math.gcd(width, unit)
         if joined * width <= _MOST_JOINED_COLUMNS and _USES_WORTH_JOINING * joined <= rows:
-            return joined * max(min(ceil_div(_LONG_ROW, joined * width), rows // (LEAST_ROWS * joined)), 1)
+            wanted = ceil_div(_LONG_ROW, joined * width)
+            allowed = rows // (LEAST_ROWS * joined)
+            return joined * max(min(wanted, allowed), 1)
     return 1
 
 
@@ -70,7 +78,8 @@ def _merged(shape: NormShape) -> NormShape:
 
 def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs: int = 1) -> NormPlan:
     """A band of each of the `inputs` is to stay in cache between two passes."""
-    shape, lanes, has_two_passes = _merged(problem.shape), kernels.lanes, isinstance(problem, StandardizeProblem)
+    shape, lanes = _merged(problem.shape), kernels.lanes
+    has_two_passes = isinstance(problem, StandardizeProblem)
     outer, channels, inner = shape.outer, shape.channels, shape.inner
     group = problem.group if isinstance(problem, StandardizeProblem) else 1
     plane_bytes = inner * problem.dtype.itemsize
@@ -86,7 +95,9 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs
 
     parts, most_parts = ceil_div(band_bytes, TASK_BYTES), max(_MOST_SUMS // band_size, 1)
     if has_two_passes:
-        parts = 1 if bands >= PLANNED_CORES and band_bytes <= WHOLE_BAND_BYTES else min(parts, _MOST_PARTS, most_parts)
+        parts = min(parts, _MOST_PARTS, most_parts)
+        if bands >= PLANNED_CORES and band_bytes <= WHOLE_BAND_BYTES:
+            parts = 1
         if by_column:
             parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
         parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads
@@ -99,60 +110,81 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs
     cuts = ceil_div(parts, band_size if part_channels else outer)
     part_length = inner if by_column else _even_size(inner, ceil_div(inner, cuts), lanes)
     parts_of_a_row = ceil_div(inner, part_length)
-    return NormPlan(
-        outer=outer,
-        channels=channels,
-        inner=inner,
-        group=group,
-        band_size=band_size,
-        sample_bands=sample_bands,
-        bands=bands,
-        part_rows=part_rows,
-        part_length=part_length,
-        parts_of_a_row=parts_of_a_row,
-        parts=parts_of_a_row * slices,
-        part_channels=part_channels,
-        round_bands=_even_size(bands, min(ROUND_BYTES // band_bytes, most_parts // parts if group > 1 else bands)),
-        task_boxes=max(TASK_BYTES // _SHARED_TASK // band_bytes, 1),
-        by_column=by_column,
-        joined_rows=joined_rows,
-        channel_room=_table_room(band_size),
-        column_room=_table_room(band_size * inner * joined_rows if by_column else 0),
-        storage=problem.dtype.num,
-        activation=activation_of(problem.epilogue),
-        threaded=shape.samples * outer * channels * plane_bytes > 2 * TASK_BYTES,
-    )
+    round_bands = ROUND_BYTES // band_bytes
+    if group > 1:
+        round_bands = min(round_bands, most_parts // parts)
+    return {
+        "outer": outer,
+        "channels": channels,
+        "inner": inner,
+        "group": group,
+        "band_size": band_size,
+        "sample_bands": sample_bands,
+        "bands": bands,
+        "part_rows": part_rows,
+        "part_length": part_length,
+        "parts_of_a_row": parts_of_a_row,
+        "parts": parts_of_a_row * slices,
+        "part_channels": part_channels,
+        "round_bands": _even_size(bands, round_bands),
+        "task_boxes": max(TASK_BYTES // _SHARED_TASK // band_bytes, 1),
+        "by_column": by_column,
+        "joined_rows": joined_rows,
+        "channel_room": _table_room(band_size),
+        "column_room": _table_room(band_size * inner * joined_rows if by_column else 0),
+        "storage": problem.dtype.num,
+        "activation": activation_of(problem.epilogue),
+        "threaded": shape.samples * outer * channels * plane_bytes * _BYTE_CYCLES > THREADED_CYCLES,
+    }
+
+
+def _announce(cpu: Cpu, problem: Any, planned: NormPlan) -> None:
+    tasks = planned["bands"] * planned["parts"]
+    if isinstance(problem, AffineProblem):
+        tasks = ceil_div(tasks, planned["task_boxes"])
+    announce(cpu, problem, "columns" if planned["by_column"] else "planes", tasks)
 
 
 def plan_affine(cpu: Cpu, problem: AffineProblem) -> Kernel:
-    kernels = load(cpu, problem.dtype)
-    return kernels.Affine(divide(kernels, problem))
+    kernels = variant("norm", cpu.isa, problem.dtype)
+    planned = divide(kernels, problem)
+    _announce(cpu, problem, planned)
+    return kernels.Affine(planned)
 
 
 def plan_standardize(cpu: Cpu, problem: StandardizeProblem) -> Kernel:
-    kernels = load(cpu, problem.dtype)
-    return kernels.Standardize(divide(kernels, problem))
+    kernels = variant("norm", cpu.isa, problem.dtype)
+    planned = divide(kernels, problem)
+    _announce(cpu, problem, planned)
+    return kernels.Standardize(planned)
 
 
 def plan_gradient(cpu: Cpu, problem: NormGradientProblem) -> Kernel:
     """Its two passes divide as the norm's own do, with dy beside x."""
-    kernels = load(cpu, problem.dtype)
+    kernels = variant("norm", cpu.isa, problem.dtype)
     forward = StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN, group=problem.group)
-    return kernels.Gradient(divide(kernels, forward, 2))
+    planned = divide(kernels, forward, inputs=2)
+    _announce(cpu, problem, planned)
+    return kernels.Gradient(planned)
 
 
 def plan_channel_sum(cpu: Cpu, problem: ChannelSumProblem) -> Kernel:
     """It is a norm's first pass alone."""
-    kernels = load(cpu, problem.dtype)
-    return kernels.ChannelSum(
-        divide(kernels, StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN))
-    )
+    kernels = variant("norm", cpu.isa, problem.dtype)
+    planned = divide(kernels, StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN))
+    _announce(cpu, problem, planned)
+    return kernels.ChannelSum(planned)
 
 
 def plan_fold(cpu: Cpu, problem: FoldNormProblem) -> Kernel:
-    return load(cpu, problem.dtype).fold
+    announce(cpu, problem, "elementwise", 1)
+    return variant("norm", cpu.isa, problem.dtype).fold
 
 
 def plan_abs_max(cpu: Cpu, problem: AbsMaxProblem) -> Kernel:
-    kernels, dtype = load(cpu, problem.dtype), problem.dtype
-    return lambda x, largest: largest.fill(kernels.abs_max(x, dtype.num, TASK_BYTES // dtype.itemsize))
+    kernels, dtype = variant("norm", cpu.isa, problem.dtype), problem.dtype
+    share = max(ceil_div(problem.size, kernels.most_searches), TASK_BYTES // dtype.itemsize)
+    share = round_up(share, kernels.lanes)
+    threaded = problem.size * dtype.itemsize * _BYTE_CYCLES > THREADED_CYCLES
+    announce(cpu, problem, "search", ceil_div(problem.size, share))
+    return lambda x, largest: largest.fill(kernels.abs_max(x, dtype.num, share, threaded))

@@ -1,20 +1,21 @@
 """The modules that are compiled from pyx/, and their types.
 
-One that is built once has a stub here. A family of kernels is built for each instruction set and compute type, so it
-has a protocol here instead, and a `load` that picks the variant. Its plan is a TypedDict, which Cython reads into the
-struct of the same name.
+One that is built once has a stub here. A family of kernels is built for each instruction set and compute type, and
+`variant` picks one. Its plan is a dict, which Cython reads into a struct, and refuses if a field is missing.
 """
 
 from __future__ import annotations
 
 import importlib
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
 
 from ..._core.types import WIDE, DType
 
 if TYPE_CHECKING:  # the core imports this package
     from ..._core.epilogue import Epilogue
+
+Kernels: TypeAlias = Any  # one variant of a family's module
 
 
 class Cpu(Protocol):
@@ -33,6 +34,6 @@ def activation_of(epilogue: Epilogue) -> Activation:
 
 
 @cache
-def variant(family: str, isa: str, dtype: DType) -> Any:
+def variant(family: str, isa: str, dtype: DType) -> Kernels:
     """The build of `family` that computes on the storage type `dtype`."""
     return importlib.import_module(f"{__name__}.{family}_{isa}_f{WIDE[dtype].itemsize * 8}")

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from enum import IntEnum
 from itertools import product
 from typing import NamedTuple
 
 from ..._core.geometry import ceil_div
-from ..compiled.pool import Kernels, Reduction, Walk
+from ..compiled import Kernels
 from ..machine import NEAREST_CACHE
-from .sweep import Pooling, Sweep
+from .sweep import Pooling, Reduction, Sweep
 
 # Cycles for one vector, measured on Zen 3.
 TAP_CYCLES = 0.75
@@ -42,6 +43,14 @@ _OVERLAPPED_TAPS = 16  # the processor runs shorter chains side by side
 _ROW_END_VECTORS = 0.5  # what it costs to start and end a row
 _LEAST_PERMUTED_LANES = 8  # narrower vectors have no instruction to pack windows with
 _CACHED_ELEMENTS = NEAREST_CACHE // 4  # of float32
+
+
+class Walk(IntEnum):
+    """What the lanes of a vector hold."""
+
+    BESIDE = 0  # neighbouring elements, each of its own window
+    SCAN = 1  # the same, for windows that share most of their taps
+    WITHIN = 2  # neighbouring taps of one window
 
 
 class Route(NamedTuple):
@@ -98,7 +107,9 @@ def _in_squares(sweep: Sweep, lanes: int, windows: int) -> tuple[int, int]:
     axis = sweep.axis
     if axis.out == 1 or (windows > 0 and axis.size == axis.out * axis.stride and sweep.interior == axis.out):
         return axis.out, 0  # the rows join
-    return (ceil_div(windows, lanes) * lanes, axis.out - windows) if windows >= lanes else (0, axis.out)
+    if windows < lanes:
+        return 0, axis.out
+    return ceil_div(windows, lanes) * lanes, axis.out - windows
 
 
 def _best_walk(kernels: Kernels, sweep: Sweep, width: int, above: Sweep, how: Reduction) -> tuple[float, Walk]:
@@ -144,12 +155,14 @@ def _route(kernels: Kernels, pooling: Pooling, transposed: int | None, fused: in
     rows, sweeps, channels, lanes = pooling.planes, pooling.sweeps, pooling.channels, kernels.lanes
     pixels_read = math.prod(min(sweep.axis.size, sweep.axis.out * sweep.most_taps) for sweep in sweeps)
     reading = MEMORY_CYCLES * rows * channels * pixels_read / lanes
-    passes, walks, unrolls_indices = [], [], how == Reduction.ARGMAX and not pooling.is_float16
+    unrolls_indices = how == Reduction.ARGMAX and not pooling.is_float16
+    passes, walks = [], []
     for at, sweep in enumerate(sweeps):
         if at == transposed:
             passes.append(_transposing_cycles(rows, sweeps[at:], channels, lanes))
             rows, channels = 1, channels * rows
-        width, is_fused = channels * math.prod(later.axis.size for later in sweeps[at + 1 :]), at - 1 == fused
+        width = channels * math.prod(later.axis.size for later in sweeps[at + 1 :])
+        is_fused = at - 1 == fused
         cycles, walk = _best_walk(kernels, sweep, width, sweeps[at - 1] if is_fused else Sweep(), how)
         if sweep.pooled and at != fused:
             if is_fused and unrolls_indices and _is_small_square(sweeps[at - 1], sweep, width, lanes):

@@ -41,7 +41,7 @@ cdef struct Matrix:
     bint by_column  # whether the columns are the lines
     LineTables lines
     PlaceTable scale, bias
-    double* first  # totals, which a sweep adds to
+    double* first  # totals, which a step adds to
     double* second
     real* place_sums  # scratch for short sums of the parameters' gradients, or NULL if they are not wanted
     double* dscale  # their totals
@@ -103,6 +103,12 @@ cdef inline double merged(double total, double more, Step step) noexcept nogil:
     return max(total, more) if step == HIGHEST else total + more
 
 
+cdef inline Py_ssize_t place_sums_bytes(Py_ssize_t places, bint by_column) noexcept nogil:
+    """For each of the two parameters, a place has a vector if the columns are lines, and otherwise a lane."""
+    cdef Py_ssize_t lanes = places * LANES if by_column else round_up(places, LANES)
+    return 2 * lanes * sizeof(real)
+
+
 cdef inline void add_to_places(const Matrix* m, Py_ssize_t at, PlaceTerms gradients, Step step) noexcept nogil:
     """`at` is a multiple of LANES. The sums for scale and for bias take turns, a vector at a time."""
     if step == NORM_SUMS and m.place_sums:
@@ -122,8 +128,9 @@ cdef inline Outcome visit_in_row(const Matrix* m, Py_ssize_t row, Py_ssize_t col
         at = column + v * LANES
         outcomes[v] = outcome_at(m, row, at, line_terms(m, at, True) if by_column else line, step, by_column)
         add_to_places(m, at, outcomes[v].gradients, step)
-    for v in range(vectors if writes(step) else 0):
-        v_store(m.y + row * m.pitch + column + v * LANES, outcomes[v].value)
+    if writes(step):
+        for v in range(vectors):
+            v_store(m.y + row * m.pitch + column + v * LANES, outcomes[v].value)
     for v in range(1, vectors):
         merge(&outcomes[0], outcomes[v], step)
     return outcomes[0]
@@ -137,11 +144,12 @@ cdef inline void empty_into_row(const Matrix* m, Py_ssize_t row, Outcome* total,
     total[0] = no_outcome(step)
 
 
-cdef inline void sweep_row(const Matrix* m, Py_ssize_t row, Step step, bint by_column) noexcept nogil:
+cdef inline void run_row(const Matrix* m, Py_ssize_t row, Step step, bint by_column) noexcept nogil:
     """A ragged row's last vector overlaps the one before, so it is worked out just before that one is written."""
     cdef Py_ssize_t column, whole = m.width & -LANES, last = m.width - LANES
     cdef bint is_ragged = not by_column and whole < m.width
-    cdef Py_ssize_t unrolled = (last if is_ragged and writes(step) else whole) & -(SIDE_BY_SIDE * LANES)
+    cdef Py_ssize_t unrolled = last if is_ragged and writes(step) else whole
+    unrolled &= -(SIDE_BY_SIDE * LANES)
     cdef ivec repeated = i_greater(i_all(whole - last), i_count())
     cdef Outcome total, end
     cdef LineTerms held
@@ -169,10 +177,10 @@ cdef inline void sweep_row(const Matrix* m, Py_ssize_t row, Step step, bint by_c
     empty_into_row(m, row, &total, step)
 
 
-cdef inline void sweep_across(Matrix m, Step step, bint by_column) noexcept nogil:
+cdef inline void run_across(Matrix m, Step step, bint by_column) noexcept nogil:
     cdef Py_ssize_t row
     for row in range(m.rows):
-        sweep_row(&m, row, step, by_column)
+        run_row(&m, row, step, by_column)
 
 
 cdef inline void add_to_totals(double* totals, vec more, Step step) noexcept nogil:
@@ -186,7 +194,7 @@ cdef inline void add_to_totals(double* totals, vec more, Step step) noexcept nog
         totals[i] = merged(totals[i], lanes[i], step)
 
 
-cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, Step step) noexcept nogil:
+cdef inline void run_strip(const Matrix* m, Py_ssize_t column, int vectors, Step step) noexcept nogil:
     cdef Py_ssize_t start, row, v
     cdef Outcome[SIDE_BY_SIDE] totals
     cdef Outcome outcome, group
@@ -213,13 +221,13 @@ cdef inline void sweep_strip(const Matrix* m, Py_ssize_t column, int vectors, St
                 add_to_totals(m.second + column + v * LANES, totals[v].second, step)
 
 
-cdef inline void sweep_down(Matrix m, Step step) noexcept nogil:
+cdef inline void run_down(Matrix m, Step step) noexcept nogil:
     cdef Py_ssize_t column = 0
     while column + SIDE_BY_SIDE * LANES <= m.width:
-        sweep_strip(&m, column, SIDE_BY_SIDE, step)
+        run_strip(&m, column, SIDE_BY_SIDE, step)
         column += SIDE_BY_SIDE * LANES
     while column < m.width:
-        sweep_strip(&m, column, 1, step)
+        run_strip(&m, column, 1, step)
         column = opaque_index(column + LANES)
 
 
@@ -253,20 +261,26 @@ cdef inline void set_gradient_terms(const Matrix* m, Py_ssize_t line, double sha
 
 
 cdef inline void take_turns(Matrix m, bint summing, bint writing, Step sums, Step gradient) noexcept nogil:
-    """Memory sets the pace of these steps. Row by row, the reading of one overlaps the writing of the other."""
+    """Memory sets the pace of these steps. Row by row, the reading of one overlaps the writing of the other.
+
+    Softmax's gradient is then 1.1 times as fast for attention of 12x197x197, and 1.3 times for 48x512x512.
+    """
     cdef Py_ssize_t row
     cdef double share = 1.0 / m.width
     for row in range(m.rows + 1):
         if summing and row < m.rows:
-            sweep_row(&m, row, sums, False)
+            run_row(&m, row, sums, False)
             if writing:
                 set_gradient_terms(&m, row, share, sums)
         if writing and row:  # a row behind, so as not to wait for its terms
-            sweep_row(&m, row - 1, gradient, False)
+            run_row(&m, row - 1, gradient, False)
 
 
-cdef inline void sweep_short_columns(Matrix m) noexcept nogil:
-    """Both steps of softmax's gradient at once. With so few places, the tables of totals would be most of the work."""
+cdef inline void run_short_columns(Matrix m) noexcept nogil:
+    """Both steps of softmax's gradient at once. With so few places, the tables of totals would be most of the work.
+
+    It is 1.5 times as fast for a segmentation into two classes, and 1.3 times for four.
+    """
     cdef Py_ssize_t column, row
     cdef LineTerms line
     cdef vec total
@@ -281,7 +295,7 @@ cdef inline void sweep_short_columns(Matrix m) noexcept nogil:
             v_store(m.y + row * m.pitch + column, outcome_at(&m, row, column, line, SOFTMAX_GRADIENT, True).value)
 
 
-cdef inline out_of_line sweep_gradient_of_rows(const Matrix* m, Step step, bint both) noexcept nogil:
+cdef inline out_of_line run_gradient_of_rows(const Matrix* m, Step step, bint both) noexcept nogil:
     """One of the steps of a gradient; or its sums and then its other step, if the rows are whole lines."""
     cdef bint summing = not writes(step), writing = both or writes(step)
     if step == DOT or step == SOFTMAX_GRADIENT:
@@ -290,37 +304,57 @@ cdef inline out_of_line sweep_gradient_of_rows(const Matrix* m, Step step, bint 
         take_turns(m[0], summing, writing, NORM_SUMS, NORM_GRADIENT)
 
 
-cdef inline void sweep_if(const Matrix* m, Step wanted, bint both, Step step) noexcept nogil:
-    """`step` is a constant, and so is whether columns are lines in each call below."""
+cdef inline void run_if(const Matrix* m, Step wanted, bint by_column, Step step) noexcept nogil:
+    """`by_column` and `step` are constants."""
     if wanted != step:
         return
-    if not m.by_column and step in (DOT, SOFTMAX_GRADIENT, NORM_SUMS, NORM_GRADIENT):
-        sweep_gradient_of_rows(m, step, both)
-    elif not m.by_column:
-        sweep_across(m[0], step, False)
-    elif count_totals(step):
-        sweep_down(m[0], step)
+    if by_column and count_totals(step):
+        run_down(m[0], step)
     else:  # in the order of memory
-        sweep_across(m[0], step, True)
+        run_across(m[0], step, by_column)
 
 
-cdef inline out_of_line sweep(const Matrix* m, Step step, bint both) noexcept nogil:
-    """`both` is as for `sweep_gradient_of_rows`."""
+cdef inline void run_plain_step(const Matrix* m, Step step, bint by_column) noexcept nogil:
+    """Any step but the four that take turns along rows."""
+    run_if(m, step, by_column, HIGHEST)
+    run_if(m, step, by_column, EXP_SUM)
+    run_if(m, step, by_column, EXPONENTIATE)
+    run_if(m, step, by_column, MULTIPLY)
+    run_if(m, step, by_column, SUBTRACT)
+    run_if(m, step, by_column, MOMENTS)
+    run_if(m, step, by_column, NORMALISE)
+    run_if(m, step, by_column, DY_SUM)
+    run_if(m, step, by_column, LOG_SOFTMAX_GRADIENT)
+
+
+cdef inline out_of_line run_step_of_rows(const Matrix* m, Step step) noexcept nogil:
+    run_plain_step(m, step, False)
+
+
+cdef inline out_of_line run_step_of_columns(const Matrix* m, Step step) noexcept nogil:
+    run_plain_step(m, step, True)
+
+
+cdef inline out_of_line run_gradient_of_columns(const Matrix* m, Step step) noexcept nogil:
+    run_if(m, step, True, DOT)
+    run_if(m, step, True, SOFTMAX_GRADIENT)
+    run_if(m, step, True, NORM_SUMS)
+    run_if(m, step, True, NORM_GRADIENT)
+
+
+cdef inline out_of_line run_step(const Matrix* m, Step step, bint both) noexcept nogil:
+    """`both` is as for `run_gradient_of_rows`."""
     cdef bint sums_places = step == NORM_SUMS and m.place_sums
+    cdef bint is_paired = step in (DOT, SOFTMAX_GRADIENT, NORM_SUMS, NORM_GRADIENT)
     if sums_places:
-        memset(m.place_sums, 0, 2 * (m.rows * LANES if m.by_column else round_up(m.width, LANES)) * sizeof(real))
-    sweep_if(m, step, both, HIGHEST)
-    sweep_if(m, step, both, EXP_SUM)
-    sweep_if(m, step, both, EXPONENTIATE)
-    sweep_if(m, step, both, MULTIPLY)
-    sweep_if(m, step, both, SUBTRACT)
-    sweep_if(m, step, both, MOMENTS)
-    sweep_if(m, step, both, NORMALISE)
-    sweep_if(m, step, both, DY_SUM)
-    sweep_if(m, step, both, DOT)
-    sweep_if(m, step, both, SOFTMAX_GRADIENT)
-    sweep_if(m, step, both, LOG_SOFTMAX_GRADIENT)
-    sweep_if(m, step, both, NORM_SUMS)
-    sweep_if(m, step, both, NORM_GRADIENT)
+        memset(m.place_sums, 0, place_sums_bytes(m.rows if m.by_column else m.width, m.by_column))
+    if is_paired and m.by_column:
+        run_gradient_of_columns(m, step)
+    elif is_paired:
+        run_gradient_of_rows(m, step, both)
+    elif m.by_column:
+        run_step_of_columns(m, step)
+    else:
+        run_step_of_rows(m, step)
     if sums_places:
         empty_place_sums(m)
