@@ -40,6 +40,7 @@ KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 GCC_FLAGS = ["-fno-tree-loop-distribute-patterns", "--param=max-completely-peeled-insns=2000"]
 GCC_FLAGS += ["--param=max-peel-branches=500"]
 BUILT_ONCE = "threads", "arrays", "replay", "cpu", "conv_search"  # they need no wide vectors
+DEVICE_NEUTRAL = ("replay",)
 DIRECTIVES = {
     "language_level": 3,
     "boundscheck": False,
@@ -60,8 +61,9 @@ int count_isas(void) { return HAS_AVX2 ? 2 + HAS_AVX512 : 1; }
 
 
 def module(source: Path) -> Extension:
+    package = "ndnn._core" if source.stem in DEVICE_NEUTRAL else "ndnn._cpu.compiled"
     return Extension(
-        f"ndnn._cpu.compiled.{source.stem}",
+        f"{package}.{source.stem}",
         [str(source)],
         include_dirs=["pyx", numpy.get_include()],
         define_macros=[

@@ -15,6 +15,8 @@ from libc.string cimport memcmp, memcpy
 
 from runtime.span cimport Extent, Span, extent_of, span_of
 
+from weakref import ref
+
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object text)
     void* PyUnicode_DATA(object text)
@@ -61,6 +63,7 @@ cdef struct Signature:
 cdef size_t generation = 0
 cdef object gpu_array_type = None  # CuPy's, once a GPU is in use
 cdef dict recording = {}  # for each thread that is recording a call, its notes
+cdef set kernel_holders = set()  # a weak reference to each Replay that has a kernel
 
 
 cdef inline void add(Signature* signature, size_t word) noexcept:
@@ -75,19 +78,30 @@ cdef inline bint start(Signature* signature, Kind kind, size_t detail, Py_ssize_
     return True
 
 
+cdef inline Overlap overlap_of(Span one, Span other) noexcept:
+    if one.start == other.start and one.stop == other.stop:
+        return SAME_MEMORY
+    if one.start < other.stop and other.start < one.stop:
+        return PARTLY
+    return APART
+
+
 cdef bint add_array(Signature* signature, array, Kind kind, size_t element, size_t placing, Extent extent) noexcept:
     """`element` tells its type and byte order, and `placing` all else that a front end may ask of its memory."""
-    cdef Span other, span = span_of(extent)
+    cdef Span span = span_of(extent)
     cdef size_t overlaps = 0
     cdef Py_ssize_t at
-    if signature.array_count == MOST_ITEMS or not start(signature, kind, element << 8 | extent.rank,
-                                                        2 + 2 * extent.rank):
+    cdef Overlap overlap
+    if signature.array_count == MOST_ITEMS:
+        return False
+    if not start(signature, kind, element << 8 | extent.rank, 2 + 2 * extent.rank):
         return False
     for at in range(signature.array_count):
-        other = signature.spans[at]
-        overlaps = overlaps << 2 | (SAME_OBJECT if signature.arrays[at] == <PyObject*>array
-                                    else SAME_MEMORY if other.start == span.start and other.stop == span.stop
-                                    else PARTLY if other.start < span.stop and span.start < other.stop else APART)
+        if signature.arrays[at] == <PyObject*>array:
+            overlap = SAME_OBJECT
+        else:
+            overlap = overlap_of(span, signature.spans[at])
+        overlaps = overlaps << 2 | overlap
     add(signature, overlaps)
     add(signature, placing)
     for at in range(extent.rank):
@@ -137,8 +151,10 @@ cdef bint add_value(Signature* signature, value, int depth) except -1:
     cdef double real
     if type(value) is cnp.ndarray:
         return depth == 0 and add_host_array(signature, <cnp.ndarray>value)
-    if value is None or value is False or value is True:
-        return start(signature, NONE if value is None else FALSE if value is False else TRUE, 0, 0)
+    if value is None:
+        return start(signature, NONE, 0, 0)
+    if value is False or value is True:
+        return start(signature, TRUE if value is True else FALSE, 0, 0)
     if type(value) is str:
         return PyUnicode_IS_COMPACT_ASCII(value) and add_bytes(signature, TEXT, PyUnicode_DATA(value), len(<str>value))
     if type(value) is int:
@@ -195,6 +211,7 @@ cdef class Replay:
     cdef int[MOST_KERNEL_ARGUMENTS] sources
     cdef int y_source
     cdef bint paired
+    cdef object __weakref__
 
     cdef bint fits(self, const Signature* signature) noexcept:
         cdef Py_ssize_t size = signature.length * WORD
@@ -202,6 +219,7 @@ cdef class Replay:
 
     cdef run(self, const Signature* signature):
         cdef int at, source
+        cdef object kernel = self.kernel  # another thread may `forget` it while the result is allocated
         cdef tuple arguments = PyTuple_New(len(self.constants))
         if self.y_source < signature.array_count:
             y = <object>signature.arrays[self.y_source]
@@ -209,11 +227,15 @@ cdef class Replay:
             y = self.empty(self.shape, self.dtype)
         for at in range(len(self.constants)):
             source = self.sources[at]
-            item = (self.constants[at] if source == CONSTANT else y if source == self.y_source
-                    else <object>signature.arrays[source])
+            if source == CONSTANT:
+                item = self.constants[at]
+            elif source == self.y_source:
+                item = y
+            else:
+                item = <object>signature.arrays[source]
             Py_INCREF(item)
             PyTuple_SET_ITEM(arguments, at, item)
-        extra = self.kernel(*arguments)
+        extra = kernel(*arguments)
         return (y, extra) if self.paired else y
 
     cdef learn(self, const Signature* signature, returned, tuple noted):
@@ -227,14 +249,17 @@ cdef class Replay:
         if id(y) not in ids:
             ids.append(id(y))
         cdef list taken = [id(item) for item in arguments if item is not None and type(item) is not float]
-        if (returned[0] if paired else returned) is not y or sorted(taken) != sorted(ids):
+        delivered = returned[0] if paired else returned
+        if delivered is not y or sorted(taken) != sorted(ids):
             return
         assert len(arguments) <= MOST_KERNEL_ARGUMENTS
-        self.kernel, self.empty, self.shape, self.dtype, self.paired = kernel, empty, y.shape, y.dtype, paired
+        self.kernel, self.paired = kernel, paired
+        self.empty, self.shape, self.dtype = empty, y.shape, y.dtype
         self.constants = tuple([None if id(item) in ids else item for item in arguments])
         for at, item in enumerate(arguments):
             self.sources[at] = ids.index(id(item)) if id(item) in ids else CONSTANT
         self.y_source = ids.index(id(y))
+        kernel_holders.add(ref(self, kernel_holders.discard))
 
 
 cdef class Replayed:
@@ -291,9 +316,14 @@ def note(*call):
 
 
 def forget():
-    """Make every signature differ from all earlier ones."""
+    """Make every signature differ from all earlier ones, and let go of their kernels, those of layers too."""
     global generation
+    cdef Replay replay
     generation += 1
+    while kernel_holders:
+        replay = kernel_holders.pop()()
+        if replay is not None:
+            replay.kernel = None
 
 
 def accept_gpu_arrays(array_type):

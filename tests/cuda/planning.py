@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from ndnn._core import arrays as _arrays
-from ndnn._cpu.compiled import replay
+from ndnn._core import replay
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import numpy as np
 import ndnn
 from margins import Margins
 from ndnn._core import arrays as _arrays
+from ndnn._core import replay
 from ndnn._cpu.compiled import arrays as cpu_arrays
 from ndnn._cpu.compiled import cpu as cpu_info
-from ndnn._cpu.compiled import replay
 from ndnn._cpu.device import CpuDevice
 
 ISAS = ("baseline", "avx2", "avx512")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .._cpu.compiled import replay
 from .._cpu.device import CpuDevice
+from . import replay
 from .conv_bn import ConvBN
 from .device import Device
 from .geometry import Layout, format_advice

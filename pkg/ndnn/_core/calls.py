@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, TypeVar, cast
 
-from .._cpu.compiled import replay
+from . import replay
 from .arrays import deliver, result, take_residual
 from .device import Device, Kernel
 from .types import Array, Shape

@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
-from .._cpu.compiled import replay
+from . import replay
 
 Ints: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 Padding: TypeAlias = SupportsIndex | str | Sequence[Ints]

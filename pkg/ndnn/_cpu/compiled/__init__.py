@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import importlib
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
+from typing import Any, Protocol, TypeAlias, TypedDict
 
+from ..._core.epilogue import Epilogue
 from ..._core.types import WIDE, DType
-
-if TYPE_CHECKING:  # the core imports this package
-    from ..._core.epilogue import Epilogue
 
 Kernels: TypeAlias = Any  # one variant of a family's module
 
