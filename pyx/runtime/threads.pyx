@@ -8,13 +8,14 @@ no dead pool from ndnn, and ndnn's new service thread there meets none from anot
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.pythread cimport (WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_release_lock,
-                               PyThread_start_new_thread, PyThread_type_lock)
+                               PyThread_type_lock)
 from cython.parallel cimport parallel, threadid
 from libc.string cimport memset
 
 from common.integers cimport round_up
 from common.scratch cimport REDZONE_BYTES, Scratch
 from common.tasks cimport Task, TaskRunner, Worker
+from runtime.spawn cimport MOST_THREADS, room_for_threads, start_without_signals
 
 cdef extern from "<fenv.h>" nogil:
     ctypedef struct fenv_t:
@@ -31,12 +32,15 @@ cdef extern from "runtime/platform.h" nogil:
     void ASAN_UNPOISON_MEMORY_REGION(void* start, size_t size)
     int omp_get_max_threads()
     int omp_get_num_procs()
+    int omp_get_num_threads()
     int omp_get_proc_bind()
     double omp_get_wtime()
     int sched_yield()
     void spin_hint()
     int sched_getcpu()
-    void leave_cpu(int cpu)  # moves this thread to another CPU that it may use, if it is on that one
+    void leave_cpu(int cpu)
+    void note_cpus_at_import()
+    void take_process_cpus(int threads)
     Py_ssize_t atomic_read(Py_ssize_t* word)
     Py_ssize_t atomic_add(Py_ssize_t* word, Py_ssize_t value)  # these three give the old value
     Py_ssize_t atomic_and(Py_ssize_t* word, Py_ssize_t value)
@@ -49,7 +53,6 @@ cdef enum:
     LINE = 64
     PAGE = 4096
     IDLE_ARENAS = 4
-    MOST_THREADS = 1024  # OpenMP ends the process when it cannot start a thread
     BOARDS = 8  # so many callers have help at once; any more work alone
     OPEN = 1  # a board's state: this bit while its job has tasks left, plus a count of members at work
     ONE_MEMBER = 2
@@ -86,12 +89,17 @@ cdef struct Board:
     char padding[LINE]
 
 cdef struct Team:
-    Py_ssize_t size  # seats, the caller's included; 0 before the service thread starts
+    int size  # seats, the caller's included; 0 before the service thread starts
+    int requested_size
+    bint is_full  # the system had no room for the last request
+    Py_ssize_t requests  # how often the team has been asked to grow
+    Bed requester  # where the caller that asked waits
     Board[BOARDS] boards
     Bed[MOST_THREADS] beds
 
 cdef Team team
 cdef int wanted_threads = 1, openmp_default = 1
+cdef size_t openmp_stack_bytes = 0  # or 0 for the system's default
 cdef list idle_arenas = []  # fresh scratch costs more in page faults than many kernels take
 has_openmp, most_threads = HAS_OPENMP, MOST_THREADS
 
@@ -108,10 +116,11 @@ cdef void work(const Job* job, int seat) noexcept nogil:
     for turn in range(job.threads):
         share = &job.shares[(seat + turn) % job.threads]
         while atomic_add(&share.unclaimed, -1) > 0:
-            if turn:
-                index = atomic_add(&share.stop, -1) - 1
+            if turn == 0:
+                index = share.next
+                share.next += 1
             else:
-                index, share.next = share.next, share.next + 1
+                index = atomic_add(&share.stop, -1) - 1
             job.task(job.context, index, &worker)
 
 
@@ -150,7 +159,7 @@ cdef inline void wait_until(Condition holds, void* subject, Bed* bed, double spi
 
 cdef struct Member:
     int seat
-    Py_ssize_t team_size  # for which its region was opened
+    Py_ssize_t request  # for which its region was opened
 
 
 cdef inline bint has_seat(Board* board, int seat) noexcept nogil:
@@ -163,7 +172,7 @@ cdef bint is_called(void* subject) noexcept nogil:
     for index in range(BOARDS):
         if has_seat(&team.boards[index], member.seat):
             return True
-    return atomic_read(&team.size) != member.team_size
+    return atomic_read(&team.requests) != member.request
 
 
 cdef void help_at(Board* board, int seat) noexcept nogil:
@@ -178,11 +187,11 @@ cdef void help_at(Board* board, int seat) noexcept nogil:
         wake(&board.bed)
 
 
-cdef void be_member(int seat, Py_ssize_t team_size) noexcept nogil:
-    cdef Member member = Member(seat=seat, team_size=team_size)
+cdef void be_member(int seat, Py_ssize_t request) noexcept nogil:
+    cdef Member member = Member(seat=seat, request=request)
     cdef Board* board
     cdef int index
-    while atomic_read(&team.size) == team_size:
+    while atomic_read(&team.requests) == request:
         wait_until(is_called, &member, &team.beds[seat], MEMBER_SPIN_SECONDS)
         for index in range(BOARDS):
             board = &team.boards[index]
@@ -191,28 +200,50 @@ cdef void be_member(int seat, Py_ssize_t team_size) noexcept nogil:
                 help_at(board, seat)
 
 
-cdef void serve(void* unused) noexcept nogil:
+cdef int affordable_members(int present, int wanted) noexcept nogil:
+    """How many threads the next region can have, if the last one had `present`. Both count the service thread."""
+    cdef int reused = present
+    if omp_get_proc_bind():  # threads that are tied to the wrong CPUs for the larger region are replaced
+        reused = 1
+    return max(present, reused + room_for_threads(wanted - reused, openmp_stack_bytes))
+
+
+cdef void* serve(void* unused) noexcept nogil:
     """The service thread. It opens the region again whenever the team must grow."""
     # OMP_PROC_BIND ties a region's first thread to the main thread's CPU, so it then idles in the caller's seat.
     cdef int first_seat = 0 if omp_get_proc_bind() else 1
-    cdef Py_ssize_t size
+    cdef int members = 1
+    cdef Py_ssize_t request
+    take_process_cpus(wanted_threads)  # it began with those of a caller, which may be pinned
     while True:
-        size = atomic_read(&team.size)
-        with parallel(num_threads=size - first_seat):
-            be_member(first_seat + threadid(), size)
+        request = atomic_read(&team.requests)
+        members = affordable_members(members, team.requested_size - first_seat)
+        with parallel(num_threads=members):
+            if threadid() == 0:
+                team.size = first_seat + omp_get_num_threads()
+                PyThread_release_lock(team.requester.alarm)
+            be_member(first_seat + threadid(), request)
+        members = team.size - first_seat
 
 
 cdef void grow_team(int size) noexcept:
-    """If the system has no room for that, callers work with the team that there is."""
-    cdef Py_ssize_t seat, before = team.size
+    """If the system has no room for that size, callers work with the team that there is.
+
+    This keeps the GIL until the threads exist, so that Python code does not take the room that was found for them.
+    """
+    cdef int seat, before = team.size
+    if not make_bed(&team.requester):
+        return
     for seat in range(size):
         if not make_bed(&team.beds[seat]):
             return
-    atomic_swap(&team.size, size)
+    team.requested_size = size
+    atomic_add(&team.requests, 1)
     for seat in range(before):
         wake(&team.beds[seat])
-    if not before and <long>PyThread_start_new_thread(serve, NULL) == -1:
-        team.size = 0
+    if before > 0 or start_without_signals(serve):
+        PyThread_acquire_lock(team.requester.alarm, WAIT_LOCK)
+    team.is_full = team.size < size
 
 
 cdef Board* take_board() noexcept:
@@ -235,11 +266,13 @@ cdef void run_job(Job* job) noexcept:
         with nogil:
             work(job, 0)
         return
-    if job.threads > team.size:
+    if job.threads > team.size and not team.is_full:
         grow_team(job.threads)
     with nogil:
         fegetenv(&job.float_mode)
-        board.job, board.threads, board.caller_cpu = job, job.threads, sched_getcpu()
+        board.job = job
+        board.threads = job.threads
+        board.caller_cpu = sched_getcpu()
         atomic_swap(&board.state, OPEN)
         for seat in range(1, job.threads):
             wake(&team.beds[seat])
@@ -259,22 +292,34 @@ def cpu_count():
     return omp_get_num_procs()
 
 
-def configure(int wanted, int default):
-    global wanted_threads, openmp_default
-    wanted_threads, openmp_default = wanted if HAS_OPENMP else 1, default
+def describe_openmp(int default_threads, size_t stack_bytes):
+    """Its settings, which it has no functions to tell."""
+    global openmp_default, openmp_stack_bytes
+    openmp_default = default_threads
+    openmp_stack_bytes = stack_bytes
+
+
+def set_thread_count(int wanted):
+    global wanted_threads
+    wanted_threads = wanted if HAS_OPENMP else 1
+    team.is_full = False  # there may be room by now
 
 
 cpdef int thread_count() noexcept:
-    # threadpoolctl lowers OpenMP's setting for the calling thread.
-    cdef int limit = omp_get_max_threads()
-    return wanted_threads if limit == openmp_default else min(wanted_threads, limit)
+    cdef int count = wanted_threads
+    cdef int limit = omp_get_max_threads()  # threadpoolctl lowers this for the calling thread
+    if limit != openmp_default:
+        count = min(count, limit)
+    if team.is_full:
+        count = min(count, max(team.size, 1))
+    return count
 
 
 cdef cnp.ndarray take_arena(cnp.npy_intp size):
     cdef cnp.ndarray arena = idle_arenas.pop() if idle_arenas else None
     if arena is not None and cnp.PyArray_DIM(arena, 0) >= size:
         return arena
-    arena = None
+    arena = None  # freed before its successor is allocated
     return cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, 0)
 
 
@@ -291,13 +336,16 @@ cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Scratch scr
     cdef Py_ssize_t header = threads * sizeof(Share) + PAGE
     cdef cnp.ndarray arena = take_arena(header + threads * (scratch.size + PAGE))
     cdef Job job
+    cdef Share* share
     job.task, job.context, job.threads = task, context, threads
     job.scratch = <char*>round_up(<Py_ssize_t>cnp.PyArray_DATA(arena), PAGE)
     job.scratch_stride = (cnp.PyArray_DIM(arena, 0) - header) // threads // PAGE * PAGE
     job.shares = <Share*>(job.scratch + threads * job.scratch_stride)
     for seat in range(threads):
-        job.shares[seat].next, job.shares[seat].stop = count * seat // threads, count * (seat + 1) // threads
-        job.shares[seat].unclaimed = job.shares[seat].stop - job.shares[seat].next
+        share = &job.shares[seat]
+        share.next = count * seat // threads
+        share.stop = count * (seat + 1) // threads
+        share.unclaimed = share.stop - share.next
         poison_gaps(&scratch, job.scratch + seat * job.scratch_stride, job.scratch_stride)
     run_job(&job)
     ASAN_UNPOISON_MEMORY_REGION(job.scratch, threads * job.scratch_stride)
@@ -306,6 +354,7 @@ cdef int run_tasks(Task task, const void* context, Py_ssize_t count, Scratch scr
     return 0
 
 
+note_cpus_at_import()
 pthread_atfork(NULL, NULL, forget_team)
 cdef TaskRunner runner = run_tasks
 task_runner = PyCapsule_New(<void*>runner, "ndnn._cpu.compiled.threads.task_runner", NULL)

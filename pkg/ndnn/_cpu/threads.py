@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
 from .._core.options import integer
 from .compiled import threads
+
+_LARGEST_C_INT = 2**31 - 1
 
 
 def _read(*path: str) -> str:
@@ -16,8 +19,8 @@ def _read(*path: str) -> str:
         return file.read()
 
 
-def cpu_quotas(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> Iterator[int]:
-    """The CPUs allowed by each control group that holds this process, in version 1 or 2."""
+def _control_groups(membership: str) -> set[str]:
+    """The paths of those that can limit this process's CPU time: its own, and all above them."""
     groups = {""}
     with suppress(OSError):
         for line in _read(membership).splitlines():
@@ -25,10 +28,18 @@ def cpu_quotas(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgrou
             if not controllers or "cpu" in controllers.split(","):
                 parts = path.strip("/").split("/")
                 groups.update("/".join(parts[: depth + 1]) for depth in range(len(parts)))
-    for group in groups:
-        for files in ([(group, "cpu.max")], [("cpu", group, f"cpu.cfs_{part}_us") for part in ("quota", "period")]):
+    return groups
+
+
+def cpu_quotas(membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> Iterator[int]:
+    """The CPUs allowed by each control group that holds this process, in version 1 or 2."""
+    for group in _control_groups(membership):
+        version_1 = [("cpu", group, "cpu.cfs_quota_us"), ("cpu", group, "cpu.cfs_period_us")]
+        version_2 = [(group, "cpu.max")]
+        for files in (version_1, version_2):
             with suppress(OSError, ValueError):  # no such group, or its quota is "max"
-                quota, period = map(int, " ".join(_read(root, *file) for file in files).split())
+                text = " ".join(_read(root, *file) for file in files)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     yield math.ceil(quota / period)
 
@@ -38,8 +49,22 @@ def _requested_threads() -> int:
     return int(first) if first.isdecimal() else 0
 
 
-_CPUS = threads.cpu_count()
-_OPENMP_DEFAULT = min(_requested_threads() or _CPUS, 2**31 - 1)
+def _stack_bytes(variable: str) -> int:
+    """The size that one of OpenMP's variables gives, such as "16M", or else 0. A bare number is in kilobytes."""
+    text = os.environ.get(variable, "").strip().upper()
+    number = text.rstrip("BKMG")
+    unit = text[len(number) :][:1] or "K"
+    if not number.strip().isdecimal():
+        return 0
+    return min(int(number) * 1024 ** "BKMG".index(unit), sys.maxsize)
+
+
+def _configure() -> None:
+    requested, cpus = _requested_threads(), threads.cpu_count()
+    stack_bytes = max(map(_stack_bytes, ("OMP_STACKSIZE", "GOMP_STACKSIZE", "KMP_STACKSIZE")))
+    threads.describe_openmp(min(requested or cpus, _LARGEST_C_INT), stack_bytes)
+    default = requested or min([cpus, *cpu_quotas()])
+    set_num_threads(min(default, threads.most_threads))
 
 
 def set_num_threads(n: int) -> None:
@@ -63,7 +88,7 @@ def set_num_threads(n: int) -> None:
     n = integer("n", n)
     if not 1 <= n <= threads.most_threads:
         raise ValueError(f"n is {n}; expected 1 to {threads.most_threads} threads")
-    threads.configure(n, _OPENMP_DEFAULT)
+    threads.set_thread_count(n)
 
 
 def get_num_threads() -> int:
@@ -72,7 +97,7 @@ def get_num_threads() -> int:
     Returns
     -------
     int
-        What `set_num_threads` set, or less under a threadpoolctl limit.
+        What `set_num_threads` set, or less under a threadpoolctl limit or if the system had no room for so many.
 
     Examples
     --------
@@ -82,4 +107,4 @@ def get_num_threads() -> int:
     return threads.thread_count()
 
 
-set_num_threads(min(_requested_threads() or min([_CPUS, *cpu_quotas()]), threads.most_threads))
+_configure()
