@@ -4,6 +4,7 @@ import importlib as _importlib
 
 from ._core import arrays as _arrays  # noqa: F401 (it chooses the instruction set, or refuses NDNN_ISA)
 from ._core.epilogue import NAMED as _ACTIVATIONS
+from ._core.gil import require_gil as _require_gil
 from ._core.layers import keep_pickles_loading as _keep_pickles_loading
 from ._cpu.threads import get_num_threads, set_num_threads
 
@@ -46,4 +47,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+_require_gil()
 _keep_pickles_loading(__getattr__)

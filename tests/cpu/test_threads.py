@@ -99,6 +99,21 @@ def test_calls_release_the_gil(name):
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.parametrize(("is_enabled", "printed"), [(True, "imported"), (False, "ndnn needs the GIL")])
+def test_the_import_is_refused_without_the_gil(is_enabled, printed):
+    """The script stands in for free-threaded Python, which has this function."""
+    script = f"""
+        import sys, numpy
+        sys._is_gil_enabled = lambda: {is_enabled}
+        try:
+            import ndnn
+            print("imported")
+        except ImportError as error:
+            print(error)
+    """
+    assert python(script).startswith(printed)
+
+
 def _repeat_in_child(cases, results):
     ndnn.set_num_threads(4)
     assert [bits(case.function(True)(**case.arguments)) for case in cases] == results
