@@ -32,6 +32,9 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
     void* PyDataMem_DefaultHandler
 
+cdef extern from "<unistd.h>":
+    int getpagesize()
+
 cnp.import_array()
 
 cdef enum:
@@ -44,7 +47,7 @@ cdef enum:
     MAPPED_FROM = 33554432  # glibc maps so large a block afresh, and keeps resident the smaller ones freed for it
     RECYCLED_FROM = 16384  # bytes; a smaller array gains less than changing the handler costs
     IDLE_ALLOCATIONS = 128  # a training step frees about so many, and then needs the same again
-    IDLE_BYTES = 268435456
+    KEPT_BYTES = 268435456  # of freed arrays that stay resident: idle here, or free in the C library's heap
     PEAK_SLACK = 16777216  # by which idle allocations may raise the peak, so that a loop over a few sizes finds each
 
 cdef struct Allocation:  # stands just before an array's data
@@ -53,7 +56,9 @@ cdef struct Allocation:  # stands just before an array's data
 
 cdef Allocation[IDLE_ALLOCATIONS] idle  # oldest first
 cdef int idle_count = 0
-cdef size_t idle_bytes = 0, live_bytes = 0, peak_bytes = 0  # the last is the most that was ever live
+cdef size_t idle_bytes = 0, live_bytes = 0
+cdef size_t peak_bytes = 0  # the most that was ever live
+cdef size_t heap_bytes = 0  # given to the C library with their pages, and not yet asked for again
 cdef TaskRunner run_tasks = NULL  # imported on first use, as ndnn itself must have been imported by then
 # NumPy's own, which asks for huge pages.
 cdef PyDataMemAllocator system = (<PyDataMem_Handler*>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler,
@@ -67,35 +72,66 @@ cdef inline Allocation* allocation_of(void* data) noexcept:
 cdef Allocation take_idle(int index) noexcept:
     global idle_count, idle_bytes
     cdef Allocation allocation = idle[index]
-    idle_count, idle_bytes = idle_count - 1, idle_bytes - allocation.size
+    idle_count -= 1
+    idle_bytes -= allocation.size
     memmove(idle + index, idle + index + 1, (idle_count - index) * sizeof(Allocation))
     return allocation
 
 
-cdef void release(Allocation allocation) noexcept:
+cdef void give_to_heap(Allocation allocation) noexcept:
+    """Free it. The C library may keep its pages, for the next block of any size."""
+    global heap_bytes
+    heap_bytes += allocation.size
     system.free(system.ctx, allocation.start, allocation.size + ROOM_TO_PLACE)
 
 
-cdef void drop_pages(Allocation allocation) noexcept:
-    cdef Py_ssize_t first = round_up(<Py_ssize_t>allocation.start, HUGE_PAGE)
-    cdef Py_ssize_t stop = (<Py_ssize_t>allocation.start + <Py_ssize_t>allocation.size) // HUGE_PAGE * HUGE_PAGE
-    if first < stop:
-        madvise(<void*>first, stop - first, MADV_DONTNEED)
+cdef size_t drop_pages(Allocation allocation, size_t page) noexcept:
+    """Hand the system the whole pages of that size. This gives the bytes that stay."""
+    cdef Py_ssize_t start = <Py_ssize_t>allocation.start
+    cdef Py_ssize_t first = round_up(start, page)
+    cdef Py_ssize_t stop = (start + allocation.size + ROOM_TO_PLACE) // page * page
+    if first >= stop:
+        return allocation.size
+    madvise(<void*>first, stop - first, MADV_DONTNEED)
+    return allocation.size - min(allocation.size, <size_t>(stop - first))
+
+
+cdef void give_to_system(Allocation allocation) noexcept:
+    """Free it and its pages. glibc shrinks its heap only from the top, where a single idle block can stop it.
+
+    A huge page that is split comes back in 512 faults. So the ends of a block stay, while the heap has room for them.
+    """
+    global heap_bytes
+    if heap_bytes < KEPT_BYTES // 2:
+        heap_bytes += drop_pages(allocation, HUGE_PAGE)
+    else:
+        drop_pages(allocation, getpagesize())
+    system.free(system.ctx, allocation.start, allocation.size + ROOM_TO_PLACE)
+
+
+cdef void make_room(size_t size) noexcept:
+    """Free the idle allocations that would raise the peak, if they stayed beside a new one of this size."""
+    cdef size_t needed = live_bytes + size
+    cdef size_t allowed = max(peak_bytes, needed) + PEAK_SLACK
+    while idle_count and needed + idle_bytes > allowed:
+        if size >= MAPPED_FROM:
+            give_to_system(take_idle(0))
+        else:
+            give_to_heap(take_idle(0))
 
 
 cdef Allocation obtain(size_t size) noexcept:
+    global heap_bytes
     cdef int index
     for index in reversed(range(idle_count)):
         if size <= idle[index].size <= size + size // 8:
             return take_idle(index)
-    while idle_count and live_bytes + idle_bytes + size > max(peak_bytes, live_bytes + size) + PEAK_SLACK:
-        if size >= MAPPED_FROM:
-            drop_pages(idle[0])
-        release(take_idle(0))
+    make_room(size)
     cdef void* start = system.malloc(system.ctx, size + ROOM_TO_PLACE)
     while idle_count and not start:
-        release(take_idle(0))
+        give_to_system(take_idle(0))
         start = system.malloc(system.ctx, size + ROOM_TO_PLACE)
+    heap_bytes -= min(heap_bytes, size)
     return Allocation(start=start, size=size)
 
 
@@ -123,13 +159,19 @@ cdef void free_data(void* context, void* data, size_t size) noexcept:
         return
     cdef Allocation allocation = allocation_of(data)[0]
     live_bytes -= allocation.size
-    if not RECYCLED_FROM <= allocation.size <= IDLE_BYTES:
-        release(allocation)
+    if not RECYCLED_FROM <= allocation.size <= KEPT_BYTES:
+        give_to_system(allocation)
         return
-    while idle_count == IDLE_ALLOCATIONS or idle_bytes + allocation.size > IDLE_BYTES:
-        release(take_idle(0))
+    while heap_bytes + idle_bytes + allocation.size > KEPT_BYTES:
+        if not idle_count:
+            give_to_system(allocation)
+            return
+        give_to_system(take_idle(0))
+    if idle_count == IDLE_ALLOCATIONS:
+        give_to_heap(take_idle(0))
     idle[idle_count] = allocation
-    idle_count, idle_bytes = idle_count + 1, idle_bytes + allocation.size
+    idle_count += 1
+    idle_bytes += allocation.size
 
 
 cdef void* resize_data(void* context, void* data, size_t size) noexcept:

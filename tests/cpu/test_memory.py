@@ -159,6 +159,22 @@ def test_a_repeated_step_needs_no_fresh_pages():
     assert in_fresh_process(page_faults_of_later_steps) < 500
 
 
+def resident_after_dropping(count, size):
+    x = np.ones(size // 4, np.float32)
+    np.ones(30 * MB, np.uint8)  # once this is freed, glibc serves all smaller blocks from its heap
+    ndnn.activate(x, "relu")
+    before = memory_in_use()[1]
+    results = [ndnn.activate(x, "relu") for _ in range(count)]
+    for index in range(count):
+        results[index] = None
+    return memory_in_use()[1] - before
+
+
+@pytest.mark.parametrize(("count", "size"), [(400, 3 * MB), (30, 20 * MB), (2400, MB // 4)])
+def test_at_most_256_mb_of_freed_results_stay_resident(count, size):
+    assert in_fresh_process(resident_after_dropping, count, size) <= 256 * MB + 16 * MB  # the last, for edges
+
+
 def run_out_of_memory():
     """Leave less and less room, so that results, copies, packed weights and scratch each fail to allocate in turn."""
     x, weight, failures = np.ones((1, 128, 64, 64), np.float32), np.ones((128, 128, 3, 3), np.float32), 0
