@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
+from .budget import counted
 from .types import Array, DType, Shape
 
 Arguments = ParamSpec("Arguments")
@@ -72,4 +73,5 @@ class Device(Hashable, Protocol):
 
 def make_kernel(device: Device, problem: Problem[Arguments]) -> Callable[Arguments, None]:
     """A kernel that solves the problem on that device. It takes the arguments of `problem.kernel`."""
-    return device.planners[type(problem)](device, problem)
+    planner = device.planners[type(problem)]
+    return counted(planner(device, problem))

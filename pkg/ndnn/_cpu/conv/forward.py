@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from ..._core.budget import counted
 from ..._core.device import Kernel
 from ..._core.problems import Axis, ConvProblem
 from ..._core.types import Array
@@ -27,7 +28,7 @@ class _Kernel:
 
     @cached_property
     def _without_winograd(self) -> _Kernel:
-        return _Kernel(self._kernels, self._problem, winograd=False)
+        return counted(_Kernel(self._kernels, self._problem, winograd=False))
 
     def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         self.bind(weights)(x, residual, y)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.budget import counted
 from ..._core.device import Kernel
 from ..._core.epilogue import PLAIN
 from ..._core.geometry import ceil_div
@@ -176,7 +177,7 @@ class _Kernel:
 
     @cached_property
     def _without_winograd(self) -> _Kernel:
-        return _Kernel(self._kernels, self._conv, winograd=False)
+        return counted(_Kernel(self._kernels, self._conv, winograd=False))
 
     def __call__(self, x: Array, dy: Array, dweight: Array, /) -> None:
         count, wide = self.choice.parts, dweight.dtype
