@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
+from ndnn._cpu import threads as settings
 from ndnn._cpu.compiled import threads as team
-from ndnn._cpu.threads import _stack_bytes
 from processes import linux_only, python, unsanitized
 
 pytestmark = [linux_only, pytest.mark.skipif(not team.has_openmp, reason="built without OpenMP")]
@@ -121,7 +121,7 @@ def test_the_team_makes_do_with_few_processes():
 )
 def test_the_size_of_openmps_stacks_is_read(monkeypatch, text, expected):
     monkeypatch.setenv("OMP_STACKSIZE", text)
-    assert _stack_bytes("OMP_STACKSIZE") == expected
+    assert settings._stack_bytes("OMP_STACKSIZE") == expected
 
 
 @two_cpus

@@ -10,7 +10,6 @@ import numpy as np
 import ndnn
 from margins import Margins
 from ndnn._core import arrays as _arrays
-from ndnn._core import replay
 from ndnn._cpu.compiled import arrays as cpu_arrays
 from ndnn._cpu.compiled import cpu as cpu_info
 from ndnn._cpu.device import CpuDevice
@@ -112,6 +111,6 @@ def activated(name):
         stack.enter_context(mock.patch.object(backend, "dense", dense_with_margins))
         if name in ISAS:  # for packed weights and partial sums
             stack.enter_context(mock.patch.object(cpu_arrays, "empty", poisoned))
-        replay.forget()  # a replay keeps its device's kernel and allocator
-        stack.callback(replay.forget)
+        _arrays.replay.forget()  # a replay keeps its device's kernel and allocator
+        stack.callback(_arrays.replay.forget)
         yield Device(name, arrays, margins)
