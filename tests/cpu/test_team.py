@@ -97,13 +97,33 @@ def test_a_team_that_had_no_room_grows_when_it_is_asked_again():
     assert run(script, OMP_STACKSIZE="8M").split() == ["True", "8", "8"]
 
 
-@unsanitized
-def test_the_team_makes_do_with_few_processes():
-    script = """
-        def call_within(processes):
+LIMIT_PROCESSES = """
+        def limit_processes(count):
             if os.getuid() == 0:
                 os.setuid(65534)  # the limit does not bind root
-            resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
+            resource.setrlimit(resource.RLIMIT_NPROC, (count, count))
+"""
+
+
+def can_limit_processes():
+    """Some sandboxes ignore the limit, and some have no user but root."""
+    script = f"""{LIMIT_PROCESSES}
+        try:
+            limit_processes(1)
+            threading.Thread().start()
+        except (OSError, RuntimeError) as error:
+            print(type(error).__name__)
+    """
+    return run(script) == "RuntimeError"
+
+
+@unsanitized
+def test_the_team_makes_do_with_few_processes():
+    if not can_limit_processes():
+        pytest.skip("this system cannot limit the number of processes")
+    script = f"""{LIMIT_PROCESSES}
+        def call_within(processes):
+            limit_processes(processes)
             for threads in (3, 16, 16):
                 large_call(threads)
                 time.sleep(0.02)  # time for a failed start to end the process

@@ -22,6 +22,10 @@ def module_name(path):
 SOURCES = {module_name(path): path for path in [*ROOT.rglob("*.pyi"), *ROOT.rglob("*.py")]}
 
 
+def packages_of(name):
+    return [name[:at] for at, letter in enumerate(name) if letter == "."]
+
+
 def imports_of(name):
     """The modules of ndnn that a module names anywhere, in a function or for type checkers too."""
     path = SOURCES[name]
@@ -35,7 +39,9 @@ def imports_of(name):
             for alias in node.names:
                 submodule = f"{source}.{alias.name}"
                 found.add(submodule if submodule in SOURCES else source)
-    return found & SOURCES.keys()
+    found &= SOURCES.keys()
+    packages = {package for module in found for package in packages_of(module)}  # an import runs those first
+    return found | (packages - {name, *packages_of(name)})
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ Frozen: TypeAlias = Any  # an int, a string, or nested tuples of ints
 LARGEST_WINDOW_ARGUMENT = 2**31 - 1  # so that a product of two fits in 64 bits
 _SEQUENCES = tuple, list, range
 _LONGEST_SEQUENCE = 6  # Paddle's flat padding of three axes
+_MOST_PLANS = 512  # in one memo; budget.py bounds the bytes of them all
 
 _memos: list[Any] = []
 
@@ -29,12 +30,13 @@ Plan = TypeVar("Plan")
 
 def memoised(planner: Callable[..., Plan]) -> Callable[..., Plan]:
     """Plans are kept by shape and options, never by array."""
-    _memos.append(lru_cache(maxsize=512)(planner))
-    return _memos[-1]
+    memo = lru_cache(maxsize=_MOST_PLANS)(planner)
+    _memos.append(memo)
+    return memo
 
 
 def forget_plans() -> None:
-    """Plan every later call afresh, as a test must if it changes a planner or a device."""
+    """Drop every plan. The budget does so when it is spent, and a test must if it changes a planner or a device."""
     replay.forget()
     for memo in _memos:
         memo.cache_clear()
@@ -91,10 +93,13 @@ def padding_per_axis(value: Frozen, rank: int, name: str = "padding") -> tuple[t
     if isinstance(value, str):
         if value.lower() not in ("same", "valid"):
             raise ValueError(f"{name} is {value!r}; expected 'same', 'valid' or integers")
-        return (None if value.lower() == "same" else (0, 0),) * rank
-    pairs = [item if isinstance(item, tuple) else (item, item) for item in _for_each_axis(name, value, rank)]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"{name} is {value}; expected an integer or a (before, after) pair for each axis")
+        return (None,) * rank if value.lower() == "same" else ((0, 0),) * rank
+    pairs = []
+    for item in _for_each_axis(name, value, rank):
+        pair = item if isinstance(item, tuple) else (item, item)
+        if len(pair) != 2:
+            raise ValueError(f"{name} is {value}; expected an integer or a (before, after) pair for each axis")
+        pairs.append(pair)
     return tuple((bounded(name, before, 0), bounded(name, after, 0)) for before, after in pairs)
 
 
