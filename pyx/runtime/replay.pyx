@@ -11,11 +11,10 @@ from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.string cimport memcmp, memcpy
 
 from runtime.span cimport Extent, Span, extent_of, span_of
-
-from weakref import ref
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object text)
@@ -259,7 +258,7 @@ cdef class Replay:
         for at, item in enumerate(arguments):
             self.sources[at] = ids.index(id(item)) if id(item) in ids else CONSTANT
         self.y_source = ids.index(id(y))
-        kernel_holders.add(ref(self, kernel_holders.discard))
+        kernel_holders.add(PyWeakref_NewRef(self, kernel_holders.discard))
 
 
 cdef class Replayed:

@@ -1,7 +1,10 @@
 # Starting threads, and finding out how many more the system allows.
+from libc.errno cimport EAGAIN, errno
 from libc.signal cimport SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP
+from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_NONE, mmap, munmap
 from posix.signal cimport sigdelset, sigfillset, sigset_t
+from posix.unistd cimport close, usleep
 
 ctypedef void* (*ThreadMain)(void* argument) noexcept nogil
 
@@ -28,6 +31,10 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_mutex_unlock(pthread_mutex_t* mutex)
     int pthread_mutex_destroy(pthread_mutex_t* mutex)
 
+cdef extern from "<sys/file.h>" nogil:
+    int LOCK_EX, LOCK_NB
+    int flock(int descriptor, int operation)
+
 cdef extern from "runtime/platform.h" nogil:
     int sched_yield()
     long own_thread_id()
@@ -37,6 +44,26 @@ cdef enum:
     MOST_THREADS = 1024
     SPARE_THREADS = 2  # their room is left for OpenMP's own allocations, and for the rest of the program
     MALLOC_ARENA_BYTES = 67108864  # the address space that glibc takes, if it can, for a new thread's allocations
+    TURN_POLL_MICROSECONDS = 250
+    MOST_TURN_POLLS = 2000  # half a second, in case the process whose turn it is has been stopped
+
+
+cdef inline int take_turn(const char* path) noexcept nogil:
+    """Wait while another process grows its team, by locking a file that all have. `end_turn` takes the result.
+
+    Workers often share a limit on processes and begin together. Without turns, they would all count on the same room.
+    """
+    cdef int _, descriptor = open(path, O_RDONLY | O_CLOEXEC)
+    for _ in range(MOST_TURN_POLLS):
+        if flock(descriptor, LOCK_EX | LOCK_NB) == 0 or errno != EAGAIN:
+            break
+        usleep(TURN_POLL_MICROSECONDS)
+    return descriptor
+
+
+cdef inline void end_turn(int descriptor) noexcept nogil:
+    if descriptor >= 0:
+        close(descriptor)
 
 
 cdef inline bint start_without_signals(ThreadMain main) noexcept nogil:

@@ -15,7 +15,9 @@ from libc.string cimport memset
 from common.integers cimport round_up
 from common.scratch cimport REDZONE_BYTES, Scratch
 from common.tasks cimport Task, TaskRunner, Worker
-from runtime.spawn cimport MOST_THREADS, room_for_threads, start_without_signals
+from runtime.spawn cimport MOST_THREADS, end_turn, room_for_threads, start_without_signals, take_turn
+
+from os import fsencode
 
 cdef extern from "<fenv.h>" nogil:
     ctypedef struct fenv_t:
@@ -100,6 +102,7 @@ cdef struct Team:
 cdef Team team
 cdef int wanted_threads = 1, openmp_default = 1
 cdef size_t openmp_stack_bytes = 0  # or 0 for the system's default
+cdef bytes own_file = fsencode(__file__)
 cdef list idle_arenas = []  # fresh scratch costs more in page faults than many kernels take
 has_openmp, most_threads = HAS_OPENMP, MOST_THREADS
 
@@ -237,12 +240,14 @@ cdef void grow_team(int size) noexcept:
     for seat in range(size):
         if not make_bed(&team.beds[seat]):
             return
+    cdef int turn = take_turn(own_file)
     team.requested_size = size
     atomic_add(&team.requests, 1)
     for seat in range(before):
         wake(&team.beds[seat])
     if before > 0 or start_without_signals(serve):
         PyThread_acquire_lock(team.requester.alarm, WAIT_LOCK)
+    end_turn(turn)
     team.is_full = team.size < size
 
 

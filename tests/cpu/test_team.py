@@ -135,6 +135,32 @@ def test_the_team_makes_do_with_few_processes():
     run(script)
 
 
+@unsanitized
+def test_workers_that_share_a_limit_on_processes_can_begin_together():
+    if not can_limit_processes():
+        pytest.skip("this system cannot limit the number of processes")
+    script = f"""{LIMIT_PROCESSES}
+        import multiprocessing
+
+        def work(together):
+            limit_processes(20)
+            together.wait()
+            large_call(8)
+            time.sleep(0.02)  # keeps its threads while the others start theirs
+
+        context = multiprocessing.get_context("fork")
+        for _ in range(10):
+            together = context.Barrier(6)
+            workers = [context.Process(target=work, args=[together], daemon=True) for _ in range(6)]
+            for worker in workers:
+                worker.start()
+            for worker in workers:
+                worker.join()
+                assert worker.exitcode == 0
+    """
+    run(script)
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [("", 0), ("300", 300 << 10), ("70000B", 70_000), (" 16 m ", 16 << 20), ("1G", 1 << 30), ("much", 0), ("-1", 0)],
