@@ -4,7 +4,7 @@ from common.epilogue cimport Finishing, FinishingGradient, finish, finish_gradie
 from common.integers cimport ceil_div
 from common.scratch cimport no_scratch
 from common.storage cimport Storage, element
-from common.tasks cimport TaskRunner, Worker, address, import_task_runner
+from common.tasks cimport Task, TaskRunner, Worker, address, import_task_runner
 
 cdef TaskRunner run_tasks = import_task_runner()
 
@@ -51,12 +51,13 @@ cdef class Activate:
     def __init__(self, ActivationPlan plan):
         self.plan = plan
 
+    cdef int run(self, Task task, dy, x, residual, y) except -1:
+        cdef ActivationJob job = ActivationJob(plan=&self.plan, dy=address(dy), x=address(x),
+                                               residual=address(residual), y=address(y))
+        return run_tasks(task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)
+
     def forward(self, x, residual, y, /):
-        cdef ActivationJob job = ActivationJob(plan=&self.plan, dy=NULL, x=address(x), residual=address(residual),
-                                               y=address(y))
-        run_tasks(activate_task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)
+        self.run(activate_task, None, x, residual, y)
 
     def backward(self, dy, values, residual, dx, /):
-        cdef ActivationJob job = ActivationJob(plan=&self.plan, dy=address(dy), x=address(values),
-                                               residual=address(residual), y=address(dx))
-        run_tasks(gradient_task, &job, ceil_div(self.plan.size, self.plan.task_size), no_scratch(), self.plan.threaded)
+        self.run(gradient_task, dy, values, residual, dx)

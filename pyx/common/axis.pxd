@@ -24,6 +24,10 @@ cdef inline Py_ssize_t repeated_element(Py_ssize_t at, Py_ssize_t size, PaddingM
         return -1
     if mode == EDGE or size == 1:
         return 0 if at < 0 else size - 1
-    cdef Py_ssize_t period = size if mode == WRAP else 2 * size if mode == SYMMETRIC else 2 * size - 2
+    if mode == WRAP:
+        return (at % size + size) % size
+    # Element `i` and its image in the mirror at the far end add up to `mirror`.
+    cdef Py_ssize_t period = 2 * size if mode == SYMMETRIC else 2 * size - 2
+    cdef Py_ssize_t mirror = period - 1 if mode == SYMMETRIC else period
     at = (at % period + period) % period
-    return at if at < size else period - at - (mode == SYMMETRIC)
+    return at if at < size else mirror - at

@@ -38,8 +38,9 @@ cdef inline void finish_vectors(const Finishing* f, Py_ssize_t line, Py_ssize_t 
     cdef int v
     for v in range(vectors):
         values[v] = load(f.values, line * f.values_stride + at + v * LANES, LANES, f.values_storage)
-    for v in range(vectors if f.residual else 0):
-        values[v] = values[v] + load(f.residual, line * f.y_stride + at + v * LANES, LANES, f.storage)
+    if f.residual:
+        for v in range(vectors):
+            values[v] = values[v] + load(f.residual, line * f.y_stride + at + v * LANES, LANES, f.storage)
     for v in range(vectors):
         values[v] = activated(values[v], f.activation.slope, <Kind>kind)
     for v in range(vectors):

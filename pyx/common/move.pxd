@@ -282,9 +282,10 @@ cdef inline out_of_line spread_out(Move m, Py_ssize_t step, const Epilogue* e, b
     cdef Py_ssize_t line, size = m.lines * m.length
     affine.residual, affine.floor, gathered.target, gathered.target_stride = NULL, -INFINITY, e.spare, m.length
     move_floored(gathered, &affine, transposed, False, NATIVE)
-    for line in range(m.lines if e.residual else 0):
-        for_storage(storage, add_spread, e.spare + line * m.length,
-                    element(e.residual, line * m.target_stride, storage), step, m.length)
+    if e.residual:
+        for line in range(m.lines):
+            for_storage(storage, add_spread, e.spare + line * m.length,
+                        element(e.residual, line * m.target_stride, storage), step, m.length)
     if e.activation.kind != IDENTITY:
         activate_in_place(e.spare, 0, 1, size, e.activation)
     for line in range(m.lines):

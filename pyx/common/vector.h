@@ -48,8 +48,7 @@ typedef lane_bits uvec __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t hvec __attribute__((vector_size(2 * LANES)));
 #define CACHE_LINE 64
 #define PRIMITIVE static inline __attribute__((always_inline))
-/* Cython starts every function of a .pxd file with `static CYTHON_INLINE`. As a return type, this spends those words on
-   an empty function, so that the real one is compiled on its own. */
+/* vector.pxd explains OUT_OF_LINE. */
 #define JOINED(a, b) a##b
 #define NUMBERED(name, number) JOINED(name, number)
 #define OUT_OF_LINE void NUMBERED(spent_, __COUNTER__)(void) {} static __attribute__((noinline, unused)) void

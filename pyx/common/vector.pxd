@@ -1,7 +1,13 @@
 # Vectors as a number type. vector.h defines them for each instruction set.
 #
 # An inline function is always inlined, so a constant argument specialises it, and an array of vectors whose loops have
-# constant bounds lives in registers. Where inlining would only add code, a function returns `out_of_line`, not `void`.
+# constant bounds lives in registers.
+#
+# Where inlining would only add code, write `out_of_line` in place of the return type `void`. Every function of a .pxd
+# file must be `inline`, and Cython writes `static CYTHON_INLINE TYPE name(...)` for it. The macro OUT_OF_LINE stands
+# where TYPE does. It first completes an empty function, which uses up those two words, and then starts the real one:
+#
+#     static CYTHON_INLINE void spent_7(void) {}  static __attribute__((noinline)) void name(...)
 from libc.stdint cimport uint16_t
 
 cdef extern from "common/vector.h" nogil:

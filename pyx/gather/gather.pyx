@@ -21,10 +21,6 @@ cdef TaskRunner run_tasks = import_task_runner()
 
 lanes, unroll, most_followed_taps = LANES, UNROLL, MOST_TAPS
 
-cdef enum:
-    # In a plane of so few boxes, each has a table of its own. So tasks take one place of every plane in turn.
-    FEW_PLACES = 3
-
 cdef Taps one_tap = Taps(first=0, count=1)
 cdef real one_weight = 1
 cdef TapTable one_row = TapTable(targets=Range(0, 1), first_tap=0, piece=1, reach=Range(0, 1), tap_step=1,
@@ -171,9 +167,6 @@ cdef void gather_task(const void* context, Py_ssize_t index, Worker* worker) noe
     if worker.memo < 0:
         space[0] = take_space(&regions, job.plan, job.route)
         worker.memo = 0
-    cdef Py_ssize_t planes = job.plan.grid.counts[0], places = size_of(job.plan.grid.counts) // planes
-    if places <= FEW_PLACES:
-        index = index % planes * places + index // planes
     cdef Box box = box_of(job, index)
     cdef View staged, target = box_view(job.target, job.plan.grid.shape, &box)
     cdef Py_ssize_t[AXES] first_taps = [0, 0, 0]

@@ -7,7 +7,9 @@ from common.vector cimport opaque_index, out_of_line, real
 from common.view cimport CHANNELS, DEPTH, HEIGHT, PLANES, WIDTH, Box, View, dense_view, offset_of, plain_buffer
 
 cdef enum:
-    BATCH = 8  # indices that are loaded together, as some CPUs hold back a load until earlier stores have addresses
+    # Indices that are loaded together, as some CPUs hold back a load until earlier stores have addresses. That is
+    # 1.2 times as fast for ResNet's pooling.
+    BATCH = 8
 
 cdef struct BoxSums:  # those of a box, whose pixels are consecutive: dx itself, or float64 totals in scratch
     char* data

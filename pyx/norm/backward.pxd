@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from common.activation cimport RELU, through_activation
 from common.integers cimport ceil_div, round_up
-from common.storage cimport Storage, element, for_storage, is_float16, itemsize, load, store
+from common.storage cimport Storage, element, for_storage, itemsize, load, store
 from common.vector cimport (CACHE_LINE, LANES, add_to_doubles, i_all, i_count, i_greater, ivec, likely, opaque_index,
                             out_of_line, prefetch, real, v_all, v_fma, v_load, v_select, v_store, v_sum, vec)
 from norm.box cimport NormBox
@@ -245,20 +245,11 @@ cdef inline void walk(GradientArrays arrays, NormBox box, const GradientTable* t
         walk_planes(arrays, box, table[0], passes, storage)
 
 
-cdef inline void walk_typed(GradientArrays arrays, NormBox box, const GradientTable* table, bint by_column,
-                            Passes passes, Storage storage) noexcept nogil:
-    """The same call twice, so that the usual loops need not test for a mask."""
-    if arrays.y or is_float16(storage) or passes == BOTH:
-        walk(arrays, box, table, by_column, passes, storage)
-    else:
-        walk(arrays, box, table, by_column, passes, storage)
-
-
 cdef inline out_of_line walk_box(const GradientArrays* arrays, NormBox box, const GradientTable* table, bint by_column,
                                  Passes passes) noexcept nogil:
     if passes == SUM:
-        for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, SUM)
+        for_storage(arrays.storage, walk, arrays[0], box, table, by_column, SUM)
     elif passes == WRITE:
-        for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, WRITE)
+        for_storage(arrays.storage, walk, arrays[0], box, table, by_column, WRITE)
     else:
-        for_storage(arrays.storage, walk_typed, arrays[0], box, table, by_column, BOTH)
+        for_storage(arrays.storage, walk, arrays[0], box, table, by_column, BOTH)

@@ -23,7 +23,6 @@ cdef struct NormPlan:
     Py_ssize_t part_rows, part_length, parts_of_a_row, parts
     Py_ssize_t part_channels  # if not 0, a band has groups in one row, and its parts take so many channels
     Py_ssize_t round_bands  # that all threads standardise together
-    Py_ssize_t task_boxes  # that one task of an affine maps
     bint by_column
     Py_ssize_t joined_rows  # how many rows count as one row of columns
     Py_ssize_t channel_room, column_room  # entries in tables

@@ -12,7 +12,7 @@ from norm.box cimport UNROLL, NormArrays, NormBox, NormTable
 
 cdef enum:
     BUFFERED = 512  # elements: they stay in the nearest cache, and repay the call of `finish`
-    LONG_ROW = 4 * UNROLL * LANES  # worth aligning and unrolling
+    LONG_ROW = 4 * UNROLL * LANES  # worth unrolling
 
 cdef enum Ending:
     NOTHING
@@ -64,9 +64,6 @@ cdef inline void map_row(const NormArrays* arrays, Py_ssize_t at, Py_ssize_t len
         store(arrays.y, at, mapped(arrays, at, length, terms, table, 0, by_column, storage, end), length, storage)
         return
     if length > LONG_ROW:
-        if not by_column:  # align the stores: a large result starts on a cache line
-            column = 2 * LANES - (at & (LANES - 1))
-            map_vectors(arrays, at, 0, 2, column - LANES, terms, table, by_column, storage, end)
         while length - column > (UNROLL + 1) * LANES:
             map_vectors(arrays, at, column, UNROLL, LANES, terms, table, by_column, storage, end)
             column += UNROLL * LANES

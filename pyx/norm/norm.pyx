@@ -52,20 +52,17 @@ cdef void use_own_moments(const NormJob* job, Py_ssize_t band, NormTable channel
     fill_table(&job.parameters, channel, box.channels * group, moments, channels)
 
 
-cdef void affine_task(const void* context, Py_ssize_t task, Worker* worker) noexcept nogil:
+cdef void affine_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const NormJob* job = <const NormJob*>context
     cdef Workspace space = workspace(job, worker.scratch)
-    cdef Py_ssize_t index, band, channel, first = task * job.plan.task_boxes
-    cdef NormBox box
-    for index in range(first, min(first + job.plan.task_boxes, job.plan.bands * job.plan.parts)):
-        band = index // job.plan.parts
-        box = part_box(job, band, index % job.plan.parts)
-        if worker.memo != band:
-            channel = first_channel(job, band)
-            read_stored_moments(&job.parameters, channel, box.channels, space.moments, space.channels.shift)
-            fill_table(&job.parameters, channel, box.channels, space.moments, space.channels)
-        map_box(job, box, &space.channels, &space, worker.memo != band)
-        worker.memo = band
+    cdef Py_ssize_t band = index // job.plan.parts, channel = first_channel(job, band)
+    cdef NormBox box = part_box(job, band, index % job.plan.parts)
+    cdef bint is_new_band = worker.memo != band
+    if is_new_band:
+        read_stored_moments(&job.parameters, channel, box.channels, space.moments, space.channels.shift)
+        fill_table(&job.parameters, channel, box.channels, space.moments, space.channels)
+    map_box(job, box, &space.channels, &space, is_new_band)
+    worker.memo = band
 
 
 cdef void whole_band_task(const void* context, Py_ssize_t band, Worker* worker) noexcept nogil:
@@ -154,14 +151,14 @@ cdef int run_round(const NormJob* job, Py_ssize_t bands, Scratch scratch) except
         box = by_group(job, band_box(job, job.first_band + slot))
         guess_shifts(&job.arrays, &box, shared_slot(job, slot).channels.shift)
     for attempt in range(2):
-        run_tasks(sum_task, job, bands * job.plan.parts, scratch, True)
+        run_tasks(sum_task, job, bands * job.plan.parts, scratch, job.plan.threaded)
         settled = True
         for slot in range(bands):
             settled &= merge_parts(job, slot, attempt)
         if settled:
             break
-    run_tasks(moments_task, job, bands, no_scratch(), True)
-    return run_tasks(map_task, job, bands * job.plan.parts, scratch, True)
+    run_tasks(moments_task, job, bands, no_scratch(), job.plan.threaded)
+    return run_tasks(map_task, job, bands * job.plan.parts, scratch, job.plan.threaded)
 
 
 cdef class Planned:
@@ -195,9 +192,8 @@ cdef class Planned:
 cdef class Affine(Planned):
     def __call__(self, x, mean, var, scale, bias, double epsilon, residual, y, /):
         cdef NormJob job = self.job_for(x, scale, bias, epsilon, residual, y)
-        cdef Py_ssize_t tasks = ceil_div(self.plan.bands * self.plan.parts, self.plan.task_boxes)
         job.parameters.mean, job.parameters.var = as_parameter(mean), as_parameter(var)
-        run_tasks(affine_task, &job, tasks, self.scratch, self.plan.threaded)
+        run_tasks(affine_task, &job, self.plan.bands * self.plan.parts, self.scratch, self.plan.threaded)
 
 
 cdef class Standardize(Planned):
@@ -246,10 +242,10 @@ cdef class Gradient(Planned):
         norm.shared = <char*>address(shared)
         while norm.first_band < self.plan.bands:
             bands = min(self.plan.round_bands, self.plan.bands - norm.first_band)
-            run_tasks(first_pass_task, &job, bands * self.plan.parts, self.scratch, True)
-            run_tasks(conclude_task, &job, bands, no_scratch(), True)
+            run_tasks(first_pass_task, &job, bands * self.plan.parts, self.scratch, self.plan.threaded)
+            run_tasks(conclude_task, &job, bands, no_scratch(), self.plan.threaded)
             if job.second:
-                run_tasks(second_pass_task, &job, bands * self.plan.parts, self.scratch, True)
+                run_tasks(second_pass_task, &job, bands * self.plan.parts, self.scratch, self.plan.threaded)
             norm.first_band += bands
 
 

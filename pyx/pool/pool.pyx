@@ -234,5 +234,5 @@ cdef class Pool:
             memory = empty(shared.scratch.size, "u1")
             shared = regions_at(address(memory))
             job.part_results = take_buffer(&shared, plan, parts_size)
-            run_tasks(part_task, &job, boxes * plan.parts, self.scratch, True)
+            run_tasks(part_task, &job, boxes * plan.parts, self.scratch, plan.threaded)
         run_tasks(box_task, &job, boxes, self.scratch, plan.threaded)

@@ -9,8 +9,8 @@ from common.integers cimport ceil_div, even_part
 from common.loops cimport Loop, Offsets, add_loop, start_nest, step_nest
 from common.regions cimport Regions, regions_at, take_region
 from common.tasks cimport TaskRunner, Worker
-from runtime.copy_loops cimport (CACHE_LINE, VECTOR, Ahead, copy_cells, copy_few_channels, copy_lines, copy_rows,
-                                 copy_squares, fetch_pixels, has_vectors)
+from runtime.copy_loops cimport (CACHE_LINE, VECTOR, Ahead, copy_cells, copy_few_channels, copy_lines, copy_squares,
+                                 fetch_pixels, gather_rows, has_vectors)
 from runtime.span cimport Extent
 
 cdef enum:
@@ -29,7 +29,9 @@ cdef struct Copy:
     const char* source
     char* target
     int size, rank
-    bint is_far  # whether it comes from memory; a box has more rows than a core can fetch by itself
+    # Whether the source is too large for the caches. A box has more rows than a core can fetch by itself, so each then
+    # fetches the next. That is 1.7 times as fast for transposing 32x64x56x56.
+    bint is_far
     Loop[MOST_AXES] axes  # in the target's order, innermost first
     Py_ssize_t[MOST_AXES] box
 
@@ -37,23 +39,23 @@ cdef struct Side:  # axes of a box that make one contiguous run, of the source o
     Py_ssize_t count
     Py_ssize_t* offsets  # of each of its elements, in the other array
 
-cdef struct Rows:  # a dense copy of a matrix
+cdef struct RowBuffer:  # a dense copy of a matrix
     char* data
     Py_ssize_t* offsets  # of each row
 
-cdef enum Method:
+cdef enum InnerLoop:
     LINES
-    CELLS
+    CELLS  # 1.3 to 3.7 times as fast as lines, for the phases of a strided filter
     SQUARES
-    TO_PLANES
+    TO_PLANES  # this and the next are 4 times as fast as lines for a photo of bytes, and 1.7 times in float32
     FROM_PLANES
 
 cdef struct Inner:  # the inner loops of a box
-    Method method
+    InnerLoop method
     Ahead ahead
-    Loop line, lines  # the second runs along the channels, for planes
-    Side in_source, in_target  # for squares; the second is also a cell
-    Rows read, written  # for squares whose rows are crowded
+    Loop line, lines  # for planes, `line` runs along the pixels and `lines` along the channels
+    Side in_source, in_target  # for squares. For cells, `in_target` is a cell
+    RowBuffer read  # for squares whose source rows are crowded
 
 
 cdef inline void take_buffers(Inner* inner, Regions* regions) noexcept nogil:
@@ -62,8 +64,6 @@ cdef inline void take_buffers(Inner* inner, Regions* regions) noexcept nogil:
     inner.in_target.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
     inner.read.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
     inner.read.data = <char*>take_region(regions, BOX_BYTES)
-    inner.written.offsets = <Py_ssize_t*>take_region(regions, table_bytes)
-    inner.written.data = <char*>take_region(regions, BOX_BYTES)
 
 
 cdef inline Py_ssize_t distance(Py_ssize_t step) noexcept nogil:
@@ -101,7 +101,10 @@ cdef inline void join_axes(Copy* copy) noexcept nogil:
 
 
 cdef inline void ease_transposition(Copy* copy) noexcept nogil:
-    """Take a short pixel, such as RGBA, as one element, and read the source's rows forwards."""
+    """Take a short pixel, such as RGBA, as one element, and read the source's rows forwards.
+
+    Rotating or flipping a photo of RGBA bytes is then 3 to 4 times as fast.
+    """
     cdef Py_ssize_t at, pixel = copy.axes[0].count * copy.size
     if copy.rank > 1 and copy.axes[0].source == copy.axes[0].target == copy.size and pixel in (2, 4, 8):
         copy.size, copy.rank = pixel, copy.rank - 1
@@ -112,6 +115,17 @@ cdef inline void ease_transposition(Copy* copy) noexcept nogil:
             reverse(copy, &copy.axes[at])
 
 
+cdef inline int nearest_in_source(const Copy* copy) noexcept nogil:
+    """Of the axes that the box does not yet take, the one with the shortest step in the source; or -1."""
+    cdef int at, nearest = -1
+    for at in range(copy.rank):
+        if copy.box[at] > 1 or copy.axes[at].count == 1:
+            continue
+        if nearest < 0 or distance(copy.axes[at].source) < distance(copy.axes[nearest].source):
+            nearest = at
+    return nearest
+
+
 cdef inline Py_ssize_t cut_into_boxes(Copy* copy) noexcept nogil:
     """Choose the box, and tell how many there are."""
     cdef Py_ssize_t others, most, boxes = 1, taken = copy.size
@@ -119,11 +133,7 @@ cdef inline Py_ssize_t cut_into_boxes(Copy* copy) noexcept nogil:
     for at in range(copy.rank):
         copy.box[at] = 1
     while 2 * taken <= SOURCE_RUN:
-        nearest = -1
-        for at in range(copy.rank):
-            if copy.box[at] == 1 < copy.axes[at].count and (
-                    nearest < 0 or distance(copy.axes[at].source) < distance(copy.axes[nearest].source)):
-                nearest = at
+        nearest = nearest_in_source(copy)
         if nearest < 0:
             break
         copy.box[nearest] = min(copy.axes[nearest].count, SOURCE_RUN // taken)
@@ -205,62 +215,76 @@ cdef inline bint are_interleaved(const Loop* channels, const Loop* pixels, Py_ss
     return step == channels.count * size < VECTOR and pixels.count * size >= 2 * VECTOR
 
 
-cdef inline void choose_inner(Inner* inner, Loop* axes, int rank, int size) noexcept nogil:
-    """It takes the axes that it covers out of `axes`."""
+cdef inline bint choose_transposition(Inner* inner, Loop* axes, int rank, int size) noexcept nogil:
+    """False unless each array is contiguous along a different axis, and the box suits one of the loops for that."""
     cdef Loop* read = with_step(axes, rank, size, True)
     cdef Loop* written = &axes[0]
-    if read != NULL and read != written and written.target == size and written.source != 0:
-        if are_interleaved(read, written, written.source, size):
-            inner.method, inner.line, inner.lines = TO_PLANES, take(written), take(read)
-            return
-        if are_interleaved(written, read, read.target, size):
-            inner.method, inner.line, inner.lines = FROM_PLANES, take(read), take(written)
-            return
-        if find_squares(inner, axes, rank, size):
-            inner.method = SQUARES
-            return
-    inner.method = LINES
-    if (1 < written.count < SHORT_LINE and written.target == size and not has_vectors(written[0], size)
-            and distance(longest(axes, rank).source) > CACHE_LINE and written != longest(axes, rank)):
-        inner.method, inner.in_target.count = CELLS, 1
-        while (written < axes + rank and written.count < SHORT_LINE
-               and extend(&inner.in_target, written, 1, False, size)):
-            written += 1
-        inner.line = take(written if written < axes + rank else axes)
-        inner.lines = take(longest(axes, rank))
+    if read == NULL or read == written or written.target != size or written.source == 0:
+        return False
+    if are_interleaved(read, written, written.source, size):
+        inner.method = TO_PLANES
+        inner.line = take(written)
+        inner.lines = take(read)
+        return True
+    if are_interleaved(written, read, read.target, size):
+        inner.method = FROM_PLANES
+        inner.line = take(read)
+        inner.lines = take(written)
+        return True
+    inner.method = SQUARES
+    return find_squares(inner, axes, rank, size)
+
+
+cdef inline bint choose_cells(Inner* inner, Loop* axes, int rank, int size) noexcept nogil:
+    """False unless the target's lines are short, and a loop along the longest axis would leap through the source."""
+    cdef Loop* along = longest(axes, rank)
+    cdef int at = 0
+    if not 1 < axes[0].count < SHORT_LINE or axes[0].target != size or has_vectors(axes[0], size):
+        return False
+    if along == &axes[0] or distance(along.source) <= CACHE_LINE:
+        return False
+    inner.method = CELLS
+    inner.in_target.count = 1
+    while at < rank and axes[at].count < SHORT_LINE and extend(&inner.in_target, &axes[at], 1, False, size):
+        at += 1
+    if at == rank:  # the cell is the whole box
+        at = 0
+    inner.line = take(&axes[at])
+    inner.lines = take(longest(axes, rank))
+    return True
+
+
+cdef inline void choose_inner(Inner* inner, Loop* axes, int rank, int size) noexcept nogil:
+    """Each axis that the inner loops cover is left in `axes` with a count of 1."""
+    if choose_transposition(inner, axes, rank, size) or choose_cells(inner, axes, rank, size):
         return
-    inner.line = take(written if written.count >= SHORT_LINE or has_vectors(written[0], size) else longest(axes, rank))
-    inner.lines = take(&axes[1] if rank > 1 and axes[1].count >= SHORT_LINE else longest(axes, rank))
-
-
-cdef inline bint is_crowded(const Side* side) noexcept nogil:
-    return side.offsets[1] % CROWDING_PITCH == 0
+    inner.method = LINES
+    if axes[0].count >= SHORT_LINE or has_vectors(axes[0], size):
+        inner.line = take(&axes[0])
+    else:
+        inner.line = take(longest(axes, rank))
+    if rank > 1 and axes[1].count >= SHORT_LINE:
+        inner.lines = take(&axes[1])
+    else:
+        inner.lines = take(longest(axes, rank))
 
 
 cdef inline void transpose_box(Inner* inner, const char* source, char* target, int size) noexcept nogil:
-    """Rows that would evict each other from the cache, between one square and the next, go through a buffer."""
+    """Source rows that would evict each other from the cache, between one square and the next, go through a buffer.
+
+    That is twice as fast for a matrix of 1024x1024, or for planes of 64x64.
+    """
     cdef Py_ssize_t* source_rows = inner.in_target.offsets
-    cdef Py_ssize_t* target_rows = inner.in_source.offsets
     cdef Py_ssize_t row, height = inner.in_target.count, width = inner.in_source.count
     cdef Ahead ahead = inner.ahead
-    cdef bint buffers_target = VECTOR // size > CROWDED_ROWS and is_crowded(&inner.in_source)
-    if height > CROWDED_ROWS and is_crowded(&inner.in_target):
+    if height > CROWDED_ROWS and source_rows[1] % CROWDING_PITCH == 0:
+        gather_rows(source, source_rows, inner.read.data, height, width * size, ahead.source)
         for row in range(height):
             inner.read.offsets[row] = row * width * size
-        copy_rows(source, source_rows, inner.read.data, inner.read.offsets, height, width * size,
-                  Ahead(source=ahead.source, target=0))
         ahead.source = 0
         source = inner.read.data
         source_rows = inner.read.offsets
-    if buffers_target:
-        for row in range(width):
-            inner.written.offsets[row] = row * height * size
-        target_rows, ahead.target = inner.written.offsets, 0
-    copy_squares(source, inner.written.data if buffers_target else target, source_rows, height, target_rows, width,
-                 ahead, size)
-    if buffers_target:
-        copy_rows(inner.written.data, inner.written.offsets, target, inner.in_source.offsets, width, height * size,
-                  Ahead(source=0, target=inner.ahead.target))
+    copy_squares(source, target, source_rows, height, inner.in_source.offsets, width, ahead, size)
 
 
 cdef inline void run_inner(Inner* inner, const char* source, char* target, int size) noexcept nogil:

@@ -2,6 +2,9 @@
 #
 # Steps are in bytes. Where vectors do not divide a length, the last one overlaps the one before it, so nothing outside
 # the arrays' elements is written. It assumes that `size`, an element's, is a constant.
+#
+# common/move.pxd has the kernels' transposition, of floats in the widest vectors. These loops serve elements of every
+# size, in a module that is built once for all CPUs.
 from libc.string cimport memcpy
 
 from common.loops cimport Loop
@@ -153,30 +156,36 @@ cdef inline void copy_cells(const char* source, char* target, Loop lines, Loop l
             writing += line.target
 
 
-cdef inline void copy_rows(const char* source, const Py_ssize_t* source_rows, char* target,
-                           const Py_ssize_t* target_rows, Py_ssize_t rows, Py_ssize_t length,
-                           Ahead ahead) noexcept nogil:
-    """Rows of `length` bytes, at least a vector. The tables say where each starts."""
+cdef inline void gather_rows(const char* source, const Py_ssize_t* source_rows, char* target, Py_ssize_t rows,
+                             Py_ssize_t length, Py_ssize_t ahead) noexcept nogil:
+    """Put rows of `length` bytes, at least a vector, one after another. The table says where each starts."""
     cdef Py_ssize_t row
     for row in range(rows):
-        fetch_run(source + source_rows[row], ahead.source, length)
-        fetch_run(target + target_rows[row], ahead.target, length)
-        copy_run(source + source_rows[row], target + target_rows[row], length)
+        fetch_run(source + source_rows[row], ahead, length)
+        copy_run(source + source_rows[row], target + row * length, length)
 
 
 cdef inline bint has_vectors(Loop line, int size) noexcept nogil:
     """Whether `copy_lines` takes this line by more than an element at a time."""
     if line.target != size or line.count == 1:
         return False
-    return line.source == size or (line.source in (-size, 0) and line.count * size >= VECTOR) or (
-        line.source == 2 * size and line.count * size > VECTOR)
+    if line.source == -size or line.source == 0:  # in float32, a flip is twice as fast, and a broadcast 2.7 times
+        return line.count * size >= VECTOR
+    if line.source == 2 * size:  # 1.4 times as fast in float32, and 3.8 times for bytes
+        return line.count * size > VECTOR
+    return line.source == size
 
 
 cdef inline void fetch_pixels(const char* source, char* target, Loop lines, Py_ssize_t length,
                               Ahead ahead) noexcept nogil:
-    """For short lines that follow each other in the target alone, as the pixels of a rotated photo do."""
+    """For short lines that follow each other in the target alone, as the pixels of a rotated photo do.
+
+    That makes rotating a large one 1.2 to 1.4 times as fast.
+    """
     cdef Py_ssize_t i
-    if ahead.source and lines.target == length <= CACHE_LINE < max(lines.source, -lines.source):
+    cdef bint are_pixels = lines.target == length and length <= CACHE_LINE
+    cdef bint lie_apart = max(lines.source, -lines.source) > CACHE_LINE
+    if ahead.source and are_pixels and lie_apart:
         for i in range(lines.count):
             b_fetch(source + i * lines.source, ahead.source)
         fetch_run(target, ahead.target, lines.count * length)
@@ -242,6 +251,14 @@ cdef inline void copy_squares(const char* source, char* target, const Py_ssize_t
         left += lanes
 
 
+cdef inline Py_ssize_t place_of_vector(Py_ssize_t i, Py_ssize_t at, Py_ssize_t pitch, int channels,
+                                       bint in_planes) noexcept nogil:
+    """Of the vectors that hold the pixels from byte `at` of a plane. Each plane has two of them."""
+    if in_planes:
+        return at + (i >> 1) * pitch + (i & 1) * VECTOR
+    return at * channels + i * VECTOR
+
+
 cdef inline void copy_channels(const char* source, char* target, Py_ssize_t pixels, Py_ssize_t pitch, int channels,
                                bint to_planes, int size) noexcept nogil:
     """Between interleaved channels and planes that lie `pitch` apart, two vectors of pixels at a time."""
@@ -250,12 +267,10 @@ cdef inline void copy_channels(const char* source, char* target, Py_ssize_t pixe
     while at < length:
         at = min(at, length - 2 * VECTOR)
         for i in range(2 * channels):
-            vectors[i] = b_load(source + (at * channels + i * VECTOR if to_planes
-                                          else at + (i >> 1) * pitch + (i & 1) * VECTOR))
+            vectors[i] = b_load(source + place_of_vector(i, at, pitch, channels, not to_planes))
         riffle(vectors, channels, 2 * VECTOR // size, not to_planes, size)
         for i in range(2 * channels):
-            b_store(target + (at + (i >> 1) * pitch + (i & 1) * VECTOR if to_planes else at * channels + i * VECTOR),
-                    vectors[i])
+            b_store(target + place_of_vector(i, at, pitch, channels, to_planes), vectors[i])
         at += 2 * VECTOR
 
 

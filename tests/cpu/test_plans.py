@@ -18,6 +18,7 @@ EVERY_KIND_OF_PROBLEM = """
     import numpy as np
     import ndnn
     from ndnn._core.arrays import CPU
+    from ndnn._core.conversion import ConversionProblem
     from ndnn._core.device import make_kernel
     from ndnn._core.problems import AbsMaxProblem, FoldNormProblem
 
@@ -41,6 +42,7 @@ EVERY_KIND_OF_PROBLEM = """
             getattr(ndnn.grad, name)(y, x, *arguments, **options)
         if round == "first":
             make_kernel(CPU, AbsMaxProblem(dtype=x.dtype, size=x.size))
+            make_kernel(CPU, ConversionProblem(dtype=x.dtype, target_dtype=np.dtype("f2"), size=x.size))
             make_kernel(CPU, FoldNormProblem(dtype=x.dtype, channels=4))
 """
 
@@ -54,7 +56,8 @@ def announced():
 
 @pytest.mark.parametrize("kind", sorted({kind.__name__ for kind in PLANNERS} - PRODUCTS))
 def test_each_kind_of_problem_announces_its_plan(announced, kind):
-    assert re.search(rf"^ndnn: {kind}\(.*\) on cpu: \w.*, [1-9]\d* tasks$", announced[0], re.MULTILINE)
+    operators = re.findall(r"^ndnn: (\w+) .* on cpu: \w.*, [1-9]\d* tasks?$", announced[0], re.MULTILINE)
+    assert kind.removesuffix("Problem").lower() in {operator.replace("_", "") for operator in operators}
 
 
 def test_a_plan_is_announced_only_when_it_is_new(announced):

@@ -10,7 +10,7 @@ import pytest
 from cases import check, drawn
 from ndnn._core.problems import Axis, PoolProblem
 from ndnn._core.types import FLOAT32, FLOAT64
-from ndnn._cpu import pool
+from ndnn._cpu import boxes, pool
 from ndnn._cpu.pool import route
 from replanning import normal, replanned, vectors_of
 
@@ -57,11 +57,14 @@ def test_any_route_through_any_boxes(device, draw, name):
     limits = {
         "PASS_BYTES": choice.choice([256, 4096, 65536]),
         "SCRATCH_ELEMENTS": choice.choice([300, 3000, 2**19]),
-        "LEAST_TASK_CYCLES": choice.choice([30, 10_000]),
         "LONGEST_SUM": choice.choice([2, 5, 128]),
         "routes": lambda *problem: [choice.choice(list(route.routes(*problem)))],
     }
-    with replanned(pool, "Division", **limits), mock.patch.object(route, "SCAN_CYCLES", choice.choice([-9, 99])):
+    with (
+        replanned(pool, "Division", **limits),
+        mock.patch.object(boxes, "THREADED_CYCLES", choice.choice([30, 10_000])),
+        mock.patch.object(route, "SCAN_CYCLES", choice.choice([-9, 99])),
+    ):
         case.check(device)
 
 
@@ -71,8 +74,8 @@ def test_any_route_through_any_boxes(device, draw, name):
 def test_integers_through_any_boxes(device, draw, name):
     case = draw.case(name)
     x = case.arguments["x"] = draw.values.integers(-128, 128, case.arguments["x"].shape, np.int8)
-    limits = {"PASS_BYTES": 256, "SCRATCH_ELEMENTS": draw.pick(300, 3000), "LEAST_TASK_CYCLES": draw.pick(30, 10_000)}
-    with replanned(pool, "Division", **limits):
+    limits = {"PASS_BYTES": 256, "SCRATCH_ELEMENTS": draw.pick(300, 3000)}
+    with replanned(pool, "Division", **limits), mock.patch.object(boxes, "THREADED_CYCLES", draw.pick(30, 10_000)):
         y, expected = case.function()(**case.arguments), case.expected()
     for got, want in zip(y, expected, strict=True) if isinstance(y, tuple) else [(y, expected)]:
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(x.astype(int)).max(initial=0))

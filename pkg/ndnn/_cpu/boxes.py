@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from .._core.geometry import ceil_div
-from .machine import OWN_CACHE
+from .machine import ENOUGH_TASKS, OWN_CACHE, THREADED_CYCLES
 from .scratch import even_part
 
 PLANES, DEPTH, HEIGHT, WIDTH, CHANNELS = range(5)
@@ -16,12 +16,14 @@ PASS_BYTES = OWN_CACHE // 8  # so that a pass's result is still in cache for the
 
 
 class Boxes:
-    """At first, one box holds the whole result."""
+    """At first, one box holds the whole result. `cycles` is an estimate of all the work."""
 
-    def __init__(self, shape: list[int], wanted_tasks: int) -> None:
+    def __init__(self, shape: list[int], cycles: float) -> None:
         self.shape = shape
         self.box = shape.copy()
-        self.wanted_tasks = wanted_tasks
+        self.threaded = cycles > THREADED_CYCLES
+        least_task_cycles = THREADED_CYCLES / 2  # so that the least work for two threads makes two tasks
+        self.wanted_tasks = min(int(cycles / least_task_cycles), ENOUGH_TASKS)
 
     @property
     def counts(self) -> list[int]:
@@ -31,10 +33,6 @@ class Boxes:
     @property
     def count(self) -> int:
         return math.prod(self.counts)
-
-    @property
-    def threaded(self) -> bool:
-        return self.wanted_tasks > 1
 
     def grid(self) -> dict[str, list[int]]:
         """The struct `Grid`."""

@@ -9,8 +9,10 @@ from .._core.device import Kernel
 from .._core.geometry import ceil_div
 from .._core.verbose import announce
 from .compiled import Cpu, variant
+from .machine import THREADED_CYCLES
 
 _TASK_SIZE = 1 << 15  # elements: a few microseconds of work
+_ELEMENT_CYCLES = 0.35
 
 
 def plan(cpu: Cpu, problem: ConversionProblem) -> Kernel:
@@ -21,6 +23,6 @@ def plan(cpu: Cpu, problem: ConversionProblem) -> Kernel:
         "task_size": _TASK_SIZE,
         "source_storage": problem.dtype.num,
         "target_storage": problem.target_dtype.num,
-        "threaded": tasks > 1,
+        "threaded": problem.size * _ELEMENT_CYCLES > THREADED_CYCLES,
     }
     return partial(variant("conversion", cpu.isa, problem.dtype).convert, planned)

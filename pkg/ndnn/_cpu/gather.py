@@ -19,7 +19,7 @@ from .._core.verbose import announce
 from . import pool as pooling
 from .boxes import AXES, CHANNELS, DEPTH, HEIGHT, PASS_BYTES, PLANES, WIDTH, Boxes, PassBoxes
 from .compiled import Kernels, variant
-from .machine import ENOUGH_TASKS, OWN_CACHE
+from .machine import OWN_CACHE
 from .scratch import even_part
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _BOX_BYTES = OWN_CACHE // 2
 _MOST_ELEMENTS = 1 << 18  # of any one buffer in scratch
 _MOST_TOTALS = 1 << 20  # of a maximum's gradient, which has no other buffer
 _MOST_WEIGHTS = 1 << 13  # in a table; each may need a term of three vectors
-_LEAST_TASK_ELEMENTS = 1 << 14  # read and written: a few times what it costs to hand work to a waiting thread
+_ELEMENT_CYCLES = 0.4  # for each that is read or written
 _STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
 _WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half the speed
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
@@ -76,9 +76,9 @@ def _target_shape(problem: GatherProblem) -> list[int]:
     return [problem.outer, *(gather.targets for gather in problem.gathers), problem.inner]
 
 
-def _wanted_tasks(problem: GatherProblem) -> int:
+def _cycles(problem: GatherProblem) -> float:
     elements = math.prod(_source_shape(problem)) + math.prod(_target_shape(problem))
-    return min(elements // _LEAST_TASK_ELEMENTS, ENOUGH_TASKS)
+    return elements * _ELEMENT_CYCLES
 
 
 def _gather_plan(problem: GatherProblem, boxes: Boxes, in_totals: bool) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _gather_plan(problem: GatherProblem, boxes: Boxes, in_totals: bool) -> dict[
 
 class _Passes(PassBoxes):
     def __init__(self, kernels: Kernels, problem: GatherProblem) -> None:
-        super().__init__(_target_shape(problem), _wanted_tasks(problem))
+        super().__init__(_target_shape(problem), _cycles(problem))
         self.problem, self.source_shape = problem, _source_shape(problem)
         self.lanes, self.gathers = kernels.lanes, problem.gathers
         self.walks = [Walk.BESIDE, Walk.BESIDE, self._width_walk()]
@@ -246,7 +246,7 @@ class _Transposed(_Passes):
         self.wanted_tasks = 0  # the boxes of planes give those
         gather = self.gathers[self.cut - 1]
         self.shrink(self.cut, _least_targets(gather), lambda: self._bytes() / _BOX_BYTES, unit=gather.period[0])
-        self._planes = Boxes(_target_shape(problem), _wanted_tasks(problem))
+        self._planes = Boxes(_target_shape(problem), _cycles(problem))
         self._planes.box = [planes, *self.box[1:CHANNELS], 1]
         moved = (math.prod(self.source_shape) + math.prod(self.shape)) / kernels.lanes
         self.cost = (self.cost + moved * _TRANSPOSING_COST) * problem.outer / planes
@@ -379,7 +379,7 @@ def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel
     pool = problem.pool
     kernels = variant("gather", cpu.isa, pool.dtype)
     windows = GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=tuple(window_gathers(pool)), inner=pool.inner)
-    boxes = Boxes(_target_shape(windows), _wanted_tasks(windows))
+    boxes = Boxes(_target_shape(windows), _cycles(windows))
     taps = math.prod(axis.kernel for axis in pool.axes)
     if not pool.adaptive and pool.inner >= _FOLLOWED_CHANNELS and taps <= kernels.most_followed_taps:
         method, by_indices = "by pixel", _plan_by_pixel(kernels, windows, boxes)

@@ -42,7 +42,6 @@ _MOST_JOINED_COLUMNS = NEAREST_CACHE // _ENTRY_BYTES
 _ROWS_WORTH_COLUMNS = 8  # of short planes, to repay a table with an entry for each element of a row
 _LONG_ROW = 256  # columns, which repay starting the loops over a row
 _USES_WORTH_JOINING = 4  # of the longer table that joined rows need
-_SHARED_TASK = 4  # boxes under TASK_BYTES over this share a task, as the many small samples of a gate do
 _BYTE_CYCLES = 0.09  # for each byte of x
 _TABLE_UNIT = CACHE_LINE // 4  # entries: whole lines of float32, and at least a vector
 NormPlan: TypeAlias = dict[str, Any]  # the struct of that name
@@ -127,7 +126,6 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs
         "parts": parts_of_a_row * slices,
         "part_channels": part_channels,
         "round_bands": _even_size(bands, round_bands),
-        "task_boxes": max(TASK_BYTES // _SHARED_TASK // band_bytes, 1),
         "by_column": by_column,
         "joined_rows": joined_rows,
         "channel_room": _table_room(band_size),
@@ -139,10 +137,7 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs
 
 
 def _announce(cpu: Cpu, problem: Any, planned: NormPlan) -> None:
-    tasks = planned["bands"] * planned["parts"]
-    if isinstance(problem, AffineProblem):
-        tasks = ceil_div(tasks, planned["task_boxes"])
-    announce(cpu, problem, "columns" if planned["by_column"] else "planes", tasks)
+    announce(cpu, problem, "columns" if planned["by_column"] else "planes", planned["bands"] * planned["parts"])
 
 
 def plan_affine(cpu: Cpu, problem: AffineProblem) -> Kernel:

@@ -38,7 +38,7 @@ SHORT_FUSED_SLOWDOWN = 1.7  # rows of under two vectors leave a pass of two axes
 UNROLLED_INDICES_SPEEDUP = 2  # with indices, only small squares are unrolled, and a second pass must break ties
 
 _UNROLLED_TAPS, _UNROLLED_SINGLE_TAPS = 3, 4  # as in `fold_common`; the second is for a width of 1
-_LEAST_TRANSPOSED_TAPS = 4  # as in `fold_windows`
+_LEAST_TRANSPOSED_TAPS = 4  # as in `count_squared`
 _OVERLAPPED_TAPS = 16  # the processor runs shorter chains side by side
 _ROW_END_VECTORS = 0.5  # what it costs to start and end a row
 _LEAST_PERMUTED_LANES = 8  # narrower vectors have no instruction to pack windows with
@@ -54,7 +54,11 @@ class Walk(IntEnum):
 
 
 class Route(NamedTuple):
-    """The passes that a box takes."""
+    """The passes that a box takes.
+
+    Transposing is 4 times as fast for 13x13 windows on 20x20 planes. Fusing is 1.45 times as fast for ResNet's pooling
+    with channels last.
+    """
 
     cycles: float  # estimated for the whole problem
     transposed_axis: int | None  # from this axis on, the dimensions before it lie in the lanes
