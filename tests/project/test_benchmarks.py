@@ -111,7 +111,8 @@ def blas_settings(bench):
 
 def blas_settings_of_workers(*arguments):
     os.environ.update(OPENBLAS_CORETYPE="Nehalem", OPENBLAS_L2_SIZE="512")
-    run(make_parser().parse_args(["tiny", "--match=fc", "--only=numpy", "--rounds=0", "--quick", *arguments]))
+    with mock.patch("benchmarks.floor.FMA_STEPS", 1):  # the machine's peak is of no interest here
+        run(make_parser().parse_args(["tiny", "--match=fc", "--only=numpy", "--rounds=0", "--quick", *arguments]))
     with closing(Worker()) as worker:
         return worker.ask(blas_settings)
 
