@@ -146,7 +146,8 @@ cdef inline bint prepare(TapTable* table, const Gather* g, Range targets, Py_ssi
         return False
     if alike and first_tap == 0 and repeats(g, targets) and repeats(g, table.targets) and moved % g.period == 0:
         shift = moved // g.period * g.shift
-        table.targets, table.reach = targets, Range(table.reach.start + shift, table.reach.stop + shift)
+        table.targets = targets
+        table.reach = Range(table.reach.start + shift, table.reach.stop + shift)
         return False
     table.targets, table.first_tap = targets, first_tap
     list_taps(table, g)

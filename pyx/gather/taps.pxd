@@ -81,7 +81,8 @@ cdef inline Py_ssize_t divisor_of(const Gather* g, Py_ssize_t window) noexcept n
     cdef Sweep sweep
     sweep.axis, sweep.exclusive, sweep.remainder = g.axis, g.exclusive, 0
     if g.rule == ADAPTIVE_WINDOWS:
-        sweep.axis.stride, sweep.remainder = g.axis.size // g.axis.out, g.axis.size % g.axis.out
+        sweep.axis.stride = g.axis.size // g.axis.out
+        sweep.remainder = g.axis.size % g.axis.out
     return series_from(&sweep, window).divisor
 
 

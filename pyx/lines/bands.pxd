@@ -148,7 +148,8 @@ cdef inline out_of_line open_box(const Band* band, Py_ssize_t place, Py_ssize_t 
     m.ahead, m.place_sums = 0, NULL
     if band.parameter_sums:
         m.place_sums = staging.place_sums
-        m.dscale, m.dbias = band.parameter_sums + place, band.parameter_sums + plan.length + place
+        m.dscale = band.parameter_sums + place
+        m.dbias = band.parameter_sums + plan.length + place
     if not band.staged:
         m.x = <const real*>band.source + start
         m.pitch = plan.inner if plan.by_column else plan.length

@@ -274,7 +274,8 @@ cdef void write_stats(const Band* band) noexcept nogil:
             line = inner * band.inner_step + outer
             at = stats_start(band, outer) + inner
             job.mean[at] = band.matrix.lines.shift[line] + band.moments.offset[line]
-            job.var[at], job.invstd[at] = band.moments.var[line], band.moments.invstd[line]
+            job.var[at] = band.moments.var[line]
+            job.invstd[at] = band.moments.invstd[line]
 
 
 cdef int layer_norm(Band* band) except -1 nogil:
@@ -408,7 +409,9 @@ cdef class Lines:
 
     def layer_norm(self, x, scale, bias, double epsilon, y, stats, /):
         cdef LineJob job = self.job(None, x, y)
-        job.scale, job.bias, job.epsilon = place_table(scale, ALL_ONE), place_table(bias, ALL_ZERO), epsilon
+        job.scale = place_table(scale, ALL_ONE)
+        job.bias = place_table(bias, ALL_ZERO)
+        job.epsilon = epsilon
         if stats is not None:
             job.mean, job.var = <real*>address(stats.mean), <real*>address(stats.var)
             job.invstd = <real*>address(stats.invstd)

@@ -54,9 +54,12 @@ cdef inline vec term(const real* table, Py_ssize_t at, bint by_lane) noexcept no
 
 cdef inline LineTerms line_terms(const Matrix* m, Py_ssize_t line, bint by_lane) noexcept nogil:
     cdef LineTerms terms
-    terms.shift, terms.gain = term(m.lines.shift, line, by_lane), term(m.lines.gain, line, by_lane)
-    terms.offset, terms.mean = term(m.lines.offset, line, by_lane), term(m.lines.mean, line, by_lane)
-    terms.slope, terms.invstd = term(m.lines.slope, line, by_lane), term(m.lines.invstd, line, by_lane)
+    terms.shift = term(m.lines.shift, line, by_lane)
+    terms.gain = term(m.lines.gain, line, by_lane)
+    terms.offset = term(m.lines.offset, line, by_lane)
+    terms.mean = term(m.lines.mean, line, by_lane)
+    terms.slope = term(m.lines.slope, line, by_lane)
+    terms.invstd = term(m.lines.invstd, line, by_lane)
     return terms
 
 

@@ -184,7 +184,8 @@ cdef class Planned:
         job.slot_bytes = self.slot_bytes
         job.arrays = NormArrays(x=<char*>address(x), residual=<char*>address(residual), y=<char*>address(y),
                                 storage=self.plan.storage, activation=self.plan.activation)
-        job.parameters.scale, job.parameters.bias = as_parameter(scale), as_parameter(bias)
+        job.parameters.scale = as_parameter(scale)
+        job.parameters.bias = as_parameter(bias)
         job.parameters.epsilon = epsilon
         return job
 
@@ -200,12 +201,15 @@ cdef class Standardize(Planned):
     def __call__(self, x, scale, bias, double epsilon, residual, y, stats, running, /):
         cdef NormJob job = self.job_for(x, scale, bias, epsilon, residual, y)
         if stats:
-            job.stats.mean, job.stats.var = <real*>address(stats.mean), <real*>address(stats.var)
+            job.stats.mean = <real*>address(stats.mean)
+            job.stats.var = <real*>address(stats.var)
             job.stats.invstd = <real*>address(stats.invstd)
         if running:
-            job.parameters.mean, job.parameters.var = as_parameter(running.old_mean), as_parameter(running.old_var)
+            job.parameters.mean = as_parameter(running.old_mean)
+            job.parameters.var = as_parameter(running.old_var)
             job.parameters.momentum = running.momentum
-            job.stats.new_mean, job.stats.new_var = <real*>address(running.new_mean), <real*>address(running.new_var)
+            job.stats.new_mean = <real*>address(running.new_mean)
+            job.stats.new_var = <real*>address(running.new_var)
         if job.plan.parts == 1:
             run_tasks(whole_band_task, &job, self.plan.bands, self.scratch, self.plan.threaded)
             return
@@ -230,9 +234,11 @@ cdef class Gradient(Planned):
                                     storage=self.plan.storage)
         job.dscale, job.dbias = <real*>address(out.scale), <real*>address(out.bias)
         if moments.invstd is None:
-            norm.parameters.mean, norm.parameters.var = as_parameter(moments.mean), as_parameter(moments.var)
+            norm.parameters.mean = as_parameter(moments.mean)
+            norm.parameters.var = as_parameter(moments.var)
         else:
-            norm.stats.mean, norm.stats.invstd = <real*>address(moments.mean), <real*>address(moments.invstd)
+            norm.stats.mean = <real*>address(moments.mean)
+            norm.stats.invstd = <real*>address(moments.invstd)
         cdef Py_ssize_t bands
         choose_passes(&job)
         if self.plan.parts == 1:

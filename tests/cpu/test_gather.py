@@ -1,11 +1,14 @@
 """Each route of the CPU's weighted gathers, and of its gradient of a maximum, is chosen for some problem."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from accuracy import FLOATS
 from cases import Case, check
 from ndnn._cpu import gather
+from ndnn._cpu.gather import maxima, route
 from replanning import normal, replanned
 
 
@@ -28,11 +31,11 @@ def check_gradient(cpu, name, x, **options):
 )
 def test_planes_as_channels(cpu, shape, output_size, dtype):
     x = normal(shape, dtype)
-    with replanned(gather, "cheapest_route", _TRANSPOSING_COST=-1000) as routes:
+    with replanned(gather, "cheapest_route") as routes, mock.patch.object(route, "_TRANSPOSING_COST", -1000):
         check(cpu, "resize", x, output_size=output_size)
         check_gradient(cpu, "resize", x, output_size=output_size)
         check_gradient(cpu, "adaptive_avg_pool", x, output_size=output_size)
-    assert [route.staged_size() > 0 for route in routes] == [True] * 3
+    assert [each.staged_size() > 0 for each in routes] == [True] * 3
 
 
 @pytest.mark.parametrize(("shape", "transposed"), [((4, 64, 5, 5), True), ((1, 64, 200, 200), False)])
@@ -78,6 +81,6 @@ def test_the_gradient_of_averaging_long_blocks_lists_no_weights(cpu, name, shape
 @pytest.mark.parametrize("channels", [16, 43, 179])
 def test_a_maximum_s_gradient_pixel_by_pixel(cpu, channels, dtype):
     window = {"kernel_size": (2, 2, 3), "stride": (1, 2, 4), "dilation": (2, 3, 1), "padding": 1}
-    with replanned(gather, "_plan_by_pixel", _BOX_BYTES=1024) as kernels:
+    with replanned(maxima, "_plan_by_pixel", BOX_BYTES=1024) as kernels:
         check_gradient(cpu, "max_pool", normal((2, 4, 9, 10, channels), dtype), data_format="NDHWC", **window)
     assert kernels

@@ -58,9 +58,11 @@ def plan_lines(problem: _Problem, lanes: int) -> dict[str, Any]:
         small_box //= 2  # which keeps a place's sum over a band's lines short
     by_column, transposed = _orientation(shape, lanes, isinstance(problem, SoftmaxGradientProblem))
 
+    # A band has `outers` by `inners` lines.
     outers, inners = 1, inner
     if by_column and transposed:
-        outers = even_part(outer, max(min(small_box // length, _MOST_LINES) // inner, lanes), lanes)
+        most_lines = min(small_box // length, _MOST_LINES)
+        outers = even_part(outer, max(most_lines // inner, lanes), lanes)
     elif by_column:
         wanted = min(large_box // length, outer * inner // PLANNED_CORES, _MOST_LINES)
         inners = even_part(inner, max(wanted, _NARROWEST_BAND), lanes)
@@ -69,15 +71,20 @@ def plan_lines(problem: _Problem, lanes: int) -> dict[str, Any]:
         outers = even_part(outer, max(small_box // length, least))
     bands = ceil_div(outer, outers) * ceil_div(inner, inners)
 
-    band_size, parts, box_length = outers * inners * length, 0, length
+    # All threads share each step of a band that is too large for one of them.
+    band_size = outers * inners * length
+    parts, box_length = 0, length
     few_long_rows = not by_column and length > small_box and outer * inner < _FEW_LINES
-    if band_size > 2 * large_box or (bands == 1 and band_size >= large_box) or (sums_parameters and few_long_rows):
+    is_large = band_size > 2 * large_box or (bands == 1 and band_size >= large_box)
+    if is_large or (sums_parameters and few_long_rows):
         if not by_column and not transposed:  # several lines share the cost of starting each step
             least = _LEAST_SUMMED_LINES if sums_parameters else 1
             outers = even_part(outer, max(OWN_CACHE // itemsize // length, least))
-        box_length = min(round_up(max(_TASK_SIZE // (outers * inners), _SHORTEST_ROW), lanes), length)
+        places = max(_TASK_SIZE // (outers * inners), _SHORTEST_ROW)
+        box_length = min(round_up(places, lanes), length)
         parts = min(length // box_length, _MOST_PARTS)
 
+    # Otherwise a task takes a few bands.
     task_bands = max(min(4 * _TASK_SIZE // band_size, bands // PLANNED_CORES), 1)
     if sums_parameters:
         repaid = max(outer * inner // (2 * _LEAST_SUMMED_LINES), 4)

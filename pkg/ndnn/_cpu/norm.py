@@ -75,40 +75,61 @@ def _merged(shape: NormShape) -> NormShape:
     return shape._replace(samples=1, channels=shape.samples * shape.channels) if shape.outer == 1 else shape
 
 
+def _band_size(shape: NormShape, itemsize: int, least_bytes: int, by_column: bool, unit: int) -> int:
+    """Enough channels for a task, and for each row of the band to have `least_bytes`, if its table has room."""
+    plane_bytes = shape.inner * itemsize
+    wanted = max(TASK_BYTES // (shape.outer * plane_bytes), least_bytes // plane_bytes)
+    most = max(_MOST_COLUMNS // shape.inner, 1) if by_column else _MOST_PLANES
+    return _even_size(shape.channels, min(wanted, most), unit)
+
+
 def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs: int = 1) -> NormPlan:
     """A band of each of the `inputs` is to stay in cache between two passes."""
-    shape, lanes = _merged(problem.shape), kernels.lanes
-    has_two_passes = isinstance(problem, StandardizeProblem)
+    shape = _merged(problem.shape)
+    lanes = kernels.lanes
+    itemsize = problem.dtype.itemsize
     outer, channels, inner = shape.outer, shape.channels, shape.inner
+    has_two_passes = isinstance(problem, StandardizeProblem)
     group = problem.group if isinstance(problem, StandardizeProblem) else 1
-    plane_bytes = inner * problem.dtype.itemsize
+    plane_bytes = inner * itemsize
     by_column = inner == 1 or (inner < kernels.unroll * lanes and outer >= _ROWS_WORTH_COLUMNS)
 
-    stretch = STRETCH_BYTES // inputs if has_two_passes else TASK_BYTES
-    wanted = max(TASK_BYTES // (outer * plane_bytes), stretch // plane_bytes)
-    most = max(_MOST_COLUMNS // inner, 1) if by_column else _MOST_PLANES
-    band_size = _even_size(channels, min(wanted, most), lanes if inner == group == 1 else group)
-    joined_rows = _joined_rows(kernels, channels * inner, outer) if by_column and band_size == channels else 1
+    # The bands.
+    least_bytes = STRETCH_BYTES // inputs if has_two_passes else TASK_BYTES
+    band_size = _band_size(shape, itemsize, least_bytes, by_column, lanes if inner == group == 1 else group)
     sample_bands = ceil_div(channels, band_size)
-    bands, band_bytes = shape.samples * sample_bands, outer * band_size * plane_bytes
+    bands = shape.samples * sample_bands
+    band_bytes = outer * band_size * plane_bytes
+    joined_rows = 1
+    if by_column and band_size == channels:
+        joined_rows = _joined_rows(kernels, channels * inner, outer)
 
-    parts, most_parts = ceil_div(band_bytes, TASK_BYTES), max(_MOST_SUMS // band_size, 1)
+    # How many parts a band should have. With two passes, each part leaves sums to be added up.
+    parts = ceil_div(band_bytes, TASK_BYTES)
+    most_parts = max(_MOST_SUMS // band_size, 1)
     if has_two_passes:
         parts = min(parts, _MOST_PARTS, most_parts)
         if bands >= PLANNED_CORES and band_bytes <= WHOLE_BAND_BYTES:
             parts = 1
         if by_column:
             parts = min(parts, ceil_div(outer, LEAST_ROWS * joined_rows))
-        parts = 1 << (parts.bit_length() - 1)  # so few must divide evenly among threads
-    part_rows = _even_size(outer, ceil_div(outer, parts), joined_rows)
-    slices, part_channels = ceil_div(outer, part_rows), 0
-    if group > 1 and not by_column:  # there is one row, and a large group is cut between its planes first
-        parts = parts if band_size == group else 1
-        part_channels = ceil_div(band_size, parts)
+        parts = 1 << (parts.bit_length() - 1)  # a power of two, as so few must divide evenly among threads
+
+    # A band is cut into slices of rows, or of a group's channels. If those are too few, its planes are cut too.
+    if group > 1 and not by_column:  # there is one row
+        if band_size != group:
+            parts = 1
+        part_rows, part_channels = outer, ceil_div(band_size, parts)
         slices = ceil_div(band_size, part_channels)
-    cuts = ceil_div(parts, band_size if part_channels else outer)
+        cuts = ceil_div(parts, band_size)
+    else:
+        part_rows = _even_size(outer, ceil_div(outer, parts), joined_rows)
+        part_channels = 0
+        slices = ceil_div(outer, part_rows)
+        cuts = ceil_div(parts, outer)
     part_length = inner if by_column else _even_size(inner, ceil_div(inner, cuts), lanes)
     parts_of_a_row = ceil_div(inner, part_length)
+
     round_bands = ROUND_BYTES // band_bytes
     if group > 1:
         round_bands = min(round_bands, most_parts // parts)

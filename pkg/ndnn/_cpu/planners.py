@@ -29,7 +29,7 @@ PLANNERS: Planners = {
     problems.FoldPaddingProblem: _planner("conv.fold", "plan"),
     problems.LayerNormGradientProblem: _planner("lines", "plan_layer_norm_gradient"),
     problems.LayerNormProblem: _planner("lines", "plan_layer_norm"),
-    problems.MaxPoolGradientProblem: _planner("gather", "plan_max_gradient"),
+    problems.MaxPoolGradientProblem: _planner("gather.maxima", "plan"),
     problems.NormGradientProblem: _planner("norm", "plan_gradient"),
     problems.PoolProblem: _planner("pool", "plan"),
     problems.SoftmaxGradientProblem: _planner("lines", "plan_softmax_gradient"),

@@ -78,7 +78,9 @@ def _global(size: int) -> Sweep:
 
 def arrange(kernels: Kernels, problem: PoolProblem) -> Pooling:
     """Use as few passes as will do, with rows that fill vectors."""
-    planes, channels, unrolled = problem.outer, problem.inner, kernels.unroll * kernels.lanes
+    planes = problem.outer
+    channels = problem.inner
+    unrolled = kernels.unroll * kernels.lanes
     sweeps = [_sweep(axis, problem.adaptive) for axis in problem.axes]
     sweeps = [sweep for sweep in sweeps if sweep.pooled or sweep.axis.size > 1]
     if not problem.indices:

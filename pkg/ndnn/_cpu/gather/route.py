@@ -1,4 +1,4 @@
-"""Plans weighted gathers, as a pass for each axis, and the gradient of a maximum."""
+"""The routes that a box of a weighted gather can take through its passes, and an estimate of what each costs."""
 
 from __future__ import annotations
 
@@ -6,37 +6,28 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from ..._core.gather import Gather, GatherProblem, Rule
+from ..._core.geometry import ceil_div
+from ..._core.types import WIDE
+from ..boxes import AXES, CHANNELS, DEPTH, HEIGHT, PASS_BYTES, PLANES, WIDTH, Boxes, PassBoxes
+from ..compiled import Kernels
+from ..machine import OWN_CACHE
+from ..scratch import even_part
+from .division import (
+    BOX_BYTES,
+    LONGEST_SUM,
+    STREAMED_ELEMENTS,
+    estimated_cycles,
+    least_targets,
+    source_shape,
+    target_shape,
+)
 
-from .._core.device import Kernel
-from .._core.gather import Gather, GatherProblem, Rule, finding_indices, window_gathers
-from .._core.geometry import ceil_div
-from .._core.problems import Axis, MaxPoolGradientProblem, PoolProblem
-from .._core.types import FLOAT64, WIDE, Array
-from .._core.verbose import announce
-from . import pool as pooling
-from .boxes import AXES, CHANNELS, DEPTH, HEIGHT, PASS_BYTES, PLANES, WIDTH, Boxes, PassBoxes
-from .compiled import Kernels, variant
-from .machine import OWN_CACHE
-from .scratch import even_part
-
-if TYPE_CHECKING:
-    from .device import CpuDevice
-
-LONGEST_SUM = 64  # terms added in turn. Longer sums are made in pieces, whose totals are float64.
 _LAST_AXIS = AXES - 1  # the width
-_BOX_BYTES = OWN_CACHE // 2
 _MOST_ELEMENTS = 1 << 18  # of any one buffer in scratch
-_MOST_TOTALS = 1 << 20  # of a maximum's gradient, which has no other buffer
 _MOST_WEIGHTS = 1 << 13  # in a table; each may need a term of three vectors
-_ELEMENT_CYCLES = 0.4  # for each that is read or written
-_STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
 _WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half the speed
-_OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
-_LONG_BLOCK = 4096  # targets of one source
-_FOLLOWED_CHANNELS = 16  # that repay finding each pixel's windows; at least a vector
 _WEIGHTS_A_LINE, _LEAST_WEIGHTS = 64, 768  # in a table that repeats: what each line repays, and what a task does
 _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
@@ -54,49 +45,10 @@ class Walk(IntEnum):
     SINGLY = 3  # one target, where too few lines share a table to repay its terms: 1.6 times as fast for one signal
 
 
-def _described(gather: Gather) -> dict[str, Any]:
-    """The struct `Gather`."""
-    derived = ("sources", "targets", "most_taps", "tap_step", "stride_inverse", "margin")
-    period, shift = gather.period
-    fields = gather._asdict() | {name: getattr(gather, name) for name in derived}
-    return fields | {"axis": gather.axis._asdict(), "period": period, "shift": shift}
-
-
-def _least_targets(gather: Gather) -> int:
-    """With fewer in a box, its neighbours would read many of the same sources."""
-    period, shift = gather.period
-    return max(ceil_div(_OVERLAPS_IN_A_BOX * (gather.extent - 1) * period, shift), 1)
-
-
-def _source_shape(problem: GatherProblem) -> list[int]:
-    return [problem.outer, *(gather.sources for gather in problem.gathers), problem.inner]
-
-
-def _target_shape(problem: GatherProblem) -> list[int]:
-    return [problem.outer, *(gather.targets for gather in problem.gathers), problem.inner]
-
-
-def _cycles(problem: GatherProblem) -> float:
-    elements = math.prod(_source_shape(problem)) + math.prod(_target_shape(problem))
-    return elements * _ELEMENT_CYCLES
-
-
-def _gather_plan(problem: GatherProblem, boxes: Boxes, in_totals: bool) -> dict[str, Any]:
-    """The struct `GatherPlan`."""
-    return {
-        "source_shape": _source_shape(problem),
-        "grid": boxes.grid(),
-        "gathers": list(map(_described, problem.gathers)),
-        "storage": problem.dtype.num,
-        "in_totals": in_totals,
-        "threaded": boxes.threaded,
-    }
-
-
 class _Passes(PassBoxes):
     def __init__(self, kernels: Kernels, problem: GatherProblem) -> None:
-        super().__init__(_target_shape(problem), _cycles(problem))
-        self.problem, self.source_shape = problem, _source_shape(problem)
+        super().__init__(target_shape(problem), estimated_cycles(problem))
+        self.problem, self.source_shape = problem, source_shape(problem)
         self.lanes, self.gathers = kernels.lanes, problem.gathers
         self.walks = [Walk.BESIDE, Walk.BESIDE, self._width_walk()]
         axes = [at for at, gather in enumerate(self.gathers) if gather != Gather() or at == _LAST_AXIS]
@@ -162,7 +114,8 @@ class _Passes(PassBoxes):
     def _fused_cost(self) -> float:
         """Of taking the height and the width in one pass. That is 1.7 times as fast for repeating each pixel twice."""
         _, height, width = self.gathers
-        taps, row = height.most_taps * width.most_taps, width.targets * self.problem.inner
+        taps = height.most_taps * width.most_taps
+        row = width.targets * self.problem.inner
         if self.walks[_LAST_AXIS] == Walk.BESIDE:
             shares_rows = height.rule == Rule.LINEAR and height.targets >= 2 * height.sources  # two passes gain by it
             if taps > _MOST_FUSED_TAPS or shares_rows:
@@ -207,7 +160,8 @@ class _Passes(PassBoxes):
 
         That makes resizing a few long signals 2 to 8 times as fast.
         """
-        lines, period = math.prod(self.shape[:WIDTH]), self.gathers[_LAST_AXIS].period[0]
+        lines = math.prod(self.shape[:WIDTH])
+        period = self.gathers[_LAST_AXIS].period[0]
         most = max(lines * _WEIGHTS_A_LINE, _LEAST_WEIGHTS) // self.weights(_LAST_AXIS, 1)
         if period <= most <= self.shape[WIDTH] // 4 and not self.fused:  # the two ends have tables of their own
             self.box[WIDTH] = min(self.box[WIDTH], most - most % period)
@@ -219,7 +173,7 @@ class _Passes(PassBoxes):
         def excess() -> float:
             *between, last = self.result_sizes()
             buffered = 0 if self.fused else max(between, default=0)
-            return itemsize * max(buffered / PASS_BYTES, last / _BOX_BYTES)
+            return itemsize * max(buffered / PASS_BYTES, last / BOX_BYTES)
 
         if self.fused and self.walks[_LAST_AXIS] == Walk.ALONG:  # its lines are whole planes
             self.shrink(PLANES, unroll, excess, unit=unroll)
@@ -228,8 +182,8 @@ class _Passes(PassBoxes):
         self.shrink(PLANES, least_planes, excess)
         for at, gather in enumerate(self.gathers):
             least = ceil_div(_WHOLE_ROW, self.problem.inner) if at == _LAST_AXIS else unroll
-            self.shrink(at + 1, max(least, _least_targets(gather)), excess, unit=gather.period[0])
-        self.shrink(CHANNELS, _STREAMED_ELEMENTS, excess, unit=self.lanes)
+            self.shrink(at + 1, max(least, least_targets(gather)), excess, unit=gather.period[0])
+        self.shrink(CHANNELS, STREAMED_ELEMENTS, excess, unit=self.lanes)
 
 
 class _Transposed(_Passes):
@@ -245,8 +199,8 @@ class _Transposed(_Passes):
         self.box = self.shape.copy()
         self.wanted_tasks = 0  # the boxes of planes give those
         gather = self.gathers[self.cut - 1]
-        self.shrink(self.cut, _least_targets(gather), lambda: self._bytes() / _BOX_BYTES, unit=gather.period[0])
-        self._planes = Boxes(_target_shape(problem), _cycles(problem))
+        self.shrink(self.cut, least_targets(gather), lambda: self._bytes() / BOX_BYTES, unit=gather.period[0])
+        self._planes = Boxes(target_shape(problem), estimated_cycles(problem))
         self._planes.box = [planes, *self.box[1:CHANNELS], 1]
         moved = (math.prod(self.source_shape) + math.prod(self.shape)) / kernels.lanes
         self.cost = (self.cost + moved * _TRANSPOSING_COST) * problem.outer / planes
@@ -268,122 +222,3 @@ def cheapest_route(kernels: Kernels, problem: GatherProblem) -> _Passes:
     if problem.inner == 1 and problem.outer >= kernels.lanes and problem.dtype == WIDE[problem.dtype]:
         routes.append(_Transposed(kernels, problem))
     return min(routes, key=lambda route: route.cost)
-
-
-def _as_sum_pooling(problem: GatherProblem) -> PoolProblem | None:
-    """The gradient of repeating each element a whole number of times is the sum of each block.
-
-    Pooling takes that 1.6 to 4 times as fast, for planes of 20x20 to 32x32 that were doubled.
-    """
-    axes = [gather.axis for gather in problem.gathers]
-    repeats = all(gather.rule == Rule.NEAREST_ADJOINT or gather.is_identity for gather in problem.gathers)
-    if not repeats or any(axis.out % axis.size for axis in axes) or all(axis.out == axis.size for axis in axes):
-        return None
-    blocks = tuple(Axis(size=axis.out, out=axis.size) for axis in axes)
-    return PoolProblem(
-        dtype=problem.dtype,
-        outer=problem.outer,
-        axes=blocks,
-        inner=problem.inner,
-        average=True,
-        adaptive=True,
-        exclusive=True,
-        indices=False,
-    )
-
-
-def _spreads_far(problem: GatherProblem) -> bool:
-    """Whether this is the gradient of averaging long blocks of one axis, such as whole planes."""
-    depth, height, width = problem.gathers
-    axis = width.axis
-    is_blocks = axis.size == axis.out * axis.kernel and (axis.out == 1 or axis.stride == axis.kernel)
-    is_plain = width.rule == Rule.WINDOWS and axis.dilation == 1 and axis.before == 0
-    return depth == height == Gather() and is_blocks and is_plain and axis.kernel >= _LONG_BLOCK
-
-
-def _plan_spread(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
-    """A table would have the same weight for every target, and take longer to list than they take to write.
-
-    A copy is 2.5 times as fast for planes of 112x112, and 50 times for a photo.
-    """
-    length, wide = problem.gathers[_LAST_AXIS].axis.kernel, WIDE[problem.dtype]
-
-    def kernel(source: Array, target: Array, /) -> None:
-        with np.errstate(all="ignore"):
-            shares = np.divide(source, length, dtype=wide).astype(source.dtype, copy=False)
-        blocks = target.reshape(-1, length, problem.inner)
-        cpu.copy(np.broadcast_to(shares.reshape(-1, 1, problem.inner), blocks.shape), blocks)
-
-    announce(cpu, problem, "broadcast copy", 1)  # the copy divides its own work, at each call
-    return kernel
-
-
-def _plan_passes(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
-    kernels = variant("gather", cpu.isa, problem.dtype)
-    route = cheapest_route(kernels, problem)
-    boxes, transposed = route.task_boxes(), route.staged_size() > 0
-    passes = [
-        {"axis": at, "piece": route.pieces[at], "walk": route.walks[at], "result_size": size}
-        for at, size in zip(route.order, route.result_sizes(), strict=True)
-    ]
-    unused = [passes[0]] * (AXES - len(passes))  # the struct has room for every axis
-    described = {
-        "passes": passes + unused,
-        "count": len(passes),
-        "fused": route.fused,
-        "transposed": transposed,
-        "staged_size": route.staged_size(),
-    }
-    words = [route.walks[at].name.lower() for at in route.order]
-    if route.fused:
-        words[0] = "fused"
-    if transposed:
-        words.insert(0, "transposed")
-    announce(cpu, problem, " ".join(words), boxes.count)
-    in_totals = any(map(route.is_pieced, route.order))
-    return kernels.WeightedGather(_gather_plan(problem, boxes, in_totals), described)
-
-
-def plan(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
-    if _spreads_far(problem):
-        return _plan_spread(cpu, problem)
-    if blocks := _as_sum_pooling(problem):
-        add_up = pooling.plan(cpu, blocks, summed=True)
-        return lambda source, target: add_up(source, target, None)
-    return _plan_passes(cpu, problem)
-
-
-def _plan_by_pixel(kernels: Kernels, problem: GatherProblem, boxes: Boxes) -> Kernel:
-    """It is 1.5 times as fast as a scatter for ResNet's pooling with channels last."""
-    for dim in range(CHANNELS):
-        boxes.shrink(dim, 1, lambda: math.prod(boxes.box) * problem.dtype.itemsize / _BOX_BYTES)
-    return kernels.MaxPoolGradient(_gather_plan(problem, boxes, in_totals=False), True)
-
-
-def _plan_scatter(kernels: Kernels, problem: GatherProblem, boxes: Boxes) -> Kernel:
-    """A dimension is cut only if the box has length 1 in all before it, so that its pixels are consecutive."""
-    dtype, gathers = problem.dtype, problem.gathers
-    in_totals = dtype != WIDE[dtype] or math.prod(gather.most_taps for gather in gathers) > LONGEST_SUM
-    itemsize = (FLOAT64 if in_totals else dtype).itemsize
-    for dim, least in enumerate([1, *map(_least_targets, gathers), _STREAMED_ELEMENTS]):
-        boxes.shrink(dim, least, lambda: math.prod(boxes.box) * itemsize / _BOX_BYTES)
-        if in_totals:
-            most = max(_MOST_TOTALS // math.prod(boxes.box[dim + 1 :]), 1)
-            boxes.box[dim] = min(boxes.box[dim], most)
-        if boxes.box[dim] > 1:
-            break
-    return kernels.MaxPoolGradient(_gather_plan(problem, boxes, in_totals), False)
-
-
-def plan_max_gradient(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel:
-    pool = problem.pool
-    kernels = variant("gather", cpu.isa, pool.dtype)
-    windows = GatherProblem(dtype=pool.dtype, outer=pool.outer, gathers=tuple(window_gathers(pool)), inner=pool.inner)
-    boxes = Boxes(_target_shape(windows), _cycles(windows))
-    taps = math.prod(axis.kernel for axis in pool.axes)
-    if not pool.adaptive and pool.inner >= _FOLLOWED_CHANNELS and taps <= kernels.most_followed_taps:
-        method, by_indices = "by pixel", _plan_by_pixel(kernels, windows, boxes)
-    else:
-        method, by_indices = "scatter", _plan_scatter(kernels, windows, boxes)
-    announce(cpu, problem, method, boxes.count)
-    return finding_indices(cpu, pool, by_indices)
