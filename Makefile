@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 IN_VENV = PATH="$(abspath $(BIN)):$$PATH"
-CYTHON := $(wildcard pyx/*/*.pyx pyx/*/*.pxd)
+CYTHON := $(shell find pyx -name '*.pyx' -o -name '*.pxd')
 # setup.py knows what changed. These builds keep their symbols, so they stay out of a wheel.
 COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace --build-lib build/in-place
 PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal

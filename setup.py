@@ -39,7 +39,7 @@ KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 # Arrays of vectors stay in registers only if their loops are unrolled, and not made calls to memset.
 GCC_FLAGS = ["-fno-tree-loop-distribute-patterns", "--param=max-completely-peeled-insns=2000"]
 GCC_FLAGS += ["--param=max-peel-branches=500"]
-BUILT_ONCE = "threads", "arrays", "replay", "cpu", "conv_search"  # they need no wide vectors
+BUILT_ONCE = "threads", "arrays", "replay", "cpu"  # they need no wide vectors
 DEVICE_NEUTRAL = ("replay",)
 DIRECTIVES = {
     "language_level": 3,

@@ -18,16 +18,11 @@ import ndnn
 from ndnn._core.epilogue import RELU
 from ndnn._core.geometry import three_axes, window_axis
 from ndnn._core.problems import ConvProblem
-from ndnn._core.types import FLOAT32
-from ndnn._core.weights import Weights
-from ndnn._cpu.compiled import conv_search
-from ndnn._cpu.compiled.conv import Kernels, load
-from ndnn._cpu.conv import choice as conv_choice
+from ndnn._core.types import BYTE, FLOAT32
+from ndnn._cpu.compiled import variant
 from ndnn._cpu.conv import prices as conv_prices
+from ndnn._cpu.conv.choice import Conv, new_search
 from ndnn._cpu.conv.forward import with_long_rows
-from ndnn._cpu.conv.scheme import Scheme
-from ndnn._cpu.conv.tables import compile_scheme
-from ndnn._cpu.conv.weights import Packer
 from ndnn._cpu.device import CpuDevice
 
 from .cases import Mode
@@ -85,18 +80,20 @@ def problems(chance: random.Random) -> Iterator[ConvProblem]:
 class Rival(NamedTuple):
     """A scheme, and how to find it again under other prices."""
 
-    form: int
+    candidate: int
     growth: int
-    scheme: Scheme
+    scheme: Conv
 
 
-def rival_schemes(kernels: Kernels, problem: ConvProblem, chance: random.Random) -> list[Rival]:
+def rival_schemes(backend: CpuDevice, problem: ConvProblem, chance: random.Random) -> list[Rival]:
     """The likeliest methods, each with its best box and a few others."""
-    search, cycles, by_form = conv_choice.Search(kernels, problem), attrgetter("scheme.cycles"), []
-    for form in range(len(search.forms)):
-        boxes = {search.grown(form, growth): growth for growth in range(_MOST_GROWTH)}
-        fitting = [Rival(form, at, box) for box, at in boxes.items() if box.scratch_bytes <= conv_search.most_scratch]
-        by_form += [sorted(fitting, key=cycles)] if fitting else []
+    search, cycles, by_form = new_search(backend, problem), attrgetter("scheme.cycles"), []
+    most_scratch = variant("conv", backend.isa, FLOAT32).most_scratch
+    for candidate in range(len(search.forms())):
+        grown = [Rival(candidate, growth, search.grown(candidate, growth)) for growth in range(_MOST_GROWTH)]
+        fitting = {cycles(rival): rival for rival in grown if rival.scheme.scratch_bytes <= most_scratch}
+        if fitting:
+            by_form.append(sorted(fitting.values(), key=cycles))
     by_form.sort(key=lambda boxes: cycles(boxes[0]))
     rivals, limit = [], _HOPELESS * cycles(by_form[0][0])
     for best, *others in by_form[:_METHODS_TRIED]:
@@ -105,33 +102,36 @@ def rival_schemes(kernels: Kernels, problem: ConvProblem, chance: random.Random)
     return rivals
 
 
-def time_schemes(backend: CpuDevice, problem: ConvProblem, schemes: Sequence[Scheme]) -> Array:
+def time_schemes(backend: CpuDevice, problem: ConvProblem, schemes: Sequence[Conv]) -> Array:
     """Seconds, as the best of interleaved rounds."""
 
     def normal(*lengths: int) -> Array:
         return np.random.default_rng(0).standard_normal(dtype=FLOAT32, out=backend.empty(lengths, FLOAT32))
 
-    kernels, axes, threads = load(backend, FLOAT32), problem.axes, ndnn.get_num_threads()
+    axes, threads = problem.axes, ndnn.get_num_threads()
     x = normal(problem.batch, problem.in_channels, *(axis.size for axis in axes))
     y = normal(problem.batch, problem.out_channels, *(axis.out for axis in axes))
     weight = normal(problem.out_channels, problem.in_channels // problem.groups, *(axis.kernel for axis in axes))
-    weights = Weights(weight, None, normal(problem.out_channels))
+    bias = normal(problem.out_channels)
 
-    def timer(scheme: Scheme) -> timeit.Timer:
-        run, packed = compile_scheme(kernels, problem, scheme, threaded=True), Packer(kernels, problem, scheme)(weights)
-        assert packed
-        return timeit.Timer(lambda: run(x, weight, *packed, None, weights.bias, None, y, threads))
+    def timer(scheme: Conv) -> timeit.Timer:
+        scheme.threaded, packed = True, backend.empty((scheme.packed_bytes,), BYTE)
+        is_taken = scheme.pack(weight, None, packed)
+        assert is_taken
+        return timeit.Timer(lambda: scheme(x, weight, packed, None, bias, None, y, threads))
 
     timers = [timer(scheme) for scheme in schemes]
     return np.min([[min(each.repeat(_CALLS, 1)) for each in timers] for _ in range(_ROUNDS)], axis=0)
 
 
-def count_work(kernels: Kernels, problem: ConvProblem, rivals: Sequence[Rival], current: Prices) -> tuple[Array, Array]:
+def count_work(
+    backend: CpuDevice, problem: ConvProblem, rivals: Sequence[Rival], current: Prices
+) -> tuple[Array, Array]:
     """An estimate is linear in the fitted prices, so setting each to 1 in turn gives its count."""
 
     def cycles(prices: Prices) -> Array:
-        search = conv_choice.Search(kernels, problem, prices)
-        return np.array([search.grown(rival.form, rival.growth).cycles for rival in rivals])
+        search = new_search(backend, problem, prices)
+        return np.array([search.grown(rival.candidate, rival.growth).cycles for rival in rivals])
 
     free = current | dict.fromkeys(conv_prices.FITTED, 0.0)
     rest = cycles(free)
@@ -166,14 +166,14 @@ def main() -> None:
         parser.error(f"--shapes must be at least {_HELD_OUT}")
 
     backend, chance, trials = CpuDevice(), random.Random(0), []
-    kernels = load(backend, FLOAT32)
+    kernels = variant("conv", backend.isa, FLOAT32)
     current = conv_prices.prices_for(kernels.lanes * FLOAT32.itemsize)
     limits = Limits(ndnn.get_num_threads(), avx2=backend.isa == "avx2")
     cycles_per_second = limits.float32_flops / (4 * kernels.lanes)  # two FMAs, of two operations, in each lane
     for problem in islice(problems(chance), shapes):
-        rivals = rival_schemes(kernels, problem, chance)
+        rivals = rival_schemes(backend, problem, chance)
         measured = time_schemes(backend, problem, [rival.scheme for rival in rivals]) * cycles_per_second
-        trials.append(Trial(*count_work(kernels, problem, rivals, current), measured))
+        trials.append(Trial(*count_work(backend, problem, rivals, current), measured))
 
     chance.shuffle(trials)
     held_out, used = trials[: shapes // _HELD_OUT], trials[shapes // _HELD_OUT :]

@@ -301,6 +301,11 @@ cdef inline void fill_lines(real* target, Py_ssize_t stride, Py_ssize_t lines, P
             v_store(target + line * stride + column, v_all(value))
 
 
+cdef inline Py_ssize_t epilogue_size(Py_ssize_t channels, Py_ssize_t waiting_pixels) noexcept nogil:
+    """The bytes of scratch for `prepare_epilogue`, with spare room for so many pixels that await their activation."""
+    return (2 + waiting_pixels) * round_up(channels, LANES) * sizeof(real)
+
+
 cdef inline Epilogue prepare_epilogue(real* scratch, const real* scale, const real* bias, Py_ssize_t first,
                                       Py_ssize_t channels, Activation activation) noexcept nogil:
     """The epilogue of a range of channels. It takes two lines of scratch, and the spare room follows them."""

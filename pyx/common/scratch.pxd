@@ -1,5 +1,5 @@
 # The layout of a thread's scratch. The code that uses a region reserves it, once for each plan, and keeps its offset.
-from common.integers cimport round_up
+from common.integers cimport ceil_div, round_up
 
 cdef extern from *:
     """
@@ -37,6 +37,13 @@ cdef inline Py_ssize_t reserve(Scratch* scratch, Py_ssize_t size) noexcept nogil
         scratch.regions += 1
     scratch.size = end + REDZONE_BYTES
     return start
+
+
+cdef inline Py_ssize_t odd_lines(Py_ssize_t elements, Py_ssize_t itemsize) noexcept nogil:
+    """A stride with a vector to spare, of an odd number of cache lines so that rows fall in different cache sets."""
+    cdef Py_ssize_t line = WIDEST_VECTOR_BYTES // itemsize
+    cdef Py_ssize_t lines = ceil_div(elements, line) + 1
+    return (lines | 1) * line
 
 
 cdef inline Scratch one_region(Py_ssize_t size) noexcept nogil:

@@ -1,47 +1,77 @@
-# A convolution works on boxes of outputs. This finds a box, and what it reads.
+# A convolution works on boxes of outputs. This finds a box, and the rows of its product.
 from common.integers cimport ceil_div
-from common.vector cimport out_of_line, real
-from conv.plan cimport Box, ConvJob, ConvPlan, box_length
-from conv.scheme cimport AXES, BATCH, PLANAR, WIDTH, AxisScheme
-from conv.stage cimport Source, origin_of
-from product.tile cimport WIDEST
+from common.scratch cimport no_scratch
+from common.vector cimport out_of_line
+from conv.cost cimport Setting
+from conv.plan cimport Box, Plan, reserve_indices
+from conv.problem cimport BATCH, WIDTH
+from conv.scheme cimport AxisScheme, Scheme, box_length, box_rows, boxes_in_group, set_pitches
+from product.registers cimport WIDEST
 
 
-cdef inline out_of_line locate_box(const ConvPlan* plan, Py_ssize_t index, Box* box) noexcept nogil:
-    cdef Py_ssize_t boxes = ceil_div(plan.filters.groups, plan.box_groups)
+cdef inline out_of_line start_plan(Plan* plan, const Setting* setting, const Scheme* scheme) noexcept nogil:
+    """All that comes before a method's own preparations. `plan` starts as zeros."""
+    plan.problem, plan.scheme = setting.problem, scheme[0]
+    plan.engine, plan.float_engine = setting.engine, setting.float_engine
+    plan.scratch = no_scratch()
+    set_pitches(&plan.scheme)
+
+
+cdef inline Py_ssize_t box_count(const Plan* plan) noexcept nogil:
+    return ceil_div(plan.problem.groups, plan.scheme.box_groups) * boxes_in_group(&plan.scheme)
+
+
+cdef inline Py_ssize_t take_groups(const Plan* plan, Py_ssize_t index, Box* box) noexcept nogil:
+    """Read the box's groups from the fastest digit of its index, and give the other digits."""
+    cdef Py_ssize_t boxes = ceil_div(plan.problem.groups, plan.scheme.box_groups)
+    box.group = index % boxes * plan.scheme.box_groups
+    box.groups = min(plan.scheme.box_groups, plan.problem.groups - box.group)
+    return index // boxes
+
+
+cdef inline out_of_line locate_box(const Plan* plan, Py_ssize_t index, Box* box) noexcept nogil:
+    """Boxes are numbered in the order of x's memory."""
     cdef const AxisScheme* axis
+    cdef Py_ssize_t boxes
     cdef int a
+    box.index = index
     box.rows = box.pixels = 1
-    box.listed_stride = 0
-    if plan.x_channels_last:  # follow the order of memory
-        box.group, index = index % boxes * plan.box_groups, index // boxes
+    if plan.problem.x_channels_last:
+        index = take_groups(plan, index, box)
     for a in range(WIDTH, BATCH - 1, -1):
-        if a == BATCH and not plan.x_channels_last:
-            boxes = ceil_div(plan.filters.groups, plan.box_groups)
-            box.group, index = index % boxes * plan.box_groups, index // boxes
-        axis = &plan.axes[a]
+        if a == BATCH and not plan.problem.x_channels_last:
+            index = take_groups(plan, index, box)
+        axis = &plan.scheme.axes[a]
         boxes = ceil_div(axis.window.out, box_length(axis))
-        box.first[a], index = index % boxes * box_length(axis) - axis.lead, index // boxes
+        box.first[a] = index % boxes * box_length(axis) - axis.lead
+        index //= boxes
         box.count[a] = min(box_length(axis), axis.window.out - box.first[a])
         box.units[a] = ceil_div(box.count[a], axis.unit)
         box.padded[a] = box.units[a] * axis.unit
         box.rows *= box.units[a] * axis.unit_rows
         box.pixels *= box.padded[a]
-    box.groups = min(plan.box_groups, plan.filters.groups - box.group)
 
 
-cdef inline Py_ssize_t staged_pixel(const ConvPlan* plan) noexcept nogil:
-    return 1 if plan.method == PLANAR else plan.box_groups * plan.filters.channels
+cdef inline Py_ssize_t reserve_row_list(Plan* plan) noexcept nogil:
+    """A region with an index for each row of the product, and for WIDEST more that fill a last planar tile."""
+    return reserve_indices(plan, box_rows(&plan.scheme) + WIDEST)
 
 
-cdef inline out_of_line list_rows(const ConvPlan* plan, const Box* box, Py_ssize_t* row_at) noexcept nogil:
-    """Where each row of the product starts. WIDEST repeats of the last follow, to fill a planar tile."""
+cdef inline Py_ssize_t* rows_of(const Plan* plan, char* scratch) noexcept nogil:
+    return <Py_ssize_t*>(scratch + plan.row_at)
+
+
+cdef inline out_of_line list_rows(const Plan* plan, const Box* box, Py_ssize_t pixel, char* scratch) noexcept nogil:
+    """Where each row starts in an operand whose pixels are `pixel` apart. The spare entries repeat the last."""
+    cdef Py_ssize_t* row_at = rows_of(plan, scratch)
     cdef Py_ssize_t i, at, step, rows, count = 1
+    cdef const AxisScheme* axis
     cdef int a
     row_at[0] = 0
     for a in range(WIDTH, BATCH - 1, -1):
-        step = plan.axes[a].advance * plan.axes[a].lanes * plan.axes[a].operand_pitch * staged_pixel(plan)
-        rows = box.units[a] * plan.axes[a].unit_rows
+        axis = &plan.scheme.axes[a]
+        step = axis.advance * axis.lanes * axis.operand_pitch * pixel
+        rows = box.units[a] * axis.unit_rows
         if count == 1:  # the same, but vectorised
             for at in range(rows):
                 row_at[at] = at * step
@@ -52,22 +82,3 @@ cdef inline out_of_line list_rows(const ConvPlan* plan, const Box* box, Py_ssize
         count *= rows
     for i in range(WIDEST):
         row_at[count + i] = row_at[count - 1]
-
-
-cdef inline const real* first_input(const ConvJob* job, const Box* box) noexcept nogil:
-    """Where the box's first window starts, in an x that is read in place."""
-    cdef const AxisScheme* axes = &job.plan.axes[0]
-    cdef Py_ssize_t a, pixel = 0
-    for a in range(AXES):
-        pixel += origin_of(axes, box, a) * axes[a].pitch
-    return <const real*>job.x + pixel * job.plan.filters.channels
-
-
-cdef inline Source source_of(const ConvJob* job, const Box* box) noexcept nogil:
-    """The channels of x that the box's groups read."""
-    cdef const ConvPlan* plan = job.plan
-    cdef Py_ssize_t channels = plan.filters.channels, plane_stride = plan.plane_stride if plan.method == PLANAR else 0
-    return Source(axes=&plan.axes[0], array=job.x, storage=plan.filters.storage, channels_last=plan.x_channels_last,
-                  all_channels=plan.filters.groups * channels, first_channel=box.group * channels,
-                  channels=box.groups * channels, padding_mode=plan.padding_mode, pixel=staged_pixel(plan),
-                  plane_stride=plane_stride, is_clear=plan.padded_once > 0)

@@ -1,310 +1,251 @@
-"""Convolution. ndnn._cpu.conv plans it, and docs/architecture.md traces a call.
+"""Convolution's driver, which knows no method but by its record. docs/architecture.md traces a call.
 
-A task is a range of output channels of one box. A thread stages a box once for all the tasks of it that it takes in a
-row, computes their sums by the plan's method, and emits them. Every array is dense, and the tables fit the plan.
+A task is a range of output channels of one box. A thread enters a box once for all the tasks of it that it takes in a
+row. Every array is dense, and the tables fit the plan.
 """
-from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.string cimport memset
+from libc.math cimport INFINITY
 
-from common.activation cimport is_floor
-from common.epilogue cimport activate_in_place
-from common.integers cimport ceil_div, round_up
-from common.move cimport FEW_CHANNELS, Epilogue, fill_lines, prepare_epilogue
-from common.scratch cimport no_scratch, one_region
-from common.storage cimport element
+from common.integers cimport ceil_div
+from common.scratch cimport reserve
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from conv.amplitudes cimport POWER_PIECE, PowerJob, find_amplitudes, power_task
-from conv.box cimport first_input, list_rows, locate_box, source_of
-from conv.depthwise cimport SHARING_TAPS, convolve_staged_depthwise, convolve_tile, for_each_tile
-from conv.edges cimport list_needed_rows, needed_rows
-from conv.emit cimport Piece, emit, list_results, piece_at, piece_offset
-from conv.fetch cimport MOST_FETCHED, list_input, list_output
-from conv.fold cimport FoldJob, FoldPlan, fold_task
-from conv.guard cimport find_suspects, gain_for, mend_suspects
-from conv.hand_made cimport looks_hand_made
-from conv.pack cimport MIX_PIECE, PackJob, pack_panels, pack_task
-from conv.plan cimport Box, ConvJob, ConvPlan, Filters, Mixes, Rows, Stretch, box_length, tap_count
-from conv.planar cimport convolve_planar, convolve_sliding, fills_tiles, list_whole_tiles
-from conv.scheme cimport AXES, DEPTHWISE, DIRECT, DOTS, HEIGHT, PLANAR, STAGED_DEPTHWISE, WIDTH, WINOGRAD
-from conv.sliding_gradient cimport sliding_gradient_task
-from conv.stage cimport stage
-from conv.weight_gradient cimport PART_STRETCH, GradientJob, GradientPlan, Parts, add_parts_task, weight_gradient_task
-from conv.winograd cimport BETWEEN, OF_OUTPUT, input_transform_box, output_side_box, point
-from product.dot cimport Dots, dots
-from product.tile cimport (PANEL, TILE_ROWS, WIDEST, Fetch, Outlet, Product, Run, multiply, multiply_more,
-                           packed_product)
+from conv.box cimport box_count, locate_box, start_plan
+from conv.cost cimport Prices, Setting
+from conv.fold cimport FoldPlan, run_fold
+from conv.gradient.all cimport GRADIENT_METHOD_COUNT, list_gradient_methods
+from conv.gradient.method cimport GradientJob, GradientMethod, GradientPlan, Offers
+from conv.method cimport Method, Proposal
+from conv.methods.all cimport METHOD_COUNT, list_methods
+from conv.plan cimport Box, Job, Plan, new_table
+from conv.problem cimport AXES, HEIGHT, WIDTH, Problem
+from conv.scheme cimport Scheme, box_length, fit_task_outputs
+from conv.search cimport MOST_SCRATCH, Choice, grow, new_choice, try_boxes
+from product.engine cimport engine_in
+
+cdef enum:
+    NARROWEST_TASK = 2 * LANES  # output channels
+
+cdef double LEAST_OVERHEAD = 1.1  # of any scheme, over its multiplications
+cdef tuple OTHER_TASK_OUTPUTS = (16, 64, 160)  # that are tried for the best method
 
 cdef TaskRunner run_tasks = import_task_runner()
+cdef Method[METHOD_COUNT] methods
+cdef GradientMethod[GRADIENT_METHOD_COUNT] gradient_methods
+list_methods(methods)
+list_gradient_methods(gradient_methods)
+lanes, most_scratch = LANES, MOST_SCRATCH
 
-# What the planner needs to know
-lanes, panel, tile_rows, widest, sharing_taps = LANES, PANEL, TILE_ROWS, WIDEST, SHARING_TAPS
-between_size, box_bytes, most_fetched, mix_piece = BETWEEN, sizeof(Box), MOST_FETCHED, MIX_PIECE
-few_channels = FEW_CHANNELS if FEW_CHANNELS <= LANES else 0
-winograd_points = {size: [point(size, pair) for pair in range(size // 2 - 1)] for size in (4, 6, 8)}
+cdef struct Candidate:
+    const Method* method
+    Proposal proposal
 
-
-cdef Product product_of(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
-                        char* scratch) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
-    cdef Py_ssize_t outputs = plan.filters.outputs, panel_stride = plan.panel_depth * PANEL
-    cdef Py_ssize_t within = first - box.group * outputs
-    cdef real* b = <real*>(scratch + plan.scratch.packed)
-    if job.packed:
-        b = <real*>job.packed + (box.group * ceil_div(outputs, PANEL) + within // PANEL) * panel_stride + within % PANEL
-    else:
-        pack_panels(&plan.filters, job.weight, &job.mixes, first, channels, b, <real*>(scratch + plan.scratch.mixed))
-    cdef Product p = packed_product(box.staged, <const Py_ssize_t*>(scratch + plan.scratch.row_at), box.rows,
-                                    <const Run*>job.taps, b, panel_stride, channels,
-                                    <real*>(scratch + plan.scratch.sums))
-    p.fetch = fetch
-    return p
+cdef struct Call:
+    Job job
+    const Method* method
+    Py_ssize_t task_outputs, tasks_in_box
+    Py_ssize_t box  # the region that holds the thread's Box
 
 
-cdef void convolve_direct(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
-                          char* scratch) noexcept nogil:
-    cdef Product p = product_of(job, box, first, channels, fetch, scratch)
-    multiply(&p, job.plan.panel_depth, job.plan.chunk)
+cdef str describe(const char* method, const Scheme* scheme):
+    points = [scheme.axes[a].points for a in range(AXES) if scheme.axes[a].points > 1]
+    box = [box_length(&scheme.axes[a]) for a in range(AXES)]
+    at_points = f" at {'x'.join(map(str, points))} points" if points else ""
+    return f"{method.decode()}{at_points}, boxes of {'x'.join(map(str, box))}"
 
 
-cdef void convolve_into_result(const ConvJob* job, const Box* box, Py_ssize_t first, const Piece* piece,
-                               char* scratch) noexcept nogil:
-    """With nothing to emit, the waits for y's memory are hidden behind the product."""
-    cdef const ConvPlan* plan = job.plan
-    cdef Py_ssize_t row, at = piece_offset(plan, piece), step = plan.placements[WIDTH].step * plan.y_channels
-    cdef Epilogue e = prepare_epilogue(<real*>(scratch + plan.scratch.epilogue), job.scale, job.bias, piece.channel,
-                                       piece.channels, plan.activation)
-    cdef Outlet outlet = Outlet(
-        y=<real*>job.y + at, row_at=<const Py_ssize_t*>(scratch + plan.scratch.y_at), scale=e.scale, bias=e.bias,
-        residual=NULL, floor=e.floor)
-    if job.residual:
-        outlet.residual = <const real*>job.residual + at
-    cdef Product p = product_of(job, box, first, piece.channels, NULL, scratch)
-    p.outlet = &outlet
-    multiply(&p, plan.panel_depth, plan.chunk)
-    if not is_floor(plan.activation):
-        for row from 0 <= row < box.rows by box.count[WIDTH]:
-            activate_in_place(outlet.y + outlet.row_at[row], step, box.count[WIDTH], piece.channels, plan.activation)
+cdef tuple form_of(const Method* method, const Scheme* scheme):
+    """The way that a scheme packs the weights. An axis of one tap plays no part, as the front end may move it."""
+    points = [scheme.axes[a].points for a in (HEIGHT, WIDTH) if scheme.axes[a].window.kernel > 1]
+    return method.form.decode(), tuple(points)
 
 
-cdef void gather_windows(const ConvJob* job, const Box* box, char* scratch) noexcept nogil:
-    """Copy each output's window to a row, in the order of a filter that is not packed: channels, then taps."""
-    cdef const ConvPlan* plan = job.plan
-    cdef const Py_ssize_t* row_at = <const Py_ssize_t*>(scratch + plan.scratch.row_at)
-    cdef Py_ssize_t row, tap, channel, taps = tap_count(&plan.filters), channels = plan.filters.channels
-    cdef const real* source
-    cdef real* target
-    for row in range(box.rows):
-        for tap in range(taps):
-            source = box.staged + row_at[row] + job.taps[tap]
-            target = <real*>(scratch + plan.scratch.windows) + row * plan.window_stride + tap
-            for channel in range(channels):
-                target[channel * taps] = source[channel]
+cdef class Search:
+    """The schemes for one problem. A candidate is a method's proposal, and is known by its index."""
 
+    cdef Setting setting
+    cdef list tables
+    cdef Candidate* candidates
+    cdef int count
 
-cdef void convolve_by_dots(const ConvJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
-                           char* scratch) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
-    cdef Py_ssize_t start, depth = plan.panel_depth
-    cdef Dots d = Dots(a=NULL, a_stride=plan.window_stride, rows=box.rows, b=NULL, b_stride=depth, columns=channels,
-                       depth=0, c=<real*>(scratch + plan.scratch.sums), c_stride=round_up(channels, LANES), add=False)
-    for start from 0 <= start < depth by plan.chunk:
-        d.a, d.depth = <const real*>(scratch + plan.scratch.windows) + start, min(plan.chunk, depth - start)
-        d.b, d.add = element(job.weight, first * depth + start, plan.filters.storage), start > 0
-        dots(d, plan.filters.storage)
+    def __init__(self, Problem problem, Prices prices, engine, float_engine):
+        cdef int index, variant, most = 0
+        self.setting = Setting(problem=problem, price=prices, engine=engine_in(engine),
+                               float_engine=engine_in(float_engine))
+        for index in range(METHOD_COUNT):
+            most += methods[index].variants
+        self.tables = []
+        self.candidates = <Candidate*>new_table(self.tables, most * sizeof(Candidate))
+        for index in range(METHOD_COUNT):
+            for variant in range(methods[index].variants):
+                if methods[index].propose(&self.setting, variant, &self.candidates[self.count].proposal):
+                    self.candidates[self.count].method = &methods[index]
+                    self.count += 1
 
+    cdef Choice smallest(self, int index) noexcept:
+        return new_choice(&self.setting, self.candidates[index].method, &self.candidates[index].proposal.scheme)
 
-cdef void convolve_winograd(const ConvJob* job, Box* box, Py_ssize_t first, Py_ssize_t channels, Fetch* fetch,
-                            char* scratch) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
-    cdef Product p = product_of(job, box, first, channels, fetch, scratch)
-    cdef real* products = <real*>(scratch + plan.scratch.products)
-    cdef Py_ssize_t index, stride = round_up(box.rows * p.c_stride, 2 * PANEL) + PANEL  # spreads cache sets
-    cdef Outlet outlet = Outlet(y=NULL, row_at=NULL, scale=NULL, bias=NULL, residual=NULL, floor=0)
-    cdef const Rows* rows
-    if box.listed_stride != p.c_stride:
-        list_needed_rows(plan, box, p.row_at, p.c_stride, <Py_ssize_t*>(scratch + plan.scratch.needed))
-    cdef const real* packed = p.b
-    cdef const Stretch* stretch = job.stretches
-    cdef bint add
-    p.runs = job.point_runs
-    for index in range(plan.axes[HEIGHT].points * plan.axes[WIDTH].points):
-        rows = needed_rows(plan, box, index)
-        p.a = <const real*>(scratch + plan.scratch.spectrum) + index * plan.point_stride
-        p.row_at, p.rows, add = rows.operand_at, rows.count, False
-        outlet.y, outlet.row_at = products + index * stride, rows.result_at
-        while stretch.point == index:
-            p.b, p.outlet = packed + stretch.first_row * PANEL, NULL if stretch[1].point == index else &outlet
-            multiply_more(&p, stretch.depth, plan.chunk, add, packed + stretch[1].first_row * PANEL)
-            stretch, add = stretch + 1, True
-    output_side_box(plan, box, products, stride, <real*>(scratch + plan.scratch.sums), p.c_stride,
-                    <real*>(scratch + plan.scratch.between), OF_OUTPUT)
-    mend_suspects(job, box, first, channels, scratch)
+    def forms(self):
+        """For each candidate: its form, the size of that over the weight's, and whether it may refuse weights."""
+        cdef const Candidate* each
+        forms = []
+        for index in range(self.count):
+            each = &self.candidates[<int>index]
+            form = form_of(each.method, &each.proposal.scheme)
+            forms.append((form, each.proposal.packed_size, each.method.refuses != NULL))
+        return forms
 
+    def cycles(self, int index):
+        """Of one candidate, with its best box."""
+        cdef Choice best
+        best.cycles = INFINITY
+        try_boxes(&self.setting, self.smallest(index), &best)
+        return best.cycles
 
-cdef void enter_box(const ConvJob* job, Py_ssize_t index, Box* box, char* scratch) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
-    cdef real* staged = <real*>(scratch + plan.scratch.staged)
-    locate_box(plan, index, box)
-    list_rows(plan, box, <Py_ssize_t*>(scratch + plan.scratch.row_at))
-    box.writes_in_place = plan.writes_in_place and (plan.method == DIRECT or fills_tiles(job, box))
-    if box.writes_in_place and plan.method == PLANAR:
-        list_whole_tiles(plan, box, <Py_ssize_t*>(scratch + plan.scratch.row_at),
-                         <Py_ssize_t*>(scratch + plan.scratch.y_at))
-    elif box.writes_in_place:
-        list_results(plan, box, <Py_ssize_t*>(scratch + plan.scratch.y_at))
-    if plan.reads_in_place:
-        box.staged = first_input(job, box)
-        return
-    box.staged = staged
-    stage(source_of(job, box), box, staged)
-    if plan.method == DOTS:
-        gather_windows(job, box, scratch)
-    if plan.method == WINOGRAD:
-        find_suspects(job, box, scratch)
-        input_transform_box(plan, box, staged, <real*>(scratch + plan.scratch.spectrum),
-                            <real*>(scratch + plan.scratch.between))
+    def best(self, allowed):
+        """The cheapest scheme of the candidates at the `allowed` indices, one of which must take any filter."""
+        cdef Choice best, start
+        cdef double fewest
+        cdef int index, winner = 0
+        best.cycles = INFINITY
+        for least, index in sorted([(self.candidates[index].proposal.least_cycles, index) for index in allowed]):
+            fewest = best.cycles
+            if LEAST_OVERHEAD * least < fewest:
+                try_boxes(&self.setting, self.smallest(index), &best)
+            if best.cycles < fewest:
+                winner = index
+        assert best.cycles < INFINITY
+        start = self.smallest(winner)
+        if start.method.has_panels:
+            for outputs in OTHER_TASK_OUTPUTS:
+                start.scheme.task_outputs = fit_task_outputs(&self.setting.problem, outputs, self.setting.engine.panel)
+                try_boxes(&self.setting, new_choice(&self.setting, start.method, &start.scheme), &best)
+        return Conv.of(&self.setting, &best)
 
-
-cdef inline Py_ssize_t tasks_in_box(const ConvPlan* plan) noexcept nogil:
-    return ceil_div(plan.box_groups * plan.filters.outputs, plan.task_outputs)
+    def grown(self, int index, int steps):
+        """One candidate, with its box grown by so many steps or as far as it goes."""
+        cdef Choice choice = self.smallest(index)
+        while steps and grow(&self.setting, &choice):
+            steps -= 1
+        return Conv.of(&self.setting, &choice)
 
 
 cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const ConvJob* job = <const ConvJob*>context
-    cdef const ConvPlan* plan = job.plan
-    cdef Box* box = <Box*>(worker.scratch + plan.scratch.box)
-    cdef Py_ssize_t tasks = tasks_in_box(plan), within = index % tasks * plan.task_outputs
-    if plan.method == DEPTHWISE:
-        locate_box(plan, index, box)
-        for_each_tile(job, box, convolve_tile, worker.scratch)
-        return
-    if worker.memo < 0:
-        fill_lines(<real*>(worker.scratch + plan.scratch.staged), 0, 1, plan.padded_once, 0)
-    if worker.memo != index // tasks:
-        worker.memo = index // tasks
-        enter_box(job, worker.memo, box, worker.scratch)
-    cdef Py_ssize_t first = box.group * plan.filters.outputs + within
-    cdef Py_ssize_t channels = min(plan.task_outputs, box.groups * plan.filters.outputs - within)
-    cdef Piece piece
-    if plan.writes_in_place and plan.method == DIRECT:
-        while channels:
-            piece = piece_at(plan, first, channels)
-            convolve_into_result(job, box, first, &piece, worker.scratch)
-            first, channels = first + piece.channels, channels - piece.channels
-        return
-    cdef const char** lines = <const char**>(worker.scratch + plan.scratch.fetched)
-    cdef Fetch fetch = Fetch(next=lines, stop=lines, rate=0)
-    if plan.fetching_tiles:
-        list_output(&fetch, job, box, first, channels)
-        if index % tasks == tasks - 1:
-            list_input(&fetch, job, worker.memo + 1)
-        fetch.rate = ceil_div(fetch.stop - fetch.next, plan.fetching_tiles)
-    if plan.method == WINOGRAD:
-        convolve_winograd(job, box, first, channels, &fetch, worker.scratch)
-    elif plan.method == DIRECT:
-        convolve_direct(job, box, first, channels, &fetch, worker.scratch)
-    elif plan.method == DOTS:
-        convolve_by_dots(job, box, first, channels, worker.scratch)
-    elif plan.method == STAGED_DEPTHWISE:
-        convolve_staged_depthwise(job, box, worker.scratch)
-    elif plan.tap_groups:
-        convolve_sliding(job, box, first, channels, worker.scratch)
-    else:
-        convolve_planar(job, box, first, channels, worker.scratch)
-    if not box.writes_in_place:
-        emit(job, box, first, channels, worker.scratch)
-
-
-cdef Mixes mixes_of(const Filters* filters, tuple mixes):
-    if not mixes:
-        return Mixes(height_slots=filters.height, width_slots=filters.width, height=NULL, width=NULL, slot_order=NULL)
-    height, width, slot_order = mixes
-    return Mixes(height_slots=len(height), width_slots=len(width), height=<real*>address(height),
-                 width=<real*>address(width), slot_order=<Py_ssize_t*>address(slot_order))
+    cdef const Call* call = <const Call*>context
+    cdef const Plan* plan = call.job.plan
+    cdef Box* box = <Box*>(worker.scratch + call.box)
+    cdef Py_ssize_t number = index // call.tasks_in_box, within = index % call.tasks_in_box * call.task_outputs
+    if worker.memo != number:
+        box.is_threads_first = worker.memo < 0
+        worker.memo = number
+        locate_box(plan, number, box)
+        if call.method.enter_box:
+            call.method.enter_box(&call.job, box, worker.scratch)
+    cdef Py_ssize_t count = min(call.task_outputs, box.groups * plan.problem.outputs - within)
+    call.method.compute(&call.job, box, box.group * plan.problem.outputs + within, count, worker.scratch)
 
 
 cdef class Conv:
-    cdef ConvPlan plan
-    cdef tuple tables
-    cdef Py_ssize_t boxes
+    """One scheme, ready to run."""
 
-    def __init__(self, ConvPlan plan, taps, axis_taps=None, point_runs=None, stretches=None):
-        self.plan, self.tables = plan, (taps, axis_taps, point_runs, stretches)
-        self.boxes = ceil_div(plan.filters.groups, plan.box_groups)
-        for a in range(AXES):
-            self.boxes *= ceil_div(plan.axes[a].window.out, box_length(&plan.axes[a]))
+    cdef Setting setting
+    cdef Plan plan
+    cdef const Method* method
+    cdef list tables
+    cdef Py_ssize_t box, boxes
+    cdef readonly double cycles, scratch_bytes  # estimates
+    cdef readonly Py_ssize_t packed_bytes
+    cdef readonly tuple form
+    cdef public bint threaded
 
-    def __call__(self, x, weight, packed, tuple mixes, amplitudes, scale, bias, residual, y, int threads, /):
-        cdef ConvPlan plan = self.plan
-        # Narrower tasks give every thread one, and change no sum.
-        cdef bint can_narrow = plan.method <= WINOGRAD and (plan.phases == 1 or plan.y_channels_last)
-        while can_narrow and plan.task_outputs > 2 * LANES and self.boxes * tasks_in_box(&plan) < threads:
-            plan.task_outputs = min(plan.task_outputs - 2 * LANES, <Py_ssize_t>PANEL)
-        taps, axis_taps, point_runs, stretches = self.tables
-        cdef ConvJob job = ConvJob(
-            plan=&plan, taps=<Py_ssize_t*>address(taps), axis_taps=<Py_ssize_t*>address(axis_taps),
-            point_runs=<Run*>address(point_runs), stretches=<Stretch*>address(stretches), x=address(x),
-            weight=address(weight), packed=<real*>address(packed), mixes=mixes_of(&plan.filters, mixes),
-            amplitudes=<real*>address(amplitudes), scale=<real*>address(scale), bias=<real*>address(bias),
-            residual=address(residual), y=address(y), gain=1)
-        if plan.method == WINOGRAD:
-            job.gain = gain_for(job.x, x.size, plan.filters.storage)
-        run_tasks(conv_task, &job, self.boxes * tasks_in_box(&plan), one_region(plan.scratch.end), plan.threaded)
+    @staticmethod
+    cdef Conv of(const Setting* setting, const Choice* choice):
+        cdef Conv conv = Conv.__new__(Conv)
+        conv.setting, conv.method, conv.tables = setting[0], choice.method, []
+        conv.cycles, conv.scratch_bytes = choice.cycles, choice.scratch_bytes
+        conv.threaded = choice.cycles > setting.price.threaded_cycles
+        conv.form = form_of(choice.method, &choice.scheme)
+        start_plan(&conv.plan, setting, &choice.scheme)
+        conv.box, conv.boxes = reserve(&conv.plan.scratch, sizeof(Box)), box_count(&conv.plan)
+        conv.method.prepare(&conv.plan, setting, conv.tables)
+        conv.packed_bytes = conv.plan.packed_bytes
+        return conv
 
-    def sliding_gradient(self, x, dy, parts, /):
-        cdef ConvJob job
-        memset(&job, 0, sizeof(job))
-        job.plan, job.taps = &self.plan, <Py_ssize_t*>address(self.tables[0])
-        job.x, job.y, job.packed = address(x), address(dy), <real*>address(parts)
-        run_tasks(sliding_gradient_task, &job, self.boxes, one_region(self.plan.scratch.end), self.plan.threaded)
+    def __str__(self):
+        return describe(self.method.name, &self.plan.scheme)
 
+    cdef Py_ssize_t tasks_in_box(self, Py_ssize_t task_outputs) noexcept:
+        return ceil_div(self.plan.scheme.box_groups * self.plan.problem.outputs, task_outputs)
 
-def pack(Filters filters, weight, packed, bint threaded, tuple mixes, /):
-    cdef PackJob job = PackJob(filters=filters, weight=address(weight), mixes=mixes_of(&filters, mixes),
-                               packed=<real*>address(packed))
-    cdef Py_ssize_t scratch = MIX_PIECE * tap_count(&filters) * PANEL + filters.width * WIDEST * LANES if mixes else 0
-    run_tasks(pack_task, &job, filters.groups * ceil_div(filters.outputs, PANEL), one_region(scratch * sizeof(real)),
-              threaded)
+    def tasks(self):
+        return self.boxes * self.tasks_in_box(self.plan.scheme.task_outputs)
 
+    cdef Py_ssize_t task_outputs_for(self, int threads) noexcept:
+        """Narrower tasks give every thread one, and change no sum."""
+        cdef Py_ssize_t outputs = self.plan.scheme.task_outputs
+        cdef bint weaves_phases = self.plan.problem.phases > 1 and not self.plan.problem.y_channels_last
+        if self.method.has_panels and not weaves_phases:
+            while outputs > NARROWEST_TASK and self.boxes * self.tasks_in_box(outputs) < threads:
+                outputs = min(outputs - NARROWEST_TASK, self.plan.engine.panel)
+        return outputs
 
-def measure_amplitudes(Filters filters, weight, scale, amplitudes, bint threaded, /):
-    cdef Py_ssize_t panels = filters.groups * ceil_div(filters.outputs, PANEL)
-    cdef bytes power = PyBytes_FromStringAndSize(NULL, panels * filters.channels * sizeof(real))
-    cdef PowerJob job = PowerJob(filters=filters, weight=address(weight), scale=<real*>address(scale),
-                                 power=<real*><char*>power)
-    run_tasks(power_task, &job, panels, one_region((POWER_PIECE * tap_count(&filters) + LANES) * sizeof(real)),
-              threaded)
-    return find_amplitudes(&filters, job.power, <real*>address(amplitudes))
+    def refuses(self, weight, /):
+        return self.method.refuses != NULL and self.method.refuses(&self.plan.problem, address(weight))
 
+    def pack(self, weight, scale, packed, /):
+        """Write `packed_bytes`, and tell whether the method takes these weights."""
+        cdef Job job = Job(plan=&self.plan, x=NULL, weight=address(weight), packed=<char*>address(packed),
+                           scale=<real*>address(scale), bias=NULL, residual=NULL, y=NULL)
+        return not self.method.pack or self.method.pack(&job, &self.setting, run_tasks)
 
-def is_hand_made(Filters filters, weight):
-    return looks_hand_made(&filters, address(weight))
+    def __call__(self, x, weight, packed, scale, bias, residual, y, int threads, /):
+        cdef Call call
+        call.job = Job(plan=&self.plan, x=address(x), weight=address(weight), packed=<char*>address(packed),
+                       scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual), y=address(y))
+        call.method, call.box = self.method, self.box
+        call.task_outputs = self.task_outputs_for(threads)
+        call.tasks_in_box = self.tasks_in_box(call.task_outputs)
+        run_tasks(conv_task, &call, self.boxes * call.tasks_in_box, self.plan.scratch, self.threaded)
 
 
 cdef class WeightGradient:
+    """The cheapest scheme for the weight's gradient, or the one that is offered as number `wanted`."""
+
     cdef GradientPlan plan
-    cdef tuple tables
+    cdef list tables
+    cdef readonly Py_ssize_t offers, tasks, work_bytes
 
-    def __init__(self, GradientPlan plan, runs, point_depths, slot_order, height_mix, width_mix, slot_gains):
-        self.plan, self.tables = plan, (runs, point_depths, slot_order, height_mix, width_mix, slot_gains)
+    def __init__(self, Search search, bint may_refuse, Py_ssize_t wanted=-1):
+        cdef Setting setting = search.setting
+        cdef GradientPlan* plan = &self.plan
+        cdef Offers offers
+        cdef int index
+        offers.count, offers.wanted, offers.kept.cycles = 0, wanted, INFINITY
+        for index in range(GRADIENT_METHOD_COUNT):
+            offers.method = &gradient_methods[index]
+            if may_refuse or not offers.method.may_refuse:
+                offers.method.offer(&setting, &offers)
+            if offers.count and offers.method.is_decisive and wanted < 0:
+                break
+        if not offers.kept.cycles < INFINITY:
+            raise IndexError(f"there are only {offers.count} offers")
+        plan.problem, plan.choice = setting.problem, offers.kept
+        plan.threaded = plan.choice.cycles > setting.price.threaded_cycles
+        setting.problem = plan.choice.staged
+        start_plan(&plan.boxes, &setting, &plan.choice.scheme)
+        self.tables = []
+        plan.choice.method.prepare(plan, &setting, self.tables)
+        self.offers, self.work_bytes = offers.count, plan.work_bytes
+        self.tasks = plan.choice.patches * plan.choice.parts
 
-    def __call__(self, x, dy, parts, levels, /):
-        runs, point_depths, slot_order, height_mix, width_mix, slot_gains = self.tables
-        cdef GradientJob job = GradientJob(
-            plan=&self.plan, runs=<Run*>address(runs), point_depths=<Py_ssize_t*>address(point_depths),
-            slot_order=<Py_ssize_t*>address(slot_order), height_mix=<real*>address(height_mix),
-            width_mix=<real*>address(width_mix), slot_gains=<real*>address(slot_gains), x=address(x), dy=address(dy),
-            parts=<real*>address(parts), levels=<real*>address(levels))
-        run_tasks(weight_gradient_task, &job, self.plan.tasks, one_region(self.plan.scratch.end),
-                  self.plan.patch.threaded)
+    def __str__(self):
+        return describe(self.plan.choice.method.name, &self.plan.choice.scheme)
 
-
-def add_parts(parts, total, bint threaded, /):
-    cdef Parts job = Parts(parts=<real*>address(parts), count=len(parts), size=total.size, total=<real*>address(total))
-    run_tasks(add_parts_task, &job, ceil_div(job.size, PART_STRETCH), no_scratch(), threaded)
+    def __call__(self, x, dy, dweight, work, /):
+        """Tell whether the result can be trusted. `work` has `work_bytes`."""
+        cdef GradientJob job = GradientJob(plan=&self.plan, x=address(x), dy=address(dy),
+                                           dweight=<real*>address(dweight), work=<char*>address(work))
+        return self.plan.choice.method.run(&job, run_tasks)
 
 
 def fold_padding(FoldPlan plan, padded, folded, /):
-    cdef FoldJob job = FoldJob(plan=&plan, padded=address(padded), folded=address(folded))
-    run_tasks(fold_task, &job, plan.tasks, one_region(plan.scratch_bytes), plan.tasks > 1)
+    run_fold(&plan, address(padded), address(folded), run_tasks)

@@ -5,8 +5,9 @@
 from common.axis cimport Axis, PaddingMode, repeated_element
 from common.integers cimport ceil_div
 from common.move cimport fill_lines
+from common.scratch cimport Scratch, no_scratch, reserve
 from common.storage cimport Storage, load, store
-from common.tasks cimport Worker
+from common.tasks cimport TaskRunner, Worker
 from common.vector cimport LANES, add_compensated, out_of_line, real, v_load, v_store, vec
 
 cdef struct FoldPlan:
@@ -15,12 +16,13 @@ cdef struct FoldPlan:
     Storage storage
     Py_ssize_t inner, rows
     Py_ssize_t task_rows, task_width  # more than one row only if they are whole
-    Py_ssize_t tasks, scratch_bytes
+    Py_ssize_t tasks
 
 cdef struct FoldJob:
     const FoldPlan* plan
     const void* padded
     void* folded
+    Py_ssize_t total, lost  # regions
 
 cdef struct Totals:  # of the elements from `first` to `stop` of a row
     Py_ssize_t first, stop
@@ -90,7 +92,16 @@ cdef inline out_of_line fold_task(const void* context, Py_ssize_t index, Worker*
     cdef Py_ssize_t row, width = plan.axes[2].size, stretches = ceil_div(width, plan.task_width)
     cdef Py_ssize_t first = index % stretches * plan.task_width, first_row = index // stretches * plan.task_rows
     cdef Py_ssize_t stop = min(first + plan.task_width, width)
-    cdef Totals t = Totals(first=first, stop=stop, total=<real*>worker.scratch,
-                           lost=<real*>(worker.scratch + plan.scratch_bytes // 2))
+    cdef Totals t = Totals(first=first, stop=stop, total=<real*>(worker.scratch + job.total),
+                           lost=<real*>(worker.scratch + job.lost))
     for row in range(first_row, min(first_row + plan.task_rows, plan.rows)):
         fold_row(job, &t, row)
+
+
+cdef inline int run_fold(const FoldPlan* plan, const void* padded, void* folded, TaskRunner run_tasks) except -1:
+    cdef Scratch scratch = no_scratch()
+    cdef Py_ssize_t size = (plan.task_width * plan.inner + LANES) * sizeof(real)
+    cdef FoldJob job = FoldJob(plan=plan, padded=padded, folded=folded, total=0, lost=0)
+    job.total = reserve(&scratch, size)
+    job.lost = reserve(&scratch, size)
+    return run_tasks(fold_task, &job, plan.tasks, scratch, plan.tasks > 1)

@@ -3,10 +3,12 @@
 from common.axis cimport ZEROS, PaddingMode, repeated_element
 from common.integers cimport ceil_div
 from common.move cimport Move, fill_lines, move_in, plain_move
+from common.scratch cimport odd_lines
 from common.storage cimport Storage, element
-from common.vector cimport out_of_line, real
-from conv.plan cimport Box, Range, box_length
-from conv.scheme cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme, stages_planes
+from common.vector cimport LANES, out_of_line, real
+from conv.plan cimport Box, Plan, Range, Staging, reserve_reals
+from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem
+from conv.scheme cimport AxisScheme, box_length, is_one_box, staged_pixels
 
 cdef struct Source:
     const AxisScheme* axes
@@ -18,6 +20,11 @@ cdef struct Source:
     Py_ssize_t pixel  # elements of scratch from one pixel to the next
     Py_ssize_t plane_stride  # from one channel to the next if they are staged as planes, or else 0
     bint is_clear  # whether scratch already has zeros where the padding goes
+
+
+cdef inline bint stages_by_plane(const AxisScheme* axes, bint channels_last, bint pads_with_zeros) noexcept nogil:
+    """Whether planes are staged a channel at a time, or else a row of all channels at a time."""
+    return pads_with_zeros and not channels_last and axes[HEIGHT].extent > 1 and axes[WIDTH].units > 1
 
 
 cdef inline Py_ssize_t staged_length(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
@@ -112,8 +119,9 @@ cdef inline bint stage_as_one_row(const Source* s, const Box* box, const void* p
     cdef const AxisScheme* h = &s.axes[HEIGHT]
     cdef const AxisScheme* w = &s.axes[WIDTH]
     cdef Py_ssize_t first = origin_of(s.axes, box, HEIGHT), rows = staged_length(s.axes, box, HEIGHT)
-    if not (h.segments == w.segments == h.step == w.step == 1 and w.length == w.window.size
-            and box.first[WIDTH] == w.window.before == 0 and 0 <= first <= h.window.size - rows):
+    cdef bint is_dense = h.segments == w.segments == h.step == w.step == 1
+    cdef bint has_whole_rows = w.length == w.window.size and box.first[WIDTH] == w.window.before == 0
+    if not (is_dense and has_whole_rows and 0 <= first <= h.window.size - rows):
         return False
     copy_pixels(s, plane, first * w.length, rows * w.length, target)
     return True
@@ -126,7 +134,8 @@ cdef inline out_of_line stage_planes(const Source* s, const Box* box, const void
     """
     cdef const AxisScheme* h = &s.axes[HEIGHT]
     cdef const AxisScheme* w = &s.axes[WIDTH]
-    cdef Py_ssize_t i, j, y, x, channel, size = s.axes[DEPTH].window.size * h.window.size * w.window.size
+    cdef Py_ssize_t i, j, y, x, channel, in_plane, in_target
+    cdef Py_ssize_t size = s.axes[DEPTH].window.size * h.window.size * w.window.size
     cdef Py_ssize_t height = staged_length(s.axes, box, HEIGHT), width = staged_length(s.axes, box, WIDTH)
     cdef Range rows, columns
     cdef Move m
@@ -142,11 +151,11 @@ cdef inline out_of_line stage_planes(const Source* s, const Box* box, const void
                 continue
             m = Move(source=NULL, source_stride=h.step * w.window.size, step=w.step, target=NULL, target_stride=h.pitch,
                      lines=rows.stop - rows.start, length=columns.stop - columns.start)
+            in_plane = (y + rows.start * h.step) * w.window.size + x + columns.start * w.step
+            in_target = (i * h.length + rows.start) * h.pitch + j * w.length + columns.start
             for channel in range(s.channels):
-                m.source = element(plane, channel * size + (y + rows.start * h.step) * w.window.size + x
-                                   + columns.start * w.step, s.storage)
-                m.target = (target + channel * s.plane_stride + (i * h.length + rows.start) * h.pitch + j * w.length
-                            + columns.start)
+                m.source = element(plane, channel * size + in_plane, s.storage)
+                m.target = target + channel * s.plane_stride + in_target
                 move_in(m, False, s.storage)
 
 
@@ -161,7 +170,7 @@ cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const
     if a == HEIGHT and source != NULL:
         if stage_as_one_row(s, box, source, target):
             return
-        if s.plane_stride > 0 and stages_planes(s.axes, s.channels_last, s.padding_mode == ZEROS):
+        if s.plane_stride > 0 and stages_by_plane(s.axes, s.channels_last, s.padding_mode == ZEROS):
             stage_planes(s, box, source, target)
             return
     for later in range(a + 2, AXES):
@@ -179,5 +188,41 @@ cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const
 
 cdef inline void stage(Source s, const Box* box, real* staged) noexcept nogil:
     cdef Py_ssize_t pixels = s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * s.axes[WIDTH].window.size
-    stage_axis(&s, box, BATCH, element(s.array, s.first_channel * (1 if s.channels_last else pixels), s.storage),
-               pixels * s.all_channels, staged)
+    cdef Py_ssize_t channel_stride = 1 if s.channels_last else pixels
+    stage_axis(&s, box, BATCH, element(s.array, s.first_channel * channel_stride, s.storage), pixels * s.all_channels,
+               staged)
+
+
+cdef inline bint has_zero_padding(const Problem* problem) noexcept nogil:
+    cdef int a
+    for a in range(DEPTH, AXES):
+        if problem.windows[a].before or problem.windows[a].after:
+            return problem.padding_mode == ZEROS
+    return False
+
+
+cdef inline out_of_line prepare_staging(Plan* plan) noexcept nogil:
+    cdef Staging* staging = &plan.staging
+    cdef Py_ssize_t size, channels = plan.scheme.box_groups * plan.problem.channels
+    if plan.scheme.has_planes:
+        staging.pixel, staging.plane_stride = 1, odd_lines(staged_pixels(&plan.scheme), sizeof(real))
+        size = channels * staging.plane_stride
+    else:  # the spare pixels let a loop read a vector's worth of pixels at a time
+        staging.pixel, staging.plane_stride = channels, 0
+        size = channels * (staged_pixels(&plan.scheme) + LANES)
+    staging.region = reserve_reals(plan, size)
+    if has_zero_padding(&plan.problem) and is_one_box(&plan.scheme, DEPTH):
+        staging.cleared = size
+
+
+cdef inline out_of_line stage_box(const Plan* plan, const void* x, Box* box, char* scratch) noexcept nogil:
+    """Stage the channels of x that the box's groups read, and set `box.staged`."""
+    cdef const Problem* problem = &plan.problem
+    cdef real* staged = <real*>(scratch + plan.staging.region)
+    if box.is_threads_first:
+        fill_lines(staged, 0, 1, plan.staging.cleared, 0)
+    box.staged = staged
+    stage(Source(axes=&plan.scheme.axes[0], array=x, storage=problem.storage, channels_last=problem.x_channels_last,
+                 all_channels=problem.groups * problem.channels, first_channel=box.group * problem.channels,
+                 channels=box.groups * problem.channels, padding_mode=problem.padding_mode, pixel=plan.staging.pixel,
+                 plane_stride=plan.staging.plane_stride, is_clear=plan.staging.cleared > 0), box, staged)

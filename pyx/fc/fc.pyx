@@ -1,7 +1,7 @@
 """The fully connected operator. ndnn._cpu.fc plans it.
 
 A task is a box of rows and columns. Its sums go by chunks in registers, by slabs of chunks in the compute type, and
-over slabs in float64. With too few boxes, each is cut along the depth too, and the parts are added up after.
+over slabs in float64. With too few boxes, each is cut along the depth too (split-K), and the parts are added up after.
 x is dense, and the weight is packed or else contiguous along the axis that its reading names.
 """
 from cpython.bytes cimport PyBytes_FromStringAndSize
@@ -10,18 +10,22 @@ from libc.string cimport memcpy
 from common.activation cimport Activation, is_floor
 from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
-from common.move cimport Epilogue, move_in, move_out, plain_move, prepare_epilogue
-from common.scratch cimport no_scratch, one_region
-from common.storage cimport NATIVE, Storage, element, for_storage, itemsize, load
+from common.move cimport Epilogue, epilogue_size, move_in, move_out, plain_move, prepare_epilogue
+from common.scratch cimport Scratch, no_scratch, odd_lines, reserve
+from common.storage cimport NATIVE, Storage, element, itemsize
 from common.tasks cimport PyArrayObject, PyArray_STRIDE, TaskRunner, Worker, address, import_task_runner
-from common.vector cimport LANES, real, v_all, v_store, vec
+from common.vector cimport LANES, real
 from product.dot cimport Dots, dots
-from product.tile cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, Outlet, Product, Run, multiply_chunk, packed_product
+from product.engine cimport (CHUNK, Engine, Format, Outlet, Panels, Product, Run, Unpacked, cell, cell_at, cells_for,
+                             engine_in, new_product, packed_cells, panels_at)
+from product.pack cimport PackJob, from_columns, from_rows, pack_all
+from product.parts cimport Parts, add_parts
+from product.registers cimport PANEL, TILE_ROWS, WIDEST
 
 cdef TaskRunner run_tasks = import_task_runner()
-lanes, panel, tile_rows, widest = LANES, PANEL, TILE_ROWS, WIDEST
+lanes, panel, tile_rows, widest, chunk = LANES, PANEL, TILE_ROWS, WIDEST, CHUNK
 
-cdef enum Reading:  # how a task gets at the weights, as in ndnn._cpu.compiled.fc
+cdef enum Reading:  # how a task gets at the weights, as in ndnn._cpu.fc
     PACKED
     IN_PLACE
     PACK_ROWS
@@ -29,240 +33,288 @@ cdef enum Reading:  # how a task gets at the weights, as in ndnn._cpu.compiled.f
     DOTS
 
 cdef enum:
-    PACK_BAND = 8  # rows of weights read side by side: about as many streams as a core follows
-
-cdef struct Scratch:  # offsets in bytes
-    Py_ssize_t row_at, y_at, copy, panels, sums, totals, epilogue, end
+    PACKING_TASK_PANELS = 8  # so that a task reads long pieces of each row
 
 cdef struct FCPlan:
-    Py_ssize_t rows, depth, columns, box_rows, box_columns, box_depth, chunk, slab
-    Py_ssize_t copy_stride  # of the rows of x copied to scratch, or 0 to read them in place
+    Py_ssize_t rows, depth, columns
+    Py_ssize_t box_rows, box_columns, box_depth, chunk, slab
     Reading reading
-    Storage storage, y_storage
-    bint x_transposed  # then it is always copied
+    Storage x_storage, weight_storage, y_storage
+    bint x_transposed
+    bint copies_x  # to scratch, a slab at a time. A transposed x always is.
     Activation activation
     bint threaded
-    Scratch scratch
+
+cdef struct Regions:  # offsets in scratch
+    Py_ssize_t row_at, y_at, x, panels, packing_room, sums, totals, epilogue
 
 cdef struct FCJob:
-    const FCPlan* plan
+    FCPlan plan
+    Regions regions
+    const Engine* engine
+    Format format
+    Py_ssize_t x_stride  # of the rows that the product reads, in x or in its copy
     const void* x
     const void* weight
     Py_ssize_t weight_stride
     const real* bias
     const void* residual
     void* y
-    real* parts  # (parts, rows, columns), or NULL
+    Parts parts  # each is (rows, columns)
 
-cdef struct Box:
-    Py_ssize_t part, row, rows, column, columns, stride
+cdef struct FCBox:
+    Py_ssize_t part, row, rows, column, columns
     real* sums
+    Py_ssize_t sums_stride
 
 
-cdef inline void pack_rows(const void* weight, Py_ssize_t stride, Py_ssize_t depth, Py_ssize_t columns, real* panels,
-                           Py_ssize_t panel_stride, Storage storage) noexcept nogil:
-    cdef Py_ssize_t band, row, at, whole = columns // PANEL * PANEL
-    cdef int i
-    for band from 0 <= band < depth by PACK_BAND:
-        for at from 0 <= at < whole by PANEL:
-            for row in range(band, min(band + PACK_BAND, depth)):
-                for i in range(PANEL_VECTORS):
-                    v_store(panels + <size_t>at // PANEL * panel_stride + row * PANEL + i * LANES,
-                            load(weight, row * stride + at + i * LANES, LANES, storage))
-    if whole < columns:
-        move_in(plain_move(element(weight, whole, storage), stride, panels + whole // PANEL * panel_stride, PANEL,
-                           depth, columns - whole), False, storage)
-
-
-cdef void pack_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_t column, Py_ssize_t columns,
-                     real* panels, Py_ssize_t panel_stride) noexcept nogil:
-    cdef Storage storage = job.plan.storage
-    cdef Py_ssize_t at, length, stride = job.weight_stride
+cdef inline Unpacked weight_chunk(const FCJob* job, Py_ssize_t k, Py_ssize_t depth, Py_ssize_t column,
+                                  Py_ssize_t columns) noexcept nogil:
+    cdef Storage storage = job.plan.weight_storage
+    cdef Py_ssize_t stride = job.weight_stride
     if job.plan.reading == PACK_COLUMNS:
-        for at from 0 <= at < columns by PANEL:
-            length = min(columns - at, <Py_ssize_t>PANEL)
-            move_in(plain_move(element(job.weight, (column + at) * stride + k, storage), stride,
-                               panels + at // PANEL * panel_stride, PANEL, depth, length), True, storage)
-    else:
-        for_storage(storage, pack_rows, element(job.weight, k * stride + column, storage), stride, depth, columns,
-                    panels, panel_stride)
+        return from_columns(element(job.weight, column * stride + k, storage), storage, stride, depth, 1, columns)
+    return from_rows(element(job.weight, k * stride + column, storage), storage, stride, depth, columns)
 
 
-cdef void multiply_fc_chunk(const FCJob* job, Product p, Py_ssize_t k, Py_ssize_t column, Py_ssize_t columns, bint add,
-                            real* panels) noexcept nogil:
-    cdef const FCPlan* plan = job.plan
-    cdef Py_ssize_t depth = p.runs.length, whole = 0
-    if plan.reading == PACKED:
-        p.b_step, p.panel_stride = PANEL, plan.depth * PANEL
-        p.b = <const real*>job.weight + column * plan.depth + k * PANEL
-        # After the last chunk comes the next task's first.
-        multiply_chunk(&p, depth, add, p.b + depth * PANEL if k + depth < plan.depth
-                       else p.b - k * PANEL + plan.box_columns * plan.depth)
+cdef inline Panels chunk_panels(const FCJob* job, Py_ssize_t depth, Py_ssize_t columns, char* at) noexcept nogil:
+    """A spare row in each panel spreads the panels over the sets of the cache."""
+    return panels_at(at, cells_for(job.format, depth) + 1, columns)
+
+
+cdef Scratch lay_out(FCJob* job) noexcept:
+    cdef const FCPlan* plan = &job.plan
+    cdef Regions* regions = &job.regions
+    cdef Scratch scratch = no_scratch()
+    cdef Py_ssize_t box_size = plan.box_rows * plan.box_columns
+    cdef Unpacked largest = weight_chunk(job, 0, plan.chunk, 0, plan.box_columns)
+    regions.row_at = reserve(&scratch, plan.box_rows * sizeof(Py_ssize_t))
+    regions.y_at = reserve(&scratch, plan.box_rows * sizeof(Py_ssize_t))
+    if plan.copies_x:
+        regions.x = reserve(&scratch, plan.box_rows * job.x_stride * sizeof(real))
+    if plan.reading != PACKED and plan.reading != DOTS:
+        regions.panels = reserve(&scratch, (cells_for(job.format, plan.chunk) + 1) * plan.box_columns * sizeof(cell))
+        regions.packing_room = reserve(&scratch, job.engine.packing_room(&largest) * sizeof(real))
+    regions.sums = reserve(&scratch, box_size * sizeof(real))
+    if plan.slab < plan.box_depth:
+        regions.totals = reserve(&scratch, box_size * sizeof(double))
+    cdef Py_ssize_t waiting_rows = 0 if is_floor(plan.activation) else plan.box_rows
+    regions.epilogue = reserve(&scratch, epilogue_size(plan.box_columns, waiting_rows))
+    return scratch
+
+
+cdef void multiply_packed(const FCJob* job, const FCBox* box, Product p, Py_ssize_t k, bint add) noexcept nogil:
+    cdef const FCPlan* plan = &job.plan
+    cdef Py_ssize_t depth = p.runs.length, packed_rows = cells_for(job.format, plan.depth)
+    p.b = panels_at(job.weight, packed_rows, plan.columns)
+    p.b_row, p.b_column = cells_for(job.format, k), box.column
+    cdef const cell* next_b = cell_at(&p.b, p.b_row + depth, box.column)
+    if p.b_row + depth == packed_rows:  # after the last chunk comes the next task's first
+        next_b = cell_at(&p.b, 0, box.column + plan.box_columns)
+    job.engine.multiply(&p, depth, add, next_b)
+
+
+cdef void pack_and_multiply(const FCJob* job, const FCBox* box, Product p, Py_ssize_t k, Py_ssize_t terms, bint add,
+                            char* scratch) noexcept nogil:
+    """Whole vectors of a weight that is read in place need no packing."""
+    cdef Py_ssize_t in_place = 0
+    if job.plan.reading == IN_PLACE:
+        in_place = box.columns // LANES * LANES
+        p.b = Panels(cells=<cell*>job.weight + k * job.weight_stride + box.column, panel_stride=PANEL, whole_panels=0,
+                     row_stride=job.weight_stride, last_row_stride=job.weight_stride)
+        p.vectors = in_place // LANES
+        job.engine.multiply(&p, terms, add, NULL)
+    if in_place == box.columns:
         return
-    if plan.reading == IN_PLACE:
-        whole = columns // LANES * LANES
-        p.b = <const real*>job.weight + k * job.weight_stride + column
-        p.b_step, p.panel_stride, p.vectors = job.weight_stride, PANEL, whole // LANES
-        multiply_chunk(&p, depth, add, NULL)
-    if whole < columns:
-        p.b, p.b_step, p.panel_stride = panels, PANEL, (depth + 1) * PANEL  # the spare row spreads cache sets
-        p.c, p.vectors = p.c + whole, ceil_div(columns - whole, LANES)
-        pack_chunk(job, k, depth, column + whole, columns - whole, panels, p.panel_stride)
-        multiply_chunk(&p, depth, add, NULL)
+    cdef Unpacked rest = weight_chunk(job, k, terms, box.column + in_place, box.columns - in_place)
+    p.b = chunk_panels(job, terms, rest.columns, scratch + job.regions.panels)
+    p.c += in_place
+    p.vectors = ceil_div(rest.columns, LANES)
+    job.engine.pack(&rest, job.format, p.b, <real*>(scratch + job.regions.packing_room))
+    job.engine.multiply(&p, p.runs.length, add, NULL)
+
+
+cdef void multiply_by_dots(const FCJob* job, const FCBox* box, const real* x, Py_ssize_t k, Py_ssize_t terms,
+                           bint add) noexcept nogil:
+    cdef Storage storage = job.plan.weight_storage
+    cdef const void* columns = element(job.weight, box.column * job.weight_stride + k, storage)
+    dots(Dots(a=x, a_stride=job.x_stride, rows=box.rows, b=columns, b_stride=job.weight_stride, columns=box.columns,
+              depth=terms, c=box.sums, c_stride=box.sums_stride, add=add), storage)
+
+
+cdef const void* slab_of_x(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssize_t depth,
+                           Worker* worker) noexcept nogil:
+    """The box's rows, in place or in a copy that the thread's next task may use too."""
+    cdef const FCPlan* plan = &job.plan
+    cdef Py_ssize_t at = box.row * plan.depth + start
+    cdef char* copy = worker.scratch + job.regions.x
+    if not plan.copies_x:
+        return element(job.x, at, plan.x_storage)
+    if worker.memo == at:
+        return copy
+    worker.memo = at
+    cdef Py_ssize_t stride = plan.depth
+    if plan.x_transposed:
+        at, stride = start * plan.rows + box.row, plan.rows
+    move_in(plain_move(element(job.x, at, plan.x_storage), stride, copy, job.x_stride, box.rows, depth),
+            plan.x_transposed, plan.x_storage)
+    return copy
+
+
+cdef void sum_slab(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssize_t depth, const Outlet* outlet,
+                   Worker* worker) noexcept nogil:
+    cdef const FCPlan* plan = &job.plan
+    cdef Py_ssize_t* row_at = <Py_ssize_t*>(worker.scratch + job.regions.row_at)
+    cdef Py_ssize_t row, done, terms, chunk = plan.chunk
+    cdef Run run
+    cdef Product p = new_product(slab_of_x(job, box, start, depth, worker), row_at, box.rows, &run, job.format,
+                                 panels_at(NULL, 0, 0), box.columns, box.sums)
+    for row in range(box.rows):
+        row_at[row] = row * job.x_stride
+    for done from 0 <= done < depth by chunk:
+        terms = min(chunk, depth - done)
+        run = Run(start=cells_for(job.format, done), length=cells_for(job.format, terms))
+        if done + terms == depth:
+            p.outlet = outlet
+        if plan.reading == DOTS:
+            multiply_by_dots(job, box, <const real*>p.a + done, start + done, terms, done > 0)
+        elif plan.reading == PACKED:
+            multiply_packed(job, box, p, start + done, done > 0)
+        else:
+            pack_and_multiply(job, box, p, start + done, terms, done > 0, worker.scratch)
+
+
+cdef void sum_slabs(const FCJob* job, const FCBox* box, Worker* worker) noexcept nogil:
+    cdef const FCPlan* plan = &job.plan
+    cdef double* totals = <double*>(worker.scratch + job.regions.totals)
+    cdef Py_ssize_t i, start, slab = plan.slab
+    cdef Py_ssize_t first = box.part * plan.box_depth, stop = min(first + plan.box_depth, plan.depth)
+    for start from first <= start < stop by slab:
+        sum_slab(job, box, start, min(slab, stop - start), NULL, worker)
+        if slab < plan.box_depth:
+            for i in range(box.rows * box.sums_stride):
+                totals[i] = totals[i] + box.sums[i] if start > first else box.sums[i]
+                box.sums[i] = <real>totals[i]
+
+
+cdef inline Epilogue box_epilogue(const FCJob* job, const FCBox* box, char* scratch) noexcept nogil:
+    return prepare_epilogue(<real*>(scratch + job.regions.epilogue), NULL, job.bias, box.column, box.columns,
+                            job.plan.activation)
+
+
+cdef void emit(const FCJob* job, const FCBox* box, char* scratch) noexcept nogil:
+    cdef const FCPlan* plan = &job.plan
+    cdef Epilogue e = box_epilogue(job, box, scratch)
+    cdef Py_ssize_t at = box.row * plan.columns + box.column
+    if job.residual:
+        e.residual = element(job.residual, at, plan.y_storage)
+    move_out(plain_move(box.sums, box.sums_stride, element(job.y, at, plan.y_storage), plan.columns, box.rows,
+                        box.columns), &e, False, True, plan.y_storage)
+
+
+cdef inline bint can_write_in_place(const FCPlan* plan, const FCBox* box) noexcept nogil:
+    """Whether the micro-kernel's tiles are finished sums, and pieces of y as they are."""
+    return (plan.slab == plan.depth and plan.reading != DOTS and box.columns == box.sums_stride
+            and plan.y_storage == NATIVE)
+
+
+cdef void sum_into_result(const FCJob* job, const FCBox* box, Worker* worker) noexcept nogil:
+    """With nothing to emit, the waits for y's memory are hidden behind the product."""
+    cdef const FCPlan* plan = &job.plan
+    cdef Epilogue e = box_epilogue(job, box, worker.scratch)
+    cdef Py_ssize_t* y_at = <Py_ssize_t*>(worker.scratch + job.regions.y_at)
+    cdef Py_ssize_t row
+    for row in range(box.rows):
+        y_at[row] = (box.row + row) * plan.columns + box.column
+    cdef Outlet outlet = Outlet(y=<real*>job.y, row_at=y_at, scale=e.scale, bias=e.bias,
+                                residual=<const real*>job.residual, floor=e.floor)
+    sum_slab(job, box, 0, plan.depth, &outlet, worker)
+    if not is_floor(plan.activation):
+        activate_in_place(outlet.y + y_at[0], plan.columns, box.rows, box.columns, plan.activation)
 
 
 cdef inline Py_ssize_t box_count(const FCPlan* plan) noexcept nogil:
     return ceil_div(plan.rows, plan.box_rows) * ceil_div(plan.columns, plan.box_columns)
 
 
-cdef Box locate_box(const FCPlan* plan, Py_ssize_t index, char* scratch) noexcept nogil:
+cdef FCBox locate_box(const FCJob* job, Py_ssize_t index, char* scratch) noexcept nogil:
+    cdef const FCPlan* plan = &job.plan
     cdef Py_ssize_t across = ceil_div(plan.columns, plan.box_columns), boxes = box_count(plan)
-    cdef Box b
-    b.part = index // boxes
-    b.row, b.column = index % boxes // across * plan.box_rows, index % across * plan.box_columns
-    b.rows, b.columns = min(plan.box_rows, plan.rows - b.row), min(plan.box_columns, plan.columns - b.column)
-    b.stride, b.sums = round_up(b.columns, LANES), <real*>(scratch + plan.scratch.sums)
-    return b
+    cdef FCBox box
+    box.part = index // boxes
+    box.row = index % boxes // across * plan.box_rows
+    box.column = index % across * plan.box_columns
+    box.rows = min(plan.box_rows, plan.rows - box.row)
+    box.columns = min(plan.box_columns, plan.columns - box.column)
+    box.sums, box.sums_stride = <real*>(scratch + job.regions.sums), round_up(box.columns, LANES)
+    return box
 
 
-cdef void sum_slab(const FCJob* job, const Box* b, Py_ssize_t start, Py_ssize_t depth, const Outlet* outlet,
-                   Worker* worker) noexcept nogil:
-    cdef const FCPlan* plan = job.plan
-    cdef Py_ssize_t i, at = b.row * plan.depth + start, a_stride = plan.copy_stride or plan.depth
-    cdef Py_ssize_t* row_at = <Py_ssize_t*>(worker.scratch + plan.scratch.row_at)
-    cdef Run run = Run(start=0, length=0)
-    cdef Product p = packed_product(<const real*>element(job.x, at, plan.storage), row_at, b.rows, &run, NULL, 0,
-                                    b.columns, b.sums)
-    for i in range(b.rows):
-        row_at[i] = i * a_stride
-    if plan.copy_stride:
-        if worker.memo != at and plan.x_transposed:
-            move_in(plain_move(element(job.x, start * plan.rows + b.row, plan.storage), plan.rows,
-                               worker.scratch + plan.scratch.copy, a_stride, b.rows, depth), True, plan.storage)
-        elif worker.memo != at:
-            move_in(plain_move(p.a, plan.depth, worker.scratch + plan.scratch.copy, a_stride, b.rows, depth), False,
-                    plan.storage)
-        worker.memo, p.a = at, <const real*>(worker.scratch + plan.scratch.copy)
-    while run.start < depth:
-        run.length = min(plan.chunk, depth - run.start)
-        if run.start + run.length == depth:
-            p.outlet = outlet
-        if plan.reading == DOTS:
-            at = b.column * job.weight_stride + start + run.start
-            dots(Dots(a=p.a + run.start, a_stride=a_stride, rows=b.rows, b=element(job.weight, at, plan.storage),
-                      b_stride=job.weight_stride, columns=b.columns, depth=run.length, c=b.sums, c_stride=b.stride,
-                      add=run.start > 0), plan.storage)
-        else:
-            multiply_fc_chunk(job, p, start + run.start, b.column, b.columns, run.start > 0,
-                              <real*>(worker.scratch + plan.scratch.panels))
-        run.start += run.length
-
-
-cdef inline Epilogue box_epilogue(const FCJob* job, const Box* b, char* scratch) noexcept nogil:
-    return prepare_epilogue(<real*>(scratch + job.plan.scratch.epilogue), NULL, job.bias, b.column, b.columns,
-                            job.plan.activation)
-
-
-cdef void finish_box(const FCJob* job, const Box* b, char* scratch) noexcept nogil:
-    cdef const FCPlan* plan = job.plan
-    cdef Epilogue e = box_epilogue(job, b, scratch)
-    cdef Py_ssize_t at = b.row * plan.columns + b.column
-    e.residual = element(job.residual, at, plan.storage) if job.residual else NULL
-    move_out(plain_move(b.sums, b.stride, element(job.y, at, plan.y_storage), plan.columns, b.rows, b.columns), &e,
-             False, True, plan.y_storage)
-
-
-cdef void sum_and_finish(const FCJob* job, const Box* b, Worker* worker) noexcept nogil:
-    """Whole vectors of one slab can be finished by the micro-kernel, while it goes on with the next tile."""
-    cdef const FCPlan* plan = job.plan
-    cdef Epilogue e = box_epilogue(job, b, worker.scratch)
-    cdef Py_ssize_t* y_at = <Py_ssize_t*>(worker.scratch + plan.scratch.y_at)
-    cdef Py_ssize_t row
-    for row in range(b.rows):
-        y_at[row] = (b.row + row) * plan.columns + b.column
-    cdef Outlet outlet = Outlet(y=<real*>job.y, row_at=y_at, scale=e.scale, bias=e.bias,
-                                residual=<const real*>job.residual, floor=e.floor)
-    sum_slab(job, b, 0, plan.depth, &outlet, worker)
-    if not is_floor(plan.activation):
-        activate_in_place(outlet.y + y_at[0], plan.columns, b.rows, b.columns, plan.activation)
-
-
-cdef inline real* part_row(const FCJob* job, const Box* b, Py_ssize_t part, Py_ssize_t row) noexcept nogil:
-    return job.parts + (part * job.plan.rows + b.row + row) * job.plan.columns + b.column
-
-
-cdef void fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+cdef void box_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const FCJob* job = <const FCJob*>context
-    cdef const FCPlan* plan = job.plan
-    cdef Box b = locate_box(plan, index, worker.scratch)
-    cdef double* totals = <double*>(worker.scratch + plan.scratch.totals)
-    cdef Py_ssize_t i, start, first = b.part * plan.box_depth, stop = min(first + plan.box_depth, plan.depth)
-    if (plan.slab == plan.depth and b.columns == b.stride and plan.reading != DOTS
-            and plan.storage == plan.y_storage == NATIVE):
-        sum_and_finish(job, &b, worker)
-        return
-    for start from first <= start < stop by plan.slab:
-        sum_slab(job, &b, start, min(plan.slab, stop - start), NULL, worker)
-        if plan.slab < plan.box_depth:
-            for i in range(b.rows * b.stride):
-                totals[i] = totals[i] + b.sums[i] if start > first else b.sums[i]
-                b.sums[i] = <real>totals[i]
-    if job.parts:
-        for i in range(b.rows):
-            memcpy(part_row(job, &b, b.part, i), b.sums + i * b.stride, b.columns * sizeof(real))
+    cdef FCBox box = locate_box(job, index, worker.scratch)
+    if can_write_in_place(&job.plan, &box):
+        sum_into_result(job, &box, worker)
     else:
-        finish_box(job, &b, worker.scratch)
+        sum_slabs(job, &box, worker)
+        emit(job, &box, worker.scratch)
 
 
-cdef void add_parts_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+cdef void part_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const FCJob* job = <const FCJob*>context
-    cdef Box b = locate_box(job.plan, index, worker.scratch)
-    cdef Py_ssize_t row, at, part, parts = ceil_div(job.plan.depth, job.plan.box_depth)
-    cdef vec total
-    for row in range(b.rows):
-        for at from 0 <= at < b.columns by LANES:
-            total = v_all(0)
-            for part in range(parts):
-                total = total + load(part_row(job, &b, part, row), at, b.columns - at, NATIVE)
-            v_store(b.sums + row * b.stride + at, total)
-    finish_box(job, &b, worker.scratch)
+    cdef FCBox box = locate_box(job, index, worker.scratch)
+    cdef real* part = job.parts.sums + box.part * job.parts.size
+    cdef Py_ssize_t row
+    sum_slabs(job, &box, worker)
+    for row in range(box.rows):
+        memcpy(part + (box.row + row) * job.plan.columns + box.column, box.sums + row * box.sums_stride,
+               box.columns * sizeof(real))
+
+
+cdef void total_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
+    cdef const FCJob* job = <const FCJob*>context
+    cdef FCBox box = locate_box(job, index, worker.scratch)
+    cdef Py_ssize_t row
+    for row in range(box.rows):
+        add_parts(job.parts, (box.row + row) * job.plan.columns + box.column, box.columns,
+                  box.sums + row * box.sums_stride)
+    emit(job, &box, worker.scratch)
 
 
 cdef class FC:
-    cdef FCPlan plan
+    cdef FCJob job  # all but the arrays
+    cdef Scratch scratch
+    cdef readonly Py_ssize_t tasks, packed_bytes
 
-    def __init__(self, FCPlan plan):
-        self.plan = plan
+    def __init__(self, FCPlan plan, engine):
+        cdef FCJob* job = &self.job
+        job.plan, job.engine = plan, engine_in(engine)
+        job.format = job.engine.format_for(plan.depth)
+        job.x_stride = odd_lines(plan.slab, sizeof(real)) if plan.copies_x else plan.depth
+        job.parts = Parts(sums=NULL, count=ceil_div(plan.depth, plan.box_depth), size=plan.rows * plan.columns)
+        self.scratch = lay_out(job)
+        self.tasks = job.parts.count * box_count(&plan)
+        self.packed_bytes = packed_cells(cells_for(job.format, plan.depth), plan.columns) * sizeof(cell)
+
+    def pack(self, weight, packed, /):
+        """From a dense (K, N) weight, for the reading PACKED."""
+        cdef const FCPlan* plan = &self.job.plan
+        cdef Unpacked b = from_rows(address(weight), plan.weight_storage, plan.columns, plan.depth, plan.columns)
+        pack_all(PackJob(engine=self.job.engine, format=self.job.format, b=b, column_stride=1,
+                         task_columns=PACKING_TASK_PANELS * PANEL, packed=<cell*>address(packed)), 1, True, run_tasks)
 
     def __call__(self, x, weight, bias, residual, y, /):
-        cdef const FCPlan* plan = &self.plan
-        cdef FCJob job = FCJob(plan=plan, x=address(x), weight=address(weight), weight_stride=0,
-                               bias=<const real*>address(bias), residual=address(residual), y=address(y), parts=NULL)
-        cdef Py_ssize_t parts = ceil_div(plan.depth, plan.box_depth)
-        cdef bytes memory
+        cdef FCJob job = self.job
+        cdef const FCPlan* plan = &job.plan
+        cdef int strided_axis = 1 if plan.reading in (PACK_COLUMNS, DOTS) else 0
+        job.x, job.weight, job.bias = address(x), address(weight), <const real*>address(bias)
+        job.residual, job.y = address(residual), address(y)
         if plan.reading != PACKED:
-            job.weight_stride = PyArray_STRIDE(<PyArrayObject*>weight, plan.reading in (PACK_COLUMNS, DOTS))
-            job.weight_stride //= itemsize(plan.storage)
-        if parts > 1:
-            memory = PyBytes_FromStringAndSize(NULL, parts * plan.rows * plan.columns * sizeof(real))
-            job.parts = <real*><char*>memory
-        run_tasks(fc_task, &job, parts * box_count(plan), one_region(plan.scratch.end), plan.threaded)
-        if parts > 1:
-            run_tasks(add_parts_task, &job, box_count(plan), one_region(plan.scratch.end), False)
-
-
-cdef void pack_fc_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
-    cdef const FCJob* job = <const FCJob*>context
-    cdef Py_ssize_t depth = job.plan.depth, column = index * job.plan.box_columns
-    pack_chunk(job, 0, depth, column, min(job.plan.box_columns, job.plan.columns - column),
-               <real*>job.y + column * depth, depth * PANEL)
-
-
-def pack(weight, packed, Storage storage):
-    """Lay a dense (K, N) weight out as (panels, K, PANEL)."""
-    cdef FCPlan plan
-    plan.depth, plan.columns = weight.shape
-    plan.box_columns, plan.reading, plan.storage = 8 * PANEL, PACK_ROWS, storage
-    cdef FCJob job = FCJob(plan=&plan, x=NULL, weight=address(weight), weight_stride=plan.columns, bias=NULL,
-                           residual=NULL, y=address(packed), parts=NULL)
-    run_tasks(pack_fc_task, &job, ceil_div(plan.columns, plan.box_columns), no_scratch(), True)
+            job.weight_stride = PyArray_STRIDE(<PyArrayObject*>weight, strided_axis) // itemsize(plan.weight_storage)
+        if job.parts.count == 1:
+            run_tasks(box_task, &job, self.tasks, self.scratch, plan.threaded)
+            return
+        cdef bytes parts = PyBytes_FromStringAndSize(NULL, job.parts.count * job.parts.size * sizeof(real))
+        job.parts.sums = <real*><char*>parts
+        run_tasks(part_task, &job, self.tasks, self.scratch, plan.threaded)
+        run_tasks(total_task, &job, box_count(plan), self.scratch, False)

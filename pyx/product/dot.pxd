@@ -2,7 +2,7 @@
 # lanes on few columns. A is of the compute type, and B of any storage type.
 from common.storage cimport NATIVE, Storage, element, for_storage, load
 from common.vector cimport LANES, out_of_line, real, v_fma, v_once, v_sum, vec
-from product.tile cimport clear_sums
+from product.registers cimport clear_sums
 
 cdef enum:
     DOT_ROWS = 4

@@ -12,7 +12,6 @@ from ndnn._cpu.compiled import activation_of, variant
 from ndnn._cpu.planners import PLANNERS
 from processes import python
 
-PRODUCTS = {"ConvProblem", "FCProblem", "FoldPaddingProblem", "WeightGradientProblem"}
 EVERY_KIND_OF_PROBLEM = """
     import sys
     import numpy as np
@@ -54,7 +53,7 @@ def announced():
     return first, second
 
 
-@pytest.mark.parametrize("kind", sorted({kind.__name__ for kind in PLANNERS} - PRODUCTS))
+@pytest.mark.parametrize("kind", sorted({kind.__name__ for kind in PLANNERS}))
 def test_each_kind_of_problem_announces_its_plan(announced, kind):
     operators = re.findall(r"^ndnn: (\w+) .* on cpu: \w.*, [1-9]\d* tasks?$", announced[0], re.MULTILINE)
     assert kind.removesuffix("Problem").lower() in {operator.replace("_", "") for operator in operators}

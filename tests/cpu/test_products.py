@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from ndnn._core.options import forget_plans
 from ndnn._core.problems import ConvProblem
 from ndnn._core.types import FLOAT32
 from ndnn._cpu import fc
-from ndnn._cpu.compiled import conv as conv_kernels
+from ndnn._cpu.compiled import variant
 from ndnn._cpu.conv import choice as conv_choice
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
@@ -47,10 +48,6 @@ TRANSPOSED = [
 ]
 
 
-def kind(scheme):
-    return scheme.method.name, scheme.slides, *((axis.points, axis.pieces > 1) for axis in scheme.axes[2:])
-
-
 @pytest.fixture
 def fresh_plans():
     forget_plans()
@@ -60,17 +57,20 @@ def fresh_plans():
 
 def under_each_scheme(monkeypatch, forget, call):
     """Yield `call()` under every scheme that applies, each with a box of another size."""
-    chance, schemes, done = random.Random(0), [None], 0
+    chance, done, count, scheme = random.Random(0), 0, 1, None
 
-    def choose(kernels, problem, winograd=True):
-        search = conv_choice.Search(kernels, problem)
-        schemes[:] = [search.grown(index, chance.randrange(10)) for index in range(len(search.forms))]
-        return schemes[done]._replace(cycles=math.inf)
+    def choose(cpu, problem, may_refuse=True):
+        nonlocal count, scheme
+        search = conv_choice.new_search(cpu, problem)
+        count = len(search.forms())
+        scheme = search.grown(done % count, chance.randrange(10))
+        scheme.threaded = True
+        return scheme
 
     monkeypatch.setattr(conv_choice, "choose", choose)
-    while done < len(schemes):
+    while done < count:
         forget()
-        yield call(), kind(schemes[done])
+        yield call(), str(scheme)
         done += 1
 
 
@@ -187,24 +187,23 @@ def test_winograd_tiles_that_overhang_by_any_amount(cpu, monkeypatch, fresh_plan
 
 
 def test_the_planner_chooses_every_method(cpu):
-    kernels, chosen = conv_kernels.load(_arrays.CPU, FLOAT32), set()
-    shapes = [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
+    chosen, shapes = set(), [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
     for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
         for sizes in [(60, 60), (8, 9), (4000,), (1, 1)]:
             axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
             problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, PLAIN, len(set(sizes)) > 1)
-            method, slides, *by_axis = kind(conv_choice.choose(kernels, problem))
-            chosen.add((method, slides, sum(points > 1 for points, _ in by_axis), any(cut for _, cut in by_axis)))
+            method = re.sub(r"\d", "N", str(conv_choice.choose(_arrays.CPU, problem)).partition(",")[0])
+            chosen |= {method, (method, kernel)}
     assert chosen >= {
-        ("DIRECT", False, 0, False),
-        ("DOTS", False, 0, False),
-        ("DEPTHWISE", False, 0, False),
-        ("STAGED_DEPTHWISE", True, 0, False),
-        ("PLANAR", False, 0, False),
-        ("PLANAR", True, 0, False),
-        ("WINOGRAD", False, 1, False),
-        ("WINOGRAD", False, 1, True),
-        ("WINOGRAD", False, 2, False),
+        "direct",
+        "dots",
+        "depthwise",
+        "staged depthwise",
+        "planar",
+        "sliding planar",
+        ("Winograd at N points", 3),
+        ("Winograd at N points", 9),  # in pieces
+        "Winograd at NxN points",
     }
 
 
@@ -231,9 +230,10 @@ def test_an_infinite_weight_spoils_only_its_own_output_channel(cpu, draw):
 def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh_plans, dtype):
     draw, run, make = Draw(random.Random(0), dtype=dtype), set(), fc._kernel
 
-    def watched(kernels, problem, reading):
-        kernel, is_split = make(kernels, problem, reading), fc._box(kernels, problem, reading).depth < problem.depth
-        return lambda *arrays: (run.update([reading.name, is_split]), kernel(*arrays))
+    def watched(cpu, problem, reading):
+        is_split = fc._box(variant("fc", cpu.isa, problem.dtype), problem, reading).depth < problem.depth
+        run.update([reading.name, is_split])
+        return make(cpu, problem, reading)
 
     monkeypatch.setattr(fc, "_kernel", watched)
     for rows, depth, columns in [(1, 700, 515), (5, 9000, 70), (13, 300, 131), (200, 70, 88), (90, 5000, 3)]:

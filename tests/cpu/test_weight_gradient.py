@@ -12,8 +12,9 @@ import reference
 from accuracy import FLOATS, assert_close
 from cases import Draw
 from ndnn._core.options import forget_plans
-from ndnn._cpu.conv import sliding_gradient, weight_gradient
+from ndnn._cpu.conv import weight_gradient
 from processes import in_fresh_process, unsanitized
+from replanning import replanned
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
 CONVOLUTIONS = [
@@ -27,6 +28,10 @@ CONVOLUTIONS = [
 ]
 
 
+def method_of(plan):
+    return str(plan).partition(",")[0]
+
+
 @pytest.fixture(autouse=True)
 def fresh_plans():
     forget_plans()
@@ -36,26 +41,27 @@ def fresh_plans():
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("convolution", CONVOLUTIONS, ids=str)
-def test_every_form_is_right_with_any_patch_and_parts(cpu, monkeypatch, convolution, dtype):
+def test_every_method_is_right_with_any_patch_and_parts(cpu, convolution, dtype):
     channels, outputs, groups, kernel, stride, dilation, sizes = convolution
-    draw, choices, by_form = Draw(random.Random(0), dtype=dtype), weight_gradient._choices, {}
+    draw, choose, by_method = Draw(random.Random(0), dtype=dtype), weight_gradient.choose, {}
     x, weight = draw.array((5, channels, *sizes)), np.ones((outputs, channels // groups, *kernel))
     options = {"stride": stride, "dilation": dilation, "groups": groups, "padding": "same", "wrt": "weight"}
     dy = draw.array(reference.conv(x, weight, **{key: options[key] for key in options if key != "wrt"}).shape)
     expected = reference.grad.conv(dy, x, weight, **options).weight
 
-    def listed(*arguments):
-        for choice in choices(*arguments):
-            by_form.setdefault(tuple(axis.points for axis in choice.scheme.axes), []).append(choice)
-            yield choice
+    def listed(cpu, problem, may_refuse):
+        first = choose(cpu, problem, may_refuse, 0)
+        for number in range(first.offers):
+            offer = choose(cpu, problem, may_refuse, number)
+            by_method.setdefault(method_of(offer), []).append(offer)
+        return first
 
-    monkeypatch.setattr(sliding_gradient, "choose", lambda *_: None)
-    with mock.patch.object(weight_gradient, "_choices", listed):
+    with mock.patch.object(weight_gradient, "choose", listed):
         ndnn.grad.conv(dy, x, weight, **options)
-    assert len(by_form) > 1 or groups == channels
-    for each in by_form.values():
+    assert len(by_method) > 1 or groups == channels
+    for each in by_method.values():
         forget_plans()
-        with mock.patch.object(weight_gradient, "_choices", side_effect=[[draw.pick(*each)]]):  # and no second try
+        with mock.patch.object(weight_gradient, "choose", side_effect=[draw.pick(*each)]):  # and no second try
             actual = ndnn.grad.conv(dy, x, weight, **options).weight
         assert_close(actual, expected, 1e-5 if dtype is np.float16 else None)
 
@@ -76,8 +82,9 @@ def test_sliding_tiles_are_right_and_ignore_inputs_in_no_window(
     dy = draw.array(reference.conv(x, weight, **options).shape)
     expected = reference.grad.conv(dy, x, weight, **options)
 
-    with mock.patch.object(weight_gradient, "_Kernel", side_effect=AssertionError):
+    with replanned(weight_gradient, "choose") as plans:
         assert_close(ndnn.grad.conv(dy, x, weight, **options).weight, expected.weight)
+    assert [method_of(plan) for plan in plans] == ["depthwise" if data_format == "NHWC" else "sliding planar"]
     x[expected.x == 0] = np.nan
     assert np.isnan(x).any() == (stride > 1)
     assert_close(ndnn.grad.conv(dy, x, weight, **options).weight, expected.weight)

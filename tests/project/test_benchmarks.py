@@ -24,7 +24,7 @@ from benchmarks.workload import make_workload
 
 import ndnn
 from ndnn._core.types import FLOAT32
-from ndnn._cpu.compiled.conv import load
+from ndnn._cpu.compiled import variant
 from ndnn._cpu.conv import choice as conv_choice
 from ndnn._cpu.conv import prices as conv_prices
 from ndnn._cpu.device import CpuDevice
@@ -175,13 +175,13 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
 def test_fitted_prices_choose_as_those_that_made_the_timings_do():
     backend, chance, trials = CpuDevice(), random.Random(0), []
-    kernels = load(backend, FLOAT32)
+    kernels = variant("conv", backend.isa, FLOAT32)
     current = conv_prices.prices_for(kernels.lanes * FLOAT32.itemsize)
     true = current | {name: (current[name] + 1) * chance.uniform(0.2, 5) for name in conv_prices.FITTED}
     for problem in islice(prices.problems(chance), 40):
-        rivals, search = prices.rival_schemes(kernels, problem, chance), conv_choice.Search(kernels, problem, true)
-        cycles = np.array([search.grown(rival.form, rival.growth).cycles for rival in rivals])
-        trials.append(prices.Trial(*prices.count_work(kernels, problem, rivals, current), cycles))
+        rivals, search = prices.rival_schemes(backend, problem, chance), conv_choice.new_search(backend, problem, true)
+        cycles = np.array([search.grown(rival.candidate, rival.growth).cycles for rival in rivals])
+        trials.append(prices.Trial(*prices.count_work(backend, problem, rivals, current), cycles))
     fitted = prices.fit(trials)
     assert dict(zip(conv_prices.FITTED, fitted, strict=True))["fma"] == pytest.approx(true["fma"])
     assert max(prices.regrets(trials, fitted)) == pytest.approx(1)

@@ -16,7 +16,7 @@ from .problems import Axis
 IS_ON = os.environ.get("NDNN_VERBOSE", "").strip() not in ("", "0")
 
 
-def announce(device: Any, problem: Any, method: str, tasks: int) -> None:
+def announce(device: Any, problem: Any, method: object, tasks: int) -> None:
     """A planner calls this once for each plan. On a GPU, a task is a block of threads."""
     if IS_ON:
         words = " ".join(_words(problem))

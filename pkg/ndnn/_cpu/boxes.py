@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from .._core.geometry import ceil_div
+from .integers import even_part
 from .machine import ENOUGH_TASKS, OWN_CACHE, THREADED_CYCLES
-from .scratch import even_part
 
 PLANES, DEPTH, HEIGHT, WIDTH, CHANNELS = range(5)
 AXES = 3  # the dimensions between the planes and the channels: axis `at` is dimension `at + 1`

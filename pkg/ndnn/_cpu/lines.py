@@ -17,8 +17,8 @@ from .._core.problems import (
 from .._core.types import FLOAT64, WIDE
 from .._core.verbose import announce
 from .compiled import Cpu, variant
+from .integers import even_part, round_up
 from .machine import ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, THREADED_CYCLES
-from .scratch import even_part, round_up
 
 _SHORTEST_ROW = 32  # a shorter line costs less to transpose than to reduce across its lanes
 _SMALL_SAMPLE = 512  # elements: too few for a band of their own. Sharing one is twice as fast for 1024x10x25

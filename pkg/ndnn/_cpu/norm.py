@@ -24,8 +24,8 @@ from .._core.problems import (
 )
 from .._core.verbose import announce
 from .compiled import Cpu, Kernels, activation_of, variant
+from .integers import even_part, round_up
 from .machine import CACHE_LINE, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, SHARED_CACHE, THREADED_CYCLES
-from .scratch import even_part, round_up
 
 TASK_BYTES = OWN_CACHE // 8  # a few microseconds of work
 STRETCH_BYTES = 8 << 10  # the least contiguous memory that streams at nearly full speed

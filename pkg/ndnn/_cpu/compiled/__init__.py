@@ -7,6 +7,7 @@ One that is built once has a stub here. A family of kernels is built for each in
 from __future__ import annotations
 
 import importlib
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, Protocol, TypeAlias, TypedDict
 
@@ -16,7 +17,7 @@ from ..._core.types import WIDE, DType
 Kernels: TypeAlias = Any  # one variant of a family's module
 
 
-class Cpu(Protocol):
+class Cpu(Hashable, Protocol):
     """All that a planner needs of the device."""
 
     isa: str

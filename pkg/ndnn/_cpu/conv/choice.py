@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from ..._core.problems import Axis, ConvProblem
-from ..._core.types import FLOAT16, FLOAT32, WIDE
-from ..compiled import conv_search
-from ..compiled.conv import Kernels
-from ..fc import CHUNK
+from ..._core.problems import Axis, ConvProblem, Placement
+from ..._core.types import WIDE
+from ..compiled import Cpu, activation_of, variant
+from ..engines import float_engine
 from .prices import prices_for
-from .scheme import Method, Scheme
+
+Search: TypeAlias = Any  # these two are classes of pyx/conv/conv.pyx
+Conv: TypeAlias = Any
 
 _MOST_PACKED = 6  # times the weight, in all of a layer's forms
 _MOST_FORMS = 3
@@ -27,60 +28,35 @@ _SAMPLE_PIXELS = [side**2 for side in (150, 75, 38, 28, 14, 9, 7, 4)]
 
 
 class Form(NamedTuple):
-    """A method, and how it packs the weights."""
+    """A way to pack the weights."""
 
-    method: int
-    points: tuple[int, ...]  # for each axis that Winograd could transform
-    size: float  # over that of the weight
-
-
-def _is_cropped(problem: ConvProblem) -> bool:
-    return any(
-        place.start < 0 or place.start + (axis.out - 1) * place.step + place.phases > place.size
-        for axis, place in zip(problem.axes, problem.placements or (), strict=False)
-    )
+    key: Hashable
+    size: float  # over that of the weight, or 0 if there is too little to count
+    may_refuse: bool  # weights, by their values
 
 
-class Search:
-    """The schemes for one problem."""
+def new_search(cpu: Cpu, problem: ConvProblem, prices: Mapping[str, float] | None = None) -> Search:
+    kernels, engine = variant("conv", cpu.isa, problem.dtype), float_engine(cpu, problem.dtype)
+    placements = problem.placements or [Placement(axis.out) for axis in problem.axes]
+    fields = problem._asdict() | {
+        "windows": [axis._asdict() for axis in (Axis(problem.batch, problem.batch), *problem.axes)],
+        "placements": [place._asdict() for place in (Placement(problem.batch), *placements)],
+        "is_placed": problem.placements is not None,
+        "channels": problem.in_channels // problem.groups,
+        "outputs": problem.out_channels // problem.groups,
+        "y_channels": problem.out_channels // problem.phases,
+        "phases": problem.phases,
+        "block": problem.block,
+        "storage": problem.dtype.num,
+        "activation": activation_of(problem.epilogue),
+    }
+    prices = prices or prices_for(kernels.lanes * WIDE[problem.dtype].itemsize)
+    return kernels.Search(fields, prices, engine, engine)
 
-    def __init__(self, kernels: Kernels, problem: ConvProblem, prices: Mapping[str, float] | None = None) -> None:
-        itemsize = WIDE[problem.dtype].itemsize
-        sizes = {
-            "windows": [axis._asdict() for axis in (Axis(problem.batch, problem.batch), *problem.axes)],
-            "channels": problem.in_channels // problem.groups,
-            "outputs": problem.out_channels // problem.groups,
-            "pads_with_zeros": not problem.padding_mode,
-            "is_spread": bool(problem.placements and problem.placements[2].step > 1),
-            "is_cropped": _is_cropped(problem),
-            "phases": problem.phases,
-            "block": problem.block,
-            "is_float32": problem.dtype == FLOAT32,
-            "widens": problem.dtype == FLOAT16,
-        }
-        target = {name: getattr(kernels, name) for name in ("lanes", "panel", "tile_rows", "widest", "few_channels")}
-        target |= {"itemsize": itemsize, "chunk": CHUNK}
-        prices = prices or prices_for(kernels.lanes * itemsize)
-        self._search = conv_search.Search(problem._asdict() | sizes, target, prices)
-        is_long = [axis.kernel > 1 for axis in problem.axes[1:]]
-        self.forms = [
-            Form(method, (down,) * is_long[0] + (across,) * is_long[1], size if method <= Method.WINOGRAD else 0)
-            for method, down, across, size in self._search.forms()
-        ]
 
-    def best(self, allowed: list[Form]) -> Scheme:
-        return Scheme.from_search(self._search.best([at for at, form in enumerate(self.forms) if form in allowed]))
-
-    def cycles(self, form: Form) -> float:
-        return self._search.cycles(self.forms.index(form))
-
-    def filled(self, index: int, rows: int, most_bytes: float) -> Scheme:
-        """The scheme of `forms[index]`, with a box whose product has about so many rows, if they fit."""
-        return Scheme.from_search(self._search.filled(index, rows, most_bytes))
-
-    def grown(self, index: int, steps: int) -> Scheme:
-        """The scheme of `forms[index]`, with a box that is so many steps larger than its smallest."""
-        return Scheme.from_search(self._search.grown(index, steps))
+def forms_of(search: Search) -> list[Form]:
+    """One for each of its candidates."""
+    return [Form(*form) for form in search.forms()]
 
 
 def _sample_problem(filters: ConvProblem, pixels: int) -> ConvProblem:
@@ -89,22 +65,32 @@ def _sample_problem(filters: ConvProblem, pixels: int) -> ConvProblem:
     axes = []
     for axis in filters.axes:
         out = max(round(pixels ** (1 / rank)), axis.kernel * axis.dilation) if axis.kernel > 1 else 1
-        axes.append(axis._replace(size=out * axis.stride, out=out, before=(axis.kernel - 1) * axis.dilation // 2))
+        axes.append(axis._replace(size=out * axis.stride, out=out, before=(axis.span - 1) // 2))
     return filters._replace(axes=tuple(axes))
 
 
+def _cycles_by_form(search: Search) -> dict[Form | None, float]:
+    """The fewest of each form that fits in a layer. Those that take no room are all under None."""
+    cycles: dict[Form | None, float] = {}
+    for index, form in enumerate(forms_of(search)):
+        if form.size <= _MOST_PACKED:
+            key = form if form.size else None
+            cycles[key] = min(search.cycles(index), cycles.get(key, math.inf))
+    return cycles
+
+
 @lru_cache(maxsize=256)
-def _menu(kernels: Kernels, filters: ConvProblem) -> tuple[Form, ...]:
+def _menu(cpu: Cpu, filters: ConvProblem) -> tuple[Form, ...]:
     """The forms that fit together, and that serve inputs of all sizes best in geometric mean."""
-    searches = [Search(kernels, _sample_problem(filters, pixels)) for pixels in _SAMPLE_PIXELS]
-    forms = [form for form in searches[0].forms if 0 < form.size <= _MOST_PACKED]
-    unpacked = [min(search.cycles(form) for form in search.forms if not form.size) for search in searches]
-    cycles = {form: [search.cycles(form) for search in searches] for form in forms}
-    menus = (menu for count in range(1, _MOST_FORMS + 1) for menu in itertools.combinations(forms, count))
-    return min(
-        (menu for menu in menus if sum([form.size for form in menu]) <= _MOST_PACKED),
-        key=lambda menu: math.prod(map(min, unpacked, *[cycles[form] for form in menu])),
-    )
+    samples = [_cycles_by_form(new_search(cpu, _sample_problem(filters, pixels))) for pixels in _SAMPLE_PIXELS]
+    forms = [form for form in samples[0] if form]
+    cycles = {form: [sample[form] for sample in samples] for form in [None, *forms]}
+
+    def product_of_cycles(menu: tuple[Form, ...]) -> float:
+        return math.prod(map(min, cycles[None], *[cycles[form] for form in menu]))
+
+    menus = [menu for count in range(1, _MOST_FORMS + 1) for menu in itertools.combinations(forms, count)]
+    return min((menu for menu in menus if sum([form.size for form in menu]) <= _MOST_PACKED), key=product_of_cycles)
 
 
 def _filters_only(problem: ConvProblem) -> ConvProblem:
@@ -113,17 +99,16 @@ def _filters_only(problem: ConvProblem) -> ConvProblem:
         Axis(kernel=axis.kernel, stride=axis.stride, dilation=axis.dilation) if axis.kernel > 1 else Axis()
         for axis in problem.axes
     )
-    return problem._replace(
-        batch=1, placements=None, axes=(depth, width, height) if width.kernel == 1 else (depth, height, width)
-    )
+    axes = (depth, width, height) if width.kernel == 1 else (depth, height, width)
+    return problem._replace(batch=1, placements=None, axes=axes)
 
 
-def choose(kernels: Kernels, problem: ConvProblem, winograd: bool = True) -> Scheme:
-    search = Search(kernels, problem)
-    allowed = [form for form in search.forms if winograd or form.method != Method.WINOGRAD]
-    if problem.prepared and winograd and any(axis.kernel > axis.stride for axis in problem.axes[1:]):
-        menu = _menu(kernels, _filters_only(problem))
-        allowed = [form for form in allowed if not form.size or form in menu]
-    scheme = search.best(allowed)
-    assert scheme.cycles < math.inf  # the planar method takes any problem, and packs nothing
-    return scheme
+def choose(cpu: Cpu, problem: ConvProblem, may_refuse: bool = True) -> Conv:
+    """Unless `may_refuse`, the scheme takes any weights."""
+    search = new_search(cpu, problem)
+    allowed = {index: form for index, form in enumerate(forms_of(search)) if may_refuse or not form.may_refuse}
+    windows_overlap = any(axis.kernel > axis.stride for axis in problem.axes[1:])  # or else there is only one form
+    if problem.prepared and may_refuse and windows_overlap:
+        menu = _menu(cpu, _filters_only(problem))
+        allowed = {index: form for index, form in allowed.items() if not form.size or form in menu}
+    return search.best(allowed)

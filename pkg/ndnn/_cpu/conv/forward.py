@@ -7,39 +7,40 @@ from functools import cached_property
 from ..._core.budget import counted
 from ..._core.device import Kernel
 from ..._core.problems import Axis, ConvProblem
-from ..._core.types import Array
+from ..._core.types import BYTE, Array
+from ..._core.verbose import announce
 from ..._core.weights import Weights
-from ..compiled import Cpu
-from ..compiled.conv import Kernels, load
+from ..compiled import Cpu, arrays
 from ..compiled.threads import thread_count
 from . import choice
-from .tables import compile_scheme
-from .weights import Packer
-
-THREADED_CYCLES = 20_000  # a few times what it costs to hand work to a waiting thread
 
 
 class _Kernel:
-    def __init__(self, kernels: Kernels, problem: ConvProblem, winograd: bool) -> None:
-        self._kernels, self._problem = kernels, problem
-        scheme = choice.choose(kernels, problem, winograd)
-        self._run = compile_scheme(kernels, problem, scheme, threaded=scheme.cycles > THREADED_CYCLES)
-        self._pack = Packer(kernels, problem, scheme)
+    def __init__(self, cpu: Cpu, problem: ConvProblem, may_refuse: bool) -> None:
+        self._cpu, self._problem = cpu, problem
+        self._conv = choice.choose(cpu, with_long_rows(problem), may_refuse)
+        announce(cpu, problem, self._conv, self._conv.tasks())
 
     @cached_property
-    def _without_winograd(self) -> _Kernel:
-        return counted(_Kernel(self._kernels, self._problem, winograd=False))
+    def _for_any_weights(self) -> _Kernel:
+        return counted(_Kernel(self._cpu, self._problem, may_refuse=False))
+
+    def _pack(self, weights: Weights) -> Array | None:
+        """None if the method refuses the weights."""
+        if self._conv.refuses(weights.weight):
+            return None
+        packed = arrays.empty((self._conv.packed_bytes,), BYTE)
+        return packed if self._conv.pack(weights.weight, weights.scale, packed) else None
 
     def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         self.bind(weights)(x, residual, y)
 
     def bind(self, weights: Weights) -> Kernel:
-        pack = self._pack
-        packed = weights.packed.get(pack.key, pack, weights) if weights.packed else pack(weights)
+        conv, weight, scale, bias = self._conv, weights.weight, weights.scale, weights.bias
+        packed = weights.packed.get(conv.form, self._pack, weights) if weights.packed else self._pack(weights)
         if packed is None:
-            return self._without_winograd.bind(weights)
-        run, weight, scale, bias = self._run, weights.weight, weights.scale, weights.bias
-        return lambda x, residual, y: run(x, weight, *packed, scale, bias, residual, y, thread_count())
+            return self._for_any_weights.bind(weights)
+        return lambda x, residual, y: conv(x, weight, packed, scale, bias, residual, y, thread_count())
 
 
 def with_long_rows(problem: ConvProblem) -> ConvProblem:
@@ -64,4 +65,4 @@ def with_long_rows(problem: ConvProblem) -> ConvProblem:
 
 
 def plan(cpu: Cpu, problem: ConvProblem) -> Kernel:
-    return _Kernel(load(cpu, problem.dtype), with_long_rows(problem), winograd=True)
+    return _Kernel(cpu, problem, may_refuse=True)

@@ -8,7 +8,7 @@ Zen 3 with AVX2, and the second on an Intel Xeon with AVX-512, whose shared cach
 from __future__ import annotations
 
 from ..compiled import cpu
-from ..machine import NEAREST_CACHE, OWN_CACHE, SHARED_CACHE
+from ..machine import ENOUGH_TASKS, NEAREST_CACHE, OWN_CACHE, PLANNED_CORES, SHARED_CACHE, THREADED_CYCLES
 
 FITTED = {
     # Staging
@@ -60,6 +60,10 @@ _ESTIMATED = {
     "nearest_cache": (NEAREST_CACHE, NEAREST_CACHE),
     "own_cache": (OWN_CACHE * 3 // 4, OWN_CACHE * 3 // 2),
     "shared_cache": (SHARED_CACHE * 5 // 16,) * 2,
+    # And the limits for sharing out work
+    "planned_cores": (PLANNED_CORES, PLANNED_CORES),
+    "enough_tasks": (ENOUGH_TASKS, ENOUGH_TASKS),
+    "threaded_cycles": (THREADED_CYCLES, THREADED_CYCLES),
 }
 _USUAL, _XEON = ({name: float(pair[column]) for name, pair in (FITTED | _ESTIMATED).items()} for column in (0, 1))
 

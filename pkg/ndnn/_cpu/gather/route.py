@@ -12,8 +12,8 @@ from ..._core.geometry import ceil_div
 from ..._core.types import WIDE
 from ..boxes import AXES, CHANNELS, DEPTH, HEIGHT, PASS_BYTES, PLANES, WIDTH, Boxes, PassBoxes
 from ..compiled import Kernels
+from ..integers import even_part
 from ..machine import OWN_CACHE
-from ..scratch import even_part
 from .division import (
     BOX_BYTES,
     LONGEST_SUM,

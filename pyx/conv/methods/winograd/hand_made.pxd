@@ -4,8 +4,8 @@
 # alike across channels also round the same way in every term, and Winograd would magnify the sum of those errors.
 from libc.math cimport floor, rint
 
-from common.storage cimport load_one
-from conv.plan cimport Filters, tap_count
+from common.storage cimport element, load_one
+from conv.problem cimport Problem, filter_size, tap_count
 
 cdef enum:
     SAMPLED_KERNELS = 128
@@ -21,9 +21,9 @@ cdef inline Py_ssize_t sampled(Py_ssize_t index, Py_ssize_t samples, Py_ssize_t 
     return index if count <= samples else <Py_ssize_t>((index * GOLDEN_RATIO - floor(index * GOLDEN_RATIO)) * count)
 
 
-cdef inline bint looks_hand_made(const Filters* filters, const void* values) noexcept nogil:
+cdef inline bint are_hand_made(const Problem* problem, const void* values, Py_ssize_t filters) noexcept nogil:
     """Whether all weights are simple, most are 0 or repeat, or some tap is 0 in every kernel."""
-    cdef Py_ssize_t kernels = filters.groups * filters.outputs * filters.channels, taps = tap_count(filters)
+    cdef Py_ssize_t kernels = filters * problem.channels, taps = tap_count(problem)
     cdef Py_ssize_t i, tap, at, samples = min(kernels, SAMPLED_KERNELS), repeats = 0
     cdef Py_ssize_t[SAMPLED_KERNELS] starts
     cdef bint[SAMPLED_KERNELS] follows  # whether the kernel has a channel before it
@@ -31,14 +31,26 @@ cdef inline bint looks_hand_made(const Filters* filters, const void* values) noe
     cdef double value
     for i in range(samples):
         at = sampled(i, SAMPLED_KERNELS, kernels)
-        starts[i], follows[i] = at * taps, at % filters.channels > 0
+        starts[i], follows[i] = at * taps, at % problem.channels > 0
     for tap in range(taps):
         all_zero = True
         for i in range(samples):
-            value = load_one(values, starts[i] + tap, filters.storage)
+            value = load_one(values, starts[i] + tap, problem.storage)
             all_zero &= value == 0
             all_simple = all_simple and rint(value * SIMPLEST_FRACTIONS) == value * SIMPLEST_FRACTIONS
-            repeats += value == 0 or follows[i] and value == load_one(values, starts[i] + tap - taps, filters.storage)
+            if value == 0 or (follows[i] and value == load_one(values, starts[i] + tap - taps, problem.storage)):
+                repeats += 1
         if all_zero:
             return True
     return all_simple or repeats > MOST_REPEATS * samples * taps
+
+
+cdef inline bint looks_hand_made(const Problem* problem, const void* weight) noexcept nogil:
+    """Each phase is a filter of its own, and is judged by its first block."""
+    cdef Py_ssize_t phase, block_size = problem.block * filter_size(problem)
+    if problem.phases == 1:
+        return are_hand_made(problem, weight, problem.groups * problem.outputs)
+    for phase in range(problem.phases):
+        if are_hand_made(problem, element(weight, phase * block_size, problem.storage), problem.block):
+            return True
+    return False

@@ -10,9 +10,12 @@
 from libc.math cimport sqrt
 
 from common.integers cimport round_up
+from common.scratch cimport odd_lines
 from common.vector cimport LANES, REAL_BITS, opaque, out_of_line, real, v_all, v_fma, v_load, v_store, vec
-from conv.plan cimport Box, ConvPlan
-from conv.scheme cimport BATCH, DEPTH, HEIGHT, WIDTH, AxisScheme
+from conv.methods.winograd.tiling cimport point_count
+from conv.plan cimport Box, Plan, reserve_reals
+from conv.problem cimport BATCH, DEPTH, HEIGHT, WIDTH
+from conv.scheme cimport AxisScheme
 from conv.stage cimport staged_length
 
 cdef enum:
@@ -23,6 +26,11 @@ cdef enum Transform:
     OF_INPUT
     OF_OUTPUT
     OF_GRADIENT
+
+cdef struct Transforms:
+    Py_ssize_t spectrum  # the region that holds the transformed box, point by point
+    Py_ssize_t point_stride
+    Py_ssize_t between  # the region for a strip that has been transformed along one axis
 
 cdef struct Lines:  # `count` transforms of `length` elements, in whole vectors
     const real* source
@@ -41,6 +49,13 @@ cdef inline double point_squared(int size, int pair) noexcept nogil:
 
 cdef inline double point(int size, int pair) noexcept nogil:
     return sqrt(point_squared(size, pair))
+
+
+cdef inline double finite_point(int size, int index) noexcept nogil:
+    """0 comes first, and then each pair."""
+    if index == 0:
+        return 0
+    return point(size, index // 2) if index % 2 else -point(size, index // 2 - 1)
 
 
 cdef inline double point_scale(int size, int pair) noexcept nogil:
@@ -122,8 +137,10 @@ cdef inline void gradient_transform_vector(const real* source, Py_ssize_t source
         value = v_load(source + i * source_step)
         for pair in range(pairs):
             power[pair] = power[pair] * point(size, pair) if i else 1
-            both[2 * pair + i % 2] = (v_all(power[pair]) * value if i < 2
-                                      else v_fma(v_all(power[pair]), value, both[2 * pair + i % 2]))
+            if i < 2:
+                both[2 * pair + i] = v_all(power[pair]) * value
+            else:
+                both[2 * pair + i % 2] = v_fma(v_all(power[pair]), value, both[2 * pair + i % 2])
         if i == 0:
             v_store(target, value)
         elif i == tile - 1:
@@ -182,31 +199,44 @@ cdef inline void output_side_transform(Lines t, const AxisScheme* axis, Transfor
                                  count=t.count, length=t.length), axis.points, axis.tile)
 
 
-cdef inline Py_ssize_t transformed_count(const ConvPlan* plan, const Box* box, int a) noexcept nogil:
+cdef inline Py_ssize_t transformed_count(const Plan* plan, const Box* box, int a) noexcept nogil:
     """The tiles along an axis, or its staged elements if it is computed directly."""
-    if plan.axes[a].points > 1:
-        return box.units[a] + plan.axes[a].pieces - 1
-    return (plan.axes[a].segments - 1) * plan.axes[a].length + staged_length(plan.axes, box, a)
+    cdef const AxisScheme* axis = &plan.scheme.axes[a]
+    if axis.points > 1:
+        return box.units[a] + axis.pieces - 1
+    return (axis.segments - 1) * axis.length + staged_length(plan.scheme.axes, box, a)
 
 
-cdef inline Py_ssize_t strip_tiles(const ConvPlan* plan, Py_ssize_t tiles, Py_ssize_t item) noexcept nogil:
-    if plan.axes[HEIGHT].points == 1:
+cdef inline Py_ssize_t strip_tiles(const Plan* plan, Py_ssize_t tiles, Py_ssize_t item) noexcept nogil:
+    """How many are transformed together, if a tile's points are `item` elements apart."""
+    if plan.scheme.axes[HEIGHT].points == 1:
         return tiles
-    return max(BETWEEN // (plan.axes[HEIGHT].points * plan.axes[WIDTH].tile * item), 1)
+    return max(BETWEEN // (plan.scheme.axes[HEIGHT].points * plan.scheme.axes[WIDTH].tile * item), 1)
 
 
-cdef inline out_of_line input_transform_row(const ConvPlan* plan, const Box* box, const real* source, real* target,
-                                            real* between) noexcept nogil:
+cdef inline out_of_line prepare_transforms(Plan* plan, Transforms* transforms, Py_ssize_t sums_pixel) noexcept nogil:
+    """`sums_pixel` is the length of a pixel on the output's side."""
+    cdef const AxisScheme* n = &plan.scheme.axes[BATCH]
+    cdef const AxisScheme* w = &plan.scheme.axes[WIDTH]
+    cdef Py_ssize_t item = max(w.interleave * plan.problem.channels, w.unit_rows * sums_pixel)
+    cdef Py_ssize_t one_tile = plan.scheme.axes[HEIGHT].points * (w.points * item + LANES)
+    transforms.point_stride = odd_lines(n.operand_extent * n.operand_pitch * plan.problem.channels, sizeof(real))
+    transforms.spectrum = reserve_reals(plan, point_count(&plan.scheme) * transforms.point_stride)
+    transforms.between = reserve_reals(plan, BETWEEN + 2 * one_tile)
+
+
+cdef inline out_of_line input_transform_row(const Plan* plan, const Box* box, const real* source, real* target,
+                                            Py_ssize_t point_stride, real* between) noexcept nogil:
     """Transform one row of tiles: down, then across, in strips that keep what lies between in the nearest cache."""
-    cdef const AxisScheme* h = &plan.axes[HEIGHT]
-    cdef const AxisScheme* w = &plan.axes[WIDTH]
-    cdef Py_ssize_t channels = plan.filters.channels, down = h.interleave * h.pitch * channels
+    cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
+    cdef const AxisScheme* w = &plan.scheme.axes[WIDTH]
+    cdef Py_ssize_t channels = plan.problem.channels, down = h.interleave * h.pitch * channels
     cdef Py_ssize_t item = w.interleave * channels, tiles, length, stride, i, done = 0
     cdef const real* line
     cdef Py_ssize_t count = transformed_count(plan, box, WIDTH)
     if w.points == 1:
         input_transform(Lines(source=source, source_step=down, source_stride=0, target=target,
-                              target_step=plan.point_stride, target_stride=0, count=1,
+                              target_step=point_stride, target_stride=0, count=1,
                               length=count * channels), h.points)
         return
     cdef Py_ssize_t strip = strip_tiles(plan, count, item)
@@ -220,30 +250,33 @@ cdef inline out_of_line input_transform_row(const ConvPlan* plan, const Box* box
         for i in range(h.points):
             line = <const real*>between + i * stride if h.points > 1 else source
             input_transform(Lines(source=line, source_step=item, source_stride=w.tile * item,
-                                  target=target + i * w.points * plan.point_stride, target_step=plan.point_stride,
+                                  target=target + i * w.points * point_stride, target_step=point_stride,
                                   target_stride=item, count=tiles, length=item), w.points)
         done += tiles
         source += tiles * w.tile * item
         target += tiles * item
 
 
-cdef inline out_of_line input_transform_box(const ConvPlan* plan, const Box* box, const real* staged, real* spectrum,
-                                            real* between) noexcept nogil:
-    cdef const AxisScheme* d = &plan.axes[DEPTH]
-    cdef const AxisScheme* h = &plan.axes[HEIGHT]
-    cdef Py_ssize_t plane, row, y, channels = plan.filters.channels
+cdef inline out_of_line input_transform_box(const Plan* plan, const Transforms* transforms, const Box* box,
+                                            char* scratch) noexcept nogil:
+    """From the staged box to its spectrum."""
+    cdef real* spectrum = <real*>(scratch + transforms.spectrum)
+    cdef const AxisScheme* d = &plan.scheme.axes[DEPTH]
+    cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
+    cdef Py_ssize_t plane, row, y, channels = plan.problem.channels
     for plane in range(box.count[BATCH] * d.segments * d.length):
         for row in range(transformed_count(plan, box, HEIGHT) * h.interleave):
             y = row // h.interleave * h.interleave * h.tile + row % h.interleave
-            input_transform_row(plan, box, staged + (plane * d.pitch + y * h.pitch) * channels,
-                                spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels, between)
+            input_transform_row(plan, box, box.staged + (plane * d.pitch + y * h.pitch) * channels,
+                                spectrum + (plane * d.operand_pitch + row * h.operand_pitch) * channels,
+                                transforms.point_stride, <real*>(scratch + transforms.between))
 
 
-cdef inline void output_side_row(const ConvPlan* plan, const Box* box, real* points, Py_ssize_t point_stride,
+cdef inline void output_side_row(const Plan* plan, const Box* box, real* points, Py_ssize_t point_stride,
                                  real* outputs, Py_ssize_t pixel, real* between, Transform which) noexcept nogil:
     """Turn one row of tiles' products into sums, across and then down; or their gradients the other way."""
-    cdef const AxisScheme* h = &plan.axes[HEIGHT]
-    cdef const AxisScheme* w = &plan.axes[WIDTH]
+    cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
+    cdef const AxisScheme* w = &plan.scheme.axes[WIDTH]
     cdef Py_ssize_t item = w.unit_rows * pixel, tiles, i, done = 0
     cdef Lines across, down = Lines(source=points, source_step=point_stride, source_stride=0, target=outputs,
                                     target_step=h.unit_rows * box.padded[WIDTH] * pixel, target_stride=0, count=1,
@@ -272,10 +305,10 @@ cdef inline void output_side_row(const ConvPlan* plan, const Box* box, real* poi
         outputs += down.length
 
 
-cdef inline out_of_line output_side_box(const ConvPlan* plan, const Box* box, real* points, Py_ssize_t point_stride,
+cdef inline out_of_line output_side_box(const Plan* plan, const Box* box, real* points, Py_ssize_t point_stride,
                                         real* outputs, Py_ssize_t pixel, real* between, Transform which) noexcept nogil:
-    cdef const AxisScheme* h = &plan.axes[HEIGHT]
-    cdef Py_ssize_t row, y, across = box.units[WIDTH] * plan.axes[WIDTH].unit_rows
+    cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
+    cdef Py_ssize_t row, y, across = box.units[WIDTH] * plan.scheme.axes[WIDTH].unit_rows
     for row in range(box.rows // across):
         y = row // h.unit_rows * h.unit + row % h.unit_rows
         output_side_row(plan, box, points + row * across * pixel, point_stride,

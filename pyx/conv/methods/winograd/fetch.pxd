@@ -2,10 +2,11 @@
 from common.storage cimport Storage, element
 from common.vector cimport CACHE_LINE, out_of_line
 from conv.box cimport locate_box
-from conv.plan cimport Box, ConvJob, ConvPlan
-from conv.scheme cimport AXES, AxisScheme
+from conv.plan cimport Box, Job, Plan
+from conv.problem cimport AXES
+from conv.scheme cimport AxisScheme
 from conv.stage cimport origin_of, staged_reach
-from product.tile cimport Fetch
+from product.engine cimport Fetch
 
 cdef enum:
     MOST_FETCHED = 4096  # lines in a task; more would push its own data out of cache
@@ -49,23 +50,23 @@ cdef inline out_of_line list_lines(Fetch* fetch, const void* array, const Region
     fetch.stop = listed
 
 
-cdef inline out_of_line list_output(Fetch* fetch, const ConvJob* job, const Box* box, Py_ssize_t first,
+cdef inline out_of_line list_output(Fetch* fetch, const Job* job, const Box* box, Py_ssize_t first,
                                     Py_ssize_t channels) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
+    cdef const Plan* plan = job.plan
     cdef Region r
     cdef int a
     for a in range(AXES):
-        r.size[a], r.first[a] = plan.axes[a].window.out, max(box.first[a], 0)
+        r.size[a], r.first[a] = plan.scheme.axes[a].window.out, max(box.first[a], 0)
         r.count[a] = box.first[a] + box.count[a] - r.first[a]
-    r.channels, r.first_channel, r.channel_count = plan.y_channels, first, channels
-    r.channels_last = plan.y_channels_last
-    list_lines(fetch, job.y, &r, plan.filters.storage)
+    r.channels, r.first_channel, r.channel_count = plan.problem.y_channels, first, channels
+    r.channels_last = plan.problem.y_channels_last
+    list_lines(fetch, job.y, &r, plan.problem.storage)
     if job.residual and job.residual != job.y:
-        list_lines(fetch, job.residual, &r, plan.filters.storage)
+        list_lines(fetch, job.residual, &r, plan.problem.storage)
 
 
-cdef inline out_of_line list_input(Fetch* fetch, const ConvJob* job, Py_ssize_t index) noexcept nogil:
-    cdef const ConvPlan* plan = job.plan
+cdef inline out_of_line list_input(Fetch* fetch, const Job* job, Py_ssize_t index) noexcept nogil:
+    cdef const Plan* plan = job.plan
     cdef const AxisScheme* axis
     cdef Box box
     cdef Region r
@@ -73,14 +74,14 @@ cdef inline out_of_line list_input(Fetch* fetch, const ConvJob* job, Py_ssize_t 
     cdef int a
     locate_box(plan, index, &box)
     for a in range(AXES):
-        axis = &plan.axes[a]
-        origin, reach = origin_of(plan.axes, &box, a), staged_reach(plan.axes, &box, a)
+        axis = &plan.scheme.axes[a]
+        origin, reach = origin_of(plan.scheme.axes, &box, a), staged_reach(plan.scheme.axes, &box, a)
         if reach > 2 * axis.segments * axis.length:  # most of it is never read
             return
         r.size[a], r.first[a] = axis.window.size, max(origin, 0)
         r.count[a] = min(origin + reach, axis.window.size) - r.first[a]
         if r.count[a] <= 0:
             return
-    r.channels, r.channels_last = plan.filters.groups * plan.filters.channels, plan.x_channels_last
-    r.first_channel, r.channel_count = box.group * plan.filters.channels, box.groups * plan.filters.channels
-    list_lines(fetch, job.x, &r, plan.filters.storage)
+    r.channels, r.channels_last = plan.problem.groups * plan.problem.channels, plan.problem.x_channels_last
+    r.first_channel, r.channel_count = box.group * plan.problem.channels, box.groups * plan.problem.channels
+    list_lines(fetch, job.x, &r, plan.problem.storage)

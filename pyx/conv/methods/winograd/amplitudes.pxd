@@ -1,13 +1,16 @@
 # How much each input channel counts in a convolution's result, by which the guard weighs its inputs. It is the root of
 # the channel's power, which is the sum of squares of its scaled weights in the panel where that is largest.
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.math cimport sqrt
 
 from common.integers cimport ceil_div
+from common.scratch cimport one_region
 from common.storage cimport Storage, element, for_storage, load
-from common.tasks cimport Worker
+from common.tasks cimport TaskRunner, Worker
 from common.vector cimport LANES, out_of_line, real, v_all, v_fma, vec
-from conv.plan cimport Filters, tap_count
-from product.tile cimport PANEL, WIDEST, clear_sums, store_sums
+from conv.plan cimport Job
+from conv.problem cimport Problem, tap_count
+from product.registers cimport PANEL, WIDEST, clear_sums, store_sums
 
 cdef extern from *:
     # Between these the guard can weigh channels, and products of sound inputs cannot overflow.
@@ -19,7 +22,7 @@ cdef enum:
     POWER_PIECE = 64  # channels at a time
 
 cdef struct PowerJob:
-    Filters filters
+    const Problem* problem
     const void* weight
     const real* scale
     real* power  # (groups, panels, channels)
@@ -52,42 +55,56 @@ cdef inline void sum_squares(const void* weights, Py_ssize_t stride, Py_ssize_t 
 
 cdef inline out_of_line power_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const PowerJob* job = <const PowerJob*>context
-    cdef Filters f = job.filters
-    cdef Py_ssize_t panels = ceil_div(f.outputs, PANEL), within = index % panels * PANEL, taps = tap_count(&f)
-    cdef Py_ssize_t first = index // panels * f.outputs + within, outputs = min(f.outputs - within, <Py_ssize_t>PANEL)
+    cdef const Problem* problem = job.problem
+    cdef Py_ssize_t panels = ceil_div(problem.outputs, PANEL), within = index % panels * PANEL
+    cdef Py_ssize_t first = index // panels * problem.outputs + within, taps = tap_count(problem)
+    cdef Py_ssize_t outputs = min(problem.outputs - within, <Py_ssize_t>PANEL)
+    cdef const void* weights
     cdef Py_ssize_t start, count, channel, tap
     cdef const real* scale = job.scale + first if job.scale else NULL
     cdef real* squares = <real*>worker.scratch
     cdef real total
-    for start from 0 <= start < f.channels by POWER_PIECE:
-        count = min(f.channels - start, <Py_ssize_t>POWER_PIECE)
-        for_storage(f.storage, sum_squares, element(job.weight, (first * f.channels + start) * taps, f.storage),
-                    f.channels * taps, outputs, scale, count * taps, squares)
+    for start from 0 <= start < problem.channels by POWER_PIECE:
+        count = min(problem.channels - start, <Py_ssize_t>POWER_PIECE)
+        weights = element(job.weight, (first * problem.channels + start) * taps, problem.storage)
+        for_storage(problem.storage, sum_squares, weights, problem.channels * taps, outputs, scale, count * taps,
+                    squares)
         for channel in range(count):
             total = 0
             for tap in range(taps):
                 total += squares[channel * taps + tap]
-            job.power[index * f.channels + start + channel] = total
+            job.power[index * problem.channels + start + channel] = total
 
 
-cdef inline bint find_amplitudes(const Filters* f, const real* power, real* amplitudes) noexcept nogil:
+cdef inline bint find_amplitudes(const Problem* problem, const real* power, real* amplitudes) noexcept nogil:
     """Each group's are shares of its largest. False if a group's power is out of range, or NaN."""
     cdef Py_ssize_t _, _panel, channel
     cdef real peak
     cdef bint is_in_range = True
-    for _ in range(f.groups):
-        for channel in range(f.channels):
+    for _ in range(problem.groups):
+        for channel in range(problem.channels):
             amplitudes[channel] = SMALLEST_NORMAL
-        for _panel in range(ceil_div(f.outputs, PANEL)):
-            for channel in range(f.channels):
+        for _panel in range(ceil_div(problem.outputs, PANEL)):
+            for channel in range(problem.channels):
                 is_in_range &= power[channel] < <real>MOST_POWER
                 amplitudes[channel] = max(amplitudes[channel], power[channel])
-            power += f.channels
+            power += problem.channels
         peak = 0
-        for channel in range(f.channels):
+        for channel in range(problem.channels):
             peak = max(peak, amplitudes[channel])
         is_in_range &= peak > LEAST_POWER
-        for channel in range(f.channels):
+        for channel in range(problem.channels):
             amplitudes[channel] = sqrt(amplitudes[channel]) / sqrt(peak)
-        amplitudes += f.channels
+        amplitudes += problem.channels
     return is_in_range
+
+
+cdef inline bint measure_amplitudes(const Job* job, real* amplitudes, bint threaded, TaskRunner run_tasks) except -1:
+    """Write one for each input channel, and tell whether the guard can use them."""
+    cdef const Problem* problem = &job.plan.problem
+    cdef Py_ssize_t panels = problem.groups * ceil_div(problem.outputs, PANEL)
+    cdef bytes power = PyBytes_FromStringAndSize(NULL, panels * problem.channels * sizeof(real))
+    cdef PowerJob work = PowerJob(problem=problem, weight=job.weight, scale=job.scale,
+                                  power=<real*>PyBytes_AS_STRING(power))
+    run_tasks(power_task, &work, panels, one_region(POWER_PIECE * tap_count(problem) * sizeof(real)), threaded)
+    return find_amplitudes(problem, work.power, amplitudes)

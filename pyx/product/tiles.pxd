@@ -1,0 +1,151 @@
+# What all engines share: cutting a product into tiles, fetching ahead, and letting a finished tile out.
+from common.activation cimport floored
+from common.vector cimport CACHE_LINE, LANES, opaque_index, prefetch_far, real, v_fma, v_load, vec
+from product.engine cimport Fetch, Outlet, Product, cell, cell_at, row_stride_at
+from product.registers cimport PANEL_VECTORS, TILE_ROWS, WIDEST, add_rows, store_sums
+
+cdef enum:
+    FEW_ROWS = 3  # so few take tiles that are twice as wide as AVX2's panel
+
+cdef struct Tiles:  # a series of tiles of one size
+    Py_ssize_t row, column  # of the current tile, in C
+    const cell* b
+    Py_ssize_t b_stride  # from one row of B to the next
+    Py_ssize_t panel_gap  # from the tile's first panel to its second, if it has one
+    Py_ssize_t gap_change  # with each row of B, if the second panel is narrower
+    Py_ssize_t depth
+    bint add
+    const char* ahead  # part of the B that is needed next, to fetch meanwhile
+    Py_ssize_t ahead_step
+    Py_ssize_t row_jump, column_jump, b_jump, ahead_jump  # to the next tile
+
+# An engine's micro-kernel, for `count` tiles. It calls `next_tile` after each.
+ctypedef void (*TileLoop)(const Product* p, Tiles* tiles, int count, int rows, int vectors) noexcept nogil
+
+
+cdef inline bint spans_ragged_panels(int vectors) noexcept nogil:
+    """Whether a tile of so many vectors may end in the narrower last panel, having started in a whole one."""
+    return PANEL_VECTORS == 2 and vectors == 3
+
+
+cdef inline void fetch_some(Fetch* fetch) noexcept nogil:
+    cdef const char** line = fetch.next
+    cdef const char** stop = line + min(fetch.rate, fetch.stop - line)
+    fetch.next = stop
+    while line < stop:
+        prefetch_far(line[0])
+        line += 1
+
+
+cdef inline void next_tile(const Product* p, Tiles* tiles) noexcept nogil:
+    if p.fetch:
+        fetch_some(p.fetch)
+    tiles.row += tiles.row_jump
+    tiles.column += tiles.column_jump
+    tiles.b += tiles.b_jump
+    tiles.ahead += tiles.ahead_jump
+
+
+cdef inline void apply_epilogue(const Outlet* outlet, vec* sums, const Py_ssize_t* row_at, Py_ssize_t column, int rows,
+                                int vectors) noexcept nogil:
+    cdef real floor = outlet.floor
+    cdef vec scale, bias
+    cdef int i, j
+    for j in range(vectors):
+        scale = v_load(outlet.scale + column + j * LANES)
+        bias = v_load(outlet.bias + column + j * LANES)
+        for i in range(rows):
+            sums[i * vectors + j] = v_fma(sums[i * vectors + j], scale, bias)
+    if outlet.residual:
+        for i in range(rows):
+            add_rows(sums + i * vectors, 1, vectors, outlet.residual + column + row_at[i], 0)
+    for i in range(rows * vectors):
+        sums[i] = floored(sums[i], floor)
+
+
+cdef inline void let_out(const Outlet* outlet, vec* sums, const Tiles* tiles, int rows, int vectors) noexcept nogil:
+    cdef const Py_ssize_t* row_at = outlet.row_at + opaque_index(tiles.row)
+    cdef real* y = outlet.y + tiles.column
+    cdef int i
+    if outlet.scale:
+        apply_epilogue(outlet, sums, row_at, tiles.column, rows, vectors)
+    for i in range(rows):
+        store_sums(sums + i * vectors, 1, vectors, y + row_at[i], 0)
+
+
+cdef inline void finish_tile(const Product* p, const Tiles* tiles, vec* sums, bint add, int rows,
+                             int vectors) noexcept nogil:
+    cdef real* c = p.c + tiles.row * p.c_stride + tiles.column
+    if add:
+        add_rows(sums, rows, vectors, c, p.c_stride)
+    if p.outlet:
+        let_out(p.outlet, sums, tiles, rows, vectors)
+    else:
+        store_sums(sums, rows, vectors, c, p.c_stride)
+
+
+cdef inline void start_column(const Product* p, Tiles* tiles, Py_ssize_t column) noexcept nogil:
+    cdef Py_ssize_t in_b = p.b_column + column, second_panel = in_b + PANEL_VECTORS * LANES
+    tiles.row, tiles.column = 0, column
+    tiles.b = cell_at(&p.b, p.b_row, in_b)
+    tiles.b_stride = row_stride_at(&p.b, in_b)
+    tiles.panel_gap = cell_at(&p.b, p.b_row, second_panel) - tiles.b
+    tiles.gap_change = row_stride_at(&p.b, second_panel) - tiles.b_stride
+
+
+cdef inline Py_ssize_t go_across(const Product* p, Tiles* tiles, int vectors, TileLoop loop) noexcept nogil:
+    """Take few rows through as many whole tiles as there are, and tell how many vectors that was."""
+    cdef int count = <size_t>p.vectors // vectors
+    start_column(p, tiles, 0)
+    tiles.row_jump, tiles.column_jump = 0, vectors * LANES
+    tiles.b_jump = vectors // PANEL_VECTORS * p.b.panel_stride
+    tiles.ahead_jump = tiles.b_jump * sizeof(cell) if tiles.ahead_step else 0
+    tiles.ahead = <const char*>tiles.b + tiles.ahead_jump
+    loop(p, tiles, count, p.rows, vectors)
+    return count * vectors
+
+
+cdef inline void go_down(const Product* p, Tiles* tiles, int most_rows, int vectors, TileLoop loop) noexcept nogil:
+    """Take all rows through one column of tiles, which differ in height by at most one."""
+    cdef int count = (<int>p.rows + most_rows - 1) // most_rows
+    cdef int rows = <int>p.rows // count, taller = <int>p.rows % count
+    tiles.column_jump = tiles.b_jump = 0
+    tiles.ahead_jump = tiles.ahead_step * tiles.depth
+    if taller:
+        tiles.row_jump = rows + 1
+        loop(p, tiles, taller, rows + 1, vectors)
+    tiles.row_jump = rows
+    loop(p, tiles, count - taller, rows, vectors)
+
+
+cdef inline void for_each_tile(const Product* p, Py_ssize_t depth, bint add, const cell* next_b,
+                               TileLoop loop) noexcept nogil:
+    """`Engine.multiply`, given its micro-kernel. Each panel is fetched while the one before is in use."""
+    cdef int vectors, down = (<int>p.rows + TILE_ROWS - 1) // TILE_ROWS
+    cdef Py_ssize_t done = 0
+    cdef Tiles tiles
+    tiles.depth, tiles.add, tiles.ahead_step = depth, add, 0
+    if next_b:  # the tiles of a column share the fetching of the next
+        tiles.ahead_step = min(<int>CACHE_LINE, (<int>(PANEL_VECTORS * sizeof(vec)) + down - 1) // down)
+    if p.rows == 1:
+        done = go_across(p, &tiles, WIDEST, loop)
+    elif p.rows <= FEW_ROWS:
+        done = go_across(p, &tiles, WIDEST // 2, loop)
+    elif down == 1 and not next_b:
+        done = go_across(p, &tiles, PANEL_VECTORS, loop)
+    while done < p.vectors:
+        vectors = min(p.vectors - done, <Py_ssize_t>PANEL_VECTORS)
+        if spans_ragged_panels(p.vectors - done):  # a last lone vector would wait on latency
+            vectors = 3
+        start_column(p, &tiles, done * LANES)
+        done += vectors
+        if not next_b:
+            tiles.ahead = <const char*>tiles.b
+        elif done < p.vectors:
+            tiles.ahead = <const char*>(tiles.b + tiles.panel_gap)
+        else:
+            tiles.ahead = <const char*>next_b
+        if spans_ragged_panels(vectors):
+            go_down(p, &tiles, TILE_ROWS * PANEL_VECTORS // 3, vectors, loop)
+        else:
+            go_down(p, &tiles, TILE_ROWS, vectors, loop)
