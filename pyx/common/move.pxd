@@ -146,6 +146,8 @@ cdef inline void fetch_following(const Move* m, Py_ssize_t column, Storage stora
     cdef Py_ssize_t i, at, size = m.lines * m.step * itemsize(storage)
     if size > SHORT_LINE_BYTES or m.length < 2 * LANES or m.source_stride * itemsize(storage) <= CACHE_LINE:
         return
+    if m.source_stride == m.lines:  # the lines follow each other, as one stream
+        return
     for i in range(column, min(column + LANES, m.length)):
         for at from size <= at < 2 * size + CACHE_LINE by CACHE_LINE:
             prefetch_far(element(m.source, i * m.source_stride, storage) + at)
@@ -193,6 +195,7 @@ cdef inline void planes_to_pixels(const Move* m, const Epilogue* e, Py_ssize_t p
 cdef inline void move_transposed(Move m, Epilogue e, Direction direction, Storage storage) noexcept nogil:
     """Go along the lines of the user's array. Inward, the last columns go first, as they spill over the first."""
     cdef Py_ssize_t line, column, first_line = 0, first_column = 0, last = (m.length - 1) // LANES * LANES
+    cdef Py_ssize_t group, together = CACHE_LINE // sizeof(real)
     if direction != OUTWARD_CHANNELS_FIRST and m.target_stride == m.length and m.step == 1 and not e.residual:
         first_line = pixels_in_vectors(m.lines, m.length, FEW_CHANNELS)
         planes_to_pixels(&m, &e, first_line, direction, storage)
@@ -204,6 +207,13 @@ cdef inline void move_transposed(Move m, Epilogue e, Direction direction, Storag
             for line from first_line <= line < m.lines by LANES:
                 move_any_square(&m, &e, line, column, direction, storage)
         pixels_to_planes(&m, first_column, storage)
+    elif direction == OUTWARD_PLAIN:
+        # Take enough lines together to use up each cache line of the source. With AVX2, that is 1.3 times as fast for
+        # enlarging planes of 20x20.
+        for group from first_line <= group < m.lines by together:
+            for column from 0 <= column < m.length by LANES:
+                for line from group <= line < min(group + together, m.lines) by LANES:
+                    move_any_square(&m, &e, line, column, direction, storage)
     else:
         for line from first_line <= line < m.lines by LANES:
             for column from 0 <= column < m.length by LANES:

@@ -14,7 +14,7 @@ LONGEST_SUM = 64  # terms added in turn. Longer sums are made in pieces, whose t
 BOX_BYTES = OWN_CACHE // 2
 STREAMED_ELEMENTS = 512  # fewer, cut from a longer row, come slowly from memory
 _OVERLAPS_IN_A_BOX = 8  # neighbouring boxes then repeat at most an eighth of each other's work
-_ELEMENT_CYCLES = 0.4  # for each that is read or written
+_ELEMENT_CYCLES = 0.36  # for each that is read or written
 
 
 def _described(gather: Gather) -> dict[str, Any]:

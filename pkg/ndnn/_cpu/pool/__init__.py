@@ -18,6 +18,7 @@ from .sweep import Reduction, Sweep, arrange
 SCRATCH_ELEMENTS = 1 << 19  # at most 8 MB, with indices
 LONGEST_SUM = 128  # terms added in turn, for a relative error under 3e-6 in float32
 
+_CACHED_SHARE = 0.6  # of a route's cycles that remain if x is in cache, as it is when work is too short for threads
 _MOST_INPUT_BYTES = OWN_CACHE  # of a box
 _LEAST_PART_TAPS = 8  # so that merging the parts is a small share of the work
 _OVERLAPS_IN_A_BOX = 4  # neighbouring boxes then repeat at most a quarter of each other's work
@@ -39,7 +40,7 @@ class Division(PassBoxes):
         self.widens = problem.dtype in IMAGE_INTEGERS  # a first pass then copies all that a box reads
         self.route = min(routes(kernels, pooling, self.how), key=lambda route: route.cycles)
         shape = [pooling.planes, *(sweep.axis.out for sweep in self.sweeps), pooling.channels]
-        super().__init__(shape, self.route.cycles)
+        super().__init__(shape, _CACHED_SHARE * self.route.cycles)
         self.pieces = [self._longest_piece(kernels, at) for at in range(AXES)]
 
         itemsize = compute_type(problem.dtype).itemsize
