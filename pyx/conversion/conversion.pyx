@@ -7,13 +7,13 @@ from common.vector cimport LANES
 
 cdef TaskRunner run_tasks = import_task_runner()
 
-cdef struct Plan:
+cdef struct ConversionPlan:
     Py_ssize_t size, task_size
     Storage source_storage, target_storage
     bint threaded
 
 cdef struct Conversion:
-    Plan plan
+    ConversionPlan plan
     const void* source
     void* target
 
@@ -27,6 +27,6 @@ cdef void convert_task(const void* context, Py_ssize_t index, Worker* worker) no
               job.plan.target_storage)
 
 
-def convert(Plan plan, source, target, /):
+def convert(ConversionPlan plan, source, target, /):
     cdef Conversion job = Conversion(plan=plan, source=address(source), target=address(target))
     run_tasks(convert_task, &job, ceil_div(plan.size, plan.task_size), no_scratch(), plan.threaded)

@@ -48,7 +48,7 @@ cdef struct Band:
     double* parameter_sums
     double* part_totals  # (parts, 2, line_room)
 
-cdef struct Staging:  # in a thread's scratch
+cdef struct StagedBox:  # in a thread's scratch
     real* x  # and then the result
     real* dy  # and then the result again, if that must be transposed
     real* place_sums
@@ -63,10 +63,10 @@ cdef inline Py_ssize_t line_room(const LinePlan* plan) noexcept nogil:
     return round_up(plan.band_outers * plan.band_inners + LANES, LANES)
 
 
-cdef inline Staging take_staging(Regions* regions, const LinePlan* plan) noexcept nogil:
+cdef inline StagedBox take_staging(Regions* regions, const LinePlan* plan) noexcept nogil:
     cdef Py_ssize_t places = plan.box_length + plan.length % plan.box_length  # of the longest box
     cdef Py_ssize_t size, lines = plan.band_outers * plan.band_inners
-    cdef Staging staging
+    cdef StagedBox staging
     if plan.by_column:
         size = places * (lines + LANES)
     else:
@@ -136,7 +136,7 @@ cdef inline Move staging_move(const Band* band, Py_ssize_t places) noexcept nogi
 
 
 cdef inline out_of_line open_box(const Band* band, Py_ssize_t place, Py_ssize_t places, bint with_dy,
-                                 Staging staging, Matrix* m) noexcept nogil:
+                                 StagedBox staging, Matrix* m) noexcept nogil:
     """Point `m` at the box's data."""
     cdef const LineJob* job = band.job
     cdef const LinePlan* plan = job.plan
@@ -168,7 +168,8 @@ cdef inline out_of_line open_box(const Band* band, Py_ssize_t place, Py_ssize_t 
         move_in(move, plan.transposed, plan.storage)
 
 
-cdef inline out_of_line emit_box(const Band* band, Py_ssize_t place, Py_ssize_t places, Staging staging) noexcept nogil:
+cdef inline out_of_line emit_box(const Band* band, Py_ssize_t place, Py_ssize_t places,
+                                 StagedBox staging) noexcept nogil:
     """Write a staged box to the result. That uses up the staged dy."""
     cdef const LinePlan* plan = band.job.plan
     cdef Move inward = staging_move(band, places)

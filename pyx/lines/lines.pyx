@@ -14,7 +14,7 @@ from common.scratch cimport Scratch
 from common.storage cimport NATIVE
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_load, v_store
-from lines.bands cimport (Band, LineJob, LinePlan, Staging, box_start, choose_band, count_bands, emit_box, line_room,
+from lines.bands cimport (Band, LineJob, LinePlan, StagedBox, box_start, choose_band, count_bands, emit_box, line_room,
                           open_box, start_bands, stats_start, take_staging, take_tables)
 from lines.matrix cimport (SHORT_COLUMN, LineTables, Matrix, PlaceTable, merged, run_short_columns, run_step,
                            set_gradient_terms)
@@ -29,7 +29,7 @@ cdef enum:
 
 ctypedef int (*Recipe)(Band* band) except -1 nogil
 
-cdef struct Call:
+cdef struct RecipeCall:
     const LineJob* job
     Recipe recipe
 
@@ -65,7 +65,7 @@ cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexce
     cdef Py_ssize_t box, place, places, boxes = plan.length // plan.box_length, first = part * boxes // plan.parts
     cdef Matrix m = band.matrix
     cdef Regions regions = regions_at(worker.scratch)
-    cdef Staging staging = take_staging(&regions, plan)
+    cdef StagedBox staging = take_staging(&regions, plan)
     m.first = totals_of_part(band, part)
     m.second = m.first + line_room(plan)
     start_totals(band, &m, step)
@@ -309,10 +309,10 @@ cdef Scratch bands_scratch(const LinePlan* plan) noexcept:
 
 
 cdef void bands_task(const void* context, Py_ssize_t task, Worker* worker) noexcept nogil:
-    cdef const LineJob* job = (<const Call*>context).job
+    cdef const LineJob* job = (<const RecipeCall*>context).job
     cdef const LinePlan* plan = job.plan
     cdef Regions regions = regions_at(worker.scratch)
-    cdef Staging staging = take_staging(&regions, plan)
+    cdef StagedBox staging = take_staging(&regions, plan)
     cdef Py_ssize_t index
     cdef Band band
     start_bands(&band, job, &regions)
@@ -320,7 +320,7 @@ cdef void bands_task(const void* context, Py_ssize_t task, Worker* worker) noexc
     for index in range(task * plan.task_bands, min((task + 1) * plan.task_bands, count_bands(plan))):
         choose_band(&band, index)
         open_box(&band, 0, plan.length, job.dy != NULL, staging, &band.matrix)
-        (<const Call*>context).recipe(&band)
+        (<const RecipeCall*>context).recipe(&band)
         if band.staged and job.y:
             emit_box(&band, 0, plan.length, staging)
 
@@ -343,7 +343,7 @@ cdef void start_shared_bands(Band* band, const LineJob* job, Regions* regions) n
 
 cdef int run(const LineJob* job, Recipe recipe) except -1:
     cdef const LinePlan* plan = job.plan
-    cdef Call call = Call(job=job, recipe=recipe)
+    cdef RecipeCall call = RecipeCall(job=job, recipe=recipe)
     if not plan.parts:
         return run_tasks(bands_task, &call, count_tasks(plan), bands_scratch(plan), plan.threaded)
 

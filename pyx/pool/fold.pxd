@@ -26,13 +26,13 @@ cdef enum:
     LEAST_TRANSPOSED_TAPS = 4
     MOST_TRANSPOSED_IN_A_VECTOR = 2
 
-cdef struct Packing:
+cdef struct LanePacking:
     int windows  # how many narrow ones start within a vector
     ivec order  # of their lanes
 
 
-cdef inline Packing find_packing(int width, Py_ssize_t spacing) noexcept nogil:
-    cdef Packing packing
+cdef inline LanePacking find_packing(int width, Py_ssize_t spacing) noexcept nogil:
+    cdef LanePacking packing
     cdef lane_int[LANES] order
     cdef int lane, window, gap = min(spacing, LANES) - width  # between one window's lanes and the next one's
     for lane in range(LANES):
@@ -72,7 +72,7 @@ cdef inline void fold_row(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_ssi
     fold_step(fold, at, to, last, taps, walk, how, storage)
 
 
-cdef inline Py_ssize_t count_squared(const Fold* fold, Loop windows, Packing packing, Py_ssize_t taps, Walk walk,
+cdef inline Py_ssize_t count_squared(const Fold* fold, Loop windows, LanePacking packing, Py_ssize_t taps, Walk walk,
                                      Reduction how) noexcept nogil:
     """How many of the first windows go through transpositions, LANES at a time."""
     if how >= ARGMAX:
@@ -86,7 +86,7 @@ cdef inline Py_ssize_t count_squared(const Fold* fold, Loop windows, Packing pac
     return 0
 
 
-cdef inline void fold_windows(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Loop windows, Packing packing,
+cdef inline void fold_windows(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Loop windows, LanePacking packing,
                               Py_ssize_t taps, int vectors, Walk walk, Reduction how, Storage storage) noexcept nogil:
     cdef Py_ssize_t i, done = 0, squared = count_squared(fold, windows, packing, taps, walk, how)
     while squared >= LANES and squared - done > 1:
@@ -127,7 +127,7 @@ cdef inline void fold_series(const Fold* fold, const Series* series, Py_ssize_t 
     elif continues(rows, windows):
         windows.count *= rows.count
         rows.count = 1
-    cdef Packing packing
+    cdef LanePacking packing
     packing.windows = 0
     packing.order = i_count()
     cdef bint dense = windows.source >= windows.target == fold.width and windows.count * fold.width >= LANES
