@@ -4,11 +4,13 @@ from common.vector cimport i_shifted, ivec, real, v_all, v_bits, v_fma, v_from_b
 cdef extern from *:
     """
     /* Fits, highest power first. For |r| <= log(2) / 2, EXP_FIT is (exp(r) - 1) / r, and COTH_FIT is
-       (r * coth(r / 2) - 2) / r**2 as a function of r**2. The ratio of the other two is described in normal_tail. */
+       (r * coth(r / 2) - 2) / r**2 as a function of r**2. For |t| <= 1 / 3, ATANH_FIT is 2 * atanh(t) / t as a
+       function of t**2. The ratio of the other two is described in normal_tail. */
     #if REAL_BITS == 32
     static const float EXP_FIT[] = {0.008363232883682618, 0.04187606351591703, 0.16666576666119928,
         0.4999936962002844, 1};
     static const float COTH_FIT[] = {-0.0027698530175212155, 0.16666654770393727};
+    static const float ATANH_FIT[] = {0.34203619365940957, 0.39593185675422976, 0.6667584866935453, 1.9999996802662272};
     static const float TAIL_ABOVE[] = {1, 7.041980901536479, 21.383963634346603, 29.64897529823625};
     static const float TAIL_BELOW[] = {2.5069508846749042, 17.63889031609815, 56.31658435876173, 90.0798233850157,
         59.29797126349286};
@@ -30,6 +32,9 @@ cdef extern from *:
         0.16666666666615237, 0.5000000000000001, 1.0000000000000013};
     static const double COTH_FIT[] = {4.1437662804024295e-08, -1.6534060033836456e-06, 6.613756471622828e-05,
         -0.0027777777777564404, 0.1666666666666666};
+    static const double ATANH_FIT[] = {0.17780763826113302, 0.09880789048764786, 0.13591305485579894,
+        0.15363676248891633, 0.1818285980047391, 0.22222190861346283, 0.2857142911165716, 0.399999999952876,
+        0.6666666666668257, 2};
     static const double TAIL_ABOVE[] = {1, 22.91350058003505, 256.063415614031, 1792.0807522856828, 8523.65021766243,
         28149.43719812012, 63228.39195214109, 89213.13828684983, 62092.52777889091};
     static const double TAIL_BELOW[] = {2.5066282745201613, 57.43562844453409, 644.3624243700918, 4549.515987332813,
@@ -47,6 +52,7 @@ cdef extern from *:
     """
     const real* EXP_FIT
     const real* COTH_FIT
+    const real* ATANH_FIT
     const real* TAIL_ABOVE
     const real* TAIL_BELOW
     int TERMS(const real* fit) noexcept nogil
@@ -100,6 +106,12 @@ cdef inline vec v_exp_of_negative(vec v) noexcept nogil:
     return v_fma(e.power * e.rest, polynomial(EXP_FIT, TERMS(EXP_FIT), e.rest), e.power)
 
 
+cdef inline vec v_expm1_of_negative(vec v) noexcept nogil:
+    """exp(v) - 1 for v of at most 0, which keeps its precision near 0."""
+    cdef Reduced e = reduced(v_max(v_all(EXP_UNDERFLOW), v), 1)
+    return v_fma(e.power * e.rest, polynomial(EXP_FIT, TERMS(EXP_FIT), e.rest), e.power - v_all(1))
+
+
 cdef inline vec exp_middle(vec rest, real rate) noexcept nogil:
     """The m for which exp(abs(rate) * rest) is (m + rest) / (m - rest). That is rest * coth(abs(rate) * rest / 2)."""
     cdef real[TERMS_ROOM] fit
@@ -129,6 +141,12 @@ cdef inline vec v_log(vec v) noexcept nogil:
     for i in range(MANTISSA_BITS // 5, -1, -1):  # t * t is under 2**-5
         series = v_fma(series, t * t, v_all(2.0 / (2 * i + 1)))
     return v_fma(whole, v_all(LOG2_HIGH), v_fma(whole, v_all(LOG2_LOW), t * series))
+
+
+cdef inline vec log1p_of_fraction(vec above, vec below) noexcept nogil:
+    """log(1 + above / below), for a fraction from 0 to 1. It is 2 * atanh(t)."""
+    cdef vec t = above / v_fma(v_all(2), below, above)
+    return t * polynomial(ATANH_FIT, TERMS(ATANH_FIT), t * t)
 
 
 cdef inline vec v_tanh(vec v) noexcept nogil:

@@ -9,7 +9,7 @@ from launching import F16, F32, FUSED, LARGE_GPU, SMALL_GPU, SPLIT, WINOGRAD, ch
 from planning import winograd_wherever_it_applies
 
 ACTIVATIONS = ["relu", "relu6", "leaky_relu", ("leaky_relu", -1 / 3), "sigmoid", "tanh", "silu", "gelu", "gelu_tanh"]
-ACTIVATIONS += ["hardsigmoid", "hardswish"]
+ACTIVATIONS += ["hardsigmoid", "hardswish", ("elu", 0.7), "softplus", "mish", "quick_gelu"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

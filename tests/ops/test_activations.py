@@ -13,6 +13,7 @@ from backends import map_arrays
 from cases import NAMES, Case, check
 
 ACTIVATIONS = [*reference.ACTIVATIONS, ("leaky_relu", 0.2), ("leaky_relu", -3.0), ("leaky_relu", 0)]
+ACTIVATIONS += [("elu", -2.5)]
 FUSED = [
     "fc",
     "conv",
@@ -34,7 +35,11 @@ LIMITS = {  # at minus and plus infinity
     "sigmoid": (0, 1),
     "hardsigmoid": (0, 1),
     "tanh": (-1, 1),
-} | dict.fromkeys(["relu", ("leaky_relu", 0), "silu", "gelu", "gelu_tanh", "hardswish"], (0, np.inf))
+    "elu": (-1, np.inf),
+    ("elu", -2.5): (2.5, np.inf),
+}
+LIMITS |= dict.fromkeys(["relu", ("leaky_relu", 0), "softplus", "hardswish"], (0, np.inf))
+LIMITS |= dict.fromkeys(["silu", "gelu", "gelu_tanh", "quick_gelu", "mish"], (0, np.inf))
 
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 each_type = pytest.mark.parametrize("dtype", FLOATS)
@@ -89,6 +94,16 @@ def test_far_tails_keep_their_own_precision(device, activation, dtype):
     x = np.geomspace(6, 1e3, 20_000).astype(dtype)
     x = np.concatenate([x, -x])
     assert_each_is_close(device.activate(x, activation), x, activation)
+
+
+@pytest.mark.parametrize("activation", ["elu", "softplus", "mish", "quick_gelu"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_derivatives_keep_their_precision_in_the_tails_and_have_limits(device, activation, dtype):
+    x = np.concatenate([-np.geomspace(3, 1e3, 2_000), np.geomspace(1e-3, 1e3, 2_000), [-np.inf, np.inf, np.nan]])
+    x, dy = x.astype(dtype), np.ones(x.shape, dtype)
+    expected = reference.grad.activate(dy, x, activation)
+    dx = device.call(ndnn.grad.activate, dy, x, activation)
+    np.testing.assert_allclose(dx, expected, rtol=BOUNDS[dtype], atol=BOUNDS[dtype] * LEAST[dtype])
 
 
 def through_each_operator(device, x, activation):
@@ -201,6 +216,7 @@ def test_float16_is_not_rounded_before_the_activation(device, activation, channe
         (("leaky_relu",), TypeError, r"activation is \('leaky_relu',\); expected .*\('leaky_relu', slope\)"),
         (("leaky_relu", "0.1"), TypeError, "activation's slope"),
         (("leaky_relu", np.inf), ValueError, "activation's slope is inf; expected a finite number"),
+        (("elu", np.nan), ValueError, "activation's alpha is nan; expected a finite number"),
         (np.tanh, TypeError, "activation is <ufunc 'tanh'>; expected"),
     ],
 )

@@ -70,7 +70,7 @@ REFUSED = {
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
     "axis": ([1.0, "1", None, True, [0.5]], [4, -5, 2**64]),
     "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
-    "activation": ([True, np.maximum], ["mish", "", "ReLU", ("relu", 0.1), ("leaky_relu", np.nan)]),
+    "activation": ([True, np.maximum], ["selu", "", "ReLU", ("relu", 0.1), ("leaky_relu", np.nan)]),
     "data_format": ([1, list("NCHW")], ["NCL", "", "NCWH", "NHWCC", "CNHW"]),
     "epsilon": (["1e-5", None, 1j, ONES], [-1e-9, np.nan, np.inf, 10**400]),
     "momentum": (["0.9", None], [-0.1, 1.1, np.nan]),

@@ -225,6 +225,8 @@ def test_pytorch_s_autograd_agrees(device, draw, name):
         y = torch_convolution(torch, name, a, leaves)
     activation, *slope = a["activation"] if isinstance(a["activation"], tuple) else [a["activation"]]
     functions = {None: lambda v: v + 0, "gelu_tanh": lambda v: F.gelu(v, approximate="tanh")}
+    functions["quick_gelu"] = lambda v: v * torch.sigmoid(1.702 * v)
+    functions["softplus"] = lambda v: F.softplus(v, threshold=40)  # float64 can tell the default of 20
     functions["hardsigmoid"] = lambda v: F.relu6(v + 3) / 6  # PyTorch's own has a float32 sixth in its gradient
     y = (functions.get(activation) or getattr(F, activation))(y + leaves.get("residual", 0), *slope)
     y.backward(torch.tensor(a["dy"]))

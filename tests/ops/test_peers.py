@@ -101,6 +101,10 @@ class Torch(Peer):
     def activation(self, y, name, *slope):
         if name == "gelu_tanh":
             return self.functional.gelu(y, approximate="tanh")
+        if name == "quick_gelu":
+            return y * (1.702 * y).sigmoid()
+        if name == "softplus":  # by default it is `y` from 20 on, which float64 can tell
+            return self.functional.softplus(y, threshold=40)
         return super().activation(y, name, *slope)
 
     def activate(self, x, **epilogue):

@@ -10,7 +10,6 @@ from .types import WIDE, DType
 
 ActivationName: TypeAlias = "str | tuple[str, float] | None"  # as users give it
 
-_DEFAULT_SLOPE = 0.01
 _LEAST_SLOPE, _LARGEST_SLOPE = 1.2e-38, 3.4e38  # float32's range
 
 
@@ -28,6 +27,10 @@ class Activation(IntEnum):
     GELU_TANH = 8
     HARDSIGMOID = 9
     HARDSWISH = 10
+    ELU = 11
+    SOFTPLUS = 12
+    MISH = 13
+    QUICK_GELU = 14
 
 
 _MONOTONIC = (
@@ -37,12 +40,22 @@ _MONOTONIC = (
     Activation.SIGMOID,
     Activation.TANH,
     Activation.HARDSIGMOID,
+    Activation.ELU,
+    Activation.SOFTPLUS,
 )
+
+
+class _Parameter(NamedTuple):
+    name: str
+    default: float
+
+
+_PARAMETERS = {Activation.LEAKY_RELU: _Parameter("slope", 0.01), Activation.ELU: _Parameter("alpha", 1.0)}
 
 
 class Epilogue(NamedTuple):
     activation: Activation = Activation.IDENTITY
-    slope: float = 0.0  # of LEAKY_RELU, and never 0 there
+    slope: float = 0.0  # of LEAKY_RELU, or ELU's alpha; never 0 for those
 
     def is_told_by_result(self, dtype: DType) -> bool:
         """Whether the activation's derivative follows from its result, as stored, so that its input is not needed.
@@ -59,7 +72,7 @@ class Epilogue(NamedTuple):
 
 PLAIN, RELU = Epilogue(), Epilogue(Activation.RELU)
 NAMED = {each.name.lower(): Epilogue(each) for each in Activation if each is not Activation.IDENTITY}
-NAMED["leaky_relu"] = Epilogue(Activation.LEAKY_RELU, _DEFAULT_SLOPE)
+NAMED |= {each.name.lower(): Epilogue(each, parameter.default) for each, parameter in _PARAMETERS.items()}
 
 
 def check_activation(activation: Any) -> Epilogue:
@@ -68,19 +81,20 @@ def check_activation(activation: Any) -> Epilogue:
     if isinstance(activation, str) and activation in NAMED:
         return NAMED[activation]
     is_pair = isinstance(activation, tuple | list) and len(activation) == 2 and isinstance(activation[0], str)
-    if is_pair and activation[0] == "leaky_relu":
-        slope = real("activation's slope", activation[1])
+    if is_pair and (kind := NAMED.get(activation[0], PLAIN).activation) in _PARAMETERS:
+        label = f"activation's {_PARAMETERS[kind].name}"
+        slope = real(label, activation[1])
         if not abs(slope) <= _LARGEST_SLOPE:
-            raise ValueError(f"activation's slope is {activation[1]!r}; expected a finite number")
+            raise ValueError(f"{label} is {activation[1]!r}; expected a finite number")
         # Times a slope of 0, minus infinity would be NaN.
-        return Epilogue(Activation.LEAKY_RELU, slope) if abs(slope) >= _LEAST_SLOPE else RELU
+        return Epilogue(kind, slope) if abs(slope) >= _LEAST_SLOPE else RELU
     error = ValueError if is_pair or isinstance(activation, str) else TypeError
     names = ", ".join(map(repr, NAMED))
-    raise error(f"activation is {activation!r}; expected None, {names} or ('leaky_relu', slope)")
+    raise error(f"activation is {activation!r}; expected None, {names}, ('leaky_relu', slope) or ('elu', alpha)")
 
 
 def activation_name(epilogue: Epilogue) -> ActivationName:
     """What a layer pickles."""
-    if epilogue.activation is Activation.LEAKY_RELU:
-        return "leaky_relu", epilogue.slope
+    if epilogue.activation in _PARAMETERS:
+        return epilogue.activation.name.lower(), epilogue.slope
     return None if epilogue == PLAIN else epilogue.activation.name.lower()

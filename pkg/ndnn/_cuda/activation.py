@@ -25,6 +25,8 @@ _FORMULAS = r"""
 constexpr Wide FLAT = 2000;  // below -FLAT, whatever tends to 0 is 0 in every type
 constexpr double GELU_GAIN = 1.5957691216057308, GELU_CUBIC = 0.044715;  // the first is 2 * sqrt(2 / pi)
 constexpr double NORMAL_PEAK = 0.3989422804014327;                      // 1 / sqrt(2 * pi)
+constexpr double QUICK_GAIN = 1.702;
+constexpr Wide MISH_IS_LINEAR = 20;  // from here on, to the last bit
 constexpr Wide GELU_TAIL = 6;  // below -GELU_TAIL, exp magnifies float32's roundings of the logit towards the bound
 
 // These keep NaN, as fmax and fmin would not.
@@ -95,6 +97,29 @@ DEVICE Wide through_hardswish(Wide dy, Wide v) {
   return v >= 3 ? dy : unless_outside(dy * (v * Wide(1.0 / 3) + Wide(0.5)), v, -3, 3);
 }
 
+DEVICE Wide elu(Wide v, Wide alpha) { return v > 0 ? v : alpha * expm1(v); }
+DEVICE Wide through_elu(Wide dy, Wide v, Wide alpha, bool from_result) {
+  return v > 0 ? dy : dy * (from_result ? v + alpha : alpha * exp(v));
+}
+
+DEVICE Wide softplus(Wide v) { return floored(v, 0) + log1p(exp(-Wide(fabs(v)))); }
+DEVICE Wide through_softplus(Wide dy, Wide v, bool from_result) { return dy * (from_result ? -expm1(-v) : sigmoid(v)); }
+
+// tanh(softplus(v)) is n / (n + 2), where n is e * (e + 2) and e is exp(v). As in times_sigmoid, e comes as two roots.
+DEVICE Wide mish(Wide v) {
+  if (v > MISH_IS_LINEAR) return v;
+  const Wide root = exp(v / 2), e = root * root;
+  return floored(v, -FLAT) * root * root * ((e + 2) / (e * (e + 2) + 2));
+}
+DEVICE Wide through_mish(Wide dy, Wide v) {
+  v = clipped(v, -FLAT, MISH_IS_LINEAR);
+  const Wide root = exp(v / 2), e = root * root, share = 1 / (e * (e + 2) + 2);
+  return dy * (share * (e + 2 + 4 * v * (e + 1) * share) * root * root);
+}
+
+DEVICE Wide quick_gelu(Wide v) { return times_sigmoid(floored(v, -FLAT), v * Wide(QUICK_GAIN)); }
+DEVICE Wide through_quick_gelu(Wide dy, Wide v) { return through_silu(dy, v * Wide(QUICK_GAIN)); }
+
 template <int N>
 __device__ __noinline__ Vector<Wide, N> any_activation(Vector<Wide, N> v, int kind, Wide slope) {
   switch (kind) {
@@ -107,6 +132,10 @@ __device__ __noinline__ Vector<Wide, N> any_activation(Vector<Wide, N> v, int ki
     case GELU_TANH: EACH(i, N) v.at[i] = gelu_tanh(v.at[i]); break;
     case HARDSIGMOID: EACH(i, N) v.at[i] = hardsigmoid(v.at[i]); break;
     case HARDSWISH: EACH(i, N) v.at[i] = hardswish(v.at[i]); break;
+    case ELU: EACH(i, N) v.at[i] = elu(v.at[i], slope); break;
+    case SOFTPLUS: EACH(i, N) v.at[i] = softplus(v.at[i]); break;
+    case MISH: EACH(i, N) v.at[i] = mish(v.at[i]); break;
+    case QUICK_GELU: EACH(i, N) v.at[i] = quick_gelu(v.at[i]); break;
   }
   return v;
 }
@@ -124,6 +153,10 @@ __device__ __noinline__ Vector<Wide, N> through_any_activation(Vector<Wide, N> d
     case GELU_TANH: EACH(i, N) dy.at[i] = through_gelu_tanh(dy.at[i], v.at[i]); break;
     case HARDSIGMOID: EACH(i, N) dy.at[i] = through_hardsigmoid(dy.at[i], v.at[i], from_result); break;
     case HARDSWISH: EACH(i, N) dy.at[i] = through_hardswish(dy.at[i], v.at[i]); break;
+    case ELU: EACH(i, N) dy.at[i] = through_elu(dy.at[i], v.at[i], slope, from_result); break;
+    case SOFTPLUS: EACH(i, N) dy.at[i] = through_softplus(dy.at[i], v.at[i], from_result); break;
+    case MISH: EACH(i, N) dy.at[i] = through_mish(dy.at[i], v.at[i]); break;
+    case QUICK_GELU: EACH(i, N) dy.at[i] = through_quick_gelu(dy.at[i], v.at[i]); break;
   }
   return dy;
 }

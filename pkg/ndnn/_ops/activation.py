@@ -30,9 +30,10 @@ def activate(x: Array, activation: ActivationName, *, residual: Array | None = N
     ----------
     x : array
         float16, float32 or float64, of any shape.
-    activation : str, ("leaky_relu", slope) or None
+    activation : str, ("leaky_relu", slope), ("elu", alpha) or None
         ``"relu"``, ``"relu6"``, ``"leaky_relu"`` (whose slope is 0.01 by default), ``"sigmoid"``, ``"tanh"``,
-        ``"silu"``, ``"gelu"``, ``"gelu_tanh"``, ``"hardsigmoid"`` or ``"hardswish"``.
+        ``"silu"``, ``"gelu"``, ``"gelu_tanh"``, ``"quick_gelu"``, ``"hardsigmoid"``, ``"hardswish"``, ``"elu"``
+        (whose alpha is 1 by default), ``"softplus"`` or ``"mish"``.
     residual : array of the shape of `x`, optional
     out : array, optional
         Where to write the result. It may be `x`.

@@ -141,7 +141,7 @@ def fc(
     weight : array of shape (K, N)
         A transposed view, such as ``torch_weight.T``, is read in place.
     bias : array of shape (N,) or (1, N), optional
-    activation : str or ("leaky_relu", slope), optional
+    activation : str or (str, float), optional
         As in `activate`.
     residual : array of the result's shape, optional
     in_num_col_dims : int, optional

@@ -38,6 +38,10 @@ inline float exp(float value) { return __builtin_expf(value); }
 inline double exp(double value) { return __builtin_exp(value); }
 inline float log(float value) { return __builtin_logf(value); }
 inline double log(double value) { return __builtin_log(value); }
+inline float expm1(float value) { return __builtin_expm1f(value); }
+inline double expm1(double value) { return __builtin_expm1(value); }
+inline float log1p(float value) { return __builtin_log1pf(value); }
+inline double log1p(double value) { return __builtin_log1p(value); }
 inline float tanh(float value) { return __builtin_tanhf(value); }
 inline double tanh(double value) { return __builtin_tanh(value); }
 // CUDA's is good to a few units in the last place even in the tail, which takes a wider type here.

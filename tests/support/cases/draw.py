@@ -126,7 +126,7 @@ class Draw:
         return batch, sizes
 
     def epilogue(self, shape):
-        activation = self.pick(None, "relu", self.pick(*reference.ACTIVATIONS, ("leaky_relu", -0.5)))
+        activation = self.pick(None, "relu", self.pick(*reference.ACTIVATIONS, ("leaky_relu", -0.5), ("elu", 0.3)))
         return {"activation": activation, "residual": self.array(shape) if self.flag() else None}
 
     def weight(self, outputs, inputs, kernel):

@@ -16,6 +16,10 @@ def _sigmoid(v):
     return np.exp(np.minimum(v, 0)) / (1 + np.exp(-np.abs(v)))
 
 
+def _softplus(v):
+    return np.maximum(v, 0) + np.log1p(np.exp(-np.abs(v)))
+
+
 def _hardsigmoid(v):
     return np.clip(v + 3, 0, 6) / 6
 
@@ -32,6 +36,10 @@ ACTIVATIONS = {
     "gelu_tanh": lambda v: _times(v, _sigmoid(2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))),
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda v: _times(v, _hardsigmoid(v)),
+    "elu": lambda v, alpha=1.0: np.where(v > 0, v, alpha * np.expm1(np.minimum(v, 0))),
+    "softplus": _softplus,
+    "mish": lambda v: _times(v, np.tanh(_softplus(v))),
+    "quick_gelu": lambda v: _times(v, _sigmoid(1.702 * v)),
 }
 
 

@@ -134,7 +134,7 @@ def conv(
     padding_mode : {"zeros", "reflect", "symmetric", "edge", "wrap"}
         What the padding holds, as in `numpy.pad`.
     groups : int
-    activation : str or ("leaky_relu", slope), optional
+    activation : str or (str, float), optional
         As in `activate`.
     residual : array of the result's shape, optional
     data_format : str, optional

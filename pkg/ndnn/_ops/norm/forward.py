@@ -194,7 +194,7 @@ def batch_norm(
     mean, var : array of shape (C,)
     scale, bias : array of shape (C,), optional
     epsilon : float
-    activation : str or ("leaky_relu", slope), optional
+    activation : str or (str, float), optional
         As in `activate`.
     residual : array of the shape of `x`, optional
     data_format, out

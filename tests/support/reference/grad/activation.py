@@ -9,7 +9,7 @@ from ..common import wide
 
 __all__ = ["CORNERS", "activate", "before_activation"]
 
-CORNERS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hardsigmoid": [-3, 3], "hardswish": [-3, 3]}
+CORNERS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "elu": [0], "hardsigmoid": [-3, 3], "hardswish": [-3, 3]}
 _sigmoid = ACTIVATIONS["sigmoid"]
 
 
@@ -27,6 +27,11 @@ def _gelu_tanh(v):
     return _gated(v, gain * (v + 0.044715 * v**3), gain * (1 + 3 * 0.044715 * v**2))
 
 
+def _mish(v):
+    softplus = ACTIVATIONS["softplus"](v)
+    return np.tanh(softplus) + v * _sigmoid(v) * 4 * _sigmoid(2 * softplus) * _sigmoid(-2 * softplus)
+
+
 _DERIVATIVES = {
     None: np.ones_like,
     "relu": lambda v: v > 0,
@@ -39,6 +44,10 @@ _DERIVATIVES = {
     "gelu_tanh": _gelu_tanh,
     "hardsigmoid": lambda v: (np.abs(v) < 3) / 6,
     "hardswish": lambda v: np.where(v <= -3, 0, np.where(v < 3, v / 3 + 0.5, 1)),
+    "elu": lambda v, alpha=1.0: np.where(v > 0, 1, alpha * np.exp(np.minimum(v, 0))),
+    "softplus": _sigmoid,
+    "mish": _mish,
+    "quick_gelu": lambda v: _gated(v, 1.702 * v, 1.702),
 }
 
 
