@@ -28,13 +28,14 @@ _FAMILIES = {
 }
 _HOMES = {name: family for family, names in _FAMILIES.items() for name in names}
 _SUBMODULES = "grad", "models"
+_OPTIONAL_SUBMODULES = ("autograd",)  # not in __all__, so that `from ndnn import *` needs no extra
 
 __all__ = ["get_num_threads", "set_num_threads"]
 __all__ += [*_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> object:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name in _OPTIONAL_SUBMODULES:
         return _importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         advice = f". Use ndnn.activate(x, {name!r})" if name in _ACTIVATIONS else ""

@@ -1,3 +1,4 @@
+from . import autograd as autograd
 from . import grad, models
 from ._core.conv_bn import ConvBN
 from ._cpu.threads import get_num_threads, set_num_threads

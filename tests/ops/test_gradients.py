@@ -131,3 +131,19 @@ def test_a_wrong_dy_or_result_is_named(device, draw, name, argument):
 def test_a_wrong_wrt_is_named(wrt, error):
     with pytest.raises(error, match="wrt is"):
         ndnn.grad.fc(np.ones(1), np.ones(1), np.ones((1, 1)), wrt=wrt)
+
+
+@each_gradient
+def test_every_gradient_takes_wrt(draw, name):
+    case = draw.case(name)
+
+    def gradients(wrt):
+        return arrays_of(case.function()(**case.arguments | {"wrt": wrt}))
+
+    every = gradients(None)
+    first = next(iter(every))
+    for wrt in (first[0], first):
+        np.testing.assert_equal(gradients(wrt), {first: every[first]})
+    assert gradients(()) == {}
+    with pytest.raises(ValueError, match="wrt is 'dy'"):
+        gradients("dy")

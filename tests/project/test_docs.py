@@ -37,7 +37,7 @@ def test_docstring(name):
 def pages():
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         if blocks := re.findall(r"^```(?:python|pycon)\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE):
-            plain = [block for block in blocks if not re.search(r"\b(torch|paddle|autograd)\b", block)]
+            plain = [block for block in blocks if not re.search(r"\b(torch|paddle)\b", block)]
             yield pytest.param(plain, id=path.name)
             if plain != blocks:
                 yield pytest.param(blocks, id=f"{path.name}-peers", marks=pytest.mark.peers)

@@ -79,6 +79,8 @@ def _from_list(name: str, value: Any) -> ndarray[Any, Any]:
         raise TypeError(f"{name} is None; expected an array")
     if isinstance(value, ConvBN):
         raise TypeError(f"{name} is a ConvBN; expected an array. Conv.from_conv_bn makes a layer of a ConvBN")
+    if type(value).__module__.startswith("autograd."):  # NumPy would trace each element, and only then fail
+        raise TypeError(f"{name} is traced by autograd; expected a plain array, or a call of ndnn.autograd's function")
     try:
         array = np.asarray(value)
     except ValueError as error:

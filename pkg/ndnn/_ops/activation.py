@@ -10,7 +10,7 @@ from .._core.calls import replayed, run_kernel
 from .._core.conversion import converted
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, Activation, ActivationName, Epilogue, check_activation
-from .._core.gradients import take_exactly, take_result
+from .._core.gradients import Wrt, take_exactly, take_result, wanted_fields
 from .._core.options import memoised
 from .._core.problems import ActivationGradientProblem, ActivationProblem
 from .._core.types import WIDE, Array, DType, Shape
@@ -101,7 +101,13 @@ def residual_gradient(device: Device, dy: Array, dz: Array) -> Array:
 
 
 def activate_gradient(
-    dy: Array, x: Array, activation: ActivationName, *, residual: Array | None = None, result: Array | None = None
+    dy: Array,
+    x: Array,
+    activation: ActivationName,
+    *,
+    residual: Array | None = None,
+    result: Array | None = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.activate` for `x`, which is also that for `residual`.
 
@@ -113,6 +119,8 @@ def activate_gradient(
         As in `ndnn.activate`. At a corner, the derivative is PyTorch's: 0 for ReLU at 0.
     result : array, optional
         What `ndnn.activate` returned.
+    wrt : str or tuple of str, optional
+        ``"x"``, ``"residual"`` or both. One array serves for both.
 
     Returns
     -------
@@ -127,7 +135,10 @@ def activate_gradient(
     device, x = take_input(x)
     shape, dtype, epilogue = x.shape, x.dtype, check_activation(activation)
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
-    residual, dx = take_residual(device, residual, shape, dtype), device.empty(shape, dtype)
+    residual = take_residual(device, residual, shape, dtype)
+    if not wanted_fields(wrt, x=x, residual=residual):
+        return None
+    dx = device.empty(shape, dtype)
     # A rounded result could lie on the other side of a corner than the input, which is at hand.
     is_smooth = epilogue.activation in (Activation.SIGMOID, Activation.TANH)
     if y is not None and is_smooth and epilogue.is_told_by_result(dtype):

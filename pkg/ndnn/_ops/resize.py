@@ -9,7 +9,7 @@ from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gather import Gather, Rule, gather_problem
 from .._core.geometry import read_layout, window_rank
-from .._core.gradients import take_exactly, take_result
+from .._core.gradients import Wrt, take_exactly, take_result, wanted_fields
 from .._core.options import Frozen, Ints, flag, freeze, memoised, per_axis, text
 from .._core.problems import Axis
 from .._core.types import Array, DType, Shape
@@ -127,6 +127,7 @@ def resize_gradient(
     align_corners: bool = False,
     data_format: str | None = None,
     result: Array | None = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.resize`.
 
@@ -138,6 +139,8 @@ def resize_gradient(
         As in `ndnn.resize`. The values of `x` are not read.
     result : array, optional
         What `ndnn.resize` returned. It is checked, but not needed.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -153,6 +156,8 @@ def resize_gradient(
     plan = _plan(device, x.shape, dtype, *_frozen(output_size, mode, align_corners, data_format), True)
     dy = take_exactly(device, "dy", dy, plan.shape, dtype)
     take_result(device, result, plan.shape, dtype)
+    if not wanted_fields(wrt, x=x):
+        return None
     dx = device.empty(x.shape, dtype)
     if plan.kernel:
         plan.kernel(dy, dx)

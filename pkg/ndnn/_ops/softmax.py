@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 from .._core.arrays import result, take_input, take_input_and_out
 from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
-from .._core.gradients import take_exactly, take_result
+from .._core.gradients import Wrt, take_exactly, take_result, wanted_fields
 from .._core.lines import read_lines
 from .._core.options import integer, memoised
 from .._core.problems import SoftmaxGradientProblem, SoftmaxProblem
@@ -83,7 +83,7 @@ def _plan_gradient(
     return None if 0 in shape else make_kernel(device, problem)
 
 
-def _backward(dy: Any, x: Any, axis: Any, y: Any, log: bool) -> Array:
+def _backward(dy: Any, x: Any, axis: Any, y: Any, wrt: Wrt, log: bool) -> Array:
     device, x = take_input(x)
     shape, dtype = x.shape, x.dtype
     from_result = y is not None and dtype != FLOAT16  # a float16 result is too coarse to keep the bound
@@ -91,13 +91,17 @@ def _backward(dy: Any, x: Any, axis: Any, y: Any, log: bool) -> Array:
         device, shape, dtype, axis if type(axis) is int else integer("axis", axis), log, from_result
     )
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, y, shape, dtype)
+    if not wanted_fields(wrt, x=x):
+        return None
     dx = device.empty(shape, dtype)
     if kernel:
         kernel(dy, y if from_result else x, dx)
     return dx
 
 
-def softmax_gradient(dy: Array, x: Array, axis: SupportsIndex = -1, *, result: Array | None = None) -> Array:
+def softmax_gradient(
+    dy: Array, x: Array, axis: SupportsIndex = -1, *, result: Array | None = None, wrt: Wrt = None
+) -> Array:
     """Compute the gradient of `ndnn.softmax` for `x`.
 
     Parameters
@@ -108,6 +112,8 @@ def softmax_gradient(dy: Array, x: Array, axis: SupportsIndex = -1, *, result: A
         As in `ndnn.softmax`.
     result : array, optional
         What `ndnn.softmax` returned.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -119,10 +125,12 @@ def softmax_gradient(dy: Array, x: Array, axis: SupportsIndex = -1, *, result: A
     >>> ndnn.grad.softmax(np.array([1.0, 0.0]), np.zeros(2))
     array([ 0.25, -0.25])
     """
-    return _backward(dy, x, axis, result, False)
+    return _backward(dy, x, axis, result, wrt, False)
 
 
-def log_softmax_gradient(dy: Array, x: Array, axis: SupportsIndex = -1, *, result: Array | None = None) -> Array:
+def log_softmax_gradient(
+    dy: Array, x: Array, axis: SupportsIndex = -1, *, result: Array | None = None, wrt: Wrt = None
+) -> Array:
     """Compute the gradient of `ndnn.log_softmax` for `x`.
 
     Parameters
@@ -133,6 +141,8 @@ def log_softmax_gradient(dy: Array, x: Array, axis: SupportsIndex = -1, *, resul
         As in `ndnn.log_softmax`.
     result : array, optional
         What `ndnn.log_softmax` returned.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -144,4 +154,4 @@ def log_softmax_gradient(dy: Array, x: Array, axis: SupportsIndex = -1, *, resul
     >>> ndnn.grad.log_softmax(np.array([-1.0, 0.0]), np.zeros(2))
     array([-0.5,  0.5])
     """
-    return _backward(dy, x, axis, result, True)
+    return _backward(dy, x, axis, result, wrt, True)

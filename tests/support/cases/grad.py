@@ -40,8 +40,8 @@ def gradient(name, draw):
     arguments = DIFFERENTIABLE.get(name, GENERATORS[name])(draw)
     parameters = inspect.signature(getattr(ndnn.grad, name)).parameters
     options = {}
-    if "wrt" in parameters:
-        fields = [field for field in FIELDS if field in parameters]
+    fields = [field for field in FIELDS if field in parameters]
+    if len(fields) > 1 and name != "activate":  # it returns a record
         options["wrt"] = draw.pick(None, None, draw.pick(*fields), tuple(draw.random.sample(fields, 2)))
     return {"dy": arguments["dy"] if "dy" in arguments else draw_dy(draw, name, arguments), **arguments, **options}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._core.arrays import check_input
+from ..._core.gradients import Wrt
 from ..._core.options import Ints, Padding, flag
 from ..._core.types import Array
 from .forward import adaptive_plan, fixed_plan
@@ -25,6 +26,7 @@ def max_pool_gradient(
     return_indices: bool = False,
     data_format: str | None = None,
     result: Any = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.max_pool`. A window's share goes to its first maximum.
 
@@ -36,6 +38,8 @@ def max_pool_gradient(
         As in `ndnn.max_pool`, but `x` must be float16, float32 or float64.
     result : array or (y, indices), optional
         What `ndnn.max_pool` returned. Unless it holds the indices, they are found again from `x`.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -50,7 +54,7 @@ def max_pool_gradient(
     device, x, dtype = check_input(x)
     flag("return_indices", return_indices)
     plan = fixed_plan(device, x.shape, dtype, kernel_size, stride, padding, dilation, ceil_mode, data_format, MAX)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)
 
 
 def avg_pool_gradient(
@@ -65,6 +69,7 @@ def avg_pool_gradient(
     exclusive: bool = True,
     data_format: str | None = None,
     result: Any = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.avg_pool`.
 
@@ -76,6 +81,8 @@ def avg_pool_gradient(
         As in `ndnn.avg_pool`, but `x` must be float16, float32 or float64.
     result : array, optional
         What `ndnn.avg_pool` returned. It is checked, but not needed.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -90,7 +97,7 @@ def avg_pool_gradient(
     device, x, dtype = check_input(x)
     how = AVERAGE if flag("exclusive", exclusive) else INCLUSIVE_AVERAGE
     plan = fixed_plan(device, x.shape, dtype, kernel_size, stride, padding, dilation, ceil_mode, data_format, how)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)
 
 
 def adaptive_max_pool_gradient(
@@ -101,6 +108,7 @@ def adaptive_max_pool_gradient(
     return_indices: bool = False,
     data_format: str | None = None,
     result: Any = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.adaptive_max_pool`. A window's share goes to its first maximum.
 
@@ -112,6 +120,8 @@ def adaptive_max_pool_gradient(
         As in `ndnn.adaptive_max_pool`, but `x` must be float16, float32 or float64.
     result : array or (y, indices), optional
         What `ndnn.adaptive_max_pool` returned. Unless it holds the indices, they are found again from `x`.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -126,11 +136,11 @@ def adaptive_max_pool_gradient(
     device, x, dtype = check_input(x)
     flag("return_indices", return_indices)
     plan = adaptive_plan(device, x.shape, dtype, output_size, data_format, MAX)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)
 
 
 def adaptive_avg_pool_gradient(
-    dy: Array, x: Array, output_size: Ints, *, data_format: str | None = None, result: Any = None
+    dy: Array, x: Array, output_size: Ints, *, data_format: str | None = None, result: Any = None, wrt: Wrt = None
 ) -> Array:
     """Compute the gradient of `ndnn.adaptive_avg_pool`.
 
@@ -142,6 +152,8 @@ def adaptive_avg_pool_gradient(
         As in `ndnn.adaptive_avg_pool`, but `x` must be float16, float32 or float64.
     result : array, optional
         What `ndnn.adaptive_avg_pool` returned. It is checked, but not needed.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -155,7 +167,7 @@ def adaptive_avg_pool_gradient(
     """
     device, x, dtype = check_input(x)
     plan = adaptive_plan(device, x.shape, dtype, output_size, data_format, AVERAGE)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)
 
 
 def pool2d_gradient(
@@ -173,6 +185,7 @@ def pool2d_gradient(
     adaptive: bool = False,
     padding_algorithm: str = "EXPLICIT",
     result: Any = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.pool2d`.
 
@@ -186,6 +199,8 @@ def pool2d_gradient(
         As in `ndnn.pool2d`.
     result : array, optional
         What `ndnn.pool2d` returned. It is checked, but not needed.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -201,7 +216,7 @@ def pool2d_gradient(
     window = kernel_size, strides, paddings, ceil_mode, exclusive
     kind = pooling_type, global_pooling, adaptive, padding_algorithm
     plan = paddle_plan(device, x.shape, dtype, 2, *window, data_format, *kind)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)
 
 
 def pool3d_gradient(
@@ -219,6 +234,7 @@ def pool3d_gradient(
     adaptive: bool = False,
     padding_algorithm: str = "EXPLICIT",
     result: Any = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.pool3d`.
 
@@ -232,6 +248,8 @@ def pool3d_gradient(
         As in `ndnn.pool3d`.
     result : array, optional
         What `ndnn.pool3d` returned. It is checked, but not needed.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -247,7 +265,7 @@ def pool3d_gradient(
     window = kernel_size, strides, paddings, ceil_mode, exclusive
     kind = pooling_type, global_pooling, adaptive, padding_algorithm
     plan = paddle_plan(device, x.shape, dtype, 3, *window, data_format, *kind)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)
 
 
 def max_pool2d_with_index_gradient(
@@ -262,6 +280,7 @@ def max_pool2d_with_index_gradient(
     adaptive: bool = False,
     ceil_mode: bool = False,
     result: Any = None,
+    wrt: Wrt = None,
 ) -> Array:
     """Compute the gradient of `ndnn.max_pool2d_with_index`. A window's share goes to its first maximum.
 
@@ -273,6 +292,8 @@ def max_pool2d_with_index_gradient(
         As in `ndnn.max_pool2d_with_index`, but `x` must be float16, float32 or float64.
     result : (y, mask), optional
         What `ndnn.max_pool2d_with_index` returned. Without it, the mask is found again from `x`.
+    wrt : "x", optional
+        Accepted so that all gradients can be called alike.
 
     Returns
     -------
@@ -287,4 +308,4 @@ def max_pool2d_with_index_gradient(
     device, x, dtype = check_input(x)
     window = kernel_size, strides, paddings, dilations
     plan = with_index_plan(device, x.shape, dtype, *window, global_pooling, adaptive, ceil_mode)
-    return pool_gradient(device, plan, dy, x, dtype, result)
+    return pool_gradient(device, plan, dy, x, dtype, result, wrt)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.gather import Gather, Rule, gather_problem, window_gathers
-from ..._core.gradients import take_exactly, take_paired_result
+from ..._core.gradients import Wrt, take_exactly, take_paired_result, wanted_fields
 from ..._core.options import memoised
 from ..._core.problems import Axis, MaxPoolGradientProblem, PoolProblem
 from ..._core.types import INT32, WIDE, Array, DType
@@ -73,12 +73,14 @@ def _plan_maximum(device: Device, pool: PoolProblem) -> Kernel:
     return make_kernel(device, MaxPoolGradientProblem(pool=pool))
 
 
-def pool_gradient(device: Device, plan: PoolPlan, dy: Any, x: Array, dtype: DType, result: Any) -> Array:
+def pool_gradient(device: Device, plan: PoolPlan, dy: Any, x: Array, dtype: DType, result: Any, wrt: Wrt) -> Array:
     """`x` may have any strides. It is read only to find a maximum's indices, if `result` lacks them."""
     dy = take_exactly(device, "dy", dy, plan.shape, dtype)
     _, indices = take_paired_result(device, result, plan.shape, dtype)
     if isinstance(result, tuple):
         indices = take_exactly(device, "result[1]", indices, plan.shape, INT32)
+    if not wanted_fields(wrt, x=x):
+        return None
     pool = plan.problem
     if pool is None:
         return device.empty(x.shape, dtype)  # which has no elements
