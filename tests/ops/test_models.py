@@ -240,3 +240,10 @@ def test_images_on_other_axes_are_pointed_out():
         with pytest.raises(ValueError, match=advice):
             model(wrong)
     assert set(model.__getstate__()) == {"format", "arguments"}
+
+
+def test_a_state_dict_in_bfloat16(draw):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    state, x = {key: value.astype(bfloat16) for key, value in small_resnext().items()}, draw.array((1, 3, 32, 32))
+    widened = {key: value.astype(np.float32) for key, value in state.items()}
+    np.testing.assert_array_equal(ndnn.models.ResNet(state)(x), ndnn.models.ResNet(widened)(x))

@@ -13,7 +13,7 @@ from . import replay
 from .conv_bn import ConvBN
 from .device import Device
 from .geometry import Layout, format_advice
-from .types import FLOAT64, IMAGE_INTEGERS, WIDE, Array, DType, Shape
+from .types import FLOAT32, FLOAT64, IMAGE_INTEGERS, WIDE, Array, DType, Shape
 
 CPU: Device = CpuDevice()
 _gpus_in_use: dict[int, Device] = {}
@@ -66,14 +66,26 @@ def _refuse_complex(name: str, dtype: object) -> None:
         ) from None
 
 
-def _numbers(name: str, array: Array) -> Array:
-    if array.dtype.kind not in "fiub":
-        _refuse_complex(name, array.dtype)
-        raise TypeError(f"{name} has type {array.dtype}; expected real numbers: convert it with .astype('float32')")
-    return array
+def _is_bfloat16(name: str, dtype: object, widens: bool) -> bool:
+    """It goes by the type's name, so that no library that defines one is imported."""
+    if not str(dtype).endswith("bfloat16"):
+        return False
+    if not widens:
+        raise TypeError(f"{name} has type {dtype}, which only a parameter may have; expected it converted to float32")
+    return True
 
 
-def _from_list(name: str, value: Any) -> ndarray[Any, Any]:
+def _numbers(device: Device, name: str, array: Array, widens: bool) -> Array:
+    if array.dtype.kind in "fiub":
+        return array
+    if _is_bfloat16(name, array.dtype, widens):
+        with device.selected():
+            return array.astype(FLOAT32)  # in the same order, so that a transposed weight stays one
+    _refuse_complex(name, array.dtype)
+    raise TypeError(f"{name} has type {array.dtype}; expected real numbers: convert it with .astype('float32')")
+
+
+def _from_list(name: str, value: Any, widens: bool) -> ndarray[Any, Any]:
     """A dense host array of a list, or of whatever else NumPy converts."""
     if value is None:
         raise TypeError(f"{name} is None; expected an array")
@@ -89,7 +101,8 @@ def _from_list(name: str, value: Any) -> ndarray[Any, Any]:
         raise TypeError(f"{name} cannot be read as an array ({error}); expected numbers or plain tensors") from None
     if not array.ndim and array.dtype.kind in "OSU":
         raise TypeError(f"{name} is a {type(value).__name__}; expected an array")
-    return CPU.dense(_numbers(name, array), array.dtype.newbyteorder("="))
+    array = _numbers(CPU, name, array, widens)
+    return CPU.dense(array, array.dtype.newbyteorder("="))
 
 
 def _is_in_its_storage(tensor: Any) -> bool:
@@ -117,13 +130,16 @@ def _plain_pytorch_tensor(name: str, tensor: Any) -> Any:
     return tensor.resolve_neg()  # a minus sign may be held apart from the data
 
 
-def _from_tensor(device: Device, name: str, tensor: Any) -> Array:
-    if hasattr(tensor, "untyped_storage"):
+def _from_tensor(device: Device, name: str, tensor: Any, widens: bool) -> Array:
+    is_pytorch, kind = hasattr(tensor, "untyped_storage"), getattr(tensor, "dtype", "unknown")
+    if is_pytorch:
         tensor = _plain_pytorch_tensor(name, tensor)
+    is_bfloat16 = _is_bfloat16(name, kind, widens)
     try:
+        if is_bfloat16:  # NumPy cannot read it, so its own library widens it
+            tensor = tensor.float() if is_pytorch else tensor.astype("float32")
         return device.view(tensor)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        kind = getattr(tensor, "dtype", "unknown")
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         _refuse_complex(name, kind)
         raise TypeError(
             f"{name}, of type {kind}, cannot be read through DLPack ({error}); "
@@ -131,27 +147,30 @@ def _from_tensor(device: Device, name: str, tensor: Any) -> Array:
         ) from None
 
 
-def adopt(device: Device, name: str, value: Any) -> Array:
-    """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has."""
+def adopt(device: Device, name: str, value: Any, widens: bool = True) -> Array:
+    """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has.
+
+    bfloat16 becomes float32 if it `widens`. Otherwise it is refused, as for an array whose type is that of a result.
+    """
     if device.is_ready(value):
         return value
     if device.holds(value):
-        return _numbers(name, value)
+        return _numbers(device, name, value, widens)
     home = _locate(name, value)
     if home is None:
-        return device.upload(_from_list(name, value))
+        return device.upload(_from_list(name, value, widens))
     if home is not device:
         raise TypeError(f"{name} is on {home.name}; expected it on {device.name}, where x is")
     if isinstance(value, ndarray):
         value = np.asarray(value)
     elif not device.owns(value):
-        value = _from_tensor(device, name, value)
-    return _numbers(name, value)
+        value = _from_tensor(device, name, value, widens)
+    return _numbers(device, name, value, widens)
 
 
-def adopt_anywhere(name: str, value: Any) -> tuple[Device, Array]:
+def adopt_anywhere(name: str, value: Any, widens: bool = True) -> tuple[Device, Array]:
     device = _locate(name, value) or CPU
-    return device, adopt(device, name, value)
+    return device, adopt(device, name, value, widens)
 
 
 def _ready_on(x: Any) -> Device | None:
@@ -169,7 +188,7 @@ def check_input(x: Any, integers: bool = False) -> tuple[Device, Array, DType]:
     """
     if device := _ready_on(x):
         return device, x, x.dtype
-    device, x = (CPU, x) if CPU.holds(x) else adopt_anywhere("x", x)
+    device, x = (CPU, x) if CPU.holds(x) else adopt_anywhere("x", x, widens=False)
     dtype = (_NATIVE_POOLED if integers else _NATIVE_FLOATS).get(x.dtype)
     if dtype is None:
         _refuse_complex("x", x.dtype)

@@ -45,7 +45,7 @@ def wanted_fields(wrt: Any, **arguments: Any) -> set[str]:
 
 def take_exactly(device: Device, name: str, value: Any, shape: Shape, dtype: DType) -> Array:
     """`dy`, or part of `result`, as a dense array. Another type is a sign of a mix-up, so only a list is converted."""
-    array = check_shape(name, adopt(device, name, value), shape)
+    array = check_shape(name, adopt(device, name, value, widens=False), shape)
     if array.dtype.type is not dtype.type and not isinstance(value, list | int | float):
         raise TypeError(f"{name} has type {array.dtype}; expected {dtype}, as the forward call gives")
     return device.dense(array, dtype)
