@@ -24,13 +24,14 @@ lanes, unroll, most_followed_taps = LANES, UNROLL, MOST_TAPS
 cdef Taps one_tap = Taps(first=0, count=1)
 cdef real one_weight = 1
 cdef TapTable one_row = TapTable(targets=Range(0, 1), first_tap=0, piece=1, reach=Range(0, 1), tap_step=1,
-                                 taps=&one_tap, weights=&one_weight, terms=NULL, source_length=0, target_length=0)
+                                 taps=&one_tap, weights=&one_weight, has_zeros=False, terms=NULL, source_length=0,
+                                 target_length=0)
 
 cdef struct GatherPlan:
     Py_ssize_t[DIMS] source_shape
     Grid grid  # of the target
     Gather[AXES] gathers
-    Storage storage
+    Storage storage, target_storage  # they differ only where integers become float32
     bint in_totals  # whether sums are gathered in float64
     bint threaded
 
@@ -225,7 +226,7 @@ cdef class Planned:
     cdef int run(self, Task task, const Route* route, source, indices, target) except -1:
         cdef GatherJob job = GatherJob(plan=&self.plan, route=route,
                                        source=plain_buffer(address(source), self.plan.storage),
-                                       target=plain_buffer(address(target), self.plan.storage),
+                                       target=plain_buffer(address(target), self.plan.target_storage),
                                        indices=<const int32_t*>address(indices))
         return run_tasks(task, &job, size_of(self.plan.grid.counts), self.scratch, self.plan.threaded)
 

@@ -23,6 +23,7 @@ cdef struct TapTable:
     Py_ssize_t tap_step
     Taps* taps
     real* weights  # `piece` for each target
+    bint has_zeros  # among its weights
     Term* terms  # for the walk ALONG
     Py_ssize_t source_length, target_length  # for the walk ALONG: the elements of a line
 
@@ -37,7 +38,7 @@ cdef inline TapTable take_table(Regions* regions, const Gather* g, Py_ssize_t ta
     cdef Taps* taps = <Taps*>take_region(regions, targets * sizeof(Taps))
     cdef real* weights = <real*>take_region(regions, targets * piece * sizeof(real))
     return TapTable(targets=Range(0, 0), first_tap=0, piece=piece, reach=Range(0, 0), tap_step=g.tap_step, taps=taps,
-                    weights=weights, terms=NULL, source_length=0, target_length=0)
+                    weights=weights, has_zeros=False, terms=NULL, source_length=0, target_length=0)
 
 
 cdef inline Term* take_terms(Regions* regions, Py_ssize_t length, Py_ssize_t taps) noexcept nogil:
@@ -117,9 +118,10 @@ cdef inline out_of_line list_terms(TapTable* table, const TapTable* rows, Py_ssi
 
 cdef inline out_of_line list_taps(TapTable* table, const Gather* gather) noexcept nogil:
     cdef Gather g = gather[0]  # a copy, which no store to the table can change
-    cdef Py_ssize_t i, count = count_of(table.targets)
+    cdef Py_ssize_t i, tap, count = count_of(table.targets)
     cdef Range reach = Range(g.sources - 1, 0)
     cdef Taps taps
+    cdef bint has_zeros = False
     for i in range(count):
         taps = taps_of(&g, table.targets.start + i)
         taps.first += table.first_tap * g.tap_step
@@ -128,6 +130,10 @@ cdef inline out_of_line list_taps(TapTable* table, const Gather* gather) noexcep
             reach = Range(min(reach.start, taps.first), max(reach.stop, taps.first + (taps.count - 1) * g.tap_step + 1))
         table.taps[i] = taps
         find_weights(&g, table.targets.start + i, taps, table.weights + i * table.piece)
+        if g.filter:
+            for tap in range(taps.count):
+                has_zeros |= table.weights[i * table.piece + tap] == 0
+    table.has_zeros = has_zeros
     table.reach = Range(reach.start, max(reach.stop, reach.start + 1))
     for i in range(count):
         table.taps[i].first -= reach.start

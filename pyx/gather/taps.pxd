@@ -3,6 +3,7 @@ from common.axis cimport Axis, span
 from common.integers cimport ceil_div
 from common.vector cimport real
 from common.view cimport Range
+from gather.filters cimport Filter, Filtering, filter_total, filter_weight, inputs_before
 from pool.windows cimport Sweep, series_from
 
 cdef enum Rule:
@@ -13,13 +14,16 @@ cdef enum Rule:
     WINDOWS
     ADAPTIVE_WINDOWS
     WINDOW_STARTS
+    FILTERED
+    FILTERED_ADJOINT
 
 cdef struct Gather:
     Rule rule
     Axis axis
     Py_ssize_t step, start, unit
     bint exclusive
-    Py_ssize_t sources, targets, most_taps, tap_step, stride_inverse, period, shift, margin
+    Filter filter
+    Py_ssize_t sources, targets, most_taps, tap_step, stride_inverse, period, shift, margin, width, radius
 
 cdef struct Taps:  # of one target
     Py_ssize_t first, count
@@ -32,6 +36,11 @@ cdef inline Py_ssize_t position(const Gather* g, Py_ssize_t output) noexcept nog
 
 cdef inline Py_ssize_t outputs_before(const Gather* g, Py_ssize_t place) noexcept nogil:
     return min(ceil_div(max(place - g.start, 0), g.step), g.axis.out)
+
+
+cdef inline Filtering filtering_of(const Gather* g, Py_ssize_t output) noexcept nogil:
+    return Filtering(filter=g.filter, place=output * g.step + g.start, inputs=g.axis.size, unit=g.unit, width=g.width,
+                     radius=g.radius)
 
 
 cdef inline Range windows_over(const Gather* g, Range inputs) noexcept nogil:
@@ -59,6 +68,7 @@ cdef inline Taps windows_holding(const Gather* g, Py_ssize_t target) noexcept no
 
 cdef inline Taps taps_of(const Gather* g, Py_ssize_t target) noexcept nogil:
     cdef Py_ssize_t first, stop, place
+    cdef Filtering filtering
     if g.rule == NEAREST or g.rule == LINEAR:
         place = position(g, target)
         if g.rule == LINEAR and place % g.unit != 0:  # between two inputs
@@ -69,6 +79,14 @@ cdef inline Taps taps_of(const Gather* g, Py_ssize_t target) noexcept nogil:
         first = outputs_before(g, place if g.rule == NEAREST_ADJOINT else place - g.unit + 1)
         stop = outputs_before(g, place + g.unit)
         return Taps(first, stop - first)
+    if g.rule == FILTERED:
+        filtering = filtering_of(g, target)
+        first = inputs_before(&filtering, 1 - g.radius)
+        return Taps(first, inputs_before(&filtering, g.radius) - first)
+    if g.rule == FILTERED_ADJOINT:
+        place = target * g.unit
+        first = outputs_before(g, place + 1 - g.radius)
+        return Taps(first, outputs_before(g, place + g.radius) - first)
     if g.rule == WINDOW_STARTS:
         first = target // g.axis.stride
         if target % g.axis.stride == 0 and first < g.axis.out:
@@ -94,6 +112,7 @@ cdef inline real closeness(const Gather* g, Py_ssize_t output, Py_ssize_t input)
 cdef inline void find_weights(const Gather* g, Py_ssize_t target, Taps taps, real* weights) noexcept nogil:
     cdef Py_ssize_t i
     cdef double gain
+    cdef Filtering filtering
     if g.rule == NEAREST or g.rule == NEAREST_ADJOINT:
         for i in range(taps.count):
             weights[i] = 1
@@ -103,6 +122,15 @@ cdef inline void find_weights(const Gather* g, Py_ssize_t target, Taps taps, rea
     elif g.rule == LINEAR_ADJOINT:
         for i in range(taps.count):
             weights[i] = closeness(g, taps.first + i, target)
+    elif g.rule == FILTERED:
+        filtering = filtering_of(g, target)
+        gain = 1 / filter_total(&filtering)
+        for i in range(taps.count):
+            weights[i] = filter_weight(&filtering, taps.first + i) * gain
+    elif g.rule == FILTERED_ADJOINT:
+        for i in range(taps.count):
+            filtering = filtering_of(g, taps.first + i)
+            weights[i] = filter_weight(&filtering, target) / filter_total(&filtering)
     else:
         gain = g.axis.kernel if g.rule == WINDOW_STARTS else 1
         for i in range(taps.count):

@@ -62,6 +62,8 @@ def gathers(new):
         ndnn.resize(x, 112, mode="nearest", **options)
         for size in (112, 448):
             ndnn.grad.resize(ndnn.resize(x, size, **options), x, size, **options)
+        for size in (20, 112):
+            ndnn.resize(x, size, mode="cubic", antialias=True, **options)
         for window in [(3, 2, 1), (13, 1, 6)]:
             result = ndnn.max_pool(x, *window, return_indices=True, **options)
             ndnn.grad.max_pool(result[0], x, *window, result=result, **options)
@@ -241,12 +243,14 @@ def integer_pooling(new):
     for x, options in [(new(8, 3, 224, 224), {}), (new(8, 56, 56, 64), LAST)]:
         ndnn.max_pool(x, 3, 2, 1, return_indices=True, **options)
         ndnn.avg_pool(x, 2, **options)
+        ndnn.resize(x, 30, mode="nearest", **options)
+        ndnn.resize(x, 10, antialias=True, **options)
         ndnn.adaptive_avg_pool(x, 1, **options)
     ndnn.max_pool(new(1, 1, 1024, 1024), 201, 1)
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.int16])
-def test_pooling_of_integers_compiles(dtype):
+def test_pooling_and_resizing_of_integers_compile(dtype):
     kernels = kernels_of(integer_pooling, dtype)
     assert {kernel.name for kernel in kernels} >= {"pool_tiles", "pool_teams", "pyramid_level", "pool_axis"}
     for kernel in kernels:

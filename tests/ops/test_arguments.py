@@ -66,7 +66,7 @@ REFUSED = {
     ),
     "output_padding": (NO_INTEGERS, [-1, 1, 2**31, [0] * 5]),
     "padding_mode": ([1, ["reflect"]], ["mirror", "", "Zeros"]),
-    "mode": ([1], ["cubic", "", None]),
+    "mode": ([1], ["bicubic", "", None]),
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),
     "axis": ([1.0, "1", None, True, [0.5]], [4, -5, 2**64]),
     "in_num_col_dims": ([1.0, "1", True], [-1, 1, 4, 2**64]),
@@ -84,7 +84,7 @@ REFUSED = {
             unit(groups=0),
         ],
     ),
-    "ceil_mode exclusive return_indices global_pooling adaptive align_corners": (NO_FLAGS, []),
+    "ceil_mode exclusive return_indices global_pooling adaptive align_corners antialias": (NO_FLAGS, []),
     "return_stats padding_weights use_global_stats find_max": (NO_FLAGS, []),
 }
 REFUSED = {argument: values for arguments, values in REFUSED.items() for argument in arguments.split()}
@@ -105,7 +105,7 @@ def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
         for value in values:
             if name == "activate" and argument == "x" and np.isscalar(value) and error is ValueError:
                 continue  # it takes any shape
-            if "pool" in name and argument == "x" and getattr(value, "dtype", None) == np.bool_:
+            if ("pool" in name or name == "resize") and argument == "x" and getattr(value, "dtype", None) == np.bool_:
                 continue  # it takes masks
             if name == "conv_transpose" and is_fit_to_transpose(argument, value):
                 continue

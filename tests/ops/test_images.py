@@ -1,4 +1,4 @@
-"""Pooling of images as people have them: integers, and permuted views."""
+"""Pooling and resizing of images as people have them: integers, and permuted views."""
 
 from unittest import mock
 
@@ -27,8 +27,9 @@ def check_integers(device, case, put=None):
     if isinstance(y, tuple):
         np.testing.assert_array_equal(y[1], expected[1])
         y, expected = y[0], expected[0]
-    assert y.dtype == (x.dtype if case.is_maximum else np.float32)
-    if case.is_maximum:
+    is_exact = case.is_maximum or case.arguments.get("mode", "").startswith("nearest")
+    assert y.dtype == (x.dtype if is_exact else np.float32)
+    if is_exact:
         assert y.tobytes() == expected.astype(x.dtype).tobytes()
     else:
         assert_close(y, expected, magnitude=np.abs(x.astype(float)).max(initial=0))
@@ -51,6 +52,14 @@ def test_any_pooling_of_integers(device, draw, name):
     check_integers(device, case, draw.pick(None, in_any_order(device, draw.values)))
 
 
+@pytest.mark.usefixtures("cpu")
+@drawn(150)
+def test_any_resizing_of_integers(device, draw):
+    case = draw.case("resize")
+    case.arguments["x"] = image(draw.values, case.arguments["x"].shape, draw.pick(*INTEGERS))
+    check_integers(device, case, draw.pick(None, in_any_order(device, draw.values)))
+
+
 @pytest.mark.parametrize(
     ("element", "name", "shape", "arguments"),
     [
@@ -60,6 +69,12 @@ def test_any_pooling_of_integers(device, draw, name):
         ("uint16", "adaptive_max_pool", (1, 1, 301, 301), {"output_size": 1}),
         ("bool", "adaptive_avg_pool", (2, 9, 11, 3), {"output_size": 4, "data_format": "NHWC"}),
         ("int8", "max_pool", (1, 1, 300, 300), {"kernel_size": 101, "stride": 1}),
+        ("uint8", "resize", (1, 200, 301, 3), {"output_size": 56, "antialias": True, "data_format": "NHWC"}),
+        ("int8", "resize", (1, 9, 11, 24), {"output_size": 20, "mode": "nearest", "data_format": "NHWC"}),
+        ("int16", "resize", (2, 9001), {"output_size": 10, "antialias": True, "data_format": "CL"}),
+        ("uint16", "resize", (1, 2, 31, 45), {"output_size": 70, "mode": "cubic"}),
+        ("bool", "resize", (1, 2, 31, 45), {"output_size": (31, 45)}),
+        ("bool", "resize", (77,), {"output_size": 50, "mode": "nearest_exact", "data_format": "L"}),
     ],
 )
 def test_each_kernel_takes_integers(device, element, name, shape, arguments):
@@ -70,6 +85,8 @@ def test_any_nonzero_byte_is_true(device):
     """As in the masks that Pillow gives."""
     mask = np.array([[0, 255], [1, 0]], np.uint8).view(bool)
     assert device.call(ndnn.adaptive_avg_pool, mask, 1, data_format="HW") == 0.5
+    assert device.call(ndnn.resize, mask, 1, data_format="HW") == 0.5
+    assert device.call(ndnn.resize, np.tile(mask, (1, 32)), (2, 32), data_format="HW").max() == 0.5
 
 
 def test_out_has_the_type_of_the_result(cpu):

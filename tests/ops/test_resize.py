@@ -8,6 +8,8 @@ from accuracy import FLOATS, assert_close
 from cases import Case, check, drawn
 
 LINE = {"data_format": "L"}
+FILTERS = [{"mode": "cubic"}, {"mode": "cubic", "antialias": True}, {"mode": "linear", "antialias": True}]
+each_filter = pytest.mark.parametrize("weighing", FILTERS, ids=["cubic", "antialiased-cubic", "antialiased-linear"])
 
 
 def check_both_ways(device, draw, x, **options):
@@ -24,13 +26,16 @@ def check_both_ways(device, draw, x, **options):
         ([0, 3], {}, [0, 0.75, 2.25, 3]),
         ([0, 3], {"align_corners": True}, [0, 1, 2, 3]),
         ([5, 3], {"align_corners": True}, [5]),
+        ([0, 32], {"mode": "cubic"}, [-3.375, 7.25, 24.75, 35.375]),
+        ([0, 32, 0], {"mode": "cubic", "align_corners": True}, [0, 19, 32, 19, 0]),
+        ([0, 0, 0, 70], {"antialias": True}, [0, 30]),
     ],
 )
 def test_known_values(device, x, options, expected):
     assert_close(device.resize(np.float32(x), len(expected), **options, **LINE), expected)
 
 
-@pytest.mark.parametrize("mode", ["nearest", "nearest_exact", "linear"])
+@pytest.mark.parametrize("mode", ["nearest", "nearest_exact", "linear", "cubic"])
 def test_positions_are_exact(device, draw, mode):
     """In float32, these would be off by up to a hundredth."""
     check_both_ways(device, draw, draw.array(70_001), output_size=59_999, mode=mode, **LINE)
@@ -55,6 +60,46 @@ def test_an_element_of_weight_zero_plays_no_part(device, draw, channels, size, a
     x[1::5, 2::7], dy[1::5, 2::7] = np.nan, np.inf
     check(device, "resize", x, **options)
     check(device, "grad.resize", x, dy=dy, **options)
+
+
+@each_filter
+@pytest.mark.parametrize(
+    ("shape", "size", "data_format"),
+    [
+        ((21, 21, 32), 63, "HWC"),
+        ((21, 21, 3), 7, "HWC"),
+        ((2, 21, 21), (63, 7), "CHW"),
+        ((3, 405), 45, "CL"),
+        ((21,), 63, "L"),
+    ],
+)
+def test_a_filter_s_zeros_play_no_part(device, draw, shape, size, data_format, weighing):
+    """With an odd factor, some inputs lie exactly where a cubic crosses 0."""
+    options = weighing | {"output_size": size, "data_format": data_format}
+    x = draw.array(shape)
+    dy = draw.array(Case("resize", {"x": x, **options}).expected().shape)
+    x.flat[13::97], dy.flat[13::97] = np.nan, np.nan
+    check(device, "resize", x, **options)
+    check(device, "grad.resize", x, dy=dy, **options)
+
+
+@each_filter
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("size", "count"), [(100_003, 1), (30_000, 7), (2, 20_001)])
+def test_filters_of_many_taps(device, draw, size, count, dtype, weighing):
+    x = draw.array(size, mean=1, dtype=dtype)
+    options = weighing | LINE | {"output_size": count}
+    check(device, "resize", x, **options)
+    check(device, "grad.resize", x, dy=draw.array(count, mean=3, dtype=dtype), **options)
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("size", [(24, 31), (90, 200), (7, 150), (1, 1)])
+def test_antialiasing_is_pillow_s(device, draw, mode, size):
+    image = pytest.importorskip("PIL.Image")
+    x = draw.array((67, 101), mean=1)
+    expected = image.fromarray(x).resize(size[::-1], image.BILINEAR if mode == "linear" else image.BICUBIC)
+    assert_close(device.resize(x, size, mode=mode, antialias=True, data_format="HW"), np.asarray(expected))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +134,7 @@ def test_long_sums_keep_the_bound(device, shape, size, data_format, mode):
     ],
 )
 def test_arrays_of_many_boxes(cpu, draw, shape, size, data_format):
-    for options in [{"mode": "nearest_exact"}, {}, {"align_corners": True}]:
+    for options in [{"mode": "nearest_exact"}, {}, {"align_corners": True}, *FILTERS]:
         check_both_ways(cpu, draw, draw.array(shape), output_size=size, data_format=data_format, **options)
 
 
@@ -98,6 +143,8 @@ def test_arrays_of_many_boxes(cpu, draw, shape, size, data_format):
     [
         ((1, 1, 2, 2), {"mode": "bilinear"}, ValueError, "mode is 'bilinear'; expected .*'linear'"),
         ((1, 1, 2, 2), {"mode": "nearest", "align_corners": True}, ValueError, "align_corners is True"),
+        ((1, 1, 2, 2), {"mode": "nearest_exact", "antialias": True}, ValueError, "antialias is True and mode"),
+        ((1, 1, 2, 2), {"antialias": True, "align_corners": True}, ValueError, "antialias and align_corners"),
         ((1, 1, 2, 2), {"output_size": 0}, ValueError, "output_size has 0"),
         ((1, 1, 2, 2), {"output_size": 2.0}, TypeError, "output_size is 2.0"),
         ((1, 1, 2, 2), {"output_size": (1, 2, 3)}, ValueError, "output_size is"),
@@ -128,5 +175,20 @@ def test_resize_agrees_with_pytorch(device, draw):
     dy = draw.array(y.shape, dtype=np.float64)
     y.backward(torch.tensor(dy))
     options = {"mode": mode, "align_corners": corners, "data_format": "NC" + ("L", "HW", "DHW")[rank - 1]}
+    assert_close(device.resize(x, size, **options), y.detach().numpy())
+    assert_close(device.call(ndnn.grad.resize, dy, x, size, **options), tensor.grad.numpy())
+
+
+@pytest.mark.peers
+@drawn(60, elements=5000)
+def test_filters_agree_with_pytorch(device, draw):
+    torch = pytest.importorskip("torch")
+    options = draw.pick(*FILTERS, {"mode": "cubic", "align_corners": True})
+    x = draw.array((2, 3, *draw.lengths(2, 800)), dtype=np.float64)
+    size = [draw.random.randint(2, 40) for _ in range(2)]
+    tensor = torch.tensor(x, requires_grad=True)
+    y = torch.nn.functional.interpolate(tensor, size, **options | {"mode": "bi" + options["mode"]})
+    dy = draw.array(y.shape, dtype=np.float64)
+    y.backward(torch.tensor(dy))
     assert_close(device.resize(x, size, **options), y.detach().numpy())
     assert_close(device.call(ndnn.grad.resize, dy, x, size, **options), tensor.grad.numpy())

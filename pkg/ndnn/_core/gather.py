@@ -1,7 +1,7 @@
 """Weighted gathers along one axis, which are what resizing, its gradient and pooling's gradients have in common.
 
-Each *target* is a weighted sum of a few evenly spaced *sources*, its taps. No weight is 0. In a resize, the sources are
-inputs and the targets are outputs. In a gradient it is the other way round.
+Each *target* is a weighted sum of a few evenly spaced *sources*, its taps. In a resize, the sources are inputs and the
+targets are outputs. In a gradient it is the other way round. A tap whose weight is 0 plays no part.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from .device import Device, Kernel, make_kernel
 from .geometry import ceil_div
 from .problems import Axis, PoolProblem
-from .types import INT32, Array, DType
+from .types import INT32, Array, DType, pooled_type
 
 
 class Rule(IntEnum):
@@ -25,6 +25,21 @@ class Rule(IntEnum):
     WINDOWS = 4  # the windows that hold the input, each over its divisor
     ADAPTIVE_WINDOWS = 5
     WINDOW_STARTS = 6  # the window that starts at this place of the padded axis, times `kernel` over its divisor
+    FILTERED = 7  # the inputs within the `radius` of the output's position, weighed by a `Filter` of their distance
+    FILTERED_ADJOINT = 8
+
+
+class Filter(IntEnum):
+    """A function of the distance in `width`s. The cubic ones are Keys's, with a slope of `a` at a distance of 1."""
+
+    NONE = 0
+    CUBIC = 1  # with an `a` of -3/4. Taps beyond the data give their weights to its ends.
+    # These widen as an axis shrinks. Taps beyond the data are dropped, and the others are scaled to a sum of 1.
+    ANTIALIASED_LINEAR = 2
+    ANTIALIASED_CUBIC = 3  # with an `a` of -1/2
+
+
+_RESIZING = Rule.NEAREST, Rule.LINEAR, Rule.FILTERED  # whose sources are inputs
 
 
 class Gather(NamedTuple):
@@ -32,15 +47,26 @@ class Gather(NamedTuple):
 
     rule: Rule = Rule.NEAREST
     axis: Axis = Axis()  # of the forward operator
-    # In a resize, output i lies at (i * step + start) / unit, clipped to the data.
+    # In a resize, output i lies at (i * step + start) / unit. Unless it has a filter, that is clipped to the data.
     step: int = 1
     start: int = 0
     unit: int = 1
     exclusive: bool = True  # whether a window's divisor leaves out padding
+    filter: Filter = Filter.NONE
+
+    @property
+    def width(self) -> int:
+        """Of each lobe of the filter, as a multiple of 1 / unit."""
+        return self.unit if self.filter == Filter.CUBIC else max(self.unit, self.step)
+
+    @property
+    def radius(self) -> int:
+        """The distance at which the filter ends, as a multiple of 1 / unit."""
+        return self.width if self.filter == Filter.ANTIALIASED_LINEAR else 2 * self.width
 
     @property
     def sources(self) -> int:
-        return self.axis.size if self.rule in (Rule.NEAREST, Rule.LINEAR) else self.axis.out
+        return self.axis.size if self.rule in _RESIZING else self.axis.out
 
     @property
     def targets(self) -> int:
@@ -48,7 +74,7 @@ class Gather(NamedTuple):
         if self.rule == Rule.WINDOW_STARTS:  # up to the last window, and to a start that would hold each input
             end = axis.before + axis.size
             return max((axis.out - 1) * axis.stride + 1, end - axis.span + 1, min(axis.dilation, end))
-        return axis.out if self.rule in (Rule.NEAREST, Rule.LINEAR) else axis.size
+        return axis.out if self.rule in _RESIZING else axis.size
 
     @property
     def is_identity(self) -> bool:
@@ -74,6 +100,8 @@ class Gather(NamedTuple):
             Rule.LINEAR: 2,
             Rule.NEAREST_ADJOINT: ceil_div(self.unit, self.step),
             Rule.LINEAR_ADJOINT: ceil_div(2 * self.unit, self.step),
+            Rule.FILTERED: ceil_div(2 * self.radius, self.unit),
+            Rule.FILTERED_ADJOINT: ceil_div(2 * self.radius, self.step),
             Rule.WINDOWS: ceil_div(axis.span, axis.stride),
             Rule.ADAPTIVE_WINDOWS: ceil_div(axis.out, axis.size) + 1,
         }
@@ -91,13 +119,17 @@ class Gather(NamedTuple):
         if self.rule == Rule.ADAPTIVE_WINDOWS:
             targets, sources = self.axis.size, self.axis.out
         else:
-            targets, sources = (self.unit, self.step) if self.rule <= Rule.LINEAR else (self.step, self.unit)
+            targets, sources = (self.unit, self.step) if self.rule in _RESIZING else (self.step, self.unit)
         common = math.gcd(targets, sources)
         return targets // common, sources // common
 
     @property
     def margin(self) -> int:
         """A bound on the targets at each end whose weights do not repeat."""
+        if self.rule == Rule.FILTERED:
+            return ceil_div(self.radius + self.unit, self.step)
+        if self.rule == Rule.FILTERED_ADJOINT:  # the inputs of those outputs
+            return ceil_div(2 * self.radius + self.step, self.unit) + 1
         return self.axis.span + self.targets // self.sources + 1
 
     def reach(self, targets: int) -> int:
@@ -109,10 +141,15 @@ class Gather(NamedTuple):
 class GatherProblem(NamedTuple):
     """A gather along each axis of (outer, depth, height, width, inner). Make it with `gather_problem`."""
 
-    dtype: DType
+    dtype: DType  # of the source, which may be one of IMAGE_INTEGERS
     outer: int
     gathers: tuple[Gather, ...]  # always three
     inner: int
+    widens: bool = False  # whether integers become float32. If not, every rule is NEAREST.
+
+    @property
+    def target_dtype(self) -> DType:
+        return pooled_type(self.dtype, self.widens)
 
     def kernel(self, source: Array, target: Array, /) -> None:
         """A target with no taps is 0, and one whose only weight is 1 is an exact copy."""

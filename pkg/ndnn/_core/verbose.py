@@ -74,4 +74,6 @@ def _window_words(axes: Iterable[Axis]) -> Iterator[str]:
 def _gather_words(gathers: Iterable[Gather]) -> Iterator[str]:
     gathers = [gather for gather in gathers if gather != Gather()] or [Gather()]
     yield f"rule={gathers[-1].rule.name.lower()}"
+    if gathers[-1].filter:
+        yield f"filter={gathers[-1].filter.name.lower()}"
     yield from _window_words(gather.axis for gather in gathers)

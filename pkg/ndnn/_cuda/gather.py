@@ -18,6 +18,7 @@ from .runtime.teams import Teams, lanes_in_a_line, power_of_two
 _MOST_HELD_TAPS = 4  # along an axis, for a thread to keep their weights in registers
 _MOST_PLANES = 8  # that one thread takes, to repay working out its weights
 _WAVES = 4  # times the threads that keep the device busy, before any takes a second plane
+_BEYOND = 5  # elements: how far past the ends of an axis the arithmetic of a filter looks
 _STEPS = 64  # of one member of a team, to repay finding its taps
 
 
@@ -33,6 +34,9 @@ def _axis_sizes(gather: Gather) -> Sizes:
         "sources": gather.sources,
         "targets": Divisor(gather.targets),
         "most_taps": Divisor(gather.most_taps),
+        "filter": gather.filter,
+        "width": gather.width,
+        "radius": gather.radius,
         "span": axis.span,
         "by_stride": Divisor(axis.stride),
         "tap_step": Divisor(gather.tap_step),
@@ -44,7 +48,7 @@ def _axis_sizes(gather: Gather) -> Sizes:
 def _reach(problem: GatherProblem) -> int:
     gathers = problem.gathers
     pixels = max(math.prod(each.sources for each in gathers), math.prod(each.targets for each in gathers))
-    products = (max(2 * (each.axis.size + 2) * (each.axis.out + 2), each.tap_step**2) for each in gathers)
+    products = (max(2 * (each.axis.size + _BEYOND) * (each.axis.out + _BEYOND), each.tap_step**2) for each in gathers)
     elements = (problem.outer + _MOST_PLANES) * pixels * problem.inner
     return max(elements, farthest(tuple(each.axis for each in gathers)), *products)
 
@@ -53,7 +57,13 @@ def _launch(device: CudaDevice, problem: GatherProblem, maximum: bool) -> Launch
     dtype, gathers = problem.dtype, problem.gathers
     channels, pixels = vector_for(dtype, problem.inner), math.prod(gather.targets for gather in gathers)
     vectors, taps = problem.inner // channels, [gather.most_taps for gather in gathers]
-    constants = {"CHANNELS": channels, "MAXIMUM": maximum}
+    constants = {
+        "CHANNELS": channels,
+        "MAXIMUM": maximum,
+        "FILTERS": any(gather.filter for gather in gathers),
+        "BOOLEAN": dtype.kind == "b",
+        "WIDENS": problem.widens,
+    }
     sizes: Sizes = {
         **{name: _axis_sizes(gather) for name, gather in zip("dhw", gathers, strict=True)},
         "outer": problem.outer,

@@ -23,6 +23,9 @@ def resize(draw):
     )
     if draw.at_edges:
         output_size = tuple(edges.output_size(draw, size) for size in sizes)
-    mode = draw.pick("linear", "linear", "nearest", "nearest_exact")
-    options = {"output_size": output_size, "mode": mode, "align_corners": mode == "linear" and draw.flag()}
+    mode = draw.pick("linear", "linear", "cubic", "cubic", "nearest", "nearest_exact")
+    flag = None if mode.startswith("nearest") else draw.pick(None, "align_corners", "antialias")
+    options = {"output_size": output_size, "mode": mode, "align_corners": False, "antialias": False}
+    if flag:
+        options[flag] = True
     return draw.image(batch, channels, sizes, least_rank=4) | options

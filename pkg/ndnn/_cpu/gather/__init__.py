@@ -9,7 +9,7 @@ import numpy as np
 from ..._core.device import Kernel
 from ..._core.gather import Gather, GatherProblem, Rule
 from ..._core.problems import Axis, PoolProblem
-from ..._core.types import WIDE, Array
+from ..._core.types import WIDE, Array, compute_type
 from ..._core.verbose import announce
 from .. import pool as pooling
 from ..boxes import AXES
@@ -72,7 +72,7 @@ def _plan_spread(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
 
 
 def _plan_passes(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
-    kernels = variant("gather", cpu.isa, problem.dtype)
+    kernels = variant("gather", cpu.isa, compute_type(problem.dtype))
     route = cheapest_route(kernels, problem)
     boxes, transposed = route.task_boxes(), route.staged_size() > 0
     passes = [

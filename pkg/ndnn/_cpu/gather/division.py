@@ -19,7 +19,7 @@ _ELEMENT_CYCLES = 0.36  # for each that is read or written
 
 def _described(gather: Gather) -> dict[str, Any]:
     """The struct `Gather`."""
-    derived = ("sources", "targets", "most_taps", "tap_step", "stride_inverse", "margin")
+    derived = ("sources", "targets", "most_taps", "tap_step", "stride_inverse", "margin", "width", "radius")
     period, shift = gather.period
     fields = gather._asdict() | {name: getattr(gather, name) for name in derived}
     return fields | {"axis": gather.axis._asdict(), "period": period, "shift": shift}
@@ -51,6 +51,7 @@ def gather_plan(problem: GatherProblem, boxes: Boxes, in_totals: bool) -> dict[s
         "grid": boxes.grid(),
         "gathers": list(map(_described, problem.gathers)),
         "storage": problem.dtype.num,
+        "target_storage": problem.target_dtype.num,
         "in_totals": in_totals,
         "threaded": boxes.threaded,
     }

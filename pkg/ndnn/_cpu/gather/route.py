@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from ..._core.gather import Gather, GatherProblem, Rule
 from ..._core.geometry import ceil_div
-from ..._core.types import WIDE
+from ..._core.types import compute_type
 from ..boxes import AXES, CHANNELS, DEPTH, HEIGHT, PASS_BYTES, PLANES, WIDTH, Boxes, PassBoxes
 from ..compiled import Kernels
 from ..integers import even_part
@@ -168,7 +168,7 @@ class _Passes(PassBoxes):
 
     def _fit_cache(self, unroll: int) -> None:
         """Shrink the box, outermost dimension first."""
-        itemsize = WIDE[self.problem.dtype].itemsize
+        itemsize = compute_type(self.problem.dtype).itemsize
 
         def excess() -> float:
             *between, last = self.result_sizes()
@@ -219,6 +219,6 @@ class _Transposed(_Passes):
 
 def cheapest_route(kernels: Kernels, problem: GatherProblem) -> _Passes:
     routes = [_Passes(kernels, problem)]
-    if problem.inner == 1 and problem.outer >= kernels.lanes and problem.dtype == WIDE[problem.dtype]:
+    if problem.inner == 1 and problem.outer >= kernels.lanes and problem.dtype == compute_type(problem.dtype):
         routes.append(_Transposed(kernels, problem))
     return min(routes, key=lambda route: route.cost)

@@ -24,7 +24,6 @@ typedef T Result;
 DEVICE Wide neutral() { return AVERAGE ? 0 : -infinity(); }
 
 #if INTEGER
-template <> struct Words<1> { typedef unsigned char Type; };
 DEVICE T padding() { return AVERAGE ? 0 : LOWEST; }
 DEVICE Wide widened(T stored) { return BOOLEAN ? stored != 0 : stored; }  // Pillow's true is 255
 #else

@@ -57,6 +57,7 @@ struct alignas(sizeof(Element) * N < VECTOR_BYTES ? sizeof(Element) * N : VECTOR
 // Vectors move, and are chosen between, as whole words. Otherwise the compiler takes float16 apart, which makes each
 // load wait for the one before.
 template <int BYTES> struct Words { typedef Vector<unsigned, BYTES / 4> Type; };
+template <> struct Words<1> { typedef unsigned char Type; };
 template <> struct Words<2> { typedef unsigned short Type; };
 template <class Element, int N> using WordsOf = typename Words<sizeof(Element) * N>::Type;
 

@@ -3,16 +3,15 @@
 import numpy as np
 
 from ..common import standard, wide
-from ..resize import resize_taps
+from ..resize import resize_taps, weighed
 
 
-def resize(dy, x, output_size, *, mode="linear", align_corners=False, data_format=None):
+def resize(dy, x, output_size, *, mode="linear", align_corners=False, antialias=False, data_format=None):
     dx, restore = standard(wide(dy), data_format)
     for axis, size in enumerate(standard(x, data_format)[0].shape[2:], 2):
         outputs = np.moveaxis(dx, axis, -1)
-        first, weight = resize_taps(size, outputs.shape[-1], mode, align_corners)
-        inputs, between = np.zeros((*outputs.shape[:-1], size)), weight > 0
-        np.add.at(inputs, (..., first), outputs * (1 - weight))
-        np.add.at(inputs, (..., first[between] + 1), (outputs * weight)[..., between])
+        taps, weights = resize_taps(size, outputs.shape[-1], mode, align_corners, antialias)
+        inputs = np.zeros((*outputs.shape[:-1], size))
+        np.add.at(inputs, (..., taps), weighed(outputs[..., None], weights))
         dx = np.moveaxis(inputs, -1, axis)
     return restore(dx)
