@@ -28,7 +28,7 @@ def test_every_public_function_has_generated_cases():
     assert set(public_functions(ndnn)) - NOT_OPERATORS == set(GENERATORS)
 
 
-@pytest.mark.parametrize("activation", ["mish", "", "ReLU", True, ("elu", 1.0)])
+@pytest.mark.parametrize("activation", ["selu", "", "ReLU", True, ("celu", 1.0)])
 def test_the_reference_refuses_an_unknown_activation(activation):
     with pytest.raises(reference.Refused, match="no activation"):
         reference.fc(np.ones(1), np.ones((1, 1)), activation=activation)
