@@ -29,10 +29,12 @@ TARGETS = {
     "norm": Target(3.5, 1.6, "Instance and batch norm"),
     "stream": Target(2.95, 1.22, "Affine, stored batch norm"),
     "other-ops": Target(1.6, 1.0, "Other operators"),  # activations, softmax, layer and group norm, resize
+    "additions": Target(2.0, 1.0, "ELU, mish, PReLU, RMS norm, cubic"),
     "views": Target(2.0, 1.0, "Views, integer images"),
     "tiny": Target(2.63, 1.63, "Tiny calls"),
     "grad-products": Target(2.0, 1.0, "Gradients of conv and fc"),
     "grad-others": Target(2.0, 1.0, "Other gradients"),
+    "grad-additions": Target(2.0, 1.0, "Gradients of ELU, PReLU and so on"),
 }
 
 
@@ -44,7 +46,12 @@ class Mode(Enum):
     TRAINING = "train."  # the forward pass, the loss, the parameters' gradients and their update
 
 
-_MODES = {"grad-products": Mode.GRADIENT, "grad-others": Mode.GRADIENT, "training": Mode.TRAINING}
+_MODES = {
+    "grad-products": Mode.GRADIENT,
+    "grad-others": Mode.GRADIENT,
+    "grad-additions": Mode.GRADIENT,
+    "training": Mode.TRAINING,
+}
 
 
 @dataclass(frozen=True)
@@ -169,6 +176,22 @@ FIXED = [
     case("other-ops", "resize", 1, 128, 64, 64, factor=2, mode="nearest", last=True),
     case("other-ops", "resize", 2, 64, 64, 64, factor=2, mode="linear"),
     case("other-ops", "resize", 1, 3, 720, 1280, factor=0.6, mode="linear", last=True),
+    case("additions", "activate", 4, 64, 56, 56, activation="elu"),
+    case("additions", "activate", 256, 1536, activation="softplus"),
+    case("additions", "activate", 1, 64, 152, 152, activation="mish"),
+    case("additions", "activate", 400, 3072, activation="quick_gelu"),
+    case("additions", "conv", 1, 64, 76, 76, out=64, k=3, activation="mish"),
+    case("additions", "prelu", 4, 64, 56, 56),
+    case("additions", "prelu", 1, 64, 128, 128, last=True),
+    case("additions", "rms_norm", 512, 768, axis=-1),
+    case("additions", "rms_norm", 2048, 2048, axis=-1),
+    case("additions", "rms_norm", 1, 4096, axis=-1),
+    case("additions", "resize", 1, 384, 37, 37, factor=0.43, mode="cubic", last=True),
+    case("additions", "resize", 1, 3, 360, 640, factor=2, mode="cubic"),
+    case("additions", "resize", 1, 3, 720, 1280, factor=0.3, mode="cubic", antialias=True),
+    case("additions", "resize", 8, 3, 375, 500, factor=0.6, mode="linear", antialias=True, last=True),
+    case("additions", "resize", 1, 3, 1080, 1920, factor=0.25, mode="cubic", antialias=True, last=True, dtype="uint8"),
+    case("additions", "resize", 1, 1, 512, 512, factor=2, mode="nearest", dtype="uint8"),
     case("views", "max_pool", 1, 3, 1080, 1920, k=2, stride=2, view="last"),
     case("views", "avg_pool", 8, 64, 56, 56, k=3, stride=2, pad=1, view="last"),
     case("views", "instance_norm", 2, 64, 128, 128, view="last"),
@@ -212,4 +235,10 @@ FIXED = [
     case("grad-others", "activate", 512, 3072, activation="gelu"),
     case("grad-others", "softmax", 12, 197, 197, axis=-1),
     case("grad-others", "log_softmax", 256, 1000, axis=-1),
+    case("grad-additions", "activate", 4, 64, 56, 56, activation="elu"),
+    case("grad-additions", "activate", 1, 64, 152, 152, activation="mish"),
+    case("grad-additions", "prelu", 4, 64, 56, 56),
+    case("grad-additions", "rms_norm", 1024, 768, axis=-1),
+    case("grad-additions", "resize", 2, 32, 64, 64, factor=2, mode="cubic"),
+    case("grad-additions", "resize", 4, 3, 512, 512, factor=0.4375, mode="linear", antialias=True),
 ]

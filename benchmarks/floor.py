@@ -46,7 +46,8 @@ def count_work(w: Workload) -> Work:
         needs_x = last.op not in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "resize")
         indices = _INDEX_BYTES * w.dy.size * ("max" in last.op)
         return Work(2 * operations, w.dy.nbytes + w.x.nbytes * needs_x + indices + weights, w.x.nbytes + weights)
-    itemsize = np.dtype(w.case.float_type if "avg" in last.op else w.case.dtype).itemsize
+    mixes = "avg" in last.op or last.options.get("mode") in ("linear", "cubic")
+    itemsize = np.dtype(w.case.float_type if mixes else w.case.dtype).itemsize
     itemsize += _INDEX_BYTES * ("return_indices" in last.options)
     return Work(operations, w.x.nbytes + weights, math.prod(last.shape) * itemsize)
 

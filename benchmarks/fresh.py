@@ -180,6 +180,25 @@ def _other_operators(r: Draw, group: str = "other-ops") -> Iterator[Case]:
     yield other("resize", *r.images(r.awkward(), 5e5), factor=2, mode="nearest", last=r.coin())
 
 
+def _additions(r: Draw) -> Iterator[Case]:
+    for group in ("additions", "grad-additions"):
+        added = partial(case, group)
+        for activation in r.sample(("elu", "softplus", "mish", "quick_gelu"), 2):
+            yield added("activate", *r.images(r.awkward(), r.choice([2e5, 1.5e6])), activation=activation)
+        yield added("prelu", *r.images(r.choice(WIDTHS + AWKWARD_WIDTHS), 1e6), last=r.coin())
+        yield added("rms_norm", r.choice([r.randint(1, 32), r.randint(200, 2000)]), r.features(), axis=-1)
+        yield added("resize", *r.images(r.awkward(), 3e5), factor=r.choice([0.7, 1.5, 2]), mode="cubic", last=r.coin())
+        shrinking: dict[str, Any] = {"factor": r.randint(15, 80) / 100, "mode": r.choice(["linear", "cubic"])}
+        yield added("resize", r.randint(1, 4), 3, *r.plane(300, 900), **shrinking, antialias=True, last=r.coin())
+
+    added = partial(case, "additions")
+    yield added("conv", *r.images(r.width(), 4e5, most=2), out=r.width(), k=r.choice([1, 3]), activation="mish")
+    shrinking = {"factor": r.randint(15, 60) / 100, "mode": r.choice(["linear", "cubic"]), "antialias": True}
+    yield added("resize", 1, 3, *r.plane(600, 1500), **shrinking, last=True, dtype="uint8")
+    growing: dict[str, Any] = {"factor": r.randint(2, 4), "mode": "nearest", "last": r.coin()}
+    yield added("resize", 1, r.choice([1, 3]), *r.plane(200, 500), **growing, dtype="uint8")
+
+
 def _further_forward(r: Draw) -> Iterator[Case]:
     yield case("other-ops", "softmax", *r.images(r.randint(2, 40), 1e6, most=2), axis=1)
     yield case("other-ops", "layer_norm", *r.images(r.awkward(), 1e6), axis=1, last=r.coin())
@@ -244,6 +263,6 @@ def fresh_cases(seed: int) -> list[Case]:
         _norms,
         _tiny,
     )
-    families += (_whole_networks, _transposed, _other_operators, _further_forward, _real_data, _gradients)
+    families += (_whole_networks, _transposed, _other_operators, _further_forward, _real_data, _gradients, _additions)
     cases = [drawn for family in families for drawn in family(Draw(f"{seed} {family.__name__}"))]
     return sorted(cases, key=lambda drawn: list(TARGETS).index(drawn.group))

@@ -35,7 +35,7 @@ class Node(NamedTuple):
     @property
     def trained(self) -> list[str]:
         """The names of the arrays that have gradients."""
-        return [name for name in self.arrays if name.endswith(("weight", "scale", "bias"))]
+        return [name for name in self.arrays if name.endswith(("weight", "scale", "slope", "bias"))]
 
     @property
     def operations(self) -> int:
@@ -145,10 +145,10 @@ class Graph:
         batch, channels, *plane = self.shapes[x]
         return self.add(op, x, shape=(batch, channels, *[size] * len(plane)), output_size=size)
 
-    def resize(self, x: int, factor: float, mode: str) -> int:
+    def resize(self, x: int, factor: float, mode: str, **rest: Any) -> int:
         batch, channels, *plane = self.shapes[x]
         sizes = tuple(round(size * factor) for size in plane)
-        return self.add("resize", x, shape=(batch, channels, *sizes), output_size=sizes, mode=mode)
+        return self.add("resize", x, shape=(batch, channels, *sizes), output_size=sizes, mode=mode, **rest)
 
 
 def folded(weight: Array, scale: Array, bias: Array, mean: Array, var: Array) -> dict[str, Array]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from . import photos, resnets
 from .cases import Case, Mode
-from .graph import INPUT, Array, Graph
+from .graph import EPSILON, INPUT, Array, Graph
 from .networks import NETWORKS, Network
 
 
@@ -40,7 +40,7 @@ def _fc(g: Graph, mode: Mode, out: int, weight: str = "plain") -> None:
 def _conv(g: Graph, mode: Mode, out: int, k: int, groups: int = 1, data: str = "normal", **window: Any) -> Inputs:
     _, channels, *plane = g.shapes[INPUT]
     arrays = {"weight": g.filters(out, channels // groups, *[k] * len(plane)), "bias": g.normal(out)}
-    g.conv(INPUT, arrays, **window, **_epilogue(mode))
+    g.conv(INPUT, arrays, **_epilogue(mode) | window)
     if data == "normal":
         return Inputs()
     x, bar = np.maximum(g.normal(*g.shapes[INPUT]), 0), plane[-2] // 7  # as after a ReLU, in a letterboxed frame
@@ -71,8 +71,16 @@ def _adaptive_pool(op: str, g: Graph, mode: Mode, size: int) -> None:
     g.adaptive_pool(op, INPUT, size)
 
 
-def _resize(g: Graph, _: Mode, factor: float, mode: str) -> None:
-    g.resize(INPUT, factor, mode)
+def _resize(g: Graph, _: Mode, factor: float, mode: str, **options: bool) -> None:
+    g.resize(INPUT, factor, mode, **options)
+
+
+def _prelu(g: Graph, mode: Mode) -> None:
+    g.add("prelu", INPUT, {"slope": g.normal(g.channels(INPUT), spread=0.25)})
+
+
+def _rms_norm(g: Graph, mode: Mode, axis: int) -> None:
+    g.add("rms_norm", INPUT, {"scale": g.affine(g.shapes[INPUT][axis])["scale"]}, axis=axis, epsilon=EPSILON)
 
 
 def _without_arrays(op: str, g: Graph, mode: Mode, **options: Any) -> None:
@@ -143,12 +151,14 @@ KINDS = {
     "adaptive_avg_pool": Kind(partial(_adaptive_pool, "adaptive_avg_pool")),
     "resize": Kind(_resize),
     "activate": Kind(partial(_without_arrays, "activate")),
+    "prelu": Kind(_prelu),
     "softmax": Kind(partial(_without_arrays, "softmax")),
     "log_softmax": Kind(partial(_without_arrays, "log_softmax")),
     "affine_channel": Kind(partial(_with_affine, "affine_channel")),
     "instance_norm": _NORM(partial(_with_affine, "instance_norm")),
     "group_norm": _NORM(partial(_with_affine, "group_norm")),
     "layer_norm": _NORM(partial(_with_affine, "layer_norm")),
+    "rms_norm": _NORM(_rms_norm),
     "batch_norm": _NORM(partial(_batch_norm, "batch_norm")),
     "batch_norm_training": _NORM(partial(_batch_norm, "batch_norm_training")),
     "block": Kind(partial(_block, False), allowance=2),

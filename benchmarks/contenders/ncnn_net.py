@@ -26,7 +26,7 @@ def _layer(node: Node, relu: bool) -> tuple[str, str, bytes]:
     bias = node.arrays["bias"].tobytes() if "bias" in node.arrays else b""
     if node.op == "fc":
         return "InnerProduct", f"0={weight.shape[1]} 1=1 2={weight.size}", _FLOAT32_TAG + weight.T.tobytes() + bias
-    if "padding_mode" in options:
+    if "padding_mode" in options or options.get("activation", "relu") != "relu":
         raise NotImplementedError
     rest = f"0={len(weight)} 1={weight.shape[2]} 5={int(bool(bias))} 6={weight.size} 9={int(relu)} "
     rest += "2={dilation} 3={stride} 4={padding}".format(**options)

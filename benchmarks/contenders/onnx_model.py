@@ -22,11 +22,16 @@ _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gelu_tanh": ("Gelu", {"approximate": "tanh"}),
     "hardsigmoid": ("HardSigmoid", {"alpha": 1 / 6}),
     "hardswish": ("HardSwish", {}),
+    "elu": ("Elu", {}),
+    "softplus": ("Softplus", {}),
+    "mish": ("Mish", {}),
 }
-_RESIZE_MODES = {
+_RESIZE_MODES: dict[str, dict[str, Any]] = {
     "linear": {"mode": "linear"},
+    "cubic": {"mode": "cubic"},
     "nearest": {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
 }
+_AS_PILLOW = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
 
 
 class _Writer:
@@ -60,6 +65,8 @@ class _Writer:
     def activation(self, x: str, name: str | None) -> str:
         if name == "silu":
             return self.emit("Mul", x, self.emit("Sigmoid", x))
+        if name == "quick_gelu":
+            return self.emit("Mul", x, self.emit("Sigmoid", self.emit("Mul", x, np.array(1.702, self._dtype))))
         if name == "relu6":
             return self.emit("Clip", x, np.array(0, self._dtype), np.array(6, self._dtype))
         return self.emit(_ACTIVATIONS[name][0], x, **_ACTIVATIONS[name][1]) if name else x
@@ -114,11 +121,24 @@ class _Writer:
 
     _adaptive_max_pool = _adaptive_avg_pool
 
-    def _resize(self, node: Node, x: str, output_size: tuple[int, ...], mode: str) -> str:
+    def _resize(self, node: Node, x: str, output_size: tuple[int, ...], mode: str, antialias: bool = False) -> str:
+        attributes = _RESIZE_MODES[mode] | (_AS_PILLOW if antialias else {})
         factors = np.divide(node.shape, node.x_shape).astype(np.float32)
         if (factors % 1).any():
-            return self.emit("Resize", x, "", "", np.array(node.shape), **_RESIZE_MODES[mode])
-        return self.emit("Resize", x, "", factors, **_RESIZE_MODES[mode])
+            return self.emit("Resize", x, "", "", np.array(node.shape), **attributes)
+        return self.emit("Resize", x, "", factors, **attributes)
+
+    def _prelu(self, node: Node, x: str, slope: Array) -> str:
+        """With channels last, it needs no transposition."""
+        if x in self._before_transposing:
+            return self.to_first(self.emit("PRelu", self.to_last(x, len(node.shape)), slope), len(node.shape))
+        return self.emit("PRelu", x, slope.reshape((-1,) + (1,) * (len(node.shape) - 2)))
+
+    def _rms_norm(self, node: Node, x: str, scale: Array, axis: int, epsilon: float) -> str:
+        """As PyTorch exports it. Both peers fuse this."""
+        mean = self.emit("ReduceMean", self.emit("Pow", x, np.array(2, self._dtype)), np.array([axis]))
+        root = self.emit("Sqrt", self.emit("Add", mean, np.array(epsilon, self._dtype)))
+        return self.emit("Mul", self.emit("Div", x, root), scale)
 
     def _softmax(self, node: Node, x: str, axis: int) -> str:
         return self.emit("Softmax", x, axis=axis)

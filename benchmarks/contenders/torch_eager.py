@@ -23,9 +23,11 @@ _ACTIVATIONS: dict[str, Function] = {
     "tanh": torch.tanh,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-} | {name: getattr(F, name) for name in ("relu6", "leaky_relu", "silu", "hardsigmoid", "hardswish")}
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+} | {name: getattr(F, name) for name in ("relu6", "leaky_relu", "silu", "hardsigmoid", "hardswish", "elu", "mish")}
+_ACTIVATIONS["softplus"] = F.softplus
 _IN_PLACE: dict[str, Function] = {"relu": torch.relu_, "sigmoid": torch.sigmoid_, "gelu": torch.ops.aten.gelu_} | {
-    name: partial(getattr(F, name), inplace=True) for name in ("silu", "hardsigmoid", "hardswish")
+    name: partial(getattr(F, name), inplace=True) for name in ("silu", "hardsigmoid", "hardswish", "mish")
 }
 
 
@@ -66,9 +68,9 @@ def _max_pool(node: Node, kernel_size: int, stride: int, padding: int, return_in
     return lambda x: pool(x, kernel_size, stride, padding)
 
 
-def _resize(node: Node, output_size: tuple[int, ...], mode: str) -> Function:
-    linear = ["linear", "bilinear", "trilinear"][len(output_size) - 1]
-    return partial(F.interpolate, size=output_size, mode=linear if mode == "linear" else mode.replace("_", "-"))
+def _resize(node: Node, output_size: tuple[int, ...], mode: str, antialias: bool = False) -> Function:
+    names = {"linear": ["linear", "bilinear", "trilinear"][len(output_size) - 1], "cubic": "bicubic"}
+    return partial(F.interpolate, size=output_size, mode=names.get(mode, mode.replace("_", "-")), antialias=antialias)
 
 
 def _affine_channel(node: Node, **arrays: Any) -> Function:
@@ -111,6 +113,8 @@ _OPERATORS: dict[str, Callable[..., Function]] = {
     "instance_norm": lambda _, scale, bias: lambda x: F.instance_norm(x, weight=scale, bias=bias),
     "group_norm": lambda _, scale, bias, groups: lambda x: F.group_norm(x, groups, scale, bias),
     "layer_norm": _layer_norm,
+    "rms_norm": lambda _, scale, axis, epsilon: lambda x: F.rms_norm(x, scale.shape, scale, epsilon),
+    "prelu": lambda _, slope: lambda x: F.prelu(x, slope),
 }
 
 
@@ -185,6 +189,8 @@ def _inference(w: Workload, channels_last: bool, device: str) -> Function:
     forward = chain(nodes, [_step(node, Mode.FORWARD) for node in nodes])
     if w.case.dtype == w.case.float_type:  # for one operator, entering inference mode costs more than it saves
         return forward if len(nodes) == 1 else torch.inference_mode()(forward)
+    if w.case.op == "resize":  # its own filters for uint8 round and clip, which is far outside the bound
+        return forward if w.case.args["mode"] == "nearest" else lambda x: forward(x.float())
     # PyTorch averages no integers, and takes their maxima only on the CPU and in its contiguous format.
     if "avg" in w.case.op:
         return lambda x: forward(x.float())

@@ -71,7 +71,7 @@ def _on_gpu(case: Case) -> Iterator[tuple[str, Case]]:
     elif case.group in ("pool", "norm", "stream"):
         yield "memory-bound", larger
         yield "256 MB", _batched(case, -(-_LARGE_BYTES // x_bytes(case)))
-    elif case.group in ("other-ops", "grad-others"):
+    elif case.group in ("other-ops", "grad-others", "additions", "grad-additions") and case.op != "conv":
         yield "memory-bound", larger
     elif case.dtype == "float64":
         yield "other", larger

@@ -9,7 +9,8 @@ from ._ops.conv.forward import Conv, conv
 from ._ops.conv.transposed import ConvTranspose, conv_transpose
 from ._ops.fc import FC, fc, pad_weights
 from ._ops.norm.forward import affine_channel, batch_norm, batch_norm_training, group_norm, instance_norm
-from ._ops.norm.layer import layer_norm
+from ._ops.norm.layer import layer_norm, rms_norm
+from ._ops.norm.prelu import prelu
 from ._ops.pool.forward import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool
 from ._ops.pool.paddle import max_pool2d_with_index, pool2d, pool3d
 from ._ops.resize import resize
@@ -45,9 +46,11 @@ __all__ = [
     "pad_weights",
     "pool2d",
     "pool3d",
+    "prelu",
     "resize",
     "resnet_basic_block",
     "resnet_basic_block_training",
+    "rms_norm",
     "set_num_threads",
     "softmax",
 ]

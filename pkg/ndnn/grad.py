@@ -11,6 +11,8 @@ from ._ops.norm.gradient import batch_norm_training_gradient as batch_norm_train
 from ._ops.norm.gradient import group_norm_gradient as group_norm
 from ._ops.norm.gradient import instance_norm_gradient as instance_norm
 from ._ops.norm.layer import layer_norm_gradient as layer_norm
+from ._ops.norm.layer import rms_norm_gradient as rms_norm
+from ._ops.norm.prelu import prelu_gradient as prelu
 from ._ops.pool.gradient import adaptive_avg_pool_gradient as adaptive_avg_pool
 from ._ops.pool.gradient import adaptive_max_pool_gradient as adaptive_max_pool
 from ._ops.pool.gradient import avg_pool_gradient as avg_pool
@@ -41,7 +43,9 @@ __all__ = [
     "max_pool2d_with_index",
     "pool2d",
     "pool3d",
+    "prelu",
     "resize",
     "resnet_basic_block_training",
+    "rms_norm",
     "softmax",
 ]

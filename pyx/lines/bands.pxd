@@ -19,6 +19,7 @@ cdef struct LinePlan:
     Py_ssize_t parts  # tasks that share each step of a band; 0 if one task takes it whole
     Py_ssize_t box_length  # with parts; the last box of a band also takes what is left over
     bint sums_parameters  # whether it may need the sums for the gradients of scale and bias
+    bint about_zero  # whether a norm takes every mean for 0, as RMS norm does
     Py_ssize_t ahead  # how far to prefetch, in elements
     Storage storage
     bint threaded
@@ -99,6 +100,7 @@ cdef inline void start_bands(Band* band, const LineJob* job, Regions* regions) n
     band.matrix.scale = job.scale
     band.matrix.bias = job.bias
     band.matrix.by_column = job.plan.by_column
+    band.matrix.about_zero = job.plan.about_zero
 
 
 cdef inline void choose_band(Band* band, Py_ssize_t index) noexcept nogil:

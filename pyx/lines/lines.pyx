@@ -1,11 +1,12 @@
-"""Softmax, layer norm and their gradients. Each is a recipe: steps over a band of lines, with arithmetic between them.
+"""Softmax, layer and RMS norm, and their gradients.
 
+Each is a recipe: steps over a band of lines, with arithmetic between them.
 One task takes a small band through a whole recipe while it is in cache. For long lines the calling thread follows the
 recipe, and all threads share each step.
 """
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.math cimport INFINITY, fabs
-from libc.string cimport memset
+from libc.math cimport INFINITY, fabs, hypot, isnan, sqrt
+from libc.string cimport memcpy, memset
 
 from common.elementary cimport v_log
 from common.integers cimport ceil_div
@@ -22,7 +23,7 @@ from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTM
                           NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
                           writes)
 from norm.box cimport NormArrays, NormBox, NormTable
-from norm.channels cimport Moments, find_moments, finish_moments, guess_shifts, take_doubles
+from norm.channels cimport LEAST_VARIANCE, Moments, find_moments, finish_moments, guess_shifts, rescue, take_doubles
 
 cdef enum:
     FARTHEST_MEAN = 8  # in standard deviations from 0; beyond it, a mean that was rounded to `real` is too coarse
@@ -243,6 +244,37 @@ cdef int standardise(Band* band) except -1 nogil:
     return 0
 
 
+cdef double rescued_gain(Band* band, Py_ssize_t line) noexcept nogil:
+    """That of RMS norm, for a line whose squares are out of range. The mean square is mean**2 + var."""
+    cdef NormArrays arrays
+    cdef NormBox box = as_channels(band, &arrays)
+    cdef real shift
+    rescue(&arrays, &box, line, band.job.epsilon, &shift, band.moments)
+    if isnan(band.moments.invstd[line]):  # only an infinity, or NaN, is to blame
+        return 1 / band.matrix.second[line]
+    cdef double root = hypot(1 / band.moments.invstd[line], shift + band.moments.offset[line])
+    return 1 / root if root else 0
+
+
+cdef int standardise_about_zero(Band* band) except -1 nogil:
+    cdef LineTables terms = band.matrix.lines
+    cdef const double* squares = band.matrix.second
+    cdef NormArrays arrays
+    cdef Py_ssize_t i, lines = as_channels(band, &arrays).channels
+    cdef double share = 1.0 / band.job.plan.length, epsilon = band.job.epsilon
+    fill(band, terms.shift, 0)
+    fill(band, terms.gain, 0)
+    fill(band, terms.offset, 0)
+    take_step(band, MOMENTS)
+    for i in range(lines):
+        terms.gain[i] = 1 / sqrt(squares[i] * share + epsilon)
+    for i in range(lines):
+        if not LEAST_VARIANCE < squares[i] * share + epsilon < INFINITY:
+            terms.gain[i] = rescued_gain(band, i)
+    memcpy(terms.invstd, terms.gain, band.lines * sizeof(real))
+    return 0
+
+
 cdef bint standardise_by_stats(Band* band) noexcept nogil:
     """Take the terms from the forward call's statistics, if they are precise enough.
 
@@ -288,6 +320,16 @@ cdef int layer_norm(Band* band) except -1 nogil:
 cdef int layer_norm_gradient(Band* band) except -1 nogil:
     if not (band.job.mean and standardise_by_stats(band)):
         standardise(band)
+    return take_gradient_steps(band, NORM_SUMS, NORM_GRADIENT)
+
+
+cdef int rms_norm(Band* band) except -1 nogil:
+    standardise_about_zero(band)
+    return take_step(band, NORMALISE)
+
+
+cdef int rms_norm_gradient(Band* band) except -1 nogil:
+    standardise_about_zero(band)
     return take_gradient_steps(band, NORM_SUMS, NORM_GRADIENT)
 
 
@@ -415,19 +457,20 @@ cdef class Lines:
         if stats is not None:
             job.mean, job.var = <real*>address(stats.mean), <real*>address(stats.var)
             job.invstd = <real*>address(stats.invstd)
-        run(&job, layer_norm)
+        run(&job, rms_norm if self.plan.about_zero else layer_norm)
 
     def layer_norm_gradient(self, dy, x, scale, double epsilon, mean, invstd, dx, dscale, dbias, /):
         cdef LineJob job = self.job(dy, x, dx)
         cdef Py_ssize_t tasks = count_tasks(&self.plan), length = self.plan.length
+        cdef Recipe recipe = rms_norm_gradient if self.plan.about_zero else layer_norm_gradient
         job.scale, job.epsilon = place_table(scale, ALL_ONE), epsilon
         job.mean, job.invstd = <real*>address(mean), <real*>address(invstd)
         if dscale is None and dbias is None:
-            run(&job, layer_norm_gradient)
+            run(&job, recipe)
             return
         job.parameter_sums = <double*>allocate(2 * tasks * length * sizeof(double))
         try:
-            run(&job, layer_norm_gradient)
+            run(&job, recipe)
             add_up_tasks(job.parameter_sums, tasks, length, <real*>address(dscale))
             add_up_tasks(job.parameter_sums + length, tasks, length, <real*>address(dbias))
         finally:

@@ -39,6 +39,7 @@ cdef struct Matrix:
     Py_ssize_t rows, width, pitch
     Py_ssize_t ahead  # how far to prefetch
     bint by_column  # whether the columns are the lines
+    bint about_zero  # as in the plan
     LineTables lines
     PlaceTable scale, bias
     double* first  # totals, which a step adds to
@@ -259,7 +260,7 @@ cdef inline void set_gradient_terms(const Matrix* m, Py_ssize_t line, double sha
     if sums == DOT:
         m.lines.mean[line] = <real>m.first[line] * m.lines.gain[line]
     else:
-        m.lines.mean[line] = (m.first[line] + m.second[line] * m.lines.offset[line]) * share
+        m.lines.mean[line] = 0 if m.about_zero else (m.first[line] + m.second[line] * m.lines.offset[line]) * share
         m.lines.slope[line] = m.second[line] * share * m.lines.gain[line]
 
 

@@ -8,7 +8,8 @@ from common.activation cimport RELU, through_activation
 from common.integers cimport ceil_div, round_up
 from common.storage cimport Storage, element, for_storage, itemsize, load, store
 from common.vector cimport (CACHE_LINE, LANES, add_to_doubles, i_all, i_count, i_greater, ivec, likely, opaque_index,
-                            out_of_line, prefetch, real, v_all, v_fma, v_load, v_select, v_store, v_sum, vec)
+                            out_of_line, prefetch, real, v_all, v_fma, v_greater, v_load, v_min, v_select, v_store,
+                            v_sum, vec)
 from norm.box cimport NormBox
 from norm.sums cimport LONGEST_SUM
 
@@ -25,6 +26,7 @@ cdef enum Passes:
     SUM = 1
     WRITE = 2
     BOTH = 3  # at once, for stored moments: their terms do not depend on the sums
+    RECTIFIED = 7  # BOTH for PReLU, where `dz` is the part of `dy` that meets the slope, and `xhat` the part of x
 
 cdef struct GradientArrays:
     const char* dy
@@ -53,6 +55,7 @@ cdef struct GradientTerms:
 
 cdef struct Operands:
     vec xhat, dz
+    vec passed  # the rest of dy, in PReLU
 
 
 cdef inline vec term(const real* terms, Py_ssize_t entry, bint by_column) noexcept nogil:
@@ -66,11 +69,14 @@ cdef inline GradientTerms gradient_terms(const GradientTable* table, Py_ssize_t 
 
 
 cdef inline Operands operands_at(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, GradientTerms terms,
-                                 Storage storage) noexcept nogil:
-    cdef vec dz = load(arrays.dy, at, count, storage)
+                                 Passes passes, Storage storage) noexcept nogil:
+    cdef vec dz = load(arrays.dy, at, count, storage), x = load(arrays.x, at, count, storage), zero = v_all(0)
+    cdef ivec is_positive = v_greater(x, zero)
+    if passes == RECTIFIED:
+        return Operands(xhat=v_min(zero, x), dz=v_select(is_positive, zero, dz), passed=v_select(is_positive, dz, zero))
     if arrays.y:
         dz = through_activation(dz, load(arrays.y, at, count, storage), 0, True, RELU)
-    return Operands(xhat=(load(arrays.x, at, count, storage) - terms.shift) * terms.gain, dz=dz)
+    return Operands(xhat=(x - terms.shift) * terms.gain, dz=dz, passed=zero)
 
 
 cdef inline void add_terms(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
@@ -81,7 +87,7 @@ cdef inline void add_terms(GradientSums* sums, vec xhat, vec dz) noexcept nogil:
 
 cdef inline void write_gradients(const GradientArrays* arrays, Py_ssize_t at, Py_ssize_t count, Operands operands,
                                  GradientTerms terms, Passes passes, Storage storage) noexcept nogil:
-    cdef vec rest = v_all(0) if passes == BOTH else v_fma(operands.xhat, terms.slope, terms.constant)
+    cdef vec rest = operands.passed if passes & SUM else v_fma(operands.xhat, terms.slope, terms.constant)
     if passes & WRITE and likely(arrays.dx != NULL):
         store(arrays.dx, at, v_fma(operands.dz, terms.factor, rest), count, storage)
     if passes & WRITE and not likely(arrays.dz == NULL):
@@ -93,7 +99,7 @@ cdef inline void visit(const GradientArrays* arrays, Py_ssize_t at, int vectors,
     cdef Operands[PAIR] operands
     cdef int v
     for v in range(vectors):
-        operands[v] = operands_at(arrays, at + v * LANES, count, terms[v], storage)
+        operands[v] = operands_at(arrays, at + v * LANES, count, terms[v], passes, storage)
     for v in range(vectors):
         add_terms(sums + v, operands[v].xhat, operands[v].dz)
         write_gradients(arrays, at + v * LANES, count, operands[v], terms[v], passes, storage)
@@ -145,7 +151,7 @@ cdef inline GradientSums walk_stretch(const GradientArrays* arrays, Py_ssize_t a
         visit(arrays, at, PAIR, LANES, terms, sums, passes, storage)
         at += PAIR * LANES
     fetch_pair(arrays, at + ahead, passes, storage)
-    cdef Operands end = operands_at(arrays, last, length, channel, storage)
+    cdef Operands end = operands_at(arrays, last, length, channel, passes, storage)
     while at < last:
         visit(arrays, at, 1, LANES, terms, sums, passes, storage)
         at = opaque_index(at + LANES)  # or the compiler would unroll it
@@ -245,9 +251,17 @@ cdef inline void walk(GradientArrays arrays, NormBox box, const GradientTable* t
         walk_planes(arrays, box, table[0], passes, storage)
 
 
+cdef inline void walk_rectified(GradientArrays arrays, NormBox box, const GradientTable* table, bint by_column,
+                                Storage storage) noexcept nogil:
+    arrays.y = arrays.dz = NULL  # constants from here on
+    walk(arrays, box, table, by_column, RECTIFIED, storage)
+
+
 cdef inline out_of_line walk_box(const GradientArrays* arrays, NormBox box, const GradientTable* table, bint by_column,
                                  Passes passes) noexcept nogil:
-    if passes == SUM:
+    if passes == RECTIFIED:
+        for_storage(arrays.storage, walk_rectified, arrays[0], box, table, by_column)
+    elif passes == SUM:
         for_storage(arrays.storage, walk, arrays[0], box, table, by_column, SUM)
     elif passes == WRITE:
         for_storage(arrays.storage, walk, arrays[0], box, table, by_column, WRITE)

@@ -28,6 +28,7 @@ cdef struct NormPlan:
     Py_ssize_t channel_room, column_room  # entries in tables
     Storage storage
     Activation activation
+    bint rectifies  # whether it is PReLU, or its gradient
     bint threaded
 
 cdef struct NormJob:

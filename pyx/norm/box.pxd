@@ -15,6 +15,7 @@ cdef struct NormArrays:
     char* y
     Storage storage
     Activation activation
+    bint rectifies
 
 cdef struct NormBox:  # of one sample: `rows` by `channels` by `length` contiguous elements
     Py_ssize_t start, rows, channels, length

@@ -10,7 +10,7 @@ from libc.string cimport memset
 from common.regions cimport Regions, regions_at
 from common.tasks cimport Worker
 from common.vector cimport LANES, out_of_line, real
-from norm.backward cimport GRADIENT_SUMS, NONE, SUM, WRITE, GradientArrays, GradientTable, Passes, walk_box
+from norm.backward cimport GRADIENT_SUMS, NONE, RECTIFIED, SUM, WRITE, GradientArrays, GradientTable, Passes, walk_box
 from norm.band cimport (NormJob, NormPlan, band_box, collect, column_boxes, first_channel, part_box, part_channel,
                         slot_regions, spread)
 from norm.box cimport NormBox
@@ -104,7 +104,9 @@ cdef inline void choose_passes(NormGradientJob* job) noexcept nogil:
         return
     job.first = <Passes>(SUM | writes)
     job.second = NONE
-    if not job.dscale:  # nothing then depends on x. Not reading it makes a frozen batch norm 1.3 times as fast
+    if job.norm.plan.rectifies:
+        job.first = RECTIFIED
+    elif not job.dscale:  # nothing then depends on x. Not reading it makes a frozen batch norm 1.3 times as fast
         job.arrays.x = job.arrays.dy
 
 

@@ -1,13 +1,16 @@
-# The last pass of a norm: `y = activation((x - shift) * gain + bias + residual)`.
+# The last pass of a norm: `y = activation((x - shift) * gain + bias + residual)`. In PReLU, the gain is the slope.
 #
 # A floor is applied as the values are stored. For any other activation they gather in a small buffer, which `finish`
 # empties. Short planes that follow each other in memory share the buffer, so they reach it as whole vectors.
 # y may be the very memory of x or of the residual. `by_column`, `storage`, `end` and `vectors` are constants.
+from libc.math cimport INFINITY
+
 from common.activation cimport RELU, floor_of, floored, is_floor
 from common.epilogue cimport Finishing, finish
 from common.regions cimport Regions, take_region
 from common.storage cimport NATIVE, Storage, element, for_storage, load, store
-from common.vector cimport LANES, out_of_line, real, v_all, v_fma, v_load, v_store, vec
+from common.vector cimport (LANES, out_of_line, real, v_all, v_equal, v_fma, v_greater, v_load, v_max, v_select,
+                            v_store, vec)
 from norm.box cimport UNROLL, NormArrays, NormBox, NormTable
 
 cdef enum:
@@ -18,6 +21,7 @@ cdef enum Ending:
     NOTHING
     FLOOR
     ADD_AND_FLOOR
+    RECTIFY
 
 cdef struct Terms:
     vec shift, gain, bias
@@ -33,13 +37,22 @@ cdef inline Py_ssize_t runs_in_row(NormBox box, bint by_column) noexcept nogil:
     return 1 if by_column else box.channels
 
 
+cdef inline vec rectified(vec x, vec slope) noexcept nogil:
+    """A slope of 0 is ReLU, so it takes minus infinity to 0."""
+    x = v_max(v_select(v_equal(slope, v_all(0)), slope, v_all(-INFINITY)), x)
+    return v_select(v_greater(x, v_all(0)), x, x * slope)
+
+
 cdef inline vec mapped(const NormArrays* arrays, Py_ssize_t at, Py_ssize_t count, Terms terms, const NormTable* table,
                        Py_ssize_t column, bint by_column, Storage storage, Ending end) noexcept nogil:
     if by_column:
         terms.shift = v_load(table.shift + column)
         terms.gain = v_load(table.gain + column)
         terms.bias = v_load(table.bias + column)
-    cdef vec value = v_fma(load(arrays.x, at + column, count, storage) - terms.shift, terms.gain, terms.bias)
+    cdef vec value = load(arrays.x, at + column, count, storage)
+    if end == RECTIFY:
+        return rectified(value, terms.gain)
+    value = v_fma(value - terms.shift, terms.gain, terms.bias)
     if end == ADD_AND_FLOOR:
         value = value + load(arrays.residual, at + column, count, storage)
     return value if end == NOTHING else floored(value, terms.floor)
@@ -97,6 +110,8 @@ cdef inline void map_stored(NormArrays arrays, NormBox box, NormTable table, bin
                             Storage storage) noexcept nogil:
     if arrays.residual:
         map_typed(arrays, box, table, by_column, storage, ADD_AND_FLOOR)
+    elif arrays.rectifies:
+        map_typed(arrays, box, table, by_column, storage, RECTIFY)
     elif arrays.activation.kind == RELU:
         map_typed(arrays, box, table, by_column, storage, FLOOR)
     else:

@@ -1,4 +1,4 @@
-"""Channel affine and norms. ndnn._cpu.norm plans them.
+"""Channel affine, norms and PReLU. ndnn._cpu.norm plans them.
 
 Each is `y = epilogue((x - shift) * gain + bias)`, with three terms for each channel. They come from parameters, or from
 a first pass that finds the channel's moments. A task takes a small band through both passes while it is in cache.
@@ -183,7 +183,8 @@ cdef class Planned:
         job.plan = &self.plan
         job.slot_bytes = self.slot_bytes
         job.arrays = NormArrays(x=<char*>address(x), residual=<char*>address(residual), y=<char*>address(y),
-                                storage=self.plan.storage, activation=self.plan.activation)
+                                storage=self.plan.storage, activation=self.plan.activation,
+                                rectifies=self.plan.rectifies)
         job.parameters.scale = as_parameter(scale)
         job.parameters.bias = as_parameter(bias)
         job.parameters.epsilon = epsilon

@@ -36,6 +36,8 @@ def norms(new):
 def norm_gradients(new):
     for x, options in [(new(8, 64, 56, 56), {}), (new(8, 64, 55, 55), {}), (new(8, 56, 56, 64), LAST)]:
         ndnn.grad.group_norm(x, x, 8, new(64), **options)
+    for x, options in [(new(8, 64, 55, 55), {}), (new(8, 56, 56, 64), LAST)]:
+        ndnn.grad.prelu(ndnn.prelu(x, new(64), **options), x, new(64), **options)
 
 
 def pooling(new):
@@ -55,6 +57,7 @@ def lines(new):
     for x in new(4096, 768), new(64, 50_257), new(8, 96, 56, 56):
         ndnn.softmax(x, 1)
         ndnn.grad.layer_norm(x, x, new(x.shape[1]), axis=1)
+    ndnn.rms_norm(new(4096, 768), new(768))
 
 
 def gathers(new):

@@ -21,7 +21,7 @@ X, ONES, WEIGHT = np.ones((2, 4, 6, 6), np.float32), np.ones(4), np.ones((4, 4, 
 UNIT = ndnn.ConvBN(WEIGHT, scale=ONES, bias=ONES, mean=ONES, var=ONES, padding=1)
 REQUIRED = {"x": X, "weight": WEIGHT, "kernel_size": 2, "output_size": 2, "conv1": UNIT, "conv2": UNIT}
 REQUIRED |= {"activation": "tanh", "groups": 2}
-REQUIRED |= dict.fromkeys(("scale", "mean", "var"), ONES)
+REQUIRED |= dict.fromkeys(("scale", "slope", "mean", "var"), ONES)
 
 
 def valid(name, **changes):
@@ -55,7 +55,7 @@ REFUSED = {
         [ONES, WEIGHT[0], WEIGHT[:, :3], np.ones((5, 4)), np.ones((4, 4, 7, 7)), WEIGHT[:0]],
     ),
     "scale bias": (NO_ARRAYS, BAD_CHANNELS),
-    "mean var": ([*NO_ARRAYS, None], BAD_CHANNELS),
+    "mean var slope": ([*NO_ARRAYS, None], BAD_CHANNELS),
     "residual": (NO_ARRAYS, [ONES, X[:1], 0.0]),
     "out": ([[0.0], X.astype(np.float64), tensor(), np.ma.masked_array(X)], [X[:1], X.ravel()]),
     "stride strides dilation dilations output_size": (NO_INTEGERS, BAD_SIZES),
@@ -245,7 +245,7 @@ def test_numpy_s_error_settings_do_not_reach_our_arithmetic(cpu, name, dtype, fa
     case = valid(name, **{key: value for key, value in optional.items() if key in parameters(name)})
     if name == "fc":
         case.arguments["residual"] = X[..., :4]
-    if name == "layer_norm":
+    if name in ("layer_norm", "rms_norm"):
         case.arguments["axis"] = 1
     arguments = map_arrays(lambda array: np.full(array.shape, factor), case.arguments)
     for prepared in (False, True):

@@ -27,13 +27,17 @@ def lines_of(array):
 
 
 def arguments_of(name, shape, dtype):
-    parameters = {"scale": normal(shape[1], seed=1), "bias": normal(shape[1], seed=2), "return_stats": True}
-    return {"x": normal(shape, dtype), "axis": 1} | (parameters | {"epsilon": 0.1} if name == "layer_norm" else {})
+    arguments = {"x": normal(shape, dtype), "axis": 1}
+    if "norm" in name:
+        arguments |= {"scale": normal(shape[1], seed=1), "epsilon": 0.1}
+    if name == "layer_norm":
+        arguments |= {"bias": normal(shape[1], seed=2), "return_stats": True}
+    return arguments
 
 
 @each_shape
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", [*SOFTMAXES, "layer_norm"])
+@pytest.mark.parametrize("name", [*SOFTMAXES, "layer_norm", "rms_norm"])
 def test_each_division_of_the_lines(device, name, dtype, shape):
     if device.is_emulated and dtype != np.float32 and shape not in [(9, 320, 1), (1, 2_100, 35)]:
         pytest.skip("each type is a slow compile, and the generated cases cover them")
@@ -47,7 +51,7 @@ def test_each_division_of_the_lines(device, name, dtype, shape):
 
 
 @each_shape
-@pytest.mark.parametrize("name", [*SOFTMAXES, "layer_norm"])
+@pytest.mark.parametrize("name", [*SOFTMAXES, "layer_norm", "rms_norm"])
 def test_in_place(device, name, shape):
     function, x = getattr(ndnn, name), device.put(normal(shape))
     expected = device.get(function(x, axis=1))
@@ -131,6 +135,32 @@ def test_layer_norm_of_hard_lines(device, dtype, far, shape):
         assert_close(dx[line], expected_dx[line], 2 * BOUNDS[dtype])
 
 
+@some_shapes
+@pytest.mark.parametrize(("dtype", "far"), [(np.float32, 1e25), (np.float64, 1e280)])
+def test_rms_norm_of_hard_lines(device, dtype, far, shape):
+    x, dy = normal(shape, dtype), normal(shape, dtype, seed=3)
+    options = {"scale": normal(shape[1], seed=1), "axis": 1, "epsilon": 0}
+    zeros, with_nan, with_infinity, huge_constant, huge, tiny = lines_of(x)[:6]
+    zeros[:], with_nan[-1], with_infinity[0], huge_constant[:] = 0, np.nan, -np.inf, -3
+    huge += 1
+    expected = lines_of(Case("rms_norm", {"x": x, **options}).expected())
+    expected_dx = lines_of(Case("grad.rms_norm", {"dy": dy, "x": x, **options}).expected().x)
+    huge_constant *= far
+    huge *= far
+    tiny /= far
+    expected_dx[3:6] *= [[1 / far], [1 / far], [far]]
+    y, dx = lines_of(device.rms_norm(x, **options)), lines_of(device.call(ndnn.grad.rms_norm, dy, x, **options).x)
+    assert not y[0].any()
+    for line in range(len(y)):
+        assert_close(y[line], expected[line])
+        assert_close(dx[line], expected_dx[line], 2 * BOUNDS[dtype])
+
+
+def test_float16_squares_do_not_overflow(device):
+    x = np.full((3, 100), -60_000, np.float16)
+    np.testing.assert_array_equal(device.rms_norm(x), np.full_like(x, -1))
+
+
 def test_a_rounded_mean_does_not_spoil_the_gradient(device):
     x = 1000 + normal((5, 50)) / 10
     case = Case("grad.layer_norm", {"dy": normal(x.shape, seed=3), "x": x, "scale": normal(50, seed=1)})
@@ -182,3 +212,16 @@ def test_agreement_with_pytorch(name, shape):
     g = getattr(ndnn.grad, name)(dy, *arrays, axis=axis)
     for actual, tensor in zip([g.x, g.scale, g.bias] if name == "layer_norm" else [g], tensors, strict=True):
         assert_close(actual, tensor.grad.numpy(), 2e-12)
+
+
+@pytest.mark.peers
+def test_pytorch_has_the_same_rms_norm():
+    torch = pytest.importorskip("torch")
+    x, scale, dy = normal((3, 4, 50), np.float64), normal((4, 50), np.float64, 1), normal((3, 4, 50), np.float64, 2)
+    tensors = [torch.tensor(array, requires_grad=True) for array in (x, scale)]
+    y = torch.nn.functional.rms_norm(tensors[0], scale.shape, tensors[1], eps=1e-6)
+    y.backward(torch.tensor(dy))
+    g = ndnn.grad.rms_norm(dy, x, scale, axis=(1, 2))
+    assert_close(ndnn.rms_norm(x, scale, axis=(1, 2)), y.detach().numpy())
+    assert_close(g.x, tensors[0].grad.numpy())
+    assert_close(g.scale, tensors[1].grad.numpy())

@@ -49,6 +49,8 @@ def assert_as_if_first(call):
         partial(ndnn.instance_norm, IMAGE, return_stats=True),
         partial(ndnn.group_norm, IMAGE, 2, data_format="nchw".upper()),
         partial(ndnn.layer_norm, IMAGE, axis=(2, 3)),
+        partial(ndnn.rms_norm, IMAGE, axis=(2, 3)),
+        partial(ndnn.prelu, IMAGE, IMAGE[0, :, 0, 0].copy()),
         partial(ndnn.softmax, IMAGE),
         partial(ndnn.log_softmax, x=IMAGE, axis=1),
         partial(ndnn.max_pool, IMAGE.astype(np.uint8), 2, return_indices=True),

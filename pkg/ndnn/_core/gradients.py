@@ -30,6 +30,20 @@ class NormGradients(Record):
     residual: Array | None
 
 
+class RmsNormGradients(Record):
+    """A field is None if its argument was, or if `wrt` left it out."""
+
+    x: Array | None
+    scale: Array | None
+
+
+class PreluGradients(Record):
+    """A field is None if `wrt` left it out."""
+
+    x: Array | None
+    slope: Array | None
+
+
 def wanted_fields(wrt: Any, **arguments: Any) -> set[str]:
     """The names of the `arguments` that are not None, and that `wrt` asks for."""
     given = {name for name, value in arguments.items() if value is not None}

@@ -163,6 +163,7 @@ class AffineProblem(NamedTuple):
     dtype: DType
     shape: NormShape  # of one sample, unless `scale` or `bias` differs between them
     epilogue: Epilogue
+    rectifies: bool = False  # PReLU: `scale` is the slope of x below 0. There is no other parameter, and no epilogue.
 
     def kernel(
         self,
@@ -250,6 +251,7 @@ class NormGradientProblem(NamedTuple):
     dtype: DType
     shape: NormShape
     group: int = 1  # as in StandardizeProblem
+    rectifies: bool = False  # as in AffineProblem; only `out.x` and `out.scale` may then be wanted
 
     def kernel(
         self, dy: Array, x: Array, y: Array | None, moments: KnownMoments, scale: Array | None, out: GradientArrays, /
@@ -316,6 +318,7 @@ class SoftmaxGradientProblem(NamedTuple):
 class LayerNormProblem(NamedTuple):
     dtype: DType
     shape: LineShape
+    about_zero: bool = False  # RMS norm: every mean counts as 0, and there are no statistics
 
     def kernel(
         self, x: Array, scale: Array | None, bias: Array | None, epsilon: float, y: Array, stats: StatsArrays | None, /
@@ -329,6 +332,7 @@ class LayerNormProblem(NamedTuple):
 class LayerNormGradientProblem(NamedTuple):
     dtype: DType
     shape: LineShape
+    about_zero: bool = False  # as in LayerNormProblem
 
     def kernel(
         self,

@@ -1,4 +1,4 @@
-"""Plans softmax, layer norm and their gradients. pyx/lines/bands.pxd says what bands and boxes are."""
+"""Plans softmax, layer and RMS norm, and their gradients. pyx/lines/bands.pxd says what bands and boxes are."""
 
 from __future__ import annotations
 
@@ -105,6 +105,7 @@ def plan_lines(problem: _Problem, lanes: int) -> dict[str, Any]:
         "parts": parts,
         "box_length": box_length,
         "sums_parameters": sums_parameters,
+        "about_zero": isinstance(problem, LayerNormProblem | LayerNormGradientProblem) and problem.about_zero,
         "ahead": 0 if parts else ahead,
         "storage": dtype.num,
         "threaded": size * _ELEMENT_CYCLES > THREADED_CYCLES,

@@ -153,6 +153,7 @@ def divide(kernels: Kernels, problem: AffineProblem | StandardizeProblem, inputs
         "column_room": _table_room(band_size * inner * joined_rows if by_column else 0),
         "storage": problem.dtype.num,
         "activation": activation_of(problem.epilogue),
+        "rectifies": isinstance(problem, AffineProblem) and problem.rectifies,
         "threaded": shape.samples * outer * channels * plane_bytes * _BYTE_CYCLES > THREADED_CYCLES,
     }
 
@@ -179,7 +180,7 @@ def plan_gradient(cpu: Cpu, problem: NormGradientProblem) -> Kernel:
     """Its two passes divide as the norm's own do, with dy beside x."""
     kernels = variant("norm", cpu.isa, problem.dtype)
     forward = StandardizeProblem(dtype=problem.dtype, shape=problem.shape, epilogue=PLAIN, group=problem.group)
-    planned = divide(kernels, forward, inputs=2)
+    planned = divide(kernels, forward, inputs=2) | {"rectifies": problem.rectifies}
     _announce(cpu, problem, planned)
     return kernels.Gradient(planned)
 

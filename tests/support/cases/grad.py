@@ -13,7 +13,7 @@ from .draw import DIFFERENTIABLE, GENERATORS, generates
 
 # So near a corner, rounding decides the side. A float16 result of about 6 or 1 is that coarse.
 NEAR = {np.float16: 2e-2, np.float32: 1e-3, np.float64: 1e-3}
-FIELDS = ("x", "weight", "scale", "bias", "residual", "conv1", "conv2", "shortcut")
+FIELDS = ("x", "weight", "scale", "slope", "bias", "residual", "conv1", "conv2", "shortcut")
 
 
 def main_result(result):

@@ -39,3 +39,11 @@ def _well_conditioned_layer_norm(draw):
 
 
 DIFFERENTIABLE["layer_norm"] = _well_conditioned_layer_norm
+
+
+def _as_rms_norm(arguments):
+    return {key: arguments[key] for key in ("x", "scale", "axis", "epsilon")}
+
+
+generates("rms_norm")(lambda draw: _as_rms_norm(layer_norm(draw)))
+DIFFERENTIABLE["rms_norm"] = lambda draw: _as_rms_norm(_well_conditioned_layer_norm(draw))

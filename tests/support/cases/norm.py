@@ -22,6 +22,12 @@ def affine_channel(draw):
     return arguments | gates | draw.epilogue(arguments["x"].shape)
 
 
+@generates("prelu")
+def prelu(draw):
+    channels, arguments = _scaled(draw, draw.pick(2, 0, 1, 2, 3))
+    return {"x": arguments["x"], "slope": draw.parameter(channels, 1), "data_format": arguments["data_format"]}
+
+
 @generates("instance_norm")
 def instance_norm(draw, rank=None):
     _, arguments = _scaled(draw, draw.rank() if rank is None else rank, 4)

@@ -1,5 +1,6 @@
-"""Softmax and layer norm."""
+"""Softmax, layer norm and RMS norm."""
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from .common import wide
 from .norm import standardize
 
-__all__ = ["layer_norm", "log_softmax", "softmax"]
+__all__ = ["layer_norm", "log_softmax", "rms_norm", "softmax"]
 
 
 def log_softmax(x, axis=-1):
@@ -33,3 +34,15 @@ def layer_norm(x, scale=None, bias=None, *, axis=-1, epsilon=1e-5, return_stats=
     y = restore(y * wide(scale, default=1) + wide(bias, default=0))
     stats = SimpleNamespace(**{name: np.asarray(value) for name, value in vars(stats).items()})
     return (y, stats) if return_stats else y
+
+
+def inverse_rms(data, others, epsilon):
+    """For `lines_last`. It is 0 where it would be infinite."""
+    along = tuple(range(others, data.ndim))
+    root = np.sqrt((data**2).sum(along, keepdims=True) / max(math.prod(data.shape[others:]), 1) + epsilon)
+    return 1 / np.where(root == 0, np.inf, root)
+
+
+def rms_norm(x, scale=None, *, axis=-1, epsilon=1e-6):
+    data, others, restore = lines_last(x, axis)
+    return restore(data * inverse_rms(data, others, epsilon) * wide(scale, default=1))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from .activation import epilogue
+from .activation import ACTIVATIONS, epilogue
 from .common import per_channel, standard, wide
 
 
@@ -13,6 +13,11 @@ def affine_channel(x, scale, bias=None, *, activation=None, residual=None, data_
     data, restore = standard(wide(x), data_format)
     y = restore(data * per_channel(scale, 1, data.ndim) + per_channel(bias, 0, data.ndim))
     return epilogue(y, x, activation, residual)
+
+
+def prelu(x, slope, *, data_format=None):
+    data, restore = standard(wide(x), data_format)
+    return restore(ACTIVATIONS["leaky_relu"](data, per_channel(slope, None, data.ndim)))
 
 
 def batch_norm(x, mean, var, scale=None, bias=None, *, epsilon=1e-5, activation=None, residual=None, data_format=None):

@@ -1,4 +1,4 @@
-"""Plans softmax, layer norm and their gradients."""
+"""Plans softmax, layer and RMS norm, and their gradients."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _Passes:
             self._launch(*arguments, partial, stage)
 
 
-def _over_lines(device: CudaDevice, name: str, code: str, dtype: DType, shape: LineShape) -> _Passes:
+def _over_lines(device: CudaDevice, name: str, code: str, dtype: DType, shape: LineShape, **constants: int) -> _Passes:
     by_column = shape.inner > 1
     if by_column:
         as_norm = NormShape(samples=shape.outer, outer=shape.length, channels=shape.inner, inner=1)
@@ -55,7 +55,7 @@ def _over_lines(device: CudaDevice, name: str, code: str, dtype: DType, shape: L
     walk = Walk(device, AffineProblem(dtype=dtype, shape=as_norm, epilogue=PLAIN), rows=int(by_column))
     teams = _divided(walk.teams())
     words = 1 + 3 * (widest_vector(dtype) if by_column else 1)  # of the largest item, which is Measured
-    return _Passes(walk.launch(name, code, teams, LARGEST_TEAM=USUAL_TEAM, ITEM_WORDS=words), teams, words)
+    return _Passes(walk.launch(name, code, teams, LARGEST_TEAM=USUAL_TEAM, ITEM_WORDS=words, **constants), teams, words)
 
 
 def plan_softmax(device: CudaDevice, problem: SoftmaxProblem) -> Kernel:
@@ -71,7 +71,9 @@ def plan_softmax_gradient(device: CudaDevice, problem: SoftmaxGradientProblem) -
 
 def _plan_layer_norm_lines(device: CudaDevice, problem: LayerNormProblem | LayerNormGradientProblem) -> Kernel:
     """It takes the kernel's arguments, from `dy` to `kept_maps`."""
-    run = _over_lines(device, "layer_norm", source.LAYER_NORM, problem.dtype, problem.shape)
+    run = _over_lines(
+        device, "layer_norm", source.LAYER_NORM, problem.dtype, problem.shape, ABOUT_ZERO=problem.about_zero
+    )
     passes = (2 if problem.dtype == FLOAT64 else 1) + isinstance(problem, LayerNormGradientProblem)
     lines = problem.shape.outer, problem.shape.inner
     return lambda *arguments: run(passes, *arguments, device.empty(lines, FLOAT64) if run.is_split else None)

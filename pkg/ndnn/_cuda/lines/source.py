@@ -1,4 +1,4 @@
-"""CUDA source of softmax, layer norm and their gradients. A team walks a line as a norm's team walks a channel.
+"""CUDA source of softmax, layer and RMS norm, and their gradients. A team walks a line as a norm's walks a channel.
 
 A kernel makes a few passes that reduce its lines, and then maps them. If lines are split among teams, it is launched
 once for each pass and once more: see `Passes`.
@@ -196,7 +196,7 @@ KERNEL(LARGEST_TEAM) layer_norm(const Sizes p, const T* dy, const T* x, const Wi
   sums = merged_in_team(p, sums);
   Wide means[OWN], slopes[OWN];
   const double share = 1 / measure.moments[0].count;
-  EACH(c, OWN) means[c] = sums.first[c] * share, slopes[c] = sums.second[c] * share;
+  EACH(c, OWN) means[c] = ABOUT_ZERO ? 0 : sums.first[c] * share, slopes[c] = sums.second[c] * share;
   each_element<true>(p, walk, x, dy, y, [&](int c, Index place, Wide v, Wide d) {
     return (scaled(place, d) - means[c] - standard(c, v) * slopes[c]) * gains[c];
   });

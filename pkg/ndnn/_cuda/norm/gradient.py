@@ -18,7 +18,8 @@ _SUMS_WORDS, _TERMS_WORDS = 3, 5  # fields in the kernels' ChannelSums and Terms
 
 def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
     dtype, shape, group = problem.dtype, problem.shape, problem.group
-    layout, planes = AffineProblem(dtype=dtype, shape=shape, epilogue=PLAIN), shape.samples * shape.channels
+    layout = AffineProblem(dtype=dtype, shape=shape, epilogue=PLAIN, rectifies=problem.rectifies)
+    planes = shape.samples * shape.channels
     walk, (map_walk, bursts) = walk_to_sum(device, layout), walk_to_map(device, layout)
     sizes = {
         "group": Divisor(group),
@@ -55,7 +56,7 @@ def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
         if totals is not None:
             merge_groups(totals, out.scale, out.bias, terms, *given)
         if terms is not None:
-            apply(dy, x if own_moments else None, y, terms, out.x, out.residual)
+            apply(dy, x if own_moments or problem.rectifies else None, y, terms, out.x, out.residual)
 
     return gradient
 

@@ -1,7 +1,8 @@
 """CUDA source of the norms' gradient: three sums for each channel, the terms that they give, and the map to dx.
 
 `dz` is `dy` behind ReLU's mask. `xhat` is `(x - shift) * gain`: x normalised about its mean as rounded to Wide. What
-that rounding leaves, the offset, comes out in float64 once the sums are known.
+that rounding leaves, the offset, comes out in float64 once the sums are known. With RECTIFIES, it is PReLU's
+gradient: `xhat` is x itself, and the scale acts only where that is not positive.
 """
 
 from .parameters import PARAMETERS
@@ -78,6 +79,7 @@ KERNEL(LARGEST_TEAM) partial_sums(const Sizes p, const T* dy, const T* x, const 
       Wide xhats = 0, dzs = 0, products = 0;
       EACH(b, BURST) EACH(j, VECTOR / OWN) if (where.mine[b] && where.has(p, b, c + j)) {
         const Wide xhat = (Wide(values[b].at[c + j]) - Wide(moments.means.at[c])) * Wide(moments.gains.at[c]);
+        if (RECTIFIES && xhat > 0) continue;
         xhats += xhat, dzs += Wide(dz[b].at[c + j]), products += Wide(dz[b].at[c + j]) * xhat;
       }
       sums.add(c, {xhats, dzs, products});
@@ -177,8 +179,9 @@ KERNEL(LARGEST_TEAM) input_gradient(const Sizes p, const T* dy, const T* x, cons
       Vector<T, VECTOR> result;
       EACH(i, VECTOR) {
         const Terms& t = own[i % OWN];
-        const Wide through_moments = x ? (Wide(values[b].at[i]) - t.shift) * t.gain * t.slope + t.constant : 0;
-        result.at[i] = T(Wide(dz[b].at[i]) * t.factor + through_moments);
+        const Wide value = values[b].at[i], factor = RECTIFIES && value > 0 ? 1 : t.factor;
+        const Wide through_moments = x && !RECTIFIES ? (value - t.shift) * t.gain * t.slope + t.constant : 0;
+        result.at[i] = T(Wide(dz[b].at[i]) * factor + through_moments);
       }
       if (dx) where.write(p, b, dx, result);
       if (dresidual) where.write(p, b, dresidual, dz[b]);

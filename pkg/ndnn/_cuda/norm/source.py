@@ -7,6 +7,9 @@ from .walk import WALK
 _HELD = (
     ACTIVATION
     + r"""
+// A slope of 0 is ReLU, so it takes minus infinity to 0.
+DEVICE Wide rectified(Wide v, Wide slope) { return slope == 0 ? floored(v, 0) : leaky_relu(v, slope); }
+
 // A thread's whole share of x, in registers: HELD bursts.
 struct Held {
   Vector<T, VECTOR> values[HELD][BURST];
@@ -32,7 +35,8 @@ struct Held {
         Vector<Wide, VECTOR> sums;
         EACH(i, VECTOR) {
           const Map& map = maps[i % OWN];
-          const Wide mapped = (Wide(values[h][b].at[i]) - map.shift) * map.scale + map.bias;
+          const Wide value = values[h][b].at[i];
+          const Wide mapped = RECTIFIES ? rectified(value, map.scale) : (value - map.shift) * map.scale + map.bias;
           sums.at[i] = RESIDUAL ? mapped + Wide(residuals[b].at[i]) : mapped;
         }
         where.write(p, b, y, activated(p, sums));
@@ -161,7 +165,8 @@ _MEASURE = r"""
 constexpr int PASSES = SCALED ? 2 : 1;
 constexpr double FIRST_UNIT = SCALED ? 0x1p24 : 1;
 
-// The moments of a team's share. Each pass is some calls of `add`, and then one of `end_pass`.
+// The moments of a team's share. Each pass is some calls of `add`, and then one of `end_pass`. With ABOUT_ZERO, the
+// mean counts as 0.
 struct Measure {
   double pivots[OWN], units[OWN], centres[OWN] = {};
   Peaks<OWN> peaks = {};
@@ -171,7 +176,7 @@ struct Measure {
 
   DEVICE Measure(const Sizes& p, const Walk& walk, const T* x) {
     EACH(c, OWN) {
-      pivots[c] = pivot_of(p, x, walk.sample, walk.channel[c]), units[c] = FIRST_UNIT;
+      pivots[c] = ABOUT_ZERO ? 0 : pivot_of(p, x, walk.sample, walk.channel[c]), units[c] = FIRST_UNIT;
       peaks.add(c, pivots[c]);
     }
   }
@@ -183,7 +188,7 @@ struct Measure {
       const int c = i % OWN;
       if (pass < PASSES - 1) peaks.add(c, Wide(values[b].at[i]));
       const double value = in_unit(c, Wide(values[b].at[i])) - in_unit(c, pivots[c]) - centres[c];
-      count += c == 0, sums.values[c] += value, sums.squares[c] += value * value;
+      count += c == 0, sums.values[c] += ABOUT_ZERO ? 0 : value, sums.squares[c] += value * value;
     }
   }
 

@@ -91,6 +91,8 @@ class Walk:
             "RAGGED": self.ragged,
             "HELD": 1,
             "RESIDUAL": 0,
+            "RECTIFIES": isinstance(problem, AffineProblem) and problem.rectifies,
+            "ABOUT_ZERO": 0,
             **activation_constants(PLAIN),
         }
         self.sizes = {

@@ -1,4 +1,4 @@
-"""The gradients of softmax and layer norm."""
+"""The gradients of softmax, layer norm and RMS norm."""
 
 import math
 
@@ -8,7 +8,7 @@ from .. import lines as forward
 from ..common import wide
 from .common import record
 
-__all__ = ["layer_norm", "log_softmax", "softmax"]
+__all__ = ["layer_norm", "log_softmax", "rms_norm", "softmax"]
 
 
 def softmax(dy, x, axis=-1):
@@ -35,3 +35,12 @@ def layer_norm(dy, x, scale=None, bias=None, *, axis=-1, epsilon=1e-5, return_st
         bias=dy.sum(across),
         residual=None,
     )
+
+
+def rms_norm(dy, x, scale=None, *, axis=-1, epsilon=1e-6, wrt=None):
+    (data, others, restore), (dy, _, _) = forward.lines_last(x, axis), forward.lines_last(dy, axis)
+    gain = forward.inverse_rms(data, others, epsilon)
+    unit, scaled = data * gain, dy * wide(scale, default=1)
+    slope = (scaled * unit).sum(tuple(range(others, x.ndim)), keepdims=True) / math.prod(dy.shape[others:])
+    dx, dscale = restore((scaled - unit * slope) * gain), (dy * unit).sum(tuple(range(others)))
+    return record(wrt, {"x": x, "scale": scale}, x=dx, scale=dscale)

@@ -7,7 +7,7 @@ from ..common import per_channel, standard, wide
 from .activation import before_activation
 from .common import record
 
-__all__ = ["affine_channel", "batch_norm", "batch_norm_training", "group_norm", "instance_norm"]
+__all__ = ["affine_channel", "batch_norm", "batch_norm_training", "group_norm", "instance_norm", "prelu"]
 
 
 def _gradients(normalise, dy, x, scale, bias, *, activation=None, residual=None, data_format=None, wrt=None):
@@ -69,3 +69,10 @@ def group_norm(dy, x, groups, scale=None, bias=None, *, epsilon=1e-5, return_sta
         return unit.reshape(data.shape), lambda g: back(g.reshape(unit.shape)).reshape(data.shape)
 
     return _gradients(normalise, dy, x, scale, bias, **options)
+
+
+def prelu(dy, x, slope, *, data_format=None, wrt=None):
+    (data, restore), (dy, _) = standard(wide(x), data_format), standard(wide(dy), data_format)
+    dx = np.where(data > 0, dy, dy * per_channel(slope, None, data.ndim))
+    dslope = np.where(data > 0, 0, dy * data).sum((0, *range(2, data.ndim)))
+    return record(wrt, {"x": x, "slope": slope}, x=restore(dx), slope=dslope)
