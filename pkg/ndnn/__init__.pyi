@@ -3,6 +3,7 @@ from . import grad, models
 from ._core.conv_bn import ConvBN
 from ._cpu.threads import get_num_threads, set_num_threads
 from ._ops.activation import activate
+from ._ops.adamw import adamw_step
 from ._ops.block.forward import ResNetBasicBlock, resnet_basic_block
 from ._ops.block.training import resnet_basic_block_training
 from ._ops.conv.forward import Conv, conv
@@ -25,6 +26,7 @@ __all__ = [
     "ConvTranspose",
     "ResNetBasicBlock",
     "activate",
+    "adamw_step",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "affine_channel",

@@ -260,6 +260,19 @@ def test_pooling_and_resizing_of_integers_compile(dtype):
         assert " 0 bytes spill stores" in compiled(kernel, "sm_90")[1]
 
 
+def optimiser(new):
+    for size in (1001, 2**31):
+        ndnn.adamw_step(*(new(size) for _ in range(4)), step=1, rate=0.1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_optimiser_compiles(dtype):
+    kernels = kernels_of(optimiser, dtype)
+    assert [kernel.name for kernel in kernels] == ["adamw", "adamw"]
+    for kernel in kernels:
+        assert " 0 bytes spill stores" in compiled(kernel, "sm_90")[1]
+
+
 def test_cupy_has_what_the_emulator_stands_in_for():
     real = {name: importlib.import_module(name) for name in ("cupy", "cupy.cuda", "cupy.cuda.runtime")}
     with emulated():

@@ -13,6 +13,7 @@ from cases import GENERATORS, Case
 from ndnn._core import arrays
 
 NOT_OPERATORS = {"get_num_threads", "set_num_threads", "pad_weights"}
+IN_PLACE = {"adamw_step"}  # it returns nothing, so tests/ops/test_adamw.py draws its calls
 
 
 def public_functions(module, prefix=""):
@@ -25,7 +26,7 @@ def public_functions(module, prefix=""):
 
 
 def test_every_public_function_has_generated_cases():
-    assert set(public_functions(ndnn)) - NOT_OPERATORS == set(GENERATORS)
+    assert set(public_functions(ndnn)) - NOT_OPERATORS - IN_PLACE == set(GENERATORS)
 
 
 @pytest.mark.parametrize("activation", ["selu", "", "ReLU", True, ("celu", 1.0)])

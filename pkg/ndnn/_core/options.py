@@ -122,11 +122,15 @@ def real(name: str, value: Any) -> float:
         return math.inf
 
 
+def non_negative(name: str, value: Any) -> float:
+    number = real(name, value)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} is {value!r}; expected a finite number, at least 0")
+    return number
+
+
 def check_epsilon(epsilon: Any) -> float:
-    value = real("epsilon", epsilon)
-    if not 0 <= value < math.inf:
-        raise ValueError(f"epsilon is {epsilon!r}; expected a finite number, at least 0")
-    return value
+    return non_negative("epsilon", epsilon)
 
 
 def check_momentum(momentum: Any) -> float:

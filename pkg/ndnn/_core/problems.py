@@ -353,6 +353,30 @@ class LayerNormGradientProblem(NamedTuple):
         """
 
 
+class AdamWFactors(NamedTuple):
+    """The numbers of one step, with the corrections for the moments' start at zero worked in."""
+
+    shrink: float
+    beta1: float
+    beta2: float
+    rate: float
+    root_gain: float
+    epsilon: float
+
+
+class AdamWProblem(NamedTuple):
+    dtype: DType  # float32 or float64
+    size: int
+
+    def kernel(self, parameter: Array, gradient: Array, mean: Array, var: Array, factors: AdamWFactors, /) -> None:
+        """In place, and no two arrays overlap. A moment that is a denormal may be stored as 0.
+
+        mean = beta1 * mean + (1 - beta1) * gradient
+        var = beta2 * var + (1 - beta2) * gradient**2
+        parameter = shrink * parameter - rate * mean / (root_gain * sqrt(var) + epsilon)
+        """
+
+
 class AbsMaxProblem(NamedTuple):
     dtype: DType
     size: int

@@ -21,6 +21,7 @@ PLANNERS: Planners = {
     problems.AbsMaxProblem: _planner("norm", "plan_abs_max"),
     problems.ActivationGradientProblem: _planner("activation", "plan_gradient"),
     problems.ActivationProblem: _planner("activation", "plan"),
+    problems.AdamWProblem: _planner("adamw", "plan"),
     problems.AffineProblem: _planner("norm", "plan_affine"),
     problems.ChannelSumProblem: _planner("norm", "plan_channel_sum"),
     problems.ConvProblem: _planner("conv.forward", "plan"),

@@ -11,7 +11,7 @@ from .._core.conversion import ConversionProblem
 from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
 from .._core.verbose import announce
-from . import activation, conv, conversion, fc, gather, lines, norm, pool
+from . import activation, adamw, conv, conversion, fc, gather, lines, norm, pool
 from .conv import padding, weight_gradient
 from .norm import gradient as norm_gradient
 from .runtime.device import CudaDevice
@@ -23,6 +23,7 @@ _PLANNERS: Planners = {
     problems.AbsMaxProblem: pool.plan_abs_max,
     problems.ActivationGradientProblem: activation.plan_gradient,
     problems.ActivationProblem: activation.plan,
+    problems.AdamWProblem: adamw.plan,
     problems.AffineProblem: norm.plan_affine,
     problems.ChannelSumProblem: norm_gradient.plan_channel_sum,
     problems.ConvProblem: conv.plan,

@@ -42,6 +42,8 @@ inline float expm1(float value) { return __builtin_expm1f(value); }
 inline double expm1(double value) { return __builtin_expm1(value); }
 inline float log1p(float value) { return __builtin_log1pf(value); }
 inline double log1p(double value) { return __builtin_log1p(value); }
+inline float sqrt(float value) { return __builtin_sqrtf(value); }
+inline double sqrt(double value) { return __builtin_sqrt(value); }
 inline float tanh(float value) { return __builtin_tanhf(value); }
 inline double tanh(double value) { return __builtin_tanh(value); }
 // CUDA's is good to a few units in the last place even in the tail, which takes a wider type here.

@@ -5,6 +5,7 @@ Arguments are trusted, except that an unknown activation, or windows that do not
 
 from . import grad as grad
 from .activation import *
+from .adamw import *
 from .block import *
 from .common import *
 from .conv import *
