@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 QUICK_TESTS := $(addprefix tests/ops/test_,operators.py activations.py values.py arrays.py) \
   $(filter-out %/test_memory.py %/test_threads.py,$(wildcard tests/cpu/test_*.py))
 
-.PHONY: build quick test test-16-lanes test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo train
+.PHONY: build quick test test-16-lanes test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo train fine-tune train-unet
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -41,6 +41,13 @@ demo: build
 # For example: make train ARGS="--seed 1"
 train: build $(VENV)/extra-train
 	$(BIN)/python examples/train_digits.py --plot build/loss.png $(ARGS)
+
+# For example: make fine-tune ARGS="my-photos --epochs 10"
+fine-tune: build $(VENV)/extra-train
+	$(BIN)/python examples/fine_tune.py --output build/fine-tuned $(ARGS)
+
+train-unet: build $(VENV)/extra-train
+	$(BIN)/python examples/train_unet.py $(ARGS)
 
 test: build $(VENV)/extra-test
 	$(PYTEST) --ignore tests/cuda

@@ -3,56 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import ndnn
 
 from .cases import Case, case
+from .comparisons import Comparison, in_fresh_process, mean_seconds, normal, resident_bytes
 from .contenders import CONTENDERS, OURS, drop_blas_settings
 from .graph import Array
+from .training import autograd_step, optimiser
 from .workload import make_workload
 
 PHOTO_WIDTHS = (224, 240, 256, 280, 299, 320, 336, 360, 398)
 NOISE = 1.15  # what "no slower" allows
 UNITS = {"ms": 1e-3, "MB": 1e6}
 BLAS_SPIN_SECONDS = 0.3  # for which OpenBLAS's threads go on spinning after a product
-
-
-class Comparison(NamedTuple):
-    name: str
-    cost: float  # in seconds or bytes
-    neighbour: str
-    neighbour_cost: float
-    most: float  # times the neighbour
-    unit: str = "ms"  # to print it in
-
-
-def normal(*shape: int) -> Array:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def mean_seconds(call: Callable[[], Any], duration: float = 0.25) -> float:
-    """The best of three rounds' means. A median would hide stalls."""
-
-    def one_round() -> float:
-        start, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < duration:
-            call()
-            calls += 1
-        return elapsed / calls
-
-    call()
-    return min(one_round() for _ in range(3))
 
 
 def between_products() -> Iterator[Comparison]:
@@ -141,12 +113,6 @@ def few_channels() -> Iterator[Comparison]:
     )
 
 
-def resident_bytes(field: str) -> int:
-    """Linux's count for this process: VmRSS is the present one, and VmHWM its peak."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields[field].split()[0]) * 1024
-
-
 def peak_of_steps(step: Case, contender: str) -> int:
     """How far three steps raise the resident memory above that of the library, the parameters and the batch."""
     call = CONTENDERS[contender].build(make_workload(step, fused=contender in OURS))
@@ -171,12 +137,9 @@ CLIFFS = [
     large_filters,
     few_channels,
     training_memory,
+    autograd_step,
+    optimiser,
 ]
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(function, *arguments).result()
 
 
 def run(cliff: Callable[[], Iterator[Comparison]]) -> list[Comparison]:

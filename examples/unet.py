@@ -1,6 +1,6 @@
 """Run a U-Net on a photo: pooling on the way down, transposed convolutions on the way up.
 
-The weights are random, so the classes mean nothing. Pass a trained state dict with the same keys to segment.
+The weights are random, so the classes mean nothing. train_unet.py trains a state dict with the same keys.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,13 @@ Array = Any  # NumPy's or CuPy's
 State = Mapping[str, Array]
 
 
+def channels_last(array: Array) -> str:
+    """The format of images or of volumes, by the axes of the data or of a weight."""
+    return "NDHWC" if len(array.shape) == 5 else "NHWC"
+
+
 def conv(weight: Array, bias: Array = None, activation: str | None = None) -> ndnn.Conv:
-    return ndnn.Conv(weight, bias, padding="same", activation=activation, data_format="NHWC")
+    return ndnn.Conv(weight, bias, padding="same", activation=activation, data_format=channels_last(weight))
 
 
 def parameters(state: State, name: str) -> tuple[Array, Array]:
@@ -36,7 +41,8 @@ class Up:
     """Double the size, and convolve the result together with the features of the same size from the way down."""
 
     def __init__(self, state: State, name: str) -> None:
-        self.enlarge = ndnn.ConvTranspose(*parameters(state, f"{name}.enlarge"), stride=2, data_format="NHWC")
+        weight, bias = parameters(state, f"{name}.enlarge")
+        self.enlarge = ndnn.ConvTranspose(weight, bias, stride=2, data_format=channels_last(weight))
         # A convolution of two concatenated arrays is the sum of a convolution of each, which needs no copy.
         weight, bias = parameters(state, f"{name}.conv1")
         half = weight.shape[1] // 2
@@ -48,7 +54,7 @@ class Up:
 
 
 class UNet:
-    """It takes (N, H, W, 3) images, and gives (N, H, W, classes) logits. H and W must halve evenly at each level."""
+    """It takes images or volumes with channels last, and gives each pixel's logits. Sizes must halve at each level."""
 
     def __init__(self, state: State) -> None:
         levels = sum(key.endswith(".enlarge.weight") for key in state)
@@ -61,14 +67,16 @@ class UNet:
         skips = []
         for down in self.down:
             skips.append(down(x))
-            x = ndnn.max_pool(skips[-1], 2, data_format="NHWC")
+            x = ndnn.max_pool(skips[-1], 2, data_format=channels_last(x))
         x = self.bottom(x)
         for up in self.up:
             x = up(x, skips.pop())
         return self.head(x)
 
 
-def seeded_state(seed: int = 0, widths: Sequence[int] = (16, 32, 64, 128), classes: int = 4) -> dict[str, Array]:
+def seeded_state(
+    seed: int = 0, widths: Sequence[int] = (16, 32, 64, 128), classes: int = 4, channels: int = 3, rank: int = 2
+) -> dict[str, Array]:
     rng, state = np.random.default_rng(seed), {}
 
     def add(name: str, shape: tuple[int, ...], terms: int, outputs: int) -> None:
@@ -76,15 +84,15 @@ def seeded_state(seed: int = 0, widths: Sequence[int] = (16, 32, 64, 128), class
         state[f"{name}.bias"] = rng.normal(0, 0.1, outputs).astype(np.float32)
 
     def add_pair(name: str, inputs: int, width: int) -> None:
-        add(f"{name}.conv1", (width, inputs, 3, 3), 9 * inputs, width)
-        add(f"{name}.conv2", (width, width, 3, 3), 9 * width, width)
+        add(f"{name}.conv1", (width, inputs, *[3] * rank), 3**rank * inputs, width)
+        add(f"{name}.conv2", (width, width, *[3] * rank), 3**rank * width, width)
 
-    for level, (inputs, width) in enumerate(pairwise([3, *widths])):
+    for level, (inputs, width) in enumerate(pairwise([channels, *widths])):
         add_pair(f"down.{level}", inputs, width)
     for level, (width, below) in enumerate(pairwise(widths)):
-        add(f"up.{level}.enlarge", (below, width, 2, 2), below, width)
+        add(f"up.{level}.enlarge", (below, width, *[2] * rank), below, width)
         add_pair(f"up.{level}", 2 * width, width)
-    add("head", (classes, widths[0], 1, 1), widths[0], classes)
+    add("head", (classes, widths[0], *[1] * rank), widths[0], classes)
     return state
 
 

@@ -70,7 +70,7 @@ def test_a_case_runs_on_the_device_and_is_right(small):
 
 
 def test_its_tests_load_without_the_packages_that_a_gpu_machine_may_lack():
-    absent = ["PIL", "dask", "huggingface_hub", "matplotlib", "safetensors", "skimage", "sklearn", "tqdm"]
+    absent = ["PIL", "autograd", "dask", "huggingface_hub", "matplotlib", "safetensors", "skimage", "sklearn", "tqdm"]
     arguments = ["--collect-only", "-q", "--backend=cuda", *(str(ROOT / path) for path in (*TESTS, *SANITIZED_TESTS))]
     script = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main({arguments}))"
     assert "test_function[cuda-grad.softmax]" in python(script, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")

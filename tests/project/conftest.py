@@ -1,6 +1,8 @@
-"""Fixtures of the command line's tests."""
+"""Fixtures of the tests of the command line and of the examples."""
 
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -8,6 +10,21 @@ from safetensors.numpy import load_file, save_file
 
 from commands import SAMPLE
 from ndnn._cli import DEFAULT_MODEL, checkpoint, main
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A program of examples/, in a new process."""
+
+    def program(name, *arguments):
+        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return program
 
 
 @pytest.fixture

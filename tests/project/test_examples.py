@@ -3,10 +3,8 @@
 import functools
 import gc
 import re
-import subprocess
 import sys
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,19 +20,6 @@ import reference
 from accuracy import assert_close
 from examples import convnext, efficientnet, filter_photo, imagenet, mobilenet, style_transfer, train_digits, unet
 from processes import in_fresh_process, linux_only, memory_in_use, unsanitized
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def run(tmp_path):
-    def program(name, *arguments):
-        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done
-
-    return program
 
 
 @pytest.mark.parametrize("name", ["efficientnet", "mobilenet", "convnext"])

@@ -6,6 +6,7 @@ import inspect
 import numpy as np
 
 import ndnn
+from accuracy import BOUNDS, assert_close
 from cases.grad import forward_of
 
 
@@ -37,6 +38,11 @@ class TapedCase:
     def some_paths(self, draw):
         paths = list(self.gradients)
         return draw.pick(paths, draw.random.sample(paths, draw.random.randint(1, len(paths))))
+
+    def check_gradient(self, path, gradient):
+        assert gradient.dtype == self.arrays[path].dtype
+        bound = 2 * max(BOUNDS[gradient.dtype.type], BOUNDS[self.dy.dtype.type])
+        assert_close(gradient, self.gradients[path], bound, magnitude=1)
 
     def call(self, function, replacements, by_position):
         """Call with other values at some paths, and with all that may be given by position so, or none."""

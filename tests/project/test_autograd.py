@@ -55,9 +55,7 @@ def test_generated_calls_give_the_gradients_by_hand(draw, name, by_position):
         for key, expected in arrays_in(case.result).items():  # statistics and indices are plain arrays
             np.testing.assert_array_equal(arrays_in(result)[key], expected, strict=True)
         for path, gradient in backward(case.dy.astype(np.float64)).items():
-            assert gradient.dtype == case.arrays[path].dtype
-            bound = 2 * max(BOUNDS[gradient.dtype.type], BOUNDS[case.dy.dtype.type])
-            assert_close(gradient, case.gradients[path], bound, magnitude=1)
+            case.check_gradient(path, gradient)
 
 
 @each_name
