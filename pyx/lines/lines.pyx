@@ -20,8 +20,8 @@ from lines.bands cimport (Band, LineJob, LinePlan, StagedBox, box_start, choose_
 from lines.matrix cimport (SHORT_COLUMN, LineTables, Matrix, PlaceTable, merged, run_short_columns, run_step,
                            set_gradient_terms)
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
-                          NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, Step, count_totals, reads_dy,
-                          writes)
+                          NORMALISE, NORM_GRADIENT, NORM_SUMS, SCALE, SOFTMAX_GRADIENT, SQUARES, SUBTRACT, Step,
+                          count_totals, reads_dy, writes)
 from norm.box cimport NormArrays, NormBox, NormTable
 from norm.channels cimport LEAST_VARIANCE, Moments, find_moments, finish_moments, guess_shifts, rescue, take_doubles
 
@@ -251,21 +251,21 @@ cdef double rescued_gain(Band* band, Py_ssize_t line) noexcept nogil:
     cdef real shift
     rescue(&arrays, &box, line, band.job.epsilon, &shift, band.moments)
     if isnan(band.moments.invstd[line]):  # only an infinity, or NaN, is to blame
-        return 1 / band.matrix.second[line]
+        return 1 / band.matrix.first[line]
     cdef double root = hypot(1 / band.moments.invstd[line], shift + band.moments.offset[line])
     return 1 / root if root else 0
 
 
 cdef int standardise_about_zero(Band* band) except -1 nogil:
     cdef LineTables terms = band.matrix.lines
-    cdef const double* squares = band.matrix.second
+    cdef const double* squares = band.matrix.first
     cdef NormArrays arrays
     cdef Py_ssize_t i, lines = as_channels(band, &arrays).channels
     cdef double share = 1.0 / band.job.plan.length, epsilon = band.job.epsilon
     fill(band, terms.shift, 0)
     fill(band, terms.gain, 0)
     fill(band, terms.offset, 0)
-    take_step(band, MOMENTS)
+    take_step(band, SQUARES)
     for i in range(lines):
         terms.gain[i] = 1 / sqrt(squares[i] * share + epsilon)
     for i in range(lines):
@@ -325,7 +325,7 @@ cdef int layer_norm_gradient(Band* band) except -1 nogil:
 
 cdef int rms_norm(Band* band) except -1 nogil:
     standardise_about_zero(band)
-    return take_step(band, NORMALISE)
+    return take_step(band, SCALE)
 
 
 cdef int rms_norm_gradient(Band* band) except -1 nogil:

@@ -12,8 +12,8 @@ from common.vector cimport (CACHE_LINE, LANES, add_to_doubles, i_all, i_count, i
                             out_of_line, prefetch_far, real, v_all, v_highest, v_load, v_max, v_select, v_store, v_sum,
                             vec)
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
-                          NORMALISE, NORM_GRADIENT, NORM_SUMS, SOFTMAX_GRADIENT, SUBTRACT, LineTerms, Outcome,
-                          PlaceTerms, Step, apply_step, count_totals, reads_dy, writes)
+                          NORMALISE, NORM_GRADIENT, NORM_SUMS, SCALE, SOFTMAX_GRADIENT, SQUARES, SUBTRACT, LineTerms,
+                          Outcome, PlaceTerms, Step, apply_step, count_totals, reads_dy, writes)
 
 cdef enum:
     SIDE_BY_SIDE = 4  # vectors, so that no sum waits for its own last step
@@ -77,12 +77,14 @@ cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, int vectors, Step s
     """A step fetches ahead in the arrays that it is the first to touch. Exponentials leave time to fetch for others."""
     cdef Py_ssize_t i
     for i from 0 <= i < vectors * LANES by CACHE_LINE // sizeof(real):
-        if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, MOMENTS, DOT, NORM_SUMS):
+        if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, MOMENTS, SQUARES, DOT, NORM_SUMS):
             prefetch_far(m.x + at + m.ahead + i)
         if step in (LOG_SOFTMAX_GRADIENT, DOT, NORM_SUMS):
             prefetch_far(m.dy + at + m.ahead + i)
-        if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, NORMALISE, SOFTMAX_GRADIENT, NORM_GRADIENT):
+        if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, NORMALISE, SCALE, SOFTMAX_GRADIENT, NORM_GRADIENT):
             prefetch_far(m.y + at + m.ahead + i)
+        if step == SCALE:  # the next band of rows, so that reading overlaps writing
+            prefetch_far(m.x + at + m.rows * m.pitch + i)
 
 
 cdef inline vec nothing(Step step) noexcept nogil:
@@ -327,6 +329,8 @@ cdef inline void run_plain_step(const Matrix* m, Step step, bint by_column) noex
     run_if(m, step, by_column, SUBTRACT)
     run_if(m, step, by_column, MOMENTS)
     run_if(m, step, by_column, NORMALISE)
+    run_if(m, step, by_column, SQUARES)
+    run_if(m, step, by_column, SCALE)
     run_if(m, step, by_column, DY_SUM)
     run_if(m, step, by_column, LOG_SOFTMAX_GRADIENT)
 
