@@ -13,7 +13,7 @@ from gather.maxima cimport MOST_TAPS, Maxima, follow_maxima
 from gather.passes cimport UNROLL, run_pass
 from gather.planes cimport emit_planes, stage_planes, staged_view
 from gather.scatter cimport BoxSums, scatter, sums_of
-from gather.table cimport ALONG, TapTable, Walk, list_terms, prepare, take_table, take_terms
+from gather.table cimport ACROSS, ALONG, TapTable, Walk, list_terms, prepare, take_table, take_terms
 from gather.taps cimport Gather, Taps, windows_over
 from gather.totals cimport emit_totals, take_totals
 
@@ -25,7 +25,7 @@ cdef Taps one_tap = Taps(first=0, count=1)
 cdef real one_weight = 1
 cdef TapTable one_row = TapTable(targets=Range(0, 1), first_tap=0, piece=1, reach=Range(0, 1), tap_step=1,
                                  taps=&one_tap, weights=&one_weight, has_zeros=False, terms=NULL, source_length=0,
-                                 target_length=0)
+                                 target_length=0, columns=NULL, sums=NULL)
 
 cdef struct GatherPlan:
     Py_ssize_t[DIMS] source_shape
@@ -39,6 +39,7 @@ cdef struct Pass:
     Py_ssize_t axis, piece
     Walk walk
     Py_ssize_t result_size  # the most elements that it writes
+    Py_ssize_t reach  # the most sources that it reads along its axis
 
 cdef struct Route:
     Pass[AXES] passes
@@ -81,6 +82,9 @@ cdef GatherSpace take_space(Regions* regions, const GatherPlan* plan, const Rout
                 length *= box[HEIGHT]
                 taps *= route.passes[0].piece
             space.tables[i].terms = take_terms(regions, length, taps)
+        elif each.walk == ACROSS:  # with a vector to spare
+            space.tables[i].columns = <real*>take_buffer(regions, (each.reach * box[CHANNELS] + 1) * LANES).values
+            space.tables[i].sums = <real*>take_buffer(regions, (box[WIDTH] * box[CHANNELS] + 1) * LANES).values
         if i == route.count - 1:
             in_scratch = plan.in_totals or route.transposed
         else:

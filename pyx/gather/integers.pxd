@@ -54,7 +54,7 @@ cdef inline vec load_integers(const char* array, Py_ssize_t at, Py_ssize_t count
         copy_part(part, array, count * size)
         array = <const char*>part
     cdef vec values = v_from_bits(load_unsigned(array, size) ^ v_bits(offset)) - offset
-    return v_min(values, v_all(1 if storage == NPY_BOOL else WHOLE_FLOATS))  # Pillow's true is 255
+    return v_min(values, v_all(1)) if storage == NPY_BOOL else values  # Pillow's true is 255
 
 
 cdef inline void store_integers(char* array, Py_ssize_t at, vec v, Py_ssize_t count, Storage storage) noexcept nogil:

@@ -9,6 +9,7 @@ cdef enum Walk:  # what the lanes of a vector hold
     ALONG  # neighbouring targets, where few elements follow the axis
     WITHIN  # neighbouring taps of one target
     SINGLY  # one target, where so few lines share a table that listing its terms would not pay
+    ACROSS  # one element from each of several lines, which are transposed in scratch
 
 cdef struct Term:  # one load towards a vector of targets: a lane adds `weights` times the lane that `order` names
     vec weights  # 0 in a lane that takes nothing
@@ -26,6 +27,8 @@ cdef struct TapTable:
     bint has_zeros  # among its weights
     Term* terms  # for the walk ALONG
     Py_ssize_t source_length, target_length  # for the walk ALONG: the elements of a line
+    real* columns  # for the walk ACROSS: room for LANES lines of sources
+    real* sums  # and for as many of targets
 
 cdef struct Lane:  # the taps that one lane has yet to take
     Py_ssize_t left, source, column, columns
@@ -38,7 +41,8 @@ cdef inline TapTable take_table(Regions* regions, const Gather* g, Py_ssize_t ta
     cdef Taps* taps = <Taps*>take_region(regions, targets * sizeof(Taps))
     cdef real* weights = <real*>take_region(regions, targets * piece * sizeof(real))
     return TapTable(targets=Range(0, 0), first_tap=0, piece=piece, reach=Range(0, 0), tap_step=g.tap_step, taps=taps,
-                    weights=weights, has_zeros=False, terms=NULL, source_length=0, target_length=0)
+                    weights=weights, has_zeros=False, terms=NULL, source_length=0, target_length=0,
+                    columns=NULL, sums=NULL)
 
 
 cdef inline Term* take_terms(Regions* regions, Py_ssize_t length, Py_ssize_t taps) noexcept nogil:

@@ -5,7 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from accuracy import FLOATS
+import reference
+from accuracy import FLOATS, assert_close
 from cases import Case, check
 from ndnn._cpu import gather
 from ndnn._cpu.gather import maxima, route
@@ -36,6 +37,43 @@ def test_planes_as_channels(cpu, shape, output_size, dtype):
         check_gradient(cpu, "resize", x, output_size=output_size)
         check_gradient(cpu, "adaptive_avg_pool", x, output_size=output_size)
     assert [each.staged_size() > 0 for each in routes] == [True] * 3
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("shape", "output_size", "data_format"),
+    [
+        ((2, 70, 300), (37, 100), "CHW"),  # the last rows are fewer than a vector, and some weights are 0
+        ((16, 500, 1), (50, 11), "HWC"),  # the width comes first
+        ((3, 20, 40), (2, 17, 3), "DHW"),  # rows of fewer targets than a vector
+        ((17, 40_000), (16, 30_000), "HW"),  # rows are cut to fit scratch
+        ((17, 3000), (16, 2), "HW"),  # taps come in pieces
+    ],
+)
+def test_rows_as_lanes(cpu, shape, output_size, data_format, dtype):
+    x = normal(shape, dtype) + dtype(1)
+    options = {"output_size": output_size, "mode": "cubic", "antialias": True, "data_format": data_format}
+    with replanned(gather, "cheapest_route") as routes, mock.patch.object(route, "_ACROSS_COST", -1e6):
+        check(cpu, "resize", x, **options)
+        check_gradient(cpu, "resize", x, **options)
+    assert [each.walks[-1] for each in routes] == [route.Walk.ACROSS] * 2
+
+
+@pytest.mark.parametrize(("size", "is_across"), [((64, 64), True), ((3, 64), False), ((600, 1200), False)])
+def test_only_many_rows_that_shrink_are_transposed(cpu, size, is_across):
+    x = np.random.default_rng(0).integers(256, size=(300, 600, 1), dtype=np.uint8)
+    options = {"output_size": size, "mode": "cubic", "antialias": True, "data_format": "HWC"}
+    with replanned(gather, "cheapest_route") as routes:
+        assert_close(cpu.resize(x, **options), reference.resize(x, **options))
+    assert (routes[0].walks[-1] == route.Walk.ACROSS) == is_across
+
+
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("value", [0.1, 0.7, 255])
+@pytest.mark.parametrize("size", [127, 255, 257])
+def test_a_filter_s_longest_sums_keep_the_bound(cpu, size, value, mode):
+    x = np.full((5 * size, 16), value, np.float32)
+    check(cpu, "resize", x, output_size=5, mode=mode, antialias=True, data_format="LC")
 
 
 @pytest.mark.parametrize(("shape", "transposed"), [((4, 64, 5, 5), True), ((1, 64, 200, 200), False)])

@@ -75,8 +75,9 @@ def _plan_passes(cpu: CpuDevice, problem: GatherProblem) -> Kernel:
     kernels = variant("gather", cpu.isa, compute_type(problem.dtype))
     route = cheapest_route(kernels, problem)
     boxes, transposed = route.task_boxes(), route.staged_size() > 0
+    reach = route.reach()
     passes = [
-        {"axis": at, "piece": route.pieces[at], "walk": route.walks[at], "result_size": size}
+        {"axis": at, "piece": route.pieces[at], "walk": route.walks[at], "result_size": size, "reach": reach[at + 1]}
         for at, size in zip(route.order, route.result_sizes(), strict=True)
     ]
     unused = [passes[0]] * (AXES - len(passes))  # the struct has room for every axis

@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from ..._core.gather import Gather, GatherProblem, Rule
 from ..._core.geometry import ceil_div
-from ..._core.types import compute_type
+from ..._core.types import IMAGE_INTEGERS, compute_type
 from ..boxes import AXES, CHANNELS, DEPTH, HEIGHT, PASS_BYTES, PLANES, WIDTH, Boxes, PassBoxes
 from ..compiled import Kernels
 from ..integers import even_part
@@ -27,13 +27,16 @@ from .division import (
 _LAST_AXIS = AXES - 1  # the width
 _MOST_ELEMENTS = 1 << 18  # of any one buffer in scratch
 _MOST_WEIGHTS = 1 << 13  # in a table; each may need a term of three vectors
+# Taps in one sum of a filter. Its weights all differ, so its roundings do not pile up as those of equal terms do.
+# Pieces would make a thumbnail of a large photo four times as slow.
+_LONGEST_FILTER = 512
 _WHOLE_ROW = 1 << 15  # elements. Threads that share shorter rows write at half the speed
 _WEIGHTS_A_LINE, _LEAST_WEIGHTS = 64, 768  # in a table that repeats: what each line repays, and what a task does
 _LEAST_LINES = 3  # that repay listing the terms of the walk ALONG
 _MOST_FUSED_TAPS = 4  # over two axes: as quick to sum as a pass's result is to store and load again
 # In loads of a vector: a term of the walk ALONG; listing it; starting a run, or storing part of a vector.
 _TERM_COST, _LISTING_COST, _RUN_COST = 3, 100, 10
-_TRANSPOSING_COST = 3  # for each vector
+_TRANSPOSING_COST, _ACROSS_COST = 3, 6  # for each vector: of small planes, and of rows that outgrow the nearest cache
 
 
 class Walk(IntEnum):
@@ -43,20 +46,18 @@ class Walk(IntEnum):
     ALONG = 1  # neighbouring targets, where few elements follow the axis
     WITHIN = 2  # neighbouring taps of one target: 1.5 times as fast for the gradient of enlarging 8 times
     SINGLY = 3  # one target, where too few lines share a table to repay its terms: 1.6 times as fast for one signal
+    ACROSS = 4  # one element from each of several rows, transposed in scratch: 1.2 to 1.6 times as fast to antialias
 
 
 class _Passes(PassBoxes):
-    def __init__(self, kernels: Kernels, problem: GatherProblem) -> None:
+    def __init__(self, kernels: Kernels, problem: GatherProblem, width_walk: Walk | None = None) -> None:
         super().__init__(target_shape(problem), estimated_cycles(problem))
         self.problem, self.source_shape = problem, source_shape(problem)
         self.lanes, self.gathers = kernels.lanes, problem.gathers
-        self.walks = [Walk.BESIDE, Walk.BESIDE, self._width_walk()]
+        self.walks = [Walk.BESIDE, Walk.BESIDE, width_walk or self._width_walk()]
         axes = [at for at, gather in enumerate(self.gathers) if gather != Gather() or at == _LAST_AXIS]
         self.order = min(itertools.permutations(axes), key=self._cost)
-        self.pieces = [
-            min(gather.most_taps, LONGEST_SUM * (self.lanes if walk == Walk.WITHIN else 1))
-            for gather, walk in zip(self.gathers, self.walks, strict=True)
-        ]
+        self.pieces = list(map(self._piece, self.gathers, self.walks))
         self.cost = self._cost(self.order)
         self.fused = len(axes) == 2 and 0 not in axes and self._fused_cost() <= self.cost
         if self.fused:
@@ -95,10 +96,19 @@ class _Passes(PassBoxes):
         return self
 
     def overflows_scratch(self) -> bool:
-        return max(self.result_sizes()) > _MOST_ELEMENTS
+        sizes = list(self.result_sizes())
+        if self.walks[_LAST_AXIS] == Walk.ACROSS:
+            sizes.append(max(self.reach()[WIDTH], self.box[WIDTH]) * self.problem.inner * self.lanes)
+        return max(sizes) > _MOST_ELEMENTS
 
     def taps_outspan_box(self, at: int) -> bool:
         return self.box[at + 1] == 1
+
+    def _piece(self, gather: Gather, walk: Walk) -> int:
+        """The taps that are summed in one go."""
+        if walk == Walk.WITHIN:
+            return min(gather.most_taps, LONGEST_SUM * self.lanes)
+        return min(gather.most_taps, _LONGEST_FILTER if gather.rule == Rule.FILTERED else LONGEST_SUM)
 
     def _width_walk(self) -> Walk:
         width = self.gathers[_LAST_AXIS]
@@ -144,6 +154,11 @@ class _Passes(PassBoxes):
                 cost += size / row * (ceil_div(row, self.lanes) * (loads * gather.most_taps * _TERM_COST + 1))
                 if row < self.lanes:
                     cost += size / row * _RUN_COST
+            elif self.walks[at] == Walk.ACROSS:
+                if at == order[0] and self.problem.dtype in IMAGE_INTEGERS:  # only floats are transposed
+                    return math.inf
+                moved = 1 + gather.sources / gather.targets
+                cost += size / self.lanes * (moved * _ACROSS_COST + gather.most_taps + 1 + _RUN_COST / run)
             else:
                 cost += size * (gather.most_taps / self.lanes + _RUN_COST)
         return cost
@@ -181,6 +196,9 @@ class _Passes(PassBoxes):
         least_planes = ceil_div(unroll, self.box[DEPTH] * self.box[HEIGHT]) if self.problem.inner < self.lanes else 1
         self.shrink(PLANES, least_planes, excess)
         for at, gather in enumerate(self.gathers):
+            if at + 1 == HEIGHT and self.walks[_LAST_AXIS] == Walk.ACROSS:  # its lanes are the rows of a box
+                self.shrink(HEIGHT, self.lanes, excess, unit=self.lanes)
+                continue
             least = ceil_div(_WHOLE_ROW, self.problem.inner) if at == _LAST_AXIS else unroll
             self.shrink(at + 1, max(least, least_targets(gather)), excess, unit=gather.period[0])
         self.shrink(CHANNELS, STREAMED_ELEMENTS, excess, unit=self.lanes)
@@ -221,4 +239,7 @@ def cheapest_route(kernels: Kernels, problem: GatherProblem) -> _Passes:
     routes = [_Passes(kernels, problem)]
     if problem.inner == 1 and problem.outer >= kernels.lanes and problem.dtype == compute_type(problem.dtype):
         routes.append(_Transposed(kernels, problem))
+    _, height, width = problem.gathers
+    if width.filter and problem.inner < kernels.lanes <= min(height.sources, height.targets):
+        routes.append(_Passes(kernels, problem, Walk.ACROSS))
     return min(routes, key=lambda route: route.cost)
