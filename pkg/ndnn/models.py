@@ -55,7 +55,7 @@ def _naming_advice(state_dict: Mapping[str, Any]) -> str:
         if "embedder.embedder." in name:
             return (
                 f". It has Transformers' key names, such as {name!r}, and ndnn needs torchvision's or timm's, "
-                f"such as {_FIRST_KEY!r}: use a checkpoint from one of those"
+                f"such as {_FIRST_KEY!r}: rename them, by the recipe in docs/porting.md"
             )
         if name.endswith(f".{_FIRST_KEY}") and "layer" not in name:
             return f". Only some of its keys have the prefix {name.removesuffix(_FIRST_KEY)!r}: pass those alone"

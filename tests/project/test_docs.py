@@ -1,6 +1,7 @@
 """The examples in docstrings, the README and docs/ run, and print what they show."""
 
 import doctest
+import json
 import re
 from contextlib import nullcontext
 from pathlib import Path
@@ -34,9 +35,13 @@ def test_docstring(name):
     run_session(PUBLIC[name].__doc__, name, {"np": np, "ndnn": ndnn})
 
 
+def blocks_of(path):
+    return re.findall(r"^```(?:python|pycon)\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
 def pages():
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        if blocks := re.findall(r"^```(?:python|pycon)\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE):
+        if blocks := blocks_of(path):
             plain = [block for block in blocks if not re.search(r"\b(torch|paddle)\b", block)]
             yield pytest.param(plain, id=path.name)
             if plain != blocks:
@@ -59,3 +64,17 @@ def test_page(blocks, tmp_path, monkeypatch):
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "reference.md").read_text("utf-8")
     assert [name for name in PUBLIC if not re.search(rf"\b{name.removeprefix('grad.')}\(", text)] == []
+
+
+def test_the_recipe_for_transformers_names_gives_a_working_resnet():
+    """The page's own check cannot tell arrays of one shape apart."""
+    from huggingface_hub import hf_hub_download
+    from skimage import data
+
+    (recipe,) = [block for block in blocks_of(ROOT / "docs" / "porting.md") if "def torchvision_name" in block]
+    namespace = {}
+    exec(f"import numpy as np, ndnn\nfrom safetensors.numpy import load_file\n{recipe}", namespace)
+    photo = ndnn.resize(data.chelsea(), 224, antialias=True, data_format="HWC") / 255
+    x = ((photo - np.float32([0.485, 0.456, 0.406])) / np.float32([0.229, 0.224, 0.225])).transpose(2, 0, 1)[None]
+    labels = json.loads(Path(hf_hub_download("microsoft/resnet-18", "config.json")).read_text())["id2label"]
+    assert " cat" in labels[str(namespace["model"](x).argmax())]
