@@ -197,11 +197,32 @@ def kernels_of(family, dtype):
 
 
 @functools.cache
+def options_of_cupy(options, architecture):
+    """What CuPy passes to NVRTC for a RawKernel with these options. All that is stood in for is the GPU's model."""
+    from cupy._core.core import compile_with_cache
+    from cupy.cuda import compiler
+
+    with (
+        mock.patch.object(compiler, "_get_arch", return_value=architecture.removeprefix("sm_")),
+        mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=(f"-arch={architecture}", "cubin")),
+        mock.patch.object(compiler, "_preprocess", return_value=""),  # it only makes the key of CuPy's cache
+        mock.patch.object(nvrtc, "compileProgram", side_effect=InterruptedError) as compile_program,
+        pytest.raises(InterruptedError),
+    ):
+        compile_with_cache("", options, prepend_cupy_headers=False)
+    return compile_program.call_args.args[1]
+
+
+def test_cupy_flushes_denormals_as_the_emulator_does():
+    assert {"--std=c++17", "-arch=sm_75", "-ftz=true"} <= set(options_of_cupy(("--std=c++17",), "sm_75"))
+
+
+@functools.cache
 def compiled(kernel, architecture):
-    """The PTX, and the assembler's report, under the options that CuPy would add."""
+    """The PTX, and the assembler's report."""
     program = nvrtc.createProgram(kernel.code, f"{kernel.name}.cu", (), ())
     try:
-        nvrtc.compileProgram(program, [*kernel.options, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"])
+        nvrtc.compileProgram(program, [*options_of_cupy(tuple(kernel.options), architecture), "--ptxas-options=-v"])
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program), pytrace=False)
     else:

@@ -9,6 +9,7 @@
 #define __launch_bounds__(threads, blocks) bounded_kernel(); constexpr unsigned MOST_THREADS = threads; void
 #define memcpy __builtin_memcpy
 #define fabs __builtin_fabs
+#define fabsf __builtin_fabsf
 #define floor __builtin_floor
 #define sqrtf __builtin_sqrtf
 
@@ -36,6 +37,7 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 inline float __int_as_float(int bits) { return reinterpreted<float>(bits); }
 inline float exp(float value) { return __builtin_expf(value); }
 inline double exp(double value) { return __builtin_exp(value); }
+inline float fmaxf(float a, float b) { return b > a || a != a ? b : a; }
 inline float log(float value) { return __builtin_logf(value); }
 inline double log(double value) { return __builtin_log(value); }
 inline float expm1(float value) { return __builtin_expm1f(value); }

@@ -53,24 +53,50 @@ struct Pairs {
 """
 
 _ELEMENTS = r"""
-// Calls `visit(c, place, x, dy)` for each element of the thread's share, which is on the thread's line number c. With
+// Calls `visit(c, place, x, dy)` for each element of the burst at `step`, which is on the thread's line number c. With
 // WRITES, what that returns goes to y, which may be x. A null dy reads as zeros.
 template <bool WRITES, class Visit>
-DEVICE void each_element(const Sizes& p, const Walk& walk, const T* x, const T* dy, T* y, Visit visit) {
-  for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
-    const Burst where(p, walk, step);
-    Vector<T, VECTOR> values[BURST], dys[BURST];
-    load_all<RAGGED>(values, x, p.size, where.at, where.mine);
-    load_all<RAGGED>(dys, dy, p.size, where.at, where.mine);
-    EACH(b, BURST) if (where.mine[b]) {
-      EACH(i, VECTOR) if (where.has(p, b, i)) {
-        const Index place = ALONG_CHANNELS ? step + b * p.members : where.into_run[b] + i;
-        if constexpr (WRITES) values[b].at[i] = T(visit(i % OWN, place, Wide(values[b].at[i]), Wide(dys[b].at[i])));
-        else visit(i % OWN, place, Wide(values[b].at[i]), Wide(dys[b].at[i]));
-      }
-      if constexpr (WRITES) where.write(p, b, y, values[b]);
+DEVICE void each_in_burst(const Sizes& p, const Walk& walk, Index step, const T* x, const T* dy, T* y, Visit visit) {
+  const Burst where(p, walk, step);
+  Vector<T, VECTOR> values[BURST], dys[BURST];
+  load_all<RAGGED>(values, x, p.size, where.at, where.mine);
+  load_all<RAGGED>(dys, dy, p.size, where.at, where.mine);
+  EACH(b, BURST) if (where.mine[b]) {
+    EACH(i, VECTOR) if (where.has(p, b, i)) {
+      const Index place = ALONG_CHANNELS ? step + b * p.members : where.into_run[b] + i;
+      if constexpr (WRITES) values[b].at[i] = T(visit(i % OWN, place, Wide(values[b].at[i]), Wide(dys[b].at[i])));
+      else visit(i % OWN, place, Wide(values[b].at[i]), Wide(dys[b].at[i]));
     }
+    if constexpr (WRITES) where.write(p, b, y, values[b]);
   }
+}
+
+// The same, for the thread's whole share.
+template <bool WRITES, class Visit>
+DEVICE void each_element(const Sizes& p, const Walk& walk, const T* x, const T* dy, T* y, Visit visit) {
+  for (Index step = walk.first; step < walk.stop; step += BURST * p.members)
+    each_in_burst<WRITES>(p, walk, step, x, dy, y, visit);
+}
+
+struct Pair {
+  Wide first, second;
+};
+
+// Adds up the Pair that `terms` gives for each element, which it visits as above. A burst is summed in Wide, and bursts
+// in float64, which most GPUs run slowly. Without dy, there is no second sum.
+template <class Terms>
+DEVICE Pairs<OWN> sum_pairs(const Sizes& p, const Walk& walk, const T* x, const T* dy, Terms terms) {
+  Pairs<OWN> sums = {};
+  for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
+    Pair burst[OWN] = {};
+    each_in_burst<false>(p, walk, step, x, dy, nullptr, [&](int c, Index place, Wide v, Wide d) {
+      const Pair pair = terms(c, place, v, d);
+      burst[c].first += pair.first, burst[c].second += pair.second;
+    });
+    EACH(c, OWN) sums.first[c] += burst[c].first;
+    if (dy) EACH(c, OWN) sums.second[c] += burst[c].second;
+  }
+  return sums;
 }
 """
 
@@ -107,10 +133,9 @@ KERNEL(LARGEST_TEAM) softmax(const Sizes p, long long is_log, long long from_res
   const auto weight = [&](int c, Wide v) { return from_result && !is_log ? v : exp(v - shifts.at[c]); };
 
   Pairs<OWN> sums = {};
-  if (!passes.is_made()) each_element<false>(p, walk, x, dy, y, [&](int c, Index, Wide v, Wide d) {
+  if (!passes.is_made()) sums = sum_pairs(p, walk, x, dy, [&](int c, Index, Wide v, Wide d) {
     const Wide w = weight(c, v);
-    sums.first[c] += w;
-    if (dy) sums.second[c] += is_log ? d : w * d;
+    return Pair{w, is_log ? d : w * d};
   });
   if (!passes.end(p, walk, sums)) return;
   sums = merged_in_team(p, sums);
@@ -189,8 +214,8 @@ KERNEL(LARGEST_TEAM) layer_norm(const Sizes p, const T* dy, const T* x, const Wi
   }
 
   Pairs<OWN> sums = {};
-  if (!passes.is_made()) each_element<false>(p, walk, x, dy, y, [&](int c, Index place, Wide v, Wide d) {
-    sums.first[c] += scaled(place, d), sums.second[c] += scaled(place, d) * standard(c, v);
+  if (!passes.is_made()) sums = sum_pairs(p, walk, x, dy, [&](int c, Index place, Wide v, Wide d) {
+    return Pair{scaled(place, d), scaled(place, d) * standard(c, v)};
   });
   if (!passes.end(p, walk, sums)) return;
   sums = merged_in_team(p, sums);
@@ -228,7 +253,9 @@ KERNEL(LARGEST_TEAM) parameter_sums(const Sizes p, const T* dy, const T* x, cons
       const Map map = static_cast<const Map*>(maps)[line];
       standards[b] = (Wide(x[at]) - map.shift) * map.scale + map.bias;
     }
-    EACH(b, BURST) sums.first[0] += dys[b] * standards[b], sums.second[0] += dys[b];
+    Wide products = 0, total = 0;
+    EACH(b, BURST) products += dys[b] * standards[b], total += dys[b];
+    sums.first[0] += products, sums.second[0] += total;
   }
   if (!passes.end(p, share, sums)) return;
   sums = merged_in_team(p, sums);

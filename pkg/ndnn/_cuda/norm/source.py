@@ -48,8 +48,8 @@ struct Held {
 )
 
 _MOMENTS = r"""
-// Sums are in float64, about the channel's first element. So squares of float32 neither overflow nor lose a small
-// spread on a large mean, and a constant channel has no variance at all.
+// A team's sums are in float64, about the channel's first element. So squares of float32 neither overflow nor lose a
+// small spread on a large mean, and a constant channel has no variance at all.
 DEVICE double pivot_of(const Sizes& p, const T* x, Index sample, Index channel) {
   return finite_or_zero(Wide(x[sample * p.sample_size + channel * p.inner.value]));
 }
@@ -160,13 +160,70 @@ KERNEL(LARGEST_TEAM) affine(const Sizes p, const T* x, const T* residual, T* y, 
 )
 
 _MEASURE = r"""
+// One thread's moments of float16 or float32 data, in float32: most GPUs run float64 at 1/32 of its speed or less.
+// The sums are about a centre that follows the mean from burst to burst, so their terms never cancel by much.
+struct NarrowMoments {
+  static constexpr Index MOST_STEPS = 128;  // of one thread; over more, the roundings could add up to the bound
+  static constexpr float LEAST_DISTANCE = 0x1p-40f, LARGEST_SQUARES = 0x1p120f;
+
+  float count = 0, centres[OWN], values[OWN] = {}, squares[OWN] = {};
+  float farthest[OWN] = {};  // of the elements, each from the centre that it found
+
+  DEVICE explicit NarrowMoments(const double (&pivots)[OWN]) { EACH(c, OWN) centres[c] = pivots[c]; }
+
+  template <class Visit>
+  static DEVICE void each_of(int c, const Sizes& p, const Burst& where, const Vector<T, VECTOR> (&burst)[BURST],
+                             Visit visit) {
+    EACH(b, BURST) EACH(j, VECTOR / OWN) if (where.mine[b] && where.has(p, b, c + j)) visit(float(burst[b].at[c + j]));
+  }
+
+  DEVICE void add(const Sizes& p, const Burst& where, const Vector<T, VECTOR> (&burst)[BURST]) {
+    const float earlier = count;
+    each_of(0, p, where, burst, [&](float) { ++count; });
+    const float share = count ? 1 / count : 0;
+    EACH(c, OWN) {
+      float total = values[c];
+      each_of(c, p, where, burst, [&](float v) {
+        total += v - centres[c];
+        farthest[c] = fmaxf(farthest[c], fabsf(v - centres[c]));
+      });
+      const float centre = ABOUT_ZERO ? 0 : centres[c] + total * share, moved = centre - centres[c];
+      // The earlier elements' sums move to the new centre, and the burst's own are made about it.
+      float more_values = -earlier * moved, more_squares = moved * (earlier * moved - 2 * values[c]);
+      each_of(c, p, where, burst, [&](float v) {
+        more_values += ABOUT_ZERO ? 0 : v - centre;
+        more_squares += (v - centre) * (v - centre);
+      });
+      centres[c] = centre, values[c] += more_values, squares[c] += more_squares;
+    }
+  }
+
+  // False after a NaN, an overflow, or an underflow that could matter. float16 has no value so small.
+  DEVICE bool is_in_range() const {
+    bool fits = true;
+    EACH(c, OWN) {
+      fits &= squares[c] <= LARGEST_SQUARES;
+      if (sizeof(T) > 2) fits &= farthest[c] == 0 || farthest[c] >= LEAST_DISTANCE;
+    }
+    return fits;
+  }
+
+  DEVICE void move_to(const double (&pivots)[OWN], Sums<OWN>& sums) const {
+    EACH(c, OWN) {
+      const double distance = centres[c] - pivots[c], own = values[c];
+      sums.values[c] = own + double(count) * distance;
+      sums.squares[c] = squares[c] + distance * (own + sums.values[c]);
+    }
+  }
+};
+
 // float64 data has no wider type to absorb a pivot that is an outlier, so it is summed again about its mean. The first
 // pass also finds the unit for the second. Its own keeps the plain sum of a team's share from overflowing.
 constexpr int PASSES = SCALED ? 2 : 1;
 constexpr double FIRST_UNIT = SCALED ? 0x1p24 : 1;
 
-// The moments of a team's share. Each pass is some calls of `add`, and then one of `end_pass`. With ABOUT_ZERO, the
-// mean counts as 0.
+// The moments of a team's share. Each pass is a call of `add_share` or of `add_bursts`, and then one of `end_pass`.
+// With ABOUT_ZERO, the mean counts as 0.
 struct Measure {
   double pivots[OWN], units[OWN], centres[OWN] = {};
   Peaks<OWN> peaks = {};
@@ -192,13 +249,29 @@ struct Measure {
     }
   }
 
-  DEVICE void add_share(const Sizes& p, int pass, const Walk& walk, const T* x) {
-    for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
-      const Burst where(p, walk, step);
-      Vector<T, VECTOR> values[BURST];
-      load_all<RAGGED>(values, x, p.size, where.at, where.mine);
-      add(p, pass, where, values);
+  // `each_burst(visit)` calls `visit(where, values)` on all the thread's share. It is called again if float32 fails.
+  template <class EachBurst>
+  DEVICE void add_bursts(const Sizes& p, int pass, EachBurst each_burst) {
+    if constexpr (!SCALED) if (p.split_steps <= NarrowMoments::MOST_STEPS * p.members) {
+      NarrowMoments narrow(pivots);
+      each_burst([&](const Burst& where, const auto& values) { narrow.add(p, where, values); });
+      if (narrow.is_in_range()) {
+        narrow.move_to(pivots, sums), count = narrow.count;
+        return;
+      }
     }
+    each_burst([&](const Burst& where, const auto& values) { add(p, pass, where, values); });
+  }
+
+  DEVICE void add_share(const Sizes& p, int pass, const Walk& walk, const T* x) {
+    add_bursts(p, pass, [&](auto visit) {
+      for (Index step = walk.first; step < walk.stop; step += BURST * p.members) {
+        const Burst where(p, walk, step);
+        Vector<T, VECTOR> values[BURST];
+        load_all<RAGGED>(values, x, p.size, where.at, where.mine);
+        visit(where, values);
+      }
+    });
   }
 
   DEVICE void end_pass(const Sizes& p, int pass) {
@@ -230,7 +303,9 @@ KERNEL(LARGEST_TEAM) standardize(const Sizes p, const T* x, const T* residual, T
   const Held held(p, walk, x);
   Measure measure(p, walk, x);
   EACH(pass, PASSES) {
-    EACH(h, HELD) measure.add(p, pass, Held::burst(p, walk, h), held.values[h]);
+    measure.add_bursts(p, pass, [&](auto visit) {
+      EACH(h, HELD) visit(Held::burst(p, walk, h), held.values[h]);
+    });
     measure.end_pass(p, pass);
   }
   Map maps[OWN];
