@@ -6,12 +6,15 @@ import statistics
 import sys
 import traceback
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import cupy
 import torch
 
 from .cases import COPY_SHARE, GOALS, HOST_TIME, SPEEDUP, WALL_CLOCK, gpu_cases
 from .measure import Bench, Times
+from .optimiser import SIZES, measure_adamw
 
 
 def _row(*cells: object) -> None:
@@ -40,23 +43,31 @@ def _summarise(groups: dict[str, list[Times]]) -> None:
         _row(group, goal.figure, len(rows), mean, goal.geomean or "", worst, goal.each or "", "yes" if met else "no")
 
 
+def _measurements(bench: Bench, seed: int | None) -> Iterator[tuple[str, str, Callable[[], Times]]]:
+    """Each with its group and its name."""
+    for group, case in gpu_cases(seed):
+        yield group, case.name, partial(bench.measure, case, wall_clock=group in WALL_CLOCK)
+    for size in SIZES:
+        yield "memory-bound", f"adamw_step {size}", partial(measure_adamw, bench, size)
+
+
 def main(match: str, seed: str | None = None) -> None:
     bench, groups, failed = Bench(), defaultdict(list), []
     _header("Group", "Case", "ndnn µs", "PyTorch µs", "With TF32 µs", "Ratio", "Of a copy", "Host µs", "Error / bound")
-    for group, case in gpu_cases(None if seed is None else int(seed)):
-        if match not in f"{group} {case.name}":
+    for group, name, measure in _measurements(bench, None if seed is None else int(seed)):
+        if match not in f"{group} {name}":
             continue
         try:
-            times = bench.measure(case, wall_clock=group in WALL_CLOCK)
+            times = measure()
         except Exception:  # the other cases are still worth having
             traceback.print_exc()
-            failed.append(case.name)
+            failed.append(name)
             continue
         groups[group].append(times)
         microseconds = [f"{seconds * 1e6:.1f}" if seconds else "" for seconds in times[:3]]
-        _row(group, case.name, *microseconds, *_figures(times).values(), times.excess)
+        _row(group, name, *microseconds, *_figures(times).values(), times.excess)
         if not times.excess <= 1:
-            failed.append(case.name)
+            failed.append(name)
     _summarise(groups)
     versions = f"CuPy {cupy.__version__}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     print(f"\n{torch.cuda.get_device_name()}; {versions}; a copy moves {bench.copy_bandwidth / 1e9:.0f} GB/s")
