@@ -61,7 +61,7 @@ def test_rows_as_lanes(cpu, shape, output_size, data_format, dtype):
 
 @pytest.mark.parametrize(("size", "is_across"), [((64, 64), True), ((3, 64), False), ((600, 1200), False)])
 def test_only_many_rows_that_shrink_are_transposed(cpu, size, is_across):
-    x = np.random.default_rng(0).integers(256, size=(300, 600, 1), dtype=np.uint8)
+    x = np.random.default_rng(0).integers(256, size=(300, 600, 3), dtype=np.uint8)
     options = {"output_size": size, "mode": "cubic", "antialias": True, "data_format": "HWC"}
     with replanned(gather, "cheapest_route") as routes:
         assert_close(cpu.resize(x, **options), reference.resize(x, **options))
