@@ -15,7 +15,7 @@ from typing import Any
 
 from . import report
 from .cases import FIXED, TARGETS, Case
-from .contenders import CONTENDERS, OURS, PEERS, configure, drop_blas_settings
+from .contenders import CONTENDERS, OURS, PEERS, ROUNDED, configure, drop_blas_settings
 from .floor import Limits
 from .fresh import fresh_cases
 from .kinds import shrunk
@@ -85,7 +85,7 @@ def describe_setup(options: argparse.Namespace, contenders: list[str], limits: L
 def run(options: argparse.Namespace) -> Results:
     cases = select(options)
     recorded = Results.load(options.peers_from or [])
-    contenders = options.only or [*OURS, *(["numpy"] if options.toy else [] if options.peers_from else PEERS)]
+    contenders = options.only or [*OURS, *(["numpy"] if options.toy else [] if options.peers_from else PEERS | ROUNDED)]
     if not options.toy:
         drop_blas_settings()
     configure(options.threads, options.avx2)

@@ -34,6 +34,9 @@ TARGETS = {
     "tiny": Target(2.63, 1.63, "Tiny calls"),
     "grad-products": Target(2.0, 1.0, "Gradients of conv and fc"),
     "grad-others": Target(2.0, 1.0, "Other gradients"),
+    "attention": Target(1.5, 1.0, "Attention"),
+    "grad-attention": Target(1.5, 1.0, "Gradients of attention"),
+    "transformers": Target(1.1, 1.0, "Whole transformers"),
     "grad-additions": Target(2.0, 1.0, "Gradients of ELU, PReLU and so on"),
 }
 
@@ -50,6 +53,7 @@ _MODES = {
     "grad-products": Mode.GRADIENT,
     "grad-others": Mode.GRADIENT,
     "grad-additions": Mode.GRADIENT,
+    "grad-attention": Mode.GRADIENT,
     "training": Mode.TRAINING,
 }
 
@@ -58,7 +62,7 @@ _MODES = {
 class Case:
     group: str  # shares a target; in "unprepared", every contender gets plain weights at each call
     op: str  # a key of `kinds.KINDS`
-    shape: tuple[int, ...]  # always written channels first
+    shape: tuple[int, ...]  # always written channels first. Attention's is the query's.
     args: dict[str, Any] = field(default_factory=dict)
     channels_last: bool = False
     dtype: str = "float32"
@@ -241,4 +245,29 @@ FIXED = [
     case("grad-additions", "rms_norm", 1024, 768, axis=-1),
     case("grad-additions", "resize", 2, 32, 64, 64, factor=2, mode="cubic"),
     case("grad-additions", "resize", 4, 3, 512, 512, factor=0.4375, mode="linear", antialias=True),
+    case("attention", "attention", 1, 257, 6, 64),
+    case("attention", "attention", 1, 16, 12, 32),
+    case("attention", "attention", 32, 24, 12, 32),
+    case("attention", "attention", 8, 256, 12, 32),
+    case("attention", "attention", 4, 197, 12, 64),
+    case("attention", "attention", 1, 1500, 6, 64),
+    case("attention", "attention", 1, 1024, 8, 80, keys=77),
+    case("attention", "attention", 1, 128, 12, 64, causal=True),
+    case("attention", "attention", 1, 2000, 4, 128, causal=True),
+    case("attention", "attention", 1, 512, 16, 64, causal=True, shared=4),
+    case("attention", "attention", 1, 1, 12, 64, keys=100),
+    case("attention", "attention", 1, 1, 12, 64, keys=1000),
+    case("attention", "attention", 1, 1, 32, 128, keys=2000, shared=4),
+    case("attention", "attention", 8, 1, 8, 64, keys=500),
+    case("grad-attention", "attention", 4, 197, 6, 64),
+    case("grad-attention", "attention", 32, 32, 4, 32),
+    case("grad-attention", "attention", 8, 256, 6, 64, causal=True),
+    case("grad-attention", "attention", 1, 2000, 2, 128, causal=True),
+    case("grad-attention", "attention", 1, 1024, 8, 32, shared=4),
+    case("transformers", "minilm", 1, 16),
+    case("transformers", "minilm", 8, 256),
+    case("transformers", "minilm", 32, 60, shortest=8),
+    case("transformers", "dinov2", 1, 3, 224, 224),
+    case("transformers", "gpt2", 1, 128),
+    case("transformers", "gpt2", 1, 1, past=200),
 ]

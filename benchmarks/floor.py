@@ -40,6 +40,9 @@ def count_work(w: Workload) -> Work:
     """Of a plain workload."""
     operations, last = sum(node.operations for node in w.nodes), w.nodes[-1]
     weights = sum(node.arrays["weight"].nbytes for node in w.nodes if "weight" in node.arrays)
+    weights += sum(array.nbytes for node in w.nodes if node.op.endswith("attention") for array in node.arrays.values())
+    if w.case.mode is Mode.GRADIENT and last.op == "attention":  # five products, to the forward pass's two
+        return Work(operations * 5 // 2, 2 * w.dy.nbytes + w.x.nbytes + weights, w.x.nbytes + weights)
     if w.case.mode is Mode.TRAINING:  # the first layer needs no gradient for its input
         return Work(3 * operations - w.nodes[0].operations, w.x.nbytes + weights, weights)
     if w.case.mode is Mode.GRADIENT:  # pooling and resizing do not read x

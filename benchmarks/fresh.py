@@ -254,6 +254,30 @@ def _gradients(r: Draw) -> Iterator[Case]:
     yield from _other_operators(r, "grad-others")
 
 
+def _attention(r: Draw) -> Iterator[Case]:
+    def heads(most: int = 16) -> tuple[int, int]:
+        return 4 * r.randint(1, most // 4), r.choice([32, 48, 64, 64, 80, 96, 128])
+
+    for group in ("attention", "grad-attention"):
+        attend = partial(case, group, "attention")
+        for causal in (False, True):
+            yield attend(r.randint(1, 16), r.randint(2, 60), *heads(), causal=causal)
+            yield attend(r.randint(1, 4), r.randint(60, 500), *heads(), causal=causal, shared=r.choice([1, 1, 4]))
+            yield attend(1, r.randint(500, 2000), *heads(4), causal=causal)
+        yield attend(1, r.randint(20, 1000), *heads(8), keys=r.randint(20, 1000))
+    for queries, shared in (1, 1), (1, r.choice([2, 4])), (r.randint(2, 8), 1):
+        yield case(
+            "attention", "attention", r.randint(1, 3), queries, *heads(), keys=r.randint(50, 2000), shared=shared
+        )
+
+    whole = partial(case, "transformers")
+    yield whole("minilm", r.randint(1, 8), r.randint(8, 200))
+    yield whole("minilm", r.randint(8, 32), r.randint(30, 90), shortest=5)
+    yield whole("dinov2", r.randint(1, 2), 3, *(14 * size for size in r.plane(10, 22)))
+    yield whole("gpt2", 1, r.randint(8, 300))
+    yield whole("gpt2", 1, 1, past=r.randint(20, 600))
+
+
 def fresh_cases(seed: int) -> list[Case]:
     families: tuple[Callable[[Draw], Iterator[Case]], ...] = (
         _networks,
@@ -264,5 +288,6 @@ def fresh_cases(seed: int) -> list[Case]:
         _tiny,
     )
     families += (_whole_networks, _transposed, _other_operators, _further_forward, _real_data, _gradients, _additions)
+    families += (_attention,)
     cases = [drawn for family in families for drawn in family(Draw(f"{seed} {family.__name__}"))]
     return sorted(cases, key=lambda drawn: list(TARGETS).index(drawn.group))

@@ -22,6 +22,7 @@ class Node(NamedTuple):
     """A call of the ndnn function `op`, under that function's names for its arguments.
 
     Shapes and `axis` are written for channels first. An `fc` of an image acts on its channels.
+    transformers.py has three more kinds of node.
     """
 
     op: str
@@ -35,15 +36,30 @@ class Node(NamedTuple):
     @property
     def trained(self) -> list[str]:
         """The names of the arrays that have gradients."""
-        return [name for name in self.arrays if name.endswith(("weight", "scale", "slope", "bias"))]
+        return [name for name in self.arrays if name.endswith(("weight", "scale", "slope", "bias", "key", "value"))]
 
     @property
     def operations(self) -> int:
         """Of the direct algorithm."""
+        if self.op.endswith("attention"):
+            return self._attention_operations()
         if "weight" not in self.arrays:
             return 0
+        if self.op == "linear":
+            return 2 * math.prod(self.shape[:-1]) * self.arrays["weight"].size
         batch, _, *plane = self.x_shape if self.op == "conv_transpose" else self.shape
         return 2 * batch * math.prod(plane) * self.arrays["weight"].size
+
+    def _attention_operations(self) -> int:
+        """Of the two products, for the pairs of a query and a key that it sees."""
+        batch, queries, *channels = self.shape
+        if "key" in self.arrays:
+            keys = self.arrays["key"].shape[1]
+        else:
+            keys = queries + (self.arrays["past_key"].shape[1] if self.arrays else 0)
+        pairs = sum(length**2 for length in self.options.get("lengths", ())) or queries * keys
+        hidden = queries * (queries - 1) // 2 if self.options["causal"] else 0
+        return 4 * batch * (pairs - hidden) * math.prod(channels)
 
 
 class Graph:
@@ -155,6 +171,13 @@ def folded(weight: Array, scale: Array, bias: Array, mean: Array, var: Array) ->
     """The arrays of one convolution that also does the batch norm after it."""
     gain = scale / np.sqrt(var + EPSILON)
     return {"weight": weight * gain[:, None, None, None], "bias": bias - mean * gain}
+
+
+def padded_places(lengths: Sequence[int]) -> tuple[Array, Array]:
+    """For sequences that lie end to end, each token's place in a padded batch, and whether that is no padding."""
+    steps, ends = np.arange(max(lengths)), np.cumsum(lengths)[:, None]
+    places = ends - np.array(lengths)[:, None] + steps
+    return np.minimum(places, ends - 1), places < ends
 
 
 def chain(nodes: Sequence[Node], functions: Sequence[Function]) -> Function:

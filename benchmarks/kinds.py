@@ -13,6 +13,7 @@ from . import photos, resnets
 from .cases import Case, Mode
 from .graph import EPSILON, INPUT, Array, Graph
 from .networks import NETWORKS, Network
+from .transformers import TRANSFORMERS, Transformer
 
 
 class Inputs(NamedTuple):
@@ -112,6 +113,27 @@ def _network(network: Network, g: Graph, mode: Mode, thin: int = 1) -> None:
     network.describe(g, thin)
 
 
+def _attention(g: Graph, mode: Mode, keys: int | None = None, shared: int = 1, causal: bool = False) -> None:
+    """`shared` query heads read each key head."""
+    batch, queries, heads, size = g.shapes[INPUT]
+    arrays = {name: g.normal(batch, keys or queries, heads // shared, size) for name in ("key", "value")}
+    g.add("attention", INPUT, arrays, causal=causal)
+
+
+def _transformer(transformer: Transformer, g: Graph, mode: Mode, **args: Any) -> Inputs:
+    """The case's shape is that of the token numbers, or of the photos."""
+    return Inputs(transformer.describe(g, **args))
+
+
+def _few_tokens(case: Case) -> Case:
+    return replace(case, shape=(min(case.shape[0], 2), min(case.shape[1], 30), *case.shape[2:]))
+
+
+def _toy_transformer(case: Case) -> Case:
+    small = _small_photos(case) if len(case.shape) > 2 else _few_tokens(case)
+    return replace(small, args=case.args | {"toy": True})
+
+
 def _small_image(case: Case) -> Case:
     batch, channels, *plane = case.shape
     if not plane:
@@ -161,6 +183,7 @@ KINDS = {
     "rms_norm": _NORM(_rms_norm),
     "batch_norm": _NORM(partial(_batch_norm, "batch_norm")),
     "batch_norm_training": _NORM(partial(_batch_norm, "batch_norm_training")),
+    "attention": Kind(_attention, gradient_allowance=2, shrink=_few_tokens),
     "block": Kind(partial(_block, False), allowance=2),
     "block_training": Kind(partial(_block, True), allowance=2, gradient_allowance=4),
     "resnet18": _NETWORK(partial(_resnet, depths=(2, 2, 2, 2))),
@@ -168,6 +191,10 @@ KINDS = {
     "resnet20": _NETWORK(partial(_resnet, width=16, depths=(3, 3, 3), stem=3, classes=10)),
     "resnet50": _NETWORK(partial(_resnet, depths=(3, 4, 6, 3), bottleneck=True)),
     **{name: _NETWORK(partial(_network, network)) for name, network in NETWORKS.items()},
+    **{
+        name: _NETWORK(partial(_transformer, transformer), shrink=_toy_transformer, downloads=True)
+        for name, transformer in TRANSFORMERS.items()
+    },
 }
 
 

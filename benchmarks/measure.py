@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .cases import Case
-from .contenders import CONTENDERS, OURS
+from .contenders import CONTENDERS, OURS, ROUNDED
 from .floor import Limits
 from .results import Row
 from .workers import Bench, Worker, WorkerError
@@ -71,7 +71,9 @@ class Runner:
                 return False
             got = self._worker(name).ask(Bench.first_call, name, self.verify)
             error = self._workers["reference"].ask(Bench.excess, got) if self.verify else 0
-            if not error <= (1 if name in OURS else PEER_ALLOWANCE):
+            if name in ROUNDED:
+                row.errors[name] = error * self._workers["reference"].ask(Bench.bound) if self.verify else math.nan
+            elif not error <= (1 if name in OURS else PEER_ALLOWANCE):
                 row.failures[name] = f"wrong result, {error:.3g} times the bound"
         except WorkerError as error:
             row.failures[name] = str(error)

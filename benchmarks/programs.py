@@ -14,10 +14,10 @@ from .graph import INPUT, Function, Node, chain
 RATE = 1e-3  # of the SGD update
 
 _LAYERS = {"fc": "FC", "conv": "Conv", "conv_transpose": "ConvTranspose", "resnet_basic_block": "ResNetBasicBlock"}
-_WITHOUT_LAYOUT = ("activate", "fc")
+_WITHOUT_LAYOUT = ("activate", "attention", "fc")
 # The option that makes a forward call return what its gradient would otherwise compute again.
 _SAVING_OPTIONS = dict.fromkeys(["max_pool", "adaptive_max_pool"], "return_indices")
-_SAVING_OPTIONS |= dict.fromkeys(["instance_norm", "group_norm", "layer_norm"], "return_stats")
+_SAVING_OPTIONS |= dict.fromkeys(["attention", "instance_norm", "group_norm", "layer_norm"], "return_stats")
 
 
 def _block_units(library: Any, node: Node) -> dict[str, Any]:
@@ -47,11 +47,25 @@ def has_layer(node: Node) -> bool:
     return node.op in _LAYERS or node.op in ("ResNet", "example")
 
 
+def _self_attention(library: Any, x: Any, heads: int, past_key: Any = None, past_value: Any = None, **rest: Any) -> Any:
+    query, key, value = np.split(x.reshape(*x.shape[:2], 3 * heads, -1), 3, axis=2)
+    if past_key is not None:
+        key, value = np.concatenate([past_key, key], axis=1), np.concatenate([past_value, value], axis=1)
+    y = [library.attention(*sample, **rest) for sample in zip(query, key, value, strict=True)]
+    return np.reshape(y, (*x.shape[:2], -1))
+
+
 def _step(library: Any, node: Node, channels_last: bool, prepared: bool) -> Function:
     if node.op == "ResNet":
         return library.models.ResNet(node.arrays)
     if node.op == "example":
         return node.options["build"](node.arrays)
+    if node.op == "self_attention":
+        return partial(_self_attention, library, **node.arrays, **node.options)
+    if node.op == "linear":
+        return partial(library.fc, **node.arrays, **node.options)
+    if node.op == "last_token":
+        return lambda x: x[:, -1:]
     arguments = _arguments(library, node, channels_last)
     if node.op == "concatenate":
         return lambda x, other: np.concatenate([x, other], **arguments)
@@ -119,7 +133,7 @@ class Tape:
             if node.x == INPUT and not of_input:
                 extras["wrt"] = tuple(node.trained)
             found = getattr(self._library.grad, node.op)(dy, x, **arguments, **extras)
-            dx = found.x if node.trained else found
+            dx = found.query if node.op == "attention" else found.x if node.trained else found
             for value, gradient in [(node.x, dx), *((i, getattr(found, name)) for name, i in node.others.items())]:
                 upstream[value] = upstream[value] + gradient if value in upstream else gradient
             yield Backward(node, x, dy, upstream[node.x], [attrgetter(name)(found) for name in node.trained])

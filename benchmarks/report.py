@@ -55,7 +55,7 @@ def verdict(row: Row) -> str:
 
 
 def summary(results: Results) -> str:
-    """The table of groups, the contenders that were left out, and the set-up."""
+    """The table of groups, the contenders that round or were left out, and the set-up."""
     groups = []
     for group in results.summaries():
         figures = (group.geomean, group.target.geomean, min(group.ratios), group.target.worst)
@@ -63,8 +63,14 @@ def summary(results: Results) -> str:
         groups.append(_line(cells, _GROUP_COLUMNS))
     table = [_header(_GROUP_COLUMNS), *groups] if groups else []
     failures = [f"- {name} failed {row.name}: {why}" for row in results.rows for name, why in row.failures.items()]
+    rounded = [
+        f"- {name} runs {row.name} in {_milliseconds(row.seconds.get(name))} ms, with an error of {error:.1e}; "
+        f"ndnn takes {_milliseconds(row.seconds.get(row.ours or ''))} ms"
+        for row in results.rows
+        for name, error in row.errors.items()
+    ]
     setup = ["; ".join(f"{key}: {value}" for key, value in results.setup.items())]
-    return "\n\n".join("\n".join(lines) for lines in (table, failures, setup) if lines)
+    return "\n\n".join("\n".join(lines) for lines in (table, rounded, failures, setup) if lines)
 
 
 def markdown(results: Results) -> str:

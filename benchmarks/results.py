@@ -20,6 +20,7 @@ class Row:
     name: str
     seconds: dict[str, float] = field(default_factory=dict)  # by contender
     failures: dict[str, str] = field(default_factory=dict)  # by contender
+    errors: dict[str, float] = field(default_factory=dict)  # of those that round, over the largest result
     floor: float | None = None
     limit: str = ""
     peak_bytes: int | None = None
@@ -95,5 +96,6 @@ class Results:
                 first = rows.setdefault((row.group, row.name), row)
                 first.take_best_times([row], row.seconds)
                 first.failures |= row.failures
+                first.errors |= row.errors
         merged.rows += rows.values()
         return merged

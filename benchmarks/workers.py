@@ -53,6 +53,9 @@ class Bench:
     def excess(self, got: list[Array]) -> float:
         return verify.excess(self._workload, got, self._expected)
 
+    def bound(self) -> float:
+        return verify.bound(self._workload)
+
     def build(self, name: str) -> bool:
         """Whether the contender can run the case."""
         try:

@@ -40,7 +40,9 @@ PEERS = {
     "paddle": Contender("paddlepaddle", "paddle_eager"),
     "numpy": Contender("numpy", "numpy_ops"),
 }
-CONTENDERS = OURS | PEERS
+# These are listed beside their errors, and count in no ratio.
+ROUNDED = {"ort-int8": Contender("onnxruntime", "ort_session", "build_int8")}
+CONTENDERS = OURS | PEERS | ROUNDED
 
 # ONNX Runtime and ncnn have no such switch, and keep the best that the CPU has.
 _HOLD_TO_AVX2 = {

@@ -34,7 +34,7 @@ _RESIZE_MODES: dict[str, dict[str, Any]] = {
 _AS_PILLOW = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
 
 
-class _Writer:
+class Writer:
     """A method for each operator takes the node, the name of its `x`, and the node's other arguments."""
 
     def __init__(self, dtype: Any) -> None:
@@ -183,7 +183,7 @@ def onnx_model(w: Workload) -> bytes:
     require_plain_inference(w)
     if w.case.group == "unprepared":
         raise NotImplementedError
-    x, writer = w.x, _Writer(w.x.dtype)
+    x, writer = w.x, Writer(w.x.dtype)
     values = [writer.to_first("x", x.ndim) if w.case.channels_last else "x"]
     for node in w.nodes:
         values.append(writer.write(node, values[node.x], {name: values[i] for name, i in node.others.items()}))

@@ -10,6 +10,7 @@ from openvino import opset11
 
 from ..workload import Workload
 from . import Call, require_plain_inference, threads
+from .onnx_attention import Model, fastest_form, has_attention
 from .onnx_model import onnx_model
 
 
@@ -22,12 +23,23 @@ def _antialiased_resize(w: Workload) -> Any:
     return ov.Model([y], [x])
 
 
+def _request(core: Any, model: Any) -> Any:
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads()}
+    return core.compile_model(model, "CPU", settings).create_infer_request()
+
+
+def _load(model: Model) -> Call:
+    core = ov.Core()
+    request, feeds, finish = _request(core, core.read_model(model.serialized)), model.feeds, model.finish
+    return lambda: finish(request.infer(feeds, share_inputs=True, share_outputs=True)[0])
+
+
 def build(w: Workload) -> Call:
     if w.case.dtype == "float64":  # it would compute in float32
         raise NotImplementedError
+    if has_attention(w):
+        return fastest_form(w, ("standard", "plain"), _load)
     core = ov.Core()
     model = _antialiased_resize(w) if "antialias" in w.case.args else core.read_model(onnx_model(w))
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads()}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    x = w.x
+    request, x = _request(core, model), w.x
     return lambda: request.infer(x, share_inputs=True, share_outputs=True)[0]

@@ -34,7 +34,7 @@ def program(w: Workload, prepared: bool, library: Any = ndnn) -> Program:
 
 
 def build_function(w: Workload) -> Call:
-    if uses_layers(w) and (w.last_inside or w.nodes[0].op == "ResNet"):  # nobody runs a network unprepared
+    if uses_layers(w) and (w.last_inside or w.nodes[0].op in ("ResNet", "example")):  # nobody runs a network unprepared
         raise NotImplementedError
     return program(w, prepared=False)(w.x, w.dy)
 

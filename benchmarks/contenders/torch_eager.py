@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from ..cases import Mode
-from ..graph import EPSILON, Function, Node, chain
+from ..graph import EPSILON, Function, Node, chain, padded_places
 from ..programs import RATE
 from ..workload import Workload
 from . import Call, Program
@@ -29,6 +29,7 @@ _ACTIVATIONS["softplus"] = F.softplus
 _IN_PLACE: dict[str, Function] = {"relu": torch.relu_, "sigmoid": torch.sigmoid_, "gelu": torch.ops.aten.gelu_} | {
     name: partial(getattr(F, name), inplace=True) for name in ("silu", "hardsigmoid", "hardswish", "mish")
 }
+_IN_PLACE["gelu_tanh"] = partial(torch.ops.aten.gelu_, approximate="tanh")
 
 
 def in_format(tensor: Any, channels_last: bool) -> Any:
@@ -91,6 +92,37 @@ def _layer_norm(node: Node, scale: Any, bias: Any, axis: int, epsilon: float = E
     return lambda x: F.layer_norm(x.movedim(axis, -1), scale.shape, scale, bias, epsilon).movedim(-1, axis)
 
 
+def _attention(node: Node, key: Any, value: Any, causal: bool) -> Function:
+    """Unless they need gradients, the keys and values are laid out beforehand as a cache of PyTorch's is."""
+    options = {"is_causal": causal, "enable_gqa": key.shape[2] != node.shape[2]}
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    if not key.requires_grad:
+        key, value = key.contiguous(), value.contiguous()
+    return lambda x: F.scaled_dot_product_attention(x.transpose(1, 2), key, value, **options).transpose(1, 2)
+
+
+def _self_attention(node: Node, heads: int, causal: bool, lengths: tuple[int, ...] = (), **past: Any) -> Function:
+    """Sequences that lie end to end are padded for attention alone, which is less work than a padded model."""
+    cache = [array.transpose(1, 2).contiguous() for array in past.values()]
+
+    def attend(x: Any, mask: Any = None) -> Any:
+        query, key, value = x.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        if cache:  # there is then one query, which sees every key
+            key, value = torch.cat([cache[0], key], 2), torch.cat([cache[1], value], 2)
+        y = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal and not cache)
+        return y.transpose(1, 2).flatten(2)
+
+    if not lengths:
+        return attend
+    places, seen = map(torch.from_numpy, padded_places(lengths))
+    kept = seen.flatten().nonzero()[:, 0]
+    return lambda x: attend(F.embedding(places, x[0]), seen[:, None, None]).flatten(0, 1).index_select(0, kept)[None]
+
+
+def _linear(node: Node, weight: Any, bias: Any = None) -> Function:
+    return partial(F.linear, weight=weight.T.contiguous(), bias=bias)
+
+
 def _same_names(node: Node, **arguments: Any) -> Function:
     return partial(_ranked(node), **arguments)
 
@@ -99,6 +131,10 @@ _OPERATORS: dict[str, Callable[..., Function]] = {
     "conv": _conv,
     "conv_transpose": _same_names,
     "fc": _fc,
+    "linear": _linear,
+    "attention": _attention,
+    "self_attention": _self_attention,
+    "last_token": lambda _: lambda x: x[:, -1:],
     "max_pool": _max_pool,
     "avg_pool": partial(_same_names, count_include_pad=False),
     "adaptive_avg_pool": _same_names,
@@ -227,6 +263,6 @@ def build(w: Workload, channels_last: bool = False) -> Call:
 
 
 def build_channels_last(w: Workload) -> Call:
-    if w.x.ndim not in LAST_FORMATS:
+    if w.x.ndim not in LAST_FORMATS or w.case.op == "attention":
         raise NotImplementedError
     return build(w, channels_last=True)

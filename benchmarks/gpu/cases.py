@@ -62,7 +62,11 @@ def _on_gpu(case: Case) -> Iterator[tuple[str, Case]]:
         yield "training step", replace(case, shape=(_TRAINING_BATCH, *case.shape[1:]))
     elif case.op == "resnet18":
         yield ("one image", case) if case.shape[0] == 1 else ("other", _batched(case, 4))
-    elif case.group in ("networks", "training", "views") or case.operator in ("grad.fc", "grad.block_training"):
+    elif (
+        case.group in ("networks", "training", "views")
+        or case.op == "attention"
+        or case.operator in ("grad.fc", "grad.block_training")
+    ):
         yield "other", larger
     elif case.op == "fc":
         yield "fc float32" if case.dtype == "float32" else "fc other types", _batched(case, 16)

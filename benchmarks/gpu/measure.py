@@ -109,7 +109,7 @@ class Bench:
         def torch_seconds(tf32: bool) -> float:
             """In the better of its memory formats, whichever ndnn has."""
             _allow_tf32(tf32)
-            formats = {False, plain.x.ndim in torch_eager.LAST_FORMATS}
+            formats = {False, plain.x.ndim in torch_eager.LAST_FORMATS and case.op != "attention"}
             return min(seconds(_torch_calls(plain, channels_last, count)) for channels_last in formats)
 
         own, work = make_workload(case, fused=True).converted(cupy.asarray), count_work(plain)

@@ -15,6 +15,7 @@ _FAMILIES = {
     "_core.conv_bn": ["ConvBN"],
     "_ops.activation": ["activate"],
     "_ops.adamw": ["adamw_step"],
+    "_ops.attention.forward": ["attention"],
     "_ops.block.forward": ["ResNetBasicBlock", "resnet_basic_block"],
     "_ops.block.training": ["resnet_basic_block_training"],
     "_ops.conv.forward": ["Conv", "conv"],

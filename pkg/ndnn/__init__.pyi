@@ -4,6 +4,7 @@ from ._core.conv_bn import ConvBN
 from ._cpu.threads import get_num_threads, set_num_threads
 from ._ops.activation import activate
 from ._ops.adamw import adamw_step
+from ._ops.attention.forward import attention
 from ._ops.block.forward import ResNetBasicBlock, resnet_basic_block
 from ._ops.block.training import resnet_basic_block_training
 from ._ops.conv.forward import Conv, conv
@@ -30,6 +31,7 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "affine_channel",
+    "attention",
     "avg_pool",
     "batch_norm",
     "batch_norm_training",

@@ -1,6 +1,7 @@
 """Gradients. `ndnn.grad.f(dy, ...)` takes `dy`, the gradient of the result, and then the arguments of `ndnn.f`."""
 
 from ._ops.activation import activate_gradient as activate
+from ._ops.attention.gradient import attention_gradient as attention
 from ._ops.block.gradient import resnet_basic_block_training_gradient as resnet_basic_block_training
 from ._ops.conv.gradient import conv_gradient as conv
 from ._ops.conv.gradient import conv_transpose_gradient as conv_transpose
@@ -29,6 +30,7 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "affine_channel",
+    "attention",
     "avg_pool",
     "batch_norm",
     "batch_norm_training",

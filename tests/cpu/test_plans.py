@@ -26,6 +26,7 @@ EVERY_KIND_OF_PROBLEM = """
     calls = [
         ("activate", ["gelu"], {}),
         ("affine_channel", [ones], {}),
+        ("attention", [x, x], {}),
         ("conv", [weight, ones], {"padding": 1, "padding_mode": "reflect"}),
         ("instance_norm", [], {}),
         ("layer_norm", [], {}),

@@ -32,12 +32,13 @@ def bits(result):
 @drawn(6, elements=400_000)
 def test_bits_do_not_depend_on_the_number_of_threads(device, draw, name, set_threads):
     case, prepared, results = draw.case(name), draw.flag(), []
+    x = case.arguments[case.first]
     if draw.flag():
-        case.arguments["x"].flat[case.arguments["x"].size // 2] = 1e4  # may send one tile down another path
+        x.flat[x.size // 2] = 1e4  # may send one tile down another path
     for threads in (1, 2, 3, 7):
         set_threads(threads)
         if threads == 3:  # leaves NaN in the scratch memory that the next call gets
-            case.function(prepared)(**case.arguments | {"x": np.full_like(case.arguments["x"], np.nan)})
+            case.function(prepared)(**case.arguments | {case.first: np.full_like(x, np.nan)})
         results.append(bits(case.function(prepared)(**case.arguments)))
     assert all(result == results[0] for result in results)
 

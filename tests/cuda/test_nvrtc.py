@@ -60,6 +60,14 @@ def lines(new):
     ndnn.rms_norm(new(4096, 768), new(768))
 
 
+def attention(new):
+    long, short, cache = new(2, 1024, 8, 128), new(500, 12, 64), new(8, 4096, 4, 128)
+    ndnn.grad.attention(long, long, long, long, causal=True, mask=new(1024))
+    ndnn.attention(short, short, short, lengths=[100, 400])
+    ndnn.attention(new(8, 1, 16, 128), cache, cache)
+    ndnn.attention(new(2**11, 1, 16, 64), *[new(2**11, 2**10, 16, 64)] * 2)  # 64-bit indices
+
+
 def gathers(new):
     for x, options in [(new(8, 64, 56, 56), {}), (new(8, 56, 56, 64), LAST)]:
         ndnn.resize(x, 112, mode="nearest", **options)
@@ -176,6 +184,7 @@ FAMILIES = {
     norm_gradients: {"partial_moments", "partial_sums", "merge_sums", "group_sums", "input_gradient"},
     pooling: {"pool_tiles", "pool_teams", "merge_pooled", "pyramid_level", "pool_axis"},
     lines: {"softmax", "layer_norm", "parameter_sums"},
+    attention: {"attention", "merge_attention", "attention_dy_dot_y", "attention_gradient"},
     gathers: {"gather_few", "gather_teams"},
     fc: {"dot_products", "finish"},
     direct: {"conv_direct", "repack"},
@@ -250,6 +259,8 @@ def test_kernels_compile(family, dtype, architecture):
         assert ("mma.sync" in ptx) == (dtype is np.float16 and kernel.name.endswith("_gemm"))
         if family is pooling and dtype is np.float32 and "#define AVERAGE 1" not in kernel.code:
             assert ".ftz" not in ptx, "a maximum must keep denormals"
+        if family is attention and dtype is not np.float64:
+            assert set(re.findall(r"\b(\w+)[.\w]*\.f64", ptx)) <= {"ld", "cvt", "param"}, "only the scale is a float64"
         if architecture == "sm_90":
             constants = re.findall(r"#define (\w+ \d+)", kernel.code)
             assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, constants

@@ -20,6 +20,7 @@ from processes import python
 X, ONES, WEIGHT = np.ones((2, 4, 6, 6), np.float32), np.ones(4), np.ones((4, 4, 3, 3))
 UNIT = ndnn.ConvBN(WEIGHT, scale=ONES, bias=ONES, mean=ONES, var=ONES, padding=1)
 REQUIRED = {"x": X, "weight": WEIGHT, "kernel_size": 2, "output_size": 2, "conv1": UNIT, "conv2": UNIT}
+REQUIRED |= dict.fromkeys(("query", "key", "value"), X)
 REQUIRED |= {"activation": "tanh", "groups": 2}
 REQUIRED |= dict.fromkeys(("scale", "slope", "mean", "var"), ONES)
 
@@ -54,6 +55,10 @@ REFUSED = {
         [*NO_ARRAYS, None],
         [ONES, WEIGHT[0], WEIGHT[:, :3], np.ones((5, 4)), np.ones((4, 4, 7, 7)), WEIGHT[:0]],
     ),
+    "query key value": ([*NO_ARRAYS, None, X.astype(int), X.astype(bool)], [X[0, 0], X[:1], X[..., :4, :]]),
+    "mask": ([*NO_ARRAYS, np.ones(4, int), [1, 0, 1, 1]], [np.ones(3), X[None, ..., :4], np.ones((2, 4), bool)]),
+    "lengths": ([4, "4", [4.0], [True], ONES, [[4]], {4}], [[4], [], [5, -1]]),
+    "attention.scale": (["1", ONES, 1j], [np.nan, np.inf, 10**400]),
     "scale bias": (NO_ARRAYS, BAD_CHANNELS),
     "mean var slope": ([*NO_ARRAYS, None], BAD_CHANNELS),
     "residual": (NO_ARRAYS, [ONES, X[:1], 0.0]),
@@ -85,7 +90,7 @@ REFUSED = {
         ],
     ),
     "ceil_mode exclusive return_indices global_pooling adaptive align_corners antialias": (NO_FLAGS, []),
-    "return_stats padding_weights use_global_stats find_max": (NO_FLAGS, []),
+    "causal return_stats padding_weights use_global_stats find_max": (NO_FLAGS, []),
 }
 REFUSED = {argument: values for arguments, values in REFUSED.items() for argument in arguments.split()}
 
@@ -101,7 +106,9 @@ def is_fit_to_transpose(argument, value):
 def test_a_bad_argument_is_named_before_anything_is_written(name, argument):
     y = valid(name).function()(**valid(name).arguments)
     out = {"out": np.full_like(y[0] if isinstance(y, tuple) else y, 7)} if "out" in parameters(name) else {}
-    for error, values in zip((TypeError, ValueError), REFUSED[argument], strict=True):
+    for error, values in zip(
+        (TypeError, ValueError), REFUSED.get(f"{name}.{argument}", REFUSED[argument]), strict=True
+    ):
         for value in values:
             if name == "activate" and argument == "x" and np.isscalar(value) and error is ValueError:
                 continue  # it takes any shape
@@ -247,10 +254,14 @@ def test_numpy_s_error_settings_do_not_reach_our_arithmetic(cpu, name, dtype, fa
         case.arguments["residual"] = X[..., :4]
     if name in ("layer_norm", "rms_norm"):
         case.arguments["axis"] = 1
+    if name == "attention":  # only its mask may have another type
+        case.arguments |= {"mask": ONES, "scale": None}
     arguments = map_arrays(lambda array: np.full(array.shape, factor), case.arguments)
     for prepared in (False, True):
         for batch in (len(X), 0):
-            changes = {"x": case.arguments["x"][:batch].astype(dtype)} | ({} if batch else {"residual": None})
+            typed = {"x", "query", "key", "value"} & case.arguments.keys()
+            changes = {key: case.arguments[key][:batch].astype(dtype) for key in typed}
+            changes |= {} if batch else {"residual": None}
             changes = {key: value for key, value in changes.items() if key in arguments}
             with np.errstate(all="ignore"):
                 quiet = case.function(prepared)(**arguments | changes)
@@ -330,7 +341,7 @@ def test_global_and_adaptive_paddle_pooling_ignore_strides_and_padding():
 @each_function
 def test_defaults(draw, name):
     case = valid(name)
-    case.arguments["x"] = draw.array(case.arguments["x"].shape)
+    case.arguments[case.first] = draw.array(case.arguments[case.first].shape)
     case.verify(case.function()(**case.arguments))
 
 

@@ -34,7 +34,7 @@ def views(device, put=None):
     forms = [
         lambda array: put(array[..., ::-1].copy())[..., ::-1],
         lambda array: put(array[::-1].copy())[::-1],
-        lambda array: put(np.concatenate([array, array * np.nan], -1))[..., : array.shape[-1]],
+        lambda array: put(np.concatenate([array, np.full_like(array, np.nan)], -1))[..., : array.shape[-1]],
         lambda array: put(np.repeat(array, 2, 0))[::2],
         lambda array: put(array.T.copy()).T,
         lambda array: put(np.insert(array, 0, np.nan))[1:].reshape(array.shape),  # dense, but off every vector boundary
@@ -131,7 +131,7 @@ def test_out_with_any_strides(device, draw, name):
 def test_out_may_overlap_any_input(device, draw, name):
     case, inputs = draw.case(name), []
     map_arrays(lambda array: inputs.append(array) if array.dtype == draw.dtype else None, case.arguments)
-    shared, expected = draw.pick(case.arguments["x"], *inputs), case.expected()
+    shared, expected = draw.pick(case.arguments[case.first], *inputs), case.expected()
     shape = result_shape(expected)
     size = np.prod(shape, dtype=int)
     start = size + draw.pick(0, 0, 1, -1, shared.size - 1, 1 - size)
@@ -226,7 +226,7 @@ def test_dlpack_tensors_are_not_copied(draw):
 @drawn(2)
 def test_lists_follow_x(device, draw, name):
     case = draw.case(name)
-    lists = map_arrays(np.ndarray.tolist, case.arguments) | {"x": case.arguments["x"]}
+    lists = map_arrays(np.ndarray.tolist, case.arguments) | {case.first: case.arguments[case.first]}
     case.verify(device.call(case.function(draw.flag()), **lists))
 
 

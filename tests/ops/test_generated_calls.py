@@ -67,10 +67,10 @@ def outcome(seed):
         assert not is_valid, error
         assert isinstance(error, MemoryError) or re.search(rf"\b({names})\b.*[;,] ", str(error), re.DOTALL), error
         return "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
-    case.arguments["x"] = np.asarray(case.arguments["x"])
+    x = case.arguments[case.first] = np.asarray(case.arguments[case.first])
     y = result[0] if isinstance(result, tuple) else result
     if max(y.shape, default=0) >= min(HUGE) // 2:  # more windows than the reference can list
-        assert y.size == case.arguments["x"].size == 0
+        assert y.size == x.size == 0
     else:
         case.verify(result)
     return "right"

@@ -57,9 +57,8 @@ def test_with_the_result_of_the_forward_call(device, draw, name):
 @drawn(10, elements=3000)
 def test_central_differences(device, draw, name):
     case = in_float64(draw, name)
-    case.arguments["x"] += draw.array(
-        case.arguments["x"].shape, 1e-4 if "max" not in name and "pool2d" not in name and "pool3d" not in name else 0.1
-    )  # parts ties
+    x, has_maxima = case.arguments[case.first], "max" in name or "pool2d" in name or "pool3d" in name
+    x += draw.array(x.shape, 0.1 if has_maxima else 1e-4)  # parts ties
     forward, dy = forward_of(case), case.arguments["dy"]
 
     def loss(arguments):

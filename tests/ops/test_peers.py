@@ -242,6 +242,25 @@ def test_paddle_agrees(device, draw, name, paddle):
     compare(Paddle(paddle), draw, name)
 
 
+@drawn(60, elements=10_000)
+def test_pytorch_agrees_on_attention_and_its_gradients(device, draw, torch):
+    arguments = draw.case("attention").arguments
+    arrays = [arguments[name].astype(np.float64) for name in ("query", "key", "value")]
+    (queries, keys), mask = (len(array.swapaxes(0, -3)) for array in arrays[:2]), arguments["mask"]
+    options = {"mask": mask, "causal": arguments["causal"], "scale": arguments["scale"]}
+    bias = np.where(np.tri(queries, keys, keys - queries if options["causal"] else keys), 0, -np.inf)
+    if mask is not None:
+        bias = bias + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+    leaves = [torch.tensor(array, requires_grad=True) for array in arrays]
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        *(leaf.swapaxes(-2, -3) for leaf in leaves), torch.tensor(bias), scale=options["scale"], enable_gqa=True
+    ).swapaxes(-2, -3)
+    y = ndnn.attention(*arrays, **options)
+    assert_agree(y, theirs.detach())
+    gradients = ndnn.grad.attention(y, *arrays, **options)
+    assert_agree(list(vars(gradients).values()), torch.autograd.grad(theirs, leaves, torch.tensor(y)))
+
+
 @pytest.mark.parametrize("activation", [*reference.ACTIVATIONS, ("leaky_relu", 0.2)], ids=str)
 def test_pytorch_has_the_same_activations(activation, torch):
     x = np.linspace(-12, 12, 4801)
@@ -271,7 +290,10 @@ def test_tensors_of_pytorch_and_paddle(draw, torch, paddle):
 @drawn(3)
 def test_a_lazy_minus_sign_is_kept(device, draw, name, torch):
     def lazy(array):
-        tensor = torch.tensor(-1j * array.astype(np.float64))
+        if array.dtype == bool:
+            return array
+        values = torch.tensor(array.astype(np.float64))
+        tensor = torch.complex(torch.zeros_like(values), -values)
         tensor = tensor.to(torch.complex64 if array.dtype == np.float32 else torch.complex128).conj().imag
         assert tensor.is_neg()
         return array if array.dtype == np.float16 else tensor

@@ -51,6 +51,7 @@ def assert_as_if_first(call):
         partial(ndnn.layer_norm, IMAGE, axis=(2, 3)),
         partial(ndnn.rms_norm, IMAGE, axis=(2, 3)),
         partial(ndnn.prelu, IMAGE, IMAGE[0, :, 0, 0].copy()),
+        partial(ndnn.attention, IMAGE, IMAGE[:, ::-1], IMAGE + 1, mask=PAIR > 0, causal=True),
         partial(ndnn.softmax, IMAGE),
         partial(ndnn.log_softmax, x=IMAGE, axis=1),
         partial(ndnn.max_pool, IMAGE.astype(np.uint8), 2, return_indices=True),

@@ -147,8 +147,8 @@ def _from_tensor(device: Device, name: str, tensor: Any, widens: bool) -> Array:
         ) from None
 
 
-def adopt(device: Device, name: str, value: Any, widens: bool = True) -> Array:
-    """`value` as an array of real numbers on the device of `x`, with whatever strides and type it has.
+def adopt(device: Device, name: str, value: Any, widens: bool = True, first: str = "x") -> Array:
+    """`value` as an array of real numbers on the device of the `first` argument, with any strides and type.
 
     bfloat16 becomes float32 if it `widens`. Otherwise it is refused, as for an array whose type is that of a result.
     """
@@ -160,7 +160,7 @@ def adopt(device: Device, name: str, value: Any, widens: bool = True) -> Array:
     if home is None:
         return device.upload(_from_list(name, value, widens))
     if home is not device:
-        raise TypeError(f"{name} is on {home.name}; expected it on {device.name}, where x is")
+        raise TypeError(f"{name} is on {home.name}; expected it on {device.name}, where {first} is")
     if isinstance(value, ndarray):
         value = np.asarray(value)
     elif not device.owns(value):

@@ -44,6 +44,12 @@ def _words(record: Any) -> Iterator[str]:
                 yield value.activation.name.lower()
         elif isinstance(value, Enum):
             yield f"{name}={value.name.lower()}"
+        elif name == "views":
+            continue
+        elif name == "lengths":
+            yield f"sequences={len(value)}"
+        elif name == "leading":
+            yield f"batch={_lengths(value) or 1}"
         elif hasattr(value, "_asdict"):
             yield from _words(value)
         elif name == "axes":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._core import problems
+from .._core.attention import AttentionGradientProblem, AttentionProblem
 from .._core.conversion import ConversionProblem
 from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
@@ -16,6 +17,8 @@ def _planner(module: str, name: str) -> Callable[[Any, Any], Kernel]:
 
 
 PLANNERS: Planners = {
+    AttentionGradientProblem: _planner("attention", "plan_gradient"),
+    AttentionProblem: _planner("attention", "plan"),
     ConversionProblem: _planner("conversion", "plan"),
     GatherProblem: _planner("gather", "plan"),
     problems.AbsMaxProblem: _planner("norm", "plan_abs_max"),

@@ -7,17 +7,20 @@ from functools import partial
 from typing import Any
 
 from .._core import problems
+from .._core.attention import AttentionGradientProblem, AttentionProblem
 from .._core.conversion import ConversionProblem
 from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
 from .._core.verbose import announce
-from . import activation, adamw, conv, conversion, fc, gather, lines, norm, pool
+from . import activation, adamw, attention, conv, conversion, fc, gather, lines, norm, pool
 from .conv import padding, weight_gradient
 from .norm import gradient as norm_gradient
 from .runtime.device import CudaDevice
 from .runtime.launch import noting_steps
 
 _PLANNERS: Planners = {
+    AttentionGradientProblem: attention.plan_gradient,
+    AttentionProblem: attention.plan,
     ConversionProblem: conversion.plan,
     GatherProblem: gather.plan,
     problems.AbsMaxProblem: pool.plan_abs_max,

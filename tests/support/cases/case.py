@@ -33,6 +33,11 @@ class Case:
 
         return f"{self.name}({', '.join(f'{key}={describe(value)}' for key, value in self.arguments.items())})"
 
+    @property
+    def first(self):
+        """The name of the array that chooses the device and the type."""
+        return "query" if "query" in self.arguments else "x"
+
     def function(self, prepared=False):
         def through_layer(x, **arguments):
             late = {key: arguments.pop(key) for key in ("residual", "out") if key in arguments}
@@ -43,6 +48,10 @@ class Case:
     def empty_the_batch(self):
         """Leave no sample in any array that has them. If `x` has no batch axis, it gets one."""
         arguments, name = self.arguments, self.name.removeprefix("grad.")
+        if name == "attention":
+            arrays = {key: arguments[key][None][:0] for key in ("query", "key", "value", "dy") if key in arguments}
+            arguments |= arrays | {"lengths": None}
+            return
         x, names = arguments["x"], (arguments.get("data_format") or "N").upper()
         has_batch = x.ndim > (name == "fc") and name != "activate"
         if not names.startswith(("N", "ANY")):
@@ -72,7 +81,7 @@ class Case:
         return np.abs(values[np.isfinite(values)]).max(initial=0)
 
     def verify(self, actual, expected=None, magnitude=1.0):
-        dtype = self.arguments["x"].dtype.type
+        dtype = self.arguments[self.first].dtype.type
         if self.name.startswith("grad."):
             self._verify_gradient(actual, self.expected() if expected is None else expected, dtype, magnitude)
             return
@@ -88,7 +97,7 @@ class Case:
             if isinstance(want, SimpleNamespace):
                 for name, part in vars(want).items():
                     compare(name, getattr(got, name), part)
-            elif field in ("x", "residual") or want is None:
+            elif field in ("x", "residual", "query", "key", "value") or want is None:
                 assert_matches(got, want, dtype, bound, magnitude)
             else:
                 terms = max(self.arguments["dy"].size // max(len(np.atleast_1d(want)), 1), 1) if want.size < 32 else 1

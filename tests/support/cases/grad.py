@@ -30,7 +30,7 @@ def draw_dy(draw, name, arguments):
     """Random, but 0 where the activation's input is at a corner."""
     activation = arguments.get("activation")
     values = main_result(Case(name, arguments | {"activation": None} if activation else arguments).expected())
-    dy = draw.array(np.shape(values), dtype=arguments["x"].dtype)
+    dy = draw.array(np.shape(values), dtype=arguments[Case(name, arguments).first].dtype)
     for corner in reference.grad.CORNERS.get(activation[0] if isinstance(activation, tuple) else activation, ()):
         dy[np.abs(values - corner) < NEAR[dy.dtype.type]] = 0
     return dy
@@ -40,7 +40,7 @@ def gradient(name, draw):
     arguments = DIFFERENTIABLE.get(name, GENERATORS[name])(draw)
     parameters = inspect.signature(getattr(ndnn.grad, name)).parameters
     options = {}
-    fields = [field for field in FIELDS if field in parameters]
+    fields = ["query", "key", "value"] if name == "attention" else [field for field in FIELDS if field in parameters]
     if len(fields) > 1 and name != "activate":  # it returns a record
         options["wrt"] = draw.pick(None, None, draw.pick(*fields), tuple(draw.random.sample(fields, 2)))
     return {"dy": arguments["dy"] if "dy" in arguments else draw_dy(draw, name, arguments), **arguments, **options}

@@ -6,6 +6,7 @@ Arguments are trusted, except that an unknown activation, or windows that do not
 from . import grad as grad
 from .activation import *
 from .adamw import *
+from .attention import *
 from .block import *
 from .common import *
 from .conv import *
@@ -15,3 +16,4 @@ from .models import *
 from .norm import *
 from .pool import *
 from .resize import *
+from .transformers import *

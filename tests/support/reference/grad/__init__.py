@@ -1,6 +1,7 @@
 """Each operator's gradients, under the signatures of ndnn.grad. Each is derived by hand, and needs no `result`."""
 
 from .activation import *
+from .attention import *
 from .block import *
 from .conv import *
 from .fc import *
