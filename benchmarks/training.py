@@ -18,7 +18,7 @@ from .programs import Tape
 from .workload import make_workload
 
 BATCH_SHAPE = 16, 3, 224, 224
-ROUNDS = 3
+ROUNDS = 3  # in turns, as the memory's speed drifts on a shared machine
 
 
 def _resnet18_state() -> dict[str, Array]:
@@ -98,5 +98,6 @@ def optimiser() -> Iterator[Comparison]:
         "100 vectors of 256": [(256,)] * 100,
     }
     for name, shapes in models.items():
-        own, peer = (in_fresh_process(seconds, shapes) for seconds in (_seconds_of_adamw, _seconds_of_fused_adamw))
+        ways = _seconds_of_adamw, _seconds_of_fused_adamw
+        own, peer = np.min([[in_fresh_process(way, shapes) for way in ways] for _ in range(ROUNDS)], axis=0)
         yield Comparison(f"adamw_step of {name}", own, "PyTorch's fused AdamW", peer, 1)

@@ -39,24 +39,32 @@ def pretrained(classes: int) -> tuple[State, State]:
 def network(parameters: State, statistics: State, x: Array, rng: np.random.Generator | None = None) -> Array:
     """The logits. With `rng` it trains: it drops features at random, and moves the running statistics."""
 
-    def unit(conv: str, norm: str, x: Array, stride: int = 1, **epilogue: Any) -> Array:
+    def unit(conv: str, norm: str, stride: int = 1) -> ndnn.ConvBN:
         weight, scale, bias = parameters[f"{conv}.weight"], parameters[f"{norm}.weight"], parameters[f"{norm}.bias"]
-        mean, var = f"{norm}.running_mean", f"{norm}.running_var"
-        x = nn.conv(x, weight, stride=stride, padding=weight.shape[-1] // 2, **LAST)
-        if rng is None:
-            return nn.batch_norm(x, statistics[mean], statistics[var], scale, bias, **epilogue, **LAST)
-        y, stats = nn.batch_norm_training(x, statistics[mean], statistics[var], scale, bias, **epilogue, **LAST)
-        statistics[mean], statistics[var] = stats.running_mean, stats.running_var
-        return y
+        moments = {name: statistics[f"{norm}.running_{name}"] for name in ("mean", "var")}
+        return ndnn.ConvBN(weight, scale=scale, bias=bias, **moments, stride=stride, padding=weight.shape[-1] // 2)
 
-    x = nn.max_pool(unit("conv1", "bn1", x, 2, activation="relu"), 3, 2, 1, **LAST)
+    def keep(norm: str, stats: Any) -> None:
+        statistics[f"{norm}.running_mean"], statistics[f"{norm}.running_var"] = stats.running_mean, stats.running_var
+
+    stem = unit("conv1", "bn1")
+    x = nn.conv(x, stem.weight, stride=2, padding=3, **LAST)
+    if rng:
+        x, stats = nn.batch_norm_training(x, stem.mean, stem.var, stem.scale, stem.bias, activation="relu", **LAST)
+        keep("bn1", stats)
+    else:
+        x = nn.batch_norm(x, stem.mean, stem.var, stem.scale, stem.bias, activation="relu", **LAST)
+    x = nn.max_pool(x, 3, 2, 1, **LAST)
     for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
         stride = 2 if f"{block}.downsample.0.weight" in parameters else 1
-        skip = unit(f"{block}.downsample.0", f"{block}.downsample.1", x, stride) if stride > 1 else x
-        x = unit(f"{block}.conv1", f"{block}.bn1", x, stride, activation="relu")
-        x = unit(f"{block}.conv2", f"{block}.bn2", x, activation="relu", residual=skip)
+        conv1, conv2 = unit(f"{block}.conv1", f"{block}.bn1", stride), unit(f"{block}.conv2", f"{block}.bn2")
+        shortcut = unit(f"{block}.downsample.0", f"{block}.downsample.1", stride) if stride > 1 else None
+        x, saved = nn.resnet_basic_block_training(x, conv1, conv2, shortcut, use_global_stats=not rng, **LAST)
+        for norm, step in {"bn1": saved.conv1, "bn2": saved.conv2, "downsample.1": saved.shortcut}.items():
+            if step:
+                keep(f"{block}.{norm}", step.stats)
     features = nn.adaptive_avg_pool(x, 1, **LAST).reshape(len(x), -1)
-    if rng is not None:
+    if rng:
         features = features * (rng.random(features.shape) >= DROPOUT) / (1 - DROPOUT)
     return nn.fc(features, parameters["fc.weight"].T, parameters["fc.bias"])
 
@@ -74,7 +82,7 @@ def train(
         value, gradients = value_and_grad(loss)(parameters, statistics, x, labels, rng)
         rate = RATE * (1 - (step - 1) / steps)
         for key, array in parameters.items():
-            ndnn.adamw_step(array, gradients.pop(key), *moments[key], step=step, rate=rate, weight_decay=WEIGHT_DECAY)
+            ndnn.adamw_step(array, gradients[key], *moments[key], step=step, rate=rate, weight_decay=WEIGHT_DECAY)
         yield float(value)
 
 

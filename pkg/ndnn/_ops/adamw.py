@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations
 from typing import Any, SupportsIndex
 
@@ -25,15 +26,12 @@ def _plan(device: Device, size: int, dtype: DType) -> Kernel:
     return make_kernel(device, AdamWProblem(dtype=dtype, size=size))
 
 
-def _check_betas(betas: Any) -> tuple[float, float]:
+def _take_betas(betas: Any) -> tuple[float, float]:
     try:
         first, second = betas
     except (TypeError, ValueError):
         raise TypeError(f"betas is {betas!r}; expected two numbers") from None
-    first, second = real("betas[0]", first), real("betas[1]", second)
-    if not (0 <= first < 1 and 0 <= second < 1):
-        raise ValueError(f"betas is {betas!r}; expected two numbers, each at least 0 and under 1")
-    return first, second
+    return real("betas[0]", first), real("betas[1]", second)
 
 
 def _bias_correction(beta: float, step: int) -> float:
@@ -41,11 +39,13 @@ def _bias_correction(beta: float, step: int) -> float:
     return -math.expm1(step * math.log(beta)) if beta else 1.0
 
 
-def _factors(step: Any, rate: Any, betas: Any, epsilon: Any, weight_decay: Any) -> AdamWFactors:
-    step = step if type(step) is int else integer("step", step)
+@lru_cache(maxsize=8)  # all a model's parameters share a few; this is a quarter of a small call's time
+def _factors(step: int, rate: float, betas: tuple[float, float], epsilon: float, weight_decay: float) -> AdamWFactors:
     if not 1 <= step <= _LAST_STEP:
         raise ValueError(f"step is {step}; expected a count that starts at 1, and is under 2**63")
-    rate, (beta1, beta2) = non_negative("rate", rate), _check_betas(betas)
+    if not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas is {betas}; expected two numbers, each at least 0 and under 1")
+    rate, (beta1, beta2) = non_negative("rate", rate), betas
     return AdamWFactors(
         shrink=1 - rate * non_negative("weight_decay", weight_decay),
         beta1=beta1,
@@ -136,7 +136,8 @@ def adamw_step(
         raise TypeError(f"parameter has type {parameter.dtype}; expected float32 or float64, to keep small updates")
     gradient = _take_alike(device, parameter, "gradient", gradient)
     mean, var = _take_alike(device, parameter, "mean", mean), _take_alike(device, parameter, "var", var)
-    factors = _factors(step, rate, betas, epsilon, weight_decay)
+    step, rate = step if type(step) is int else integer("step", step), real("rate", rate)
+    factors = _factors(step, rate, _take_betas(betas), real("epsilon", epsilon), real("weight_decay", weight_decay))
     if not parameter.size:
         return
     if not parameter.flags.c_contiguous:
