@@ -113,6 +113,62 @@ def few_channels() -> Iterator[Comparison]:
     )
 
 
+class Layer(NamedTuple):
+    name: str
+    x: tuple[int, ...]
+    weight: tuple[int, ...]
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+
+
+AWKWARD_LAYERS = [
+    Layer("a text CNN", (32, 1, 50, 300), (100, 1, 5, 300)),
+    Layer("filters as large as x", (16, 32, 28, 28), (64, 32, 28, 28)),
+    Layer("filters nearly as large as x", (16, 32, 30, 31), (64, 32, 28, 28)),
+    Layer("an STFT", (1, 1, 34_048), (1026, 1, 1024), stride=256),
+    Layer("7x7 to one pixel", (64, 256, 7, 7), (100, 256, 7, 7)),
+    Layer("a 63x63 filter", (1, 1, 256, 256), (1, 1, 63, 63)),
+    Layer("a filter of 2,001 taps", (1, 1, 100_000), (1, 1, 2001)),
+    Layer("3x3 at a dilation of 18", (1, 256, 33, 33), (64, 256, 3, 3), dilation=18, padding=18),
+]
+
+
+def awkward_layer(layer: Layer) -> Iterator[Comparison]:
+    import torch
+
+    x, weight, rank = normal(*layer.x), normal(*layer.weight), len(layer.x) - 2
+    options: dict[str, Any] = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
+    dy = ndnn.conv(x, weight, **options)
+    tensors = [torch.from_numpy(array) for array in (dy, x, weight)]
+    window = [layer.stride] * rank, [layer.padding] * rank, [layer.dilation] * rank, False, [0] * rank, 1
+
+    forward = mean_seconds(partial(ndnn.conv, x, weight, **options), 0.05)
+    gradients = {
+        wrt: mean_seconds(partial(ndnn.grad.conv, dy, x, weight, **options, wrt=wrt), 0.05) for wrt in ("x", "weight")
+    }
+    peer = mean_seconds(partial(torch.ops.aten.convolution, *tensors[1:], None, *window), 0.05)
+    yield Comparison(layer.name, forward, "PyTorch's", peer, NOISE)
+    for wrt, own in gradients.items():
+        wanted = [wrt == "x", wrt == "weight", False]
+        peer = mean_seconds(partial(torch.ops.aten.convolution_backward, *tensors, None, *window, wanted), 0.05)
+        yield Comparison(f"{layer.name}: the gradient of {wrt}", own, "the forward pass", forward, 3)
+        yield Comparison(f"{layer.name}: the gradient of {wrt}", own, "PyTorch's", peer, NOISE)
+
+
+def awkward_layers() -> Iterator[Comparison]:
+    """The gradient of x is also the transposed convolution, such as an inverse STFT."""
+    for layer in AWKWARD_LAYERS:
+        yield from awkward_layer(layer)
+
+
+def narrow_weights() -> Iterator[Comparison]:
+    row, weight = normal(1, 768), normal(768, 50_257)
+    for name, wide in [("", weight), (" transposed", np.asfortranarray(weight))]:
+        narrow, usual = (mean_seconds(partial(ndnn.fc, row, each), 0.1) for each in (wide.astype(np.float16), wide))
+        yield Comparison(f"fc of a float32 row by a{name} float16 weight", narrow, "a float32 weight", usual, NOISE)
+
+
 def peak_of_steps(step: Case, contender: str) -> int:
     """How far three steps raise the resident memory above that of the library, the parameters and the batch."""
     call = CONTENDERS[contender].build(make_workload(step, fused=contender in OURS))
@@ -136,6 +192,8 @@ CLIFFS = [
     long_windows,
     large_filters,
     few_channels,
+    awkward_layers,
+    narrow_weights,
     training_memory,
     autograd_step,
     optimiser,

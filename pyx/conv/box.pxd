@@ -14,6 +14,7 @@ cdef inline out_of_line start_plan(Plan* plan, const Setting* setting, const Sch
     plan.problem, plan.scheme = setting.problem, scheme[0]
     plan.engine, plan.float_engine = setting.engine, setting.float_engine
     plan.scratch = no_scratch()
+    plan.staging.needs_zeros = True
     set_pitches(&plan.scheme)
 
 
@@ -50,6 +51,16 @@ cdef inline out_of_line locate_box(const Plan* plan, Py_ssize_t index, Box* box)
         box.padded[a] = box.units[a] * axis.unit
         box.rows *= box.units[a] * axis.unit_rows
         box.pixels *= box.padded[a]
+
+
+cdef inline Py_ssize_t box_index(const Plan* plan, Py_ssize_t which_groups, Py_ssize_t number) noexcept nogil:
+    """For `locate_box`, of the box with that number among those that have the same groups."""
+    cdef Py_ssize_t sets = ceil_div(plan.problem.groups, plan.scheme.box_groups)
+    cdef const AxisScheme* batch = &plan.scheme.axes[BATCH]
+    cdef Py_ssize_t in_sample = boxes_in_group(&plan.scheme) // ceil_div(batch.units, batch.box_units)
+    if plan.problem.x_channels_last:
+        return number * sets + which_groups
+    return (number // in_sample * sets + which_groups) * in_sample + number % in_sample
 
 
 cdef inline Py_ssize_t reserve_row_list(Plan* plan) noexcept nogil:

@@ -18,6 +18,7 @@ from conv.method cimport Method, Proposal
 from conv.methods.all cimport METHOD_COUNT, list_methods
 from conv.plan cimport Box, Job, Plan, new_table
 from conv.problem cimport AXES, HEIGHT, WIDTH, Problem
+from conv.scatter cimport ScatterJob, ScatterPlan, prepare_scatter, scatter_task
 from conv.scheme cimport Scheme, box_length, fit_task_outputs
 from conv.search cimport MOST_SCRATCH, Choice, grow, new_choice, try_boxes
 from product.engine cimport engine_in
@@ -245,6 +246,27 @@ cdef class WeightGradient:
         cdef GradientJob job = GradientJob(plan=&self.plan, x=address(x), dy=address(dy),
                                            dweight=<real*>address(dweight), work=<char*>address(work))
         return self.plan.choice.method.run(&job, run_tasks)
+
+
+cdef class Scatter:
+    """The adjoint of the search's problem."""
+
+    cdef ScatterPlan plan
+    cdef readonly Py_ssize_t tasks
+
+    def __init__(self, Search search):
+        prepare_scatter(&self.plan, &search.setting)
+        self.tasks = box_count(&self.plan.result)
+
+    def __str__(self):
+        return describe(b"product and scatter", &self.plan.result.scheme)
+
+    def __call__(self, dy, weight, bias, residual, dx, /):
+        cdef ScatterJob job
+        job.plan = &self.plan
+        job.result = Job(plan=&self.plan.result, x=address(dy), weight=address(weight), packed=NULL, scale=NULL,
+                         bias=<real*>address(bias), residual=address(residual), y=address(dx))
+        run_tasks(scatter_task, &job, self.tasks, self.plan.result.scratch, self.plan.threaded)
 
 
 def fold_padding(FoldPlan plan, padded, folded, /):

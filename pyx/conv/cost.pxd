@@ -16,6 +16,7 @@ cdef enum:
 cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
     double box, row_in, plane_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
     double sliding_fma, planar_fma, planar_load, far_plane, fma, latency, tile, run, point, far_operand
+    double block, block_weight
     double dot_gather, dot_fma, dot_sum
     double depthwise_out, ragged_depthwise, register_row, register_out, thin_pixel
     double task, row_out, transpose_out, copy_out, pixel_out, output_transform
@@ -44,6 +45,7 @@ cdef struct Cost:
     double staging, summing  # cycles for one box. Summing includes emitting.
     double packing  # cycles for the whole call
     double scratch_bytes
+    double read_share  # of the packed weights, that a box reads
     bint packs_in_task  # if so, no box reads packed weights from afar
 
 
@@ -97,7 +99,7 @@ cdef inline double staged_bytes(const Sizes* s) noexcept nogil:
 
 cdef inline Cost new_cost(const Sizes* s, double staging, double summing) noexcept nogil:
     """Of a method that packs nothing, and whose operand is the staged box."""
-    return Cost(staging=staging, summing=summing, packing=0, packs_in_task=False,
+    return Cost(staging=staging, summing=summing, packing=0, read_share=1, packs_in_task=False,
                 scratch_bytes=bytes_in_use(s, s.operand * s.inputs, 1) + staged_bytes(s))
 
 

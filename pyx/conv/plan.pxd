@@ -12,6 +12,7 @@ cdef struct Staging:  # stage.pxd fills this in
     Py_ssize_t region
     Py_ssize_t pixel  # elements from one staged pixel to the next
     Py_ssize_t plane_stride  # from one channel to the next if they are staged as planes, or else 0
+    bint needs_zeros  # where the padding is. A method that never reads it clears this.
     Py_ssize_t cleared  # if all boxes have the same padding, the elements that a thread clears before its first
 
 cdef struct Emitting:  # emit.pxd fills this in
@@ -62,6 +63,14 @@ cdef inline void* new_table(list tables, Py_ssize_t size) except NULL:
 
 cdef inline Py_ssize_t* new_indices(list tables, Py_ssize_t count) except NULL:
     return <Py_ssize_t*>new_table(tables, count * sizeof(Py_ssize_t))
+
+
+cdef inline const Py_ssize_t* list_multiples(Py_ssize_t count, Py_ssize_t step, list tables) except NULL:
+    cdef Py_ssize_t* multiples = new_indices(tables, count)
+    cdef Py_ssize_t i
+    for i in range(count):
+        multiples[i] = i * step
+    return multiples
 
 
 cdef inline Py_ssize_t reserve_reals(Plan* plan, Py_ssize_t count) noexcept nogil:

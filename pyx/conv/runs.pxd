@@ -20,10 +20,14 @@ cdef inline Py_ssize_t fit_chunk(Py_ssize_t depth, Py_ssize_t longest, Py_ssize_
     return even_part(depth, max(longest, <Py_ssize_t>sqrt(depth)), unit)
 
 
+cdef inline Py_ssize_t most_runs(Py_ssize_t pixels, Py_ssize_t pixel_length, Py_ssize_t chunk) noexcept nogil:
+    return pixels + pixels * pixel_length // chunk
+
+
 cdef inline int start_runs(RunList* listed, list tables, Py_ssize_t pixels, Py_ssize_t pixel_length,
                            Py_ssize_t chunk) except -1:
     """With room for so many pixels."""
-    cdef Py_ssize_t most = pixels + pixels * pixel_length // chunk
+    cdef Py_ssize_t most = most_runs(pixels, pixel_length, chunk)
     listed[0] = RunList(runs=<Run*>new_table(tables, most * sizeof(Run)), count=0, chunk=chunk, in_chunk=0)
     return 0
 

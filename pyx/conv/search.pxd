@@ -50,7 +50,7 @@ cdef inline out_of_line estimate(const Setting* setting, Choice* choice) noexcep
     cdef Sizes s = box_sizes(setting, scheme)
     cdef Cost cost = choice.method.cost(&s)
     cdef double share = <double>setting.problem.groups / scheme.box_groups
-    cdef double boxes = ceil(share), full_boxes = share
+    cdef double boxes = ceil(share), full_boxes = share, reading
     cdef int a
     for a in range(AXES):
         share = <double>scheme.axes[a].units / scheme.axes[a].box_units
@@ -61,7 +61,8 @@ cdef inline out_of_line estimate(const Setting* setting, Choice* choice) noexcep
     # Threads do not finish together, and two stage the box that they share. An odd number of boxes always has one.
     cycles += cost.summing / s.tasks / 2 + (cost.staging if boxes % 2 else cost.staging / 2)
     if not cost.packs_in_task:  # in a network, the first pass over the weights finds them in no cache
-        cycles += boxes * weight_cycles(&s) + min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.stored)
+        reading = boxes * weight_cycles(&s) + min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.stored)
+        cycles += cost.read_share * reading
     cdef double halvings = max(log2(s.price.enough_tasks / (boxes * s.tasks)), 0.0)
     choice.cycles = cycles * (1 + HALVED_TASKS_PENALTY * halvings)
     choice.scratch_bytes, choice.rows = cost.scratch_bytes, s.rows

@@ -1,11 +1,11 @@
 # Staging copies what a box reads into scratch: padded, in the compute type, and in the layout that its method wants.
 # It fills scratch in ascending order, as moves spill past the end of a line.
 from common.axis cimport ZEROS, PaddingMode, repeated_element
-from common.integers cimport ceil_div
 from common.move cimport Move, fill_lines, move_in, plain_move
 from common.scratch cimport odd_lines
 from common.storage cimport Storage, element
 from common.vector cimport LANES, out_of_line, real
+from conv.live cimport steps_inside
 from conv.plan cimport Box, Plan, Range, Staging, reserve_reals
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem
 from conv.scheme cimport AxisScheme, box_length, is_one_box, staged_pixels
@@ -19,7 +19,7 @@ cdef struct Source:
     PaddingMode padding_mode
     Py_ssize_t pixel  # elements of scratch from one pixel to the next
     Py_ssize_t plane_stride  # from one channel to the next if they are staged as planes, or else 0
-    bint is_clear  # whether scratch already has zeros where the padding goes
+    bint is_clear  # whether scratch already has zeros where the padding goes, or needs none
 
 
 cdef inline bint stages_by_plane(const AxisScheme* axes, bint channels_last, bint pads_with_zeros) noexcept nogil:
@@ -90,11 +90,7 @@ cdef inline void pad_pixels(const Source* s, const void* row, Py_ssize_t first, 
 
 cdef inline Range inside_of(const AxisScheme* axis, Py_ssize_t origin, Py_ssize_t length) noexcept nogil:
     """The elements that are not padding, of a segment that starts at input `origin`."""
-    cdef Range inside = Range(start=0, stop=0)
-    if origin < axis.window.size:
-        inside.start = min(ceil_div(-origin, axis.step), length) if origin < 0 else 0
-        inside.stop = max(inside.start, min(ceil_div(axis.window.size - origin, axis.step), length))
-    return inside
+    return steps_inside(origin, axis.step, length, axis.window.size)
 
 
 cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* row, real* target) noexcept nogil:
@@ -215,14 +211,23 @@ cdef inline out_of_line prepare_staging(Plan* plan) noexcept nogil:
         staging.cleared = size
 
 
+cdef inline Source channels_of_x(const Problem* problem, const Plan* plan, const void* x, Py_ssize_t first,
+                                 Py_ssize_t count) noexcept nogil:
+    """To be staged as the plan says, which may be that of a problem with fewer channels."""
+    return Source(axes=&plan.scheme.axes[0], array=x, storage=problem.storage, channels_last=problem.x_channels_last,
+                  all_channels=problem.groups * problem.channels, first_channel=first, channels=count,
+                  padding_mode=problem.padding_mode, pixel=plan.staging.pixel, plane_stride=plan.staging.plane_stride,
+                  is_clear=not plan.staging.needs_zeros)
+
+
 cdef inline out_of_line stage_box(const Plan* plan, const void* x, Box* box, char* scratch) noexcept nogil:
     """Stage the channels of x that the box's groups read, and set `box.staged`."""
-    cdef const Problem* problem = &plan.problem
+    cdef Py_ssize_t channels = plan.problem.channels
     cdef real* staged = <real*>(scratch + plan.staging.region)
-    if box.is_threads_first:
-        fill_lines(staged, 0, 1, plan.staging.cleared, 0)
+    cdef Source source = channels_of_x(&plan.problem, plan, x, box.group * channels, box.groups * channels)
+    if plan.staging.cleared and not source.is_clear:
+        if box.is_threads_first:
+            fill_lines(staged, 0, 1, plan.staging.cleared, 0)
+        source.is_clear = True
     box.staged = staged
-    stage(Source(axes=&plan.scheme.axes[0], array=x, storage=problem.storage, channels_last=problem.x_channels_last,
-                 all_channels=problem.groups * problem.channels, first_channel=box.group * problem.channels,
-                 channels=box.groups * problem.channels, padding_mode=problem.padding_mode, pixel=plan.staging.pixel,
-                 plane_stride=plan.staging.plane_stride, is_clear=plan.staging.cleared > 0), box, staged)
+    stage(source, box, staged)

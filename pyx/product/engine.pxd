@@ -137,6 +137,13 @@ cdef inline Product new_product(const void* a, const Py_ssize_t* row_at, Py_ssiz
                    vectors=ceil_div(columns, LANES), c=c, c_stride=round_up(columns, LANES), fetch=NULL, outlet=NULL)
 
 
+cdef inline Outer new_outer(const real* a, const real* b, Py_ssize_t vectors, real* c, Py_ssize_t panel_stride,
+                            bint add) noexcept nogil:
+    """It lacks its terms and its runs."""
+    return Outer(a=a, b=b, a_at=NULL, b_at=NULL, terms=0, runs=NULL, rows=0, vectors=vectors, c=c,
+                 panel_stride=panel_stride, add=add, a_ahead=NULL, b_ahead=NULL, a_rate=0, b_rate=0)
+
+
 cdef inline out_of_line multiply_chunks(const Engine* engine, Product* p, Py_ssize_t depth, Py_ssize_t chunk, bint add,
                                         const cell* next_b) noexcept nogil:
     """Multiply over `depth` rows of B, and move `runs` and `b_row` past them. No run crosses the end of a chunk."""

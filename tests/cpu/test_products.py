@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import reference
 from accuracy import BOUNDS, FLOATS, assert_close
 from cases import Case, Draw, check
 from ndnn._core import arrays as _arrays
+from ndnn._core import conversion
 from ndnn._core.epilogue import PLAIN
 from ndnn._core.geometry import three_axes, window_axis
 from ndnn._core.options import forget_plans
@@ -21,6 +23,7 @@ from ndnn._core.types import FLOAT32
 from ndnn._cpu import fc
 from ndnn._cpu.compiled import variant
 from ndnn._cpu.conv import choice as conv_choice
+from replanning import replanned
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
 CONVOLUTIONS = [
@@ -36,6 +39,10 @@ CONVOLUTIONS = [
     (6, 17, 1, (3, 2, 3), (2, 1, 1), 1, (7, 9, 13)),
     (33, 40, 1, (1, 1), 1, 1, (9, 11)),
     (9, 5, 1, (1, 1), 3, 1, (9, 50)),
+    # Many taps of these meet only padding.
+    (19, 70, 1, (3, 3), 1, 7, (12, 17)),
+    (300, 17, 1, (3, 5), (2, 1), (9, 1), (8, 3)),
+    (8, 10, 2, (2, 3, 3), 1, (3, 1, 4), (2, 2, 9)),
 ]
 # Their phases are merged on some axes. Each is (channels, outputs, kernel, stride, padding, output_padding, sizes).
 TRANSPOSED = [
@@ -189,7 +196,7 @@ def test_winograd_tiles_that_overhang_by_any_amount(cpu, monkeypatch, fresh_plan
 def test_the_planner_chooses_every_method(cpu):
     chosen, shapes = set(), [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
     for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
-        for sizes in [(60, 60), (8, 9), (4000,), (1, 1)]:
+        for sizes in [(60, 60), (8, 9), (4000,), (2, 2), (1, 1)]:
             axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
             problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, PLAIN, len(set(sizes)) > 1)
             method = re.sub(r"\d", "N", str(conv_choice.choose(_arrays.CPU, problem)).partition(",")[0])
@@ -197,6 +204,7 @@ def test_the_planner_chooses_every_method(cpu):
     assert chosen >= {
         "direct",
         "dots",
+        "unpadded",
         "depthwise",
         "staged depthwise",
         "planar",
@@ -248,6 +256,47 @@ def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh
                     case.verify(case.function(prepared)(**case.arguments | {"residual": out}, out=out))
     in_place = set() if dtype == np.float16 else {"IN_PLACE"}
     assert run == {"PACKED", "PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | in_place
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 700, 515), (5, 9000, 70), (200, 70, 88), (90, 5000, 3)])
+def test_a_float16_weight_is_read_in_place_beside_float32_data(cpu, draw, rows, depth, columns, order):
+    x, weight = draw.array((rows, depth)), np.asarray(draw.array((depth, columns), dtype=np.float16), order=order)
+    with mock.patch.object(conversion, "converted", side_effect=AssertionError):
+        y = ndnn.fc(x, weight, activation="relu")
+    assert_close(y, reference.fc(x, weight, activation="relu"))
+    assert y.dtype == np.float32
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize(("size", "dilation", "skips"), [(33, 18, True), (20, 24, True), (56, 1, False)])
+def test_taps_in_the_padding_are_skipped_where_they_are_many(cpu, size, dilation, skips, prepared):
+    axes = three_axes([window_axis("weight", size, 3, 1, dilation, None)] * 2)
+    problem = ConvProblem(FLOAT32, 32, 256, 64, 1, axes, False, False, PLAIN, prepared)
+    assert str(conv_choice.choose(_arrays.CPU, problem)).startswith("unpadded") == skips
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("size", "is_fc"), [((5, 6), True), ((5, 7), False)])
+def test_filters_as_large_as_x_are_an_fc(cpu, draw, size, is_fc, dtype):
+    x, weight = draw.array((7, 9, *size), dtype=dtype), draw.weight(20, 9, (5, 6))
+    epilogue = {"bias": draw.array(20), "residual": draw.array((7, 20, 1, size[1] - 5)), "activation": "gelu"}
+    with replanned(fc, "_kernel") as plans:
+        check(cpu, "conv", x, weight=weight, **epilogue)
+    assert len(plans) == is_fc
+
+
+def test_a_block_scales_filters_as_large_as_x(cpu, draw):
+    units = {"conv1": draw.unit(6, 4, (3, 3)), "conv2": draw.unit(6, 6, (1, 1)), "shortcut": draw.unit(6, 4, (3, 3))}
+    check(cpu, "resnet_basic_block", draw.array((2, 4, 3, 3)), **units)
+
+
+@pytest.mark.parametrize(("size", "in_place"), [(14, True), (23, False)])
+def test_a_large_depthwise_filter_works_in_place_if_few_taps_are_live(cpu, size, in_place):
+    x, weight = np.full((2, size, size, 32), 0.7, np.float32), np.full((32, 1, 31, 31), 0.1, np.float32)
+    with replanned(conv_choice, "choose") as plans:
+        check(cpu, "conv", x, weight=weight, groups=32, padding=15, data_format="NHWC")
+    assert str(plans[0]).startswith("depthwise") == in_place
 
 
 def test_tiny_filters_raise_no_floating_point_error(cpu, draw):

@@ -25,6 +25,10 @@ CONVOLUTIONS = [
     (70, 70, 70, (3, 5), (1, 2), 1, (19, 21)),
     (5, 9, 1, (9, 13), 1, 1, (20, 31)),
     (6, 17, 1, (3, 2, 3), (2, 1, 1), 1, (7, 9, 13)),
+    (19, 70, 1, (3, 3), 1, 7, (12, 17)),
+    (14, 10, 2, (2, 3, 3), (1, 1, 2), (3, 1, 4), (2, 2, 9)),
+    (1, 1, 1, (67, 70), 1, 1, (70, 75)),
+    (2, 5, 1, (301,), 3, 1, (4000,)),
 ]
 
 
@@ -58,7 +62,7 @@ def test_every_method_is_right_with_any_patch_and_parts(cpu, convolution, dtype)
 
     with mock.patch.object(weight_gradient, "choose", listed):
         ndnn.grad.conv(dy, x, weight, **options)
-    assert len(by_method) > 1 or groups == channels
+    assert len(by_method) > 1
     for each in by_method.values():
         forget_plans()
         with mock.patch.object(weight_gradient, "choose", side_effect=[draw.pick(*each)]):  # and no second try
@@ -88,6 +92,35 @@ def test_sliding_tiles_are_right_and_ignore_inputs_in_no_window(
     x[expected.x == 0] = np.nan
     assert np.isnan(x).any() == (stride > 1)
     assert_close(ndnn.grad.conv(dy, x, weight, **options).weight, expected.weight)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "weight_shape", "options", "method"),
+    [
+        ((1, 1, 120, 125), (1, 1, 33, 33), {}, "planar"),
+        ((1, 1, 9000), (1, 1, 2001), {}, "planar"),
+        ((4, 8, 12, 32), (48, 8, 12, 32), {}, "im2col"),
+        ((1, 64, 33, 33), (64, 64, 3, 3), {"padding": 18, "dilation": 18}, "unpadded"),
+    ],
+    ids=str,
+)
+def test_awkward_layers_take_their_own_methods(cpu, draw, x_shape, weight_shape, options, method):
+    x, weight = draw.array(x_shape), np.ones(weight_shape)
+    dy = draw.array(ndnn.conv(x, weight, **options).shape)
+    with replanned(weight_gradient, "choose") as plans:
+        actual = ndnn.grad.conv(dy, x, weight, **options, wrt="weight").weight
+    assert [method_of(plan) for plan in plans] == [method]
+    assert_close(actual, reference.grad.conv(dy, x, weight, **options, wrt="weight").weight)
+
+
+def test_the_planar_method_ignores_inputs_in_no_window(cpu, draw):
+    x, weight = draw.array((1, 1, 2 * 600 + 300)), np.ones((1, 1, 301))
+    dy = draw.array((1, 1, 600))
+    expected = reference.grad.conv(dy, x, weight, stride=2).weight
+    x[..., -1] = np.nan
+    with replanned(weight_gradient, "choose") as plans:
+        assert_close(ndnn.grad.conv(dy, x, weight, stride=2, wrt="weight").weight, expected)
+    assert method_of(plans[0]) == "planar"
 
 
 def working_memory(batch, channels, side, stride):

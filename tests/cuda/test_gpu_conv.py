@@ -7,6 +7,7 @@ import pytest
 
 import reference
 from accuracy import FLOATS, assert_close
+from adjoints import adjoints_by
 from launching import F16, F32, F64, LARGE_GPU, SMALL_GPU, check, check_conv, each_layout, launches, normal
 from layouts import laid_out
 
@@ -96,7 +97,7 @@ def test_every_algorithm_places_a_phase(gpu, always_winograd, shape, weight_shap
     options = {"stride": 2, "padding": [(min(shape[2], 4), 0), (0, 1)], "groups": groups, "data_format": data_format}
     residual = normal(F32, *reference.conv_transpose(x, weight, **options).shape)
     options |= {"bias": normal(F32, weight_shape[1] * groups), "residual": residual, "activation": "relu"}
-    with launches(LARGE_GPU if kernel == "finish" else SMALL_GPU) as names:
+    with adjoints_by(scatters=False), launches(LARGE_GPU if kernel == "finish" else SMALL_GPU) as names:
         y = gpu.conv_transpose(x, weight, **options)
     assert kernel in names
     assert_close(y, reference.conv_transpose(x, weight, **options))

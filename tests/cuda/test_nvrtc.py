@@ -120,6 +120,7 @@ def repeats_and_phases(new):
     ndnn.conv(new(8, 32, 16, 32, 32), new(32, 32, 3, 3, 3), **reflect)
     ndnn.grad.conv(new(8, 1, 64, 64), new(8, 1, 64, 64), new(1, 1, 3, 3), **reflect, wrt="x")
     ndnn.conv_transpose(new(1, 512, 4, 4), new(512, 256, 4, 4), stride=2)
+    ndnn.conv_transpose(new(1, 1026, 130), new(1026, 1, 1024), stride=256)
     largest = max(conv_gemm.BOXES[dtype], key=lambda box: box.rows * box.columns)
     with mock.patch.dict(conv_gemm.BOXES, {dtype: [largest]}):
         ndnn.conv(new(64, 128, 55, 55), new(128, 128, 3, 3), stride=2, **reflect)
@@ -163,6 +164,7 @@ def activations(new):
     ndnn.affine_channel(new(8, 56, 56, 64), new(8, 64), **gelu, **LAST)
     ndnn.conv(new(8, 56, 56, 144), new(144, 1, 7, 7), groups=144, **gelu, **LAST)
     ndnn.conv(new(64, 28, 28, 256), new(256, 256, 3, 3), padding=1, **gelu, **LAST)
+    ndnn.conv_transpose(new(1, 1026, 130), new(1026, 1, 1024), stride=256)
     largest = max(conv_gemm.BOXES[dtype], key=lambda box: box.rows * box.columns)
     with mock.patch.dict(conv_gemm.BOXES, {dtype: [largest]}):
         ndnn.conv(new(64, 128, 55, 55), new(128, 128, 3, 3), stride=2, **gelu)
@@ -191,7 +193,7 @@ FAMILIES = {
     gemm: {"conv_gemm", "repack", "finish"},
     winograd: {"judge_weight", "winograd_weight", "winograd_input", "conv_gemm", "winograd_output"}
     | {"winograd_x", "winograd_dy", "weight_gradient_gemm", "winograd_taps", "judge_taps"},
-    repeats_and_phases: {"conv_direct", "conv_gemm", "finish", "fold_padding"},
+    repeats_and_phases: {"conv_direct", "conv_gemm", "finish", "fold_padding", "gather_windows"},
     weight_gradients: {"weight_gradient_direct", "weight_gradient_gemm", "add_splits"},
     activations: {"activate", "dot_products", "finish", "standardize", "affine", "conv_direct", "conv_gemm"},
     huge: {"gather_few", "pool_tiles", "pool_teams", "conv_direct", "conv_gemm"},

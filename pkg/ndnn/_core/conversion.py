@@ -1,4 +1,4 @@
-"""Conversion between float16 and float32, for gradients that work in the wider type."""
+"""Conversion between float16 and float32, for weights of the other type and for gradients."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .device import Device, Kernel, make_kernel
 from .options import memoised
-from .types import Array, DType
+from .types import FLOAT16, FLOAT32, Array, DType
 
 
 class ConversionProblem(NamedTuple):
@@ -37,3 +37,20 @@ def converted(device: Device, array: Array | None, dtype: DType) -> Array:
     if array.size:
         _plan(device, array.dtype, dtype, array.size)(array, target)
     return target
+
+
+def _quickly_converted(device: Device, weight: Array, dtype: DType) -> Array:
+    """NumPy's casts to and from float16 take 40 times as long as the kernel, and far longer than most products."""
+    if (weight.dtype, dtype) in ((FLOAT16, FLOAT32), (FLOAT32, FLOAT16)):
+        return converted(device, weight, dtype)
+    return weight
+
+
+def dense_weight(device: Device, weight: Array, dtype: DType) -> Array:
+    """As `Device.dense`, for a weight of any type."""
+    return device.dense(weight if weight.dtype is dtype else _quickly_converted(device, weight, dtype), dtype)
+
+
+def weight_matrix(device: Device, weight: Array, dtype: DType) -> Array:
+    """As `Device.matrix`."""
+    return device.matrix(weight if weight.dtype is dtype else _quickly_converted(device, weight, dtype), dtype)

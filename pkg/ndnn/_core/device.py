@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, Protocol, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeAlias
 
 import numpy as np
 
@@ -22,11 +22,34 @@ class Problem(Protocol[Arguments]):
     def kernel(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> None: ...
 
 
+class AdjointPrices(NamedTuple):
+    """What the two ways to a convolution's adjoint cost, in multiplications of an ordinary convolution."""
+
+    # Phases
+    phase: float  # to start each
+    weight: float  # to reorder an element of the weight for its phase
+    staged: float  # to read an element of dy, in each phase
+    placed: float  # to write an element of dx
+    broadcast: float  # to load a vector of dy for all the channels, where vectors run along the width
+    skips_padding: bool  # whether a convolution can leave out the taps that meet zero padding
+    short_sum: float  # to start and end each sum then
+    # A scatter
+    start: float
+    read: float  # an element of the weight
+    product: float  # a multiplication
+    addition: float  # of a vector of products to their places
+    row: float  # of taps, for each row of dy
+    pixel: float  # of dy, in each group
+    result: float  # an element of dx
+
+
 class Device(Hashable, Protocol):
     """The memory of one device. There is one object for each, so it serves as a key."""
 
     name: str  # "cpu", "cuda:0"
     merges_phases: bool  # whether one convolution can make several phases of y; see `Placement`
+    widens_weights: bool  # whether fc can read a float16 weight beside a float32 x
+    adjoint_prices: AdjointPrices
 
     @property
     def planners(self) -> Planners: ...

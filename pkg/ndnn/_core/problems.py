@@ -14,7 +14,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from .epilogue import Epilogue
-from .types import Array, DType
+from .types import FLOAT16, Array, DType
 from .weights import Weights
 
 
@@ -47,6 +47,11 @@ class FCProblem(NamedTuple):
     prepared: bool  # whether the weights serve many calls, so that work on them is free
     x_transposed: bool = False  # if so, the memory of x is a dense (depth, rows)
     wide_result: bool = False  # if so, y is of the compute type, and there is no residual
+    narrow_weight: bool = False  # if so, the weight is float16 and x is float32. Only if the device `widens_weights`.
+
+    @property
+    def weight_dtype(self) -> DType:
+        return FLOAT16 if self.narrow_weight else self.dtype
 
     def kernel(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         """`epilogue(x @ weight + bias)`."""
@@ -113,6 +118,15 @@ class WeightGradientProblem(NamedTuple):
 
     def kernel(self, x: Array, dy: Array, dweight: Array, /) -> None:
         """`dweight` is (out, in / groups, *kernel), in the compute type. Its bits depend on no thread count."""
+
+
+class ScatterProblem(NamedTuple):
+    """A convolution's adjoint, with no more multiplications than the convolution has."""
+
+    conv: ConvProblem  # with zero padding that skips no input, and no placements. Its epilogue is the adjoint's.
+
+    def kernel(self, dy: Array, weights: Weights, residual: Array | None, dx: Array, /) -> None:
+        """The weight is the convolution's. There is no scale, and the bias has an element for each channel of `dx`."""
 
 
 class FoldPaddingProblem(NamedTuple):

@@ -8,9 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from .._core.device import AdjointPrices
 from .._core.types import Array
 from .compiled import arrays, cpu
 from .planners import PLANNERS
+
+# Fitted to the times of both ways on 3,000 random shapes, on one Zen 5 core.
+_ADJOINT_PRICES = AdjointPrices(
+    phase=900_000,
+    weight=50,
+    staged=17,
+    placed=20,
+    broadcast=1.2,
+    skips_padding=True,
+    short_sum=44,
+    start=160_000,
+    read=11,
+    product=1.1,
+    addition=160,
+    row=1.2,
+    pixel=260,
+    result=43,
+)
 
 
 def _chosen_isa() -> str:
@@ -26,6 +45,8 @@ class CpuDevice:
     name = "cpu"
     planners = PLANNERS
     merges_phases = True
+    widens_weights = True
+    adjoint_prices = _ADJOINT_PRICES
     is_ready = staticmethod(arrays.is_ready)
     empty = staticmethod(arrays.empty)
     copy = staticmethod(arrays.copy)

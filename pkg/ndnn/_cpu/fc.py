@@ -42,6 +42,7 @@ _ROWS_WORTH_TRANSPOSING = 8  # for each column of the weight
 _ROW_UNIT = 12  # whole tiles, of six rows or of four
 _SHORT_BOX, _BOX, _TALL_BOX, _TALLEST_BOX = 48, 96, 192, 384
 _NARROW_BOX, _PACKING_BOX, _DOTS_BOX, _WIDE_BOX, _STREAMED_BOX = 64, 128, 192, 256, 512
+_WIDENED_BOX = 1024  # a chunk of it stays in the nearest cache
 _STREAMED_CHUNK = 64  # rows of far weights that are packed at a time
 _IN_PLACE_ELEMENTS = 4096  # of the weights in a chunk, and of the sums in a box
 _LEAST_PART_DEPTH = 256  # half as much for two rows or fewer, whose parts cost little to add up
@@ -60,7 +61,7 @@ class Reading(IntEnum):
 def _prefers_dots(kernels: Kernels, problem: FCProblem) -> bool:
     """Whether vectors along the sum beat vectors across the columns, when either layout is to be had."""
     depth, columns, lanes = problem.depth, problem.columns, kernels.lanes
-    if problem.dtype == FLOAT16 and problem.rows <= _STREAMING_ROWS and depth >= _LONG_DOT_VECTORS * lanes:
+    if problem.weight_dtype == FLOAT16 and problem.rows <= _STREAMING_ROWS and depth >= _LONG_DOT_VECTORS * lanes:
         return True  # such weights are read as they are, at half the bytes
     dots = columns * (ceil_div(depth, lanes) + _SUM_ACROSS_LANES) * _DOT_SLOWDOWN
     return dots < depth * max(ceil_div(columns, lanes), _LONE_VECTOR)
@@ -69,7 +70,7 @@ def _prefers_dots(kernels: Kernels, problem: FCProblem) -> bool:
 def _reading_of_rows(kernels: Kernels, problem: FCProblem) -> Reading:
     """For an unprepared weight whose rows are contiguous."""
     is_one_tile_high = problem.rows <= kernels.tile_rows
-    return Reading.IN_PLACE if is_one_tile_high and problem.dtype == WIDE[problem.dtype] else Reading.PACK_ROWS
+    return Reading.IN_PLACE if is_one_tile_high and problem.weight_dtype != FLOAT16 else Reading.PACK_ROWS
 
 
 def _reading_of_columns(kernels: Kernels, problem: FCProblem) -> Reading:
@@ -105,6 +106,8 @@ def _limits(kernels: Kernels, problem: FCProblem, reading: Reading, copies_x: bo
         is_short = are_near or (copies_x and rows > _BOX and not are_far)
         columns = _WIDE_BOX if are_near or rows <= kernels.tile_rows else _NARROW_BOX
         return _Limits(rows=_SHORT_BOX if is_short else _BOX, columns=columns, chunk=2 * kernels.chunk)
+    if reading == Reading.PACK_ROWS and rows <= kernels.tile_rows and are_far:  # a float16 weight, to be widened
+        return _Limits(rows=rows, columns=_WIDENED_BOX, chunk=kernels.widest)
     if reading == Reading.IN_PLACE:  # memory streams best in long pieces of a few rows
         streams = kernels.tile_rows if rows <= 2 else kernels.widest
         chunk = max(streams, min(kernels.chunk, _IN_PLACE_ELEMENTS // problem.columns))
@@ -170,7 +173,7 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading) -> FC:
         "slab": min(box.depth, slab_chunks * box.chunk),
         "reading": reading,
         "x_storage": problem.dtype.num,
-        "weight_storage": problem.dtype.num,
+        "weight_storage": problem.weight_dtype.num,
         "y_storage": (WIDE[problem.dtype] if problem.wide_result else problem.dtype).num,
         "x_transposed": problem.x_transposed,
         "copies_x": box.copies_x,

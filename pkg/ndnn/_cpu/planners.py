@@ -36,6 +36,7 @@ PLANNERS: Planners = {
     problems.MaxPoolGradientProblem: _planner("gather.maxima", "plan"),
     problems.NormGradientProblem: _planner("norm", "plan_gradient"),
     problems.PoolProblem: _planner("pool", "plan"),
+    problems.ScatterProblem: _planner("conv.scatter", "plan"),
     problems.SoftmaxGradientProblem: _planner("lines", "plan_softmax_gradient"),
     problems.SoftmaxProblem: _planner("lines", "plan_softmax"),
     problems.StandardizeProblem: _planner("norm", "plan_standardize"),

@@ -13,7 +13,7 @@ from .._core.device import Kernel, Planners
 from .._core.gather import GatherProblem
 from .._core.verbose import announce
 from . import activation, adamw, attention, conv, conversion, fc, gather, lines, norm, pool
-from .conv import padding, weight_gradient
+from .conv import padding, scatter, weight_gradient
 from .norm import gradient as norm_gradient
 from .runtime.device import CudaDevice
 from .runtime.launch import noting_steps
@@ -38,6 +38,7 @@ _PLANNERS: Planners = {
     problems.FoldPaddingProblem: padding.plan_fold,
     problems.MaxPoolGradientProblem: gather.plan_max_gradient,
     problems.PoolProblem: pool.plan,
+    problems.ScatterProblem: scatter.plan,
     problems.SoftmaxGradientProblem: lines.plan_softmax_gradient,
     problems.SoftmaxProblem: lines.plan_softmax,
     problems.StandardizeProblem: norm.plan_standardize,

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.arrays import adopt, adopt_anywhere, check_input, filled, host_copy, take_residual
 from .._core.calls import replayed, replayed_method, run_product
-from .._core.conversion import converted
+from .._core.conversion import converted, weight_matrix
 from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
 from .._core.geometry import Layout, check_result_size
@@ -15,7 +15,7 @@ from .._core.gradients import ProductGradients, Wrt, take_exactly, take_result, 
 from .._core.layers import Layer, StoredWeights
 from .._core.options import flag, integer, memoised
 from .._core.problems import FCProblem
-from .._core.types import WIDE, Array, DType, Shape
+from .._core.types import FLOAT16, FLOAT32, WIDE, Array, DType, Shape
 from .._core.weights import Weights
 from .activation import before_activation, residual_gradient
 from .bias import bias_gradient
@@ -68,7 +68,7 @@ def _plan_product(device: Device, problem: FCProblem) -> Kernel | None:
     dtype, rows, columns = problem.dtype, problem.rows, problem.columns
     if problem.depth or not rows * columns:
         return make_kernel(device, problem) if rows * columns else None
-    kernel = make_kernel(device, problem._replace(depth=1, prepared=False))
+    kernel = make_kernel(device, problem._replace(depth=1, prepared=False, narrow_weight=False))
 
     def empty_sum(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         zeros = Weights(filled(device, (1, columns), dtype, 0), None, weights.bias)
@@ -115,9 +115,10 @@ def _plan(
     epilogue: Epilogue,
     prepared: bool,
     transposed: bool,
+    narrow_weight: bool = False,
 ) -> tuple[Shape, Kernel | None]:
     problem, y_shape = _describe(shape, dtype, weight_shape, kept, epilogue, prepared)
-    return y_shape, _plan_product(device, problem._replace(x_transposed=transposed))
+    return y_shape, _plan_product(device, problem._replace(x_transposed=transposed, narrow_weight=narrow_weight))
 
 
 @replayed
@@ -165,10 +166,13 @@ def fc(
     device, x, transposed = _take_rows(x, kept)
     dtype = x.dtype
     weight = _unpadded(adopt(device, "weight", weight), padding_weights)
-    shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, check_activation(activation), False, transposed)
+    narrow = device.widens_weights and weight.dtype == FLOAT16 and dtype == FLOAT32
+    epilogue = check_activation(activation)
+    shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, epilogue, False, transposed, narrow)
     if bias is not None:
         bias = device.dense(_check_bias(adopt(device, "bias", bias), shape[-1]), WIDE[dtype])
-    return run_product(device, kernel, shape, x, Weights(device.matrix(weight, dtype), None, bias), residual, out)
+    weight = weight_matrix(device, weight, FLOAT16 if narrow else dtype)
+    return run_product(device, kernel, shape, x, Weights(weight, None, bias), residual, out)
 
 
 def pad_weights(weight: Array) -> Array:
@@ -305,7 +309,7 @@ def fc_gradient(
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
     if bias is not None:
         bias = device.dense(_check_bias(adopt(device, "bias", bias), columns), WIDE[dtype])
-    weight, residual = device.matrix(weight, dtype), take_residual(device, residual, shape, dtype)
+    weight, residual = weight_matrix(device, weight, dtype), take_residual(device, residual, shape, dtype)
 
     def run_forward(epilogue: Epilogue) -> Array:
         problem = forward._replace(dtype=WIDE[dtype], epilogue=epilogue, x_transposed=transposed)

@@ -2,14 +2,16 @@
 #
 # All of them split the sum over the outputs (split-K): tasks add up parts of the boxes, and the parts are then added in
 # a fixed order. So the bits do not depend on the threads.
-from common.integers cimport ceil_div
+from libc.math cimport log2
+
+from common.integers cimport ceil_div, round_up
 from common.scratch cimport no_scratch
-from common.tasks cimport TaskRunner, Worker
+from common.tasks cimport Task, TaskRunner, Worker
 from common.vector cimport out_of_line, real
 from conv.cost cimport Setting
-from conv.plan cimport Plan
+from conv.plan cimport Plan, Range
 from conv.problem cimport Problem, weight_size
-from conv.scheme cimport Scheme
+from conv.scheme cimport Scheme, boxes_in_group
 from product.parts cimport Parts, add_parts
 
 cdef enum:
@@ -17,13 +19,17 @@ cdef enum:
     MOST_PARTS_BYTES = 4194304
     FEWEST_PARTS = 2  # so many are allowed however large the weight is
 
+cdef extern from *:
+    const double FEW_TASKS_PENALTY "0.02"  # for each halving, for the sake of more cores
+
 cdef struct GradientMethod
 
 cdef struct GradientChoice:
     const GradientMethod* method
     Problem staged  # the convolution whose boxes a task stages, which may have fewer channels than the real one
     Scheme scheme  # of that
-    Py_ssize_t patch_channels, patch_outputs  # a patch is the part of the weight that a task takes
+    # A patch is the piece of the weight that a task takes. A method uses the sides that it has.
+    Py_ssize_t patch_channels, patch_outputs, patch_terms
     Py_ssize_t patches, parts
     double cycles
 
@@ -73,6 +79,12 @@ cdef inline Py_ssize_t most_parts(const Setting* setting, Py_ssize_t boxes, Py_s
     return min(boxes, useful, max(affordable, <Py_ssize_t>FEWEST_PARTS))
 
 
+cdef inline double shared_cycles(const Setting* setting, double task_cycles, Py_ssize_t tasks) noexcept nogil:
+    """Of all tasks. Two threads must finish together."""
+    cdef double halvings = max(log2(setting.price.planned_cores / tasks), 0.0)
+    return task_cycles * round_up(tasks, 2) * (1 + FEW_TASKS_PENALTY * halvings)
+
+
 cdef inline Py_ssize_t parts_bytes(const GradientPlan* plan) noexcept nogil:
     """A lone part is the result itself."""
     return plan.choice.parts * weight_size(&plan.problem) * sizeof(real) if plan.choice.parts > 1 else 0
@@ -82,6 +94,17 @@ cdef inline real* part_at(const GradientJob* job, Py_ssize_t part) noexcept nogi
     if job.plan.choice.parts == 1:
         return job.dweight
     return <real*>job.work + part * weight_size(&job.plan.problem)
+
+
+cdef inline Range boxes_of_part(const GradientPlan* plan, Py_ssize_t part) noexcept nogil:
+    cdef Py_ssize_t boxes = boxes_in_group(&plan.boxes.scheme), parts = plan.choice.parts
+    return Range(start=boxes * part // parts, stop=boxes * (part + 1) // parts)
+
+
+cdef inline int sum_parts(const GradientJob* job, Task task, TaskRunner run_tasks) except -1:
+    """Run a task for each patch of the first part, and then of each other."""
+    cdef const GradientPlan* plan = job.plan
+    return run_tasks(task, job, plan.choice.patches * plan.choice.parts, plan.boxes.scratch, plan.threaded)
 
 
 cdef inline out_of_line total_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:

@@ -3,7 +3,7 @@
 # A task takes a patch of the weight, some input channels by some output channels of one group, through one part of the
 # boxes. It stages x as the forward pass does, and dy beside it, and adds their outer products to the patch's sums.
 # Every so often it flushes those into compensated totals, so that a long sum stays accurate.
-from libc.math cimport log2, pow
+from libc.math cimport pow
 
 from common.activation cimport IDENTITY, Activation
 from common.integers cimport ceil_div, even_part, round_up
@@ -15,13 +15,13 @@ from common.vector cimport LANES, add_compensated, out_of_line, real, v_all, v_l
 from conv.box cimport list_rows, locate_box, reserve_row_list
 from conv.cost cimport Prices, Setting
 from conv.gradient.dy cimport stage_dy
-from conv.gradient.method cimport (GradientChoice, GradientJob, GradientPlan, Offers, most_parts, offer, part_at,
-                                   parts_bytes)
-from conv.plan cimport Box, Plan, reserve_reals
+from conv.gradient.method cimport (GradientChoice, GradientJob, GradientPlan, Offers, add_up_parts, boxes_of_part,
+                                   most_parts, offer, part_at, parts_bytes, shared_cycles, sum_parts)
+from conv.plan cimport Box, Plan, Range, reserve_reals
 from conv.problem cimport AXES, Problem, is_depthwise, tap_count
-from conv.scheme cimport Scheme, box_pixels, box_rows, boxes_in_group, slot_count, staged_pixels
-from conv.stage cimport Source, stage
-from product.engine cimport Outer
+from conv.scheme cimport Scheme, box_pixels, box_rows, boxes_in_group, slot_count
+from conv.stage cimport Source, channels_of_x, prepare_staging, stage
+from product.engine cimport Outer, new_outer
 from product.registers cimport PANEL
 
 cdef enum:
@@ -35,7 +35,6 @@ cdef enum:
     WRITING_CYCLES = 12  # for each vector of a part
 
 cdef extern from *:
-    const double FEW_TASKS_PENALTY "0.02"  # for each halving, for the sake of more cores
     const double SCRATCH_PENALTY_POWER "8"  # of the factor by which scratch passes its limit
 
 cdef struct Patch:
@@ -47,17 +46,18 @@ ctypedef void (*BoxStep)(const GradientJob* job, Patch* patch, const Box* box, c
 ctypedef void (*Flush)(const GradientJob* job, const Patch* patch, char* scratch) noexcept nogil
 
 cdef struct Patches:  # a method's own part of the plan starts with this
-    BoxStep add_box  # adds the staged box to the sums, and calls `end_chunk` after each chunk
+    BoxStep add_box  # adds the staged box to the sums, and calls `end_chunks`
     Flush flush  # moves the sums, which are (panels, slots, channels, PANEL), to the totals
     Py_ssize_t flushed_chunks
     Py_ssize_t panel_stride  # of the sums
-    Py_ssize_t x, dy, sums, totals, lost, epilogue  # regions. The totals are (channels, taps, outputs).
+    Py_ssize_t dy, sums, totals, lost, epilogue  # regions. The totals are (channels, taps, outputs).
 
 cdef struct Filters:  # the weight, as patches see it
     Py_ssize_t groups, channels, outputs
 
 cdef struct PatchCosts:  # what a method adds to staging and multiplying
     double box_cycles
+    double staged_share  # of the box of x
     double needed_share  # of the multiplications
     double flush_cycles  # for each vector of the sums
     Py_ssize_t flushed_boxes
@@ -107,7 +107,7 @@ cdef inline out_of_line offer_patches(const Setting* setting, GradientChoice* ch
     cdef double vectors = choice.patch_channels * (choice.patch_outputs // LANES)  # for each slot or tap
     cdef double sums = slot_count(scheme) * vectors, totals = tap_count(&setting.problem) * vectors
     cdef double scratch = sizeof(real) * (staged + extra.scratch_elements + (sums + 2 * totals) * LANES)
-    cdef double box = price.copy_in * staged / LANES + extra.box_cycles
+    cdef double box = price.copy_in * (staged - (1 - extra.staged_share) * staged_x) / LANES + extra.box_cycles
     box += price.fma * box_rows(scheme) * sums * extra.needed_share
     box = full_boxes / boxes * box + ADDING_CYCLES * sums + price.box
     choice.parts = 1
@@ -115,8 +115,7 @@ cdef inline out_of_line offer_patches(const Setting* setting, GradientChoice* ch
         part_boxes, tasks = ceil_div(boxes, choice.parts), choice.patches * choice.parts
         task = part_boxes * box + WRITING_CYCLES * totals
         task += extra.flush_cycles * ceil_div(part_boxes, extra.flushed_boxes) * sums
-        choice.cycles = task * round_up(tasks, 2)  # two threads must finish together
-        choice.cycles *= 1 + FEW_TASKS_PENALTY * max(log2(price.planned_cores / tasks), 0.0)
+        choice.cycles = shared_cycles(setting, task, tasks)
         choice.cycles *= pow(max(scratch / MOST_PATCH_SCRATCH, 1.0), SCRATCH_PENALTY_POWER)
         offer(offers, choice)
         choice.parts *= 2
@@ -131,7 +130,7 @@ cdef inline out_of_line prepare_patches(GradientPlan* plan, Patches* patches, Bo
     boxes.row_at = reserve_row_list(boxes)
     patches.add_box, patches.flush, patches.flushed_chunks = add_box, flush, FLUSHED_CHUNKS
     patches.panel_stride = <Py_ssize_t>slot_count(&boxes.scheme) * channels * PANEL
-    patches.x = reserve_reals(boxes, (staged_pixels(&boxes.scheme) + LANES) * boxes.problem.channels)
+    prepare_staging(boxes)
     patches.dy = reserve_reals(boxes, box_pixels(&boxes.scheme) * boxes.problem.outputs)
     patches.sums = reserve_reals(boxes, ceil_div(outputs, PANEL) * patches.panel_stride)
     patches.totals = reserve_reals(boxes, totals)
@@ -143,13 +142,12 @@ cdef inline const Patches* patches_of(const GradientJob* job) noexcept nogil:
     return <const Patches*>job.plan.own
 
 
-cdef inline Outer new_outer(const GradientJob* job, const Patch* patch, char* scratch) noexcept nogil:
+cdef inline Outer patch_product(const GradientJob* job, const Patch* patch, char* scratch) noexcept nogil:
     """The product of the staged x and dy, into the sums. It lacks its terms and its runs."""
     cdef const Patches* patches = patches_of(job)
-    return Outer(a=<const real*>(scratch + patches.x), b=<const real*>(scratch + patches.dy), a_at=NULL, b_at=NULL,
-                 terms=0, runs=NULL, rows=0, vectors=ceil_div(patch.outputs, LANES), c=<real*>(scratch + patches.sums),
-                 panel_stride=patches.panel_stride, add=patch.chunks > 0, a_ahead=NULL, b_ahead=NULL, a_rate=0,
-                 b_rate=0)
+    return new_outer(<const real*>(scratch + job.plan.boxes.staging.region), <const real*>(scratch + patches.dy),
+                     ceil_div(patch.outputs, LANES), <real*>(scratch + patches.sums), patches.panel_stride,
+                     patch.chunks > 0)
 
 
 cdef inline void take_chunk(Outer* p, const Py_ssize_t* a_at, const Py_ssize_t* b_at, Py_ssize_t rows, Py_ssize_t chunk,
@@ -166,9 +164,9 @@ cdef inline void flush_sums(const GradientJob* job, Patch* patch, char* scratch)
     patch.flushes += 1
 
 
-cdef inline void end_chunk(const GradientJob* job, Patch* patch, char* scratch) noexcept nogil:
-    patch.chunks += 1
-    if patch.chunks == patches_of(job).flushed_chunks:
+cdef inline void end_chunks(const GradientJob* job, Patch* patch, Py_ssize_t count, char* scratch) noexcept nogil:
+    patch.chunks += count
+    if patch.chunks >= patches_of(job).flushed_chunks:
         flush_sums(job, patch, scratch)
 
 
@@ -222,12 +220,9 @@ cdef inline void stage_patch(const GradientJob* job, const Patch* patch, Box* bo
     cdef const Problem* problem = &job.plan.problem
     cdef const Plan* boxes = &job.plan.boxes
     cdef Py_ssize_t first_output = patch.group * problem.outputs + patch.first_output
-    cdef real* staged = <real*>(scratch + patches_of(job).x)
-    cdef Source x = Source(
-        axes=&boxes.scheme.axes[0], array=job.x, storage=problem.storage, channels_last=problem.x_channels_last,
-        all_channels=problem.groups * problem.channels,
-        first_channel=patch.group * problem.channels + patch.first_channel, channels=patch.channels,
-        padding_mode=problem.padding_mode, pixel=boxes.problem.channels, plane_stride=0, is_clear=False)
+    cdef real* staged = <real*>(scratch + boxes.staging.region)
+    cdef Source x = channels_of_x(problem, boxes, job.x, patch.group * problem.channels + patch.first_channel,
+                                  patch.channels)
     if is_depthwise(problem):
         x.first_channel, x.channels = first_output, patch.outputs
     stage_dy(job, box, first_output, patch.outputs, boxes.problem.outputs, 0, <real*>(scratch + patches_of(job).dy))
@@ -249,11 +244,11 @@ cdef inline void write_patch(const GradientJob* job, const Patch* patch, real* p
 cdef inline out_of_line patch_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const GradientJob* job = <const GradientJob*>context
     cdef const GradientPlan* plan = job.plan
-    cdef Py_ssize_t number, boxes = boxes_in_group(&plan.boxes.scheme)
-    cdef Py_ssize_t part = index // plan.choice.patches, parts = plan.choice.parts
+    cdef Py_ssize_t number, part = index // plan.choice.patches
+    cdef Range numbers = boxes_of_part(plan, part)
     cdef Patch patch = locate_patch(plan, index)
     cdef Box box
-    for number in range(boxes * part // parts, boxes * (part + 1) // parts):
+    for number in range(numbers.start, numbers.stop):
         locate_box(&plan.boxes, number, &box)
         list_rows(&plan.boxes, &box, plan.boxes.problem.channels, worker.scratch)
         stage_patch(job, &patch, &box, worker.scratch)
@@ -263,6 +258,8 @@ cdef inline out_of_line patch_task(const void* context, Py_ssize_t index, Worker
     write_patch(job, &patch, part_at(job, part), worker.scratch)
 
 
-cdef inline int sum_parts(const GradientJob* job, TaskRunner run_tasks) except -1:
-    cdef const GradientPlan* plan = job.plan
-    return run_tasks(patch_task, job, plan.choice.patches * plan.choice.parts, plan.boxes.scratch, plan.threaded)
+cdef inline bint run_patches(const GradientJob* job, TaskRunner run_tasks) except -1:
+    """For a method that takes any data."""
+    sum_parts(job, patch_task, run_tasks)
+    add_up_parts(job, run_tasks)
+    return True

@@ -11,15 +11,16 @@ from common.tasks cimport TaskRunner
 from common.vector cimport (CACHE_LINE, LANES, REAL_BITS, out_of_line, prefetch, real, v_abs, v_all, v_highest, v_load,
                             v_max, v_min, v_store, vec)
 from conv.cost cimport Setting, Sizes, box_sizes
-from conv.gradient.method cimport GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers, add_up_parts
+from conv.gradient.method cimport (GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers, add_up_parts,
+                                   sum_parts)
 from conv.gradient.patches cimport (CHUNK_ROWS, LARGEST_PATCH, MOST_PATCH_SCRATCH, SMALLEST_PATCH, Patch, PatchCosts,
-                                    Patches, add_to_totals, choose_patch, end_chunk, new_outer, offer_patches,
-                                    prepare_patches, sum_parts, take_chunk)
+                                    Patches, add_to_totals, choose_patch, end_chunks, offer_patches, patch_product,
+                                    patch_task, prepare_patches, take_chunk)
 from conv.method cimport Method, Proposal
 from conv.methods.winograd.edges cimport (NeededRows, Rows, list_needed_rows, needed_rows, needed_share,
                                           reserve_needed_rows)
 from conv.methods.winograd.method cimport winograd_method
-from conv.methods.winograd.mix cimport MIX_CHANNELS, MIX_SIZE, mix, mix_matrix, store_mixed
+from conv.methods.winograd.mix cimport MIX_CHANNELS, MIX_SIZE, mix, mix_matrix, mixing_fmas, store_mixed
 from conv.methods.winograd.tiling cimport Slots, list_slots, point_count, transformed_axes
 from conv.methods.winograd.transforms cimport (OF_GRADIENT, Transforms, input_transform_box, output_side_box,
                                                prepare_transforms)
@@ -66,9 +67,10 @@ cdef inline void offer_winograd_box(const Setting* setting, const Setting* of_a_
                                     Offers* offers) noexcept nogil:
     cdef Sizes s = box_sizes(of_a_patch, &choice.scheme)
     cdef double spectra = point_count(s.scheme) * (s.operand * s.inputs + s.rows * s.outputs)
+    cdef double unmixing = max(<double>UNMIXING_CYCLES, mixing_fmas(s.problem))
     offer_patches(setting, choice, PatchCosts(
-        box_cycles=s.price.input_transform * transformed_axes(s.scheme) * spectra / LANES,
-        needed_share=needed_share(s.scheme), flush_cycles=UNMIXING_CYCLES, flushed_boxes=FLUSHED_WINOGRAD_CHUNKS,
+        box_cycles=s.price.input_transform * transformed_axes(s.scheme) * spectra / LANES, staged_share=1,
+        needed_share=needed_share(s.scheme), flush_cycles=unmixing, flushed_boxes=FLUSHED_WINOGRAD_CHUNKS,
         scratch_elements=spectra), offers)
 
 
@@ -107,7 +109,7 @@ cdef inline void multiply_at_each_point(const GradientJob* job, const Patch* pat
     cdef const Py_ssize_t* starts = own.slots.point_starts
     cdef Py_ssize_t point, left, tiles, x_stride = own.transforms.point_stride
     cdef const Rows* rows
-    cdef Outer p = new_outer(job, patch, scratch)
+    cdef Outer p = patch_product(job, patch, scratch)
     p.a, p.b = <const real*>(scratch + own.transforms.spectrum), <const real*>(scratch + own.dy_spectrum)
     p.runs = own.runs
     for point in range(point_count(&boxes.scheme)):
@@ -137,7 +139,7 @@ cdef inline out_of_line add_spectra(const GradientJob* job, Patch* patch, const 
                     <real*>(scratch + own.patches.dy), dy_pixel, <real*>(scratch + own.transforms.between), OF_GRADIENT)
     for chunk in range(chunks):
         multiply_at_each_point(job, patch, chunk, chunks, scratch)
-        end_chunk(job, patch, scratch)
+        end_chunks(job, patch, 1, scratch)
 
 
 cdef inline bint is_in_patch(const Unmixing* u, int i) noexcept nogil:
@@ -271,7 +273,7 @@ cdef inline bint run_winograd_gradient(const GradientJob* job, TaskRunner run_ta
     cdef double before = 0, after = 0
     cdef double most_cancellation = MOST_FLOAT32_CANCELLATION if REAL_BITS == 32 else MOST_FLOAT64_CANCELLATION
     cdef Py_ssize_t task
-    sum_parts(job, run_tasks)
+    sum_parts(job, patch_task, run_tasks)
     for task in range(job.plan.choice.patches * job.plan.choice.parts):
         before, after = max(before, levels_of(job)[task].before), max(after, levels_of(job)[task].after)
     if not before <= most_cancellation * after < INFINITY:

@@ -6,10 +6,11 @@ from conv.methods.dots cimport dots_method
 from conv.methods.planar cimport planar_method
 from conv.methods.sliding_planar cimport sliding_planar_method
 from conv.methods.staged_depthwise cimport staged_depthwise_method
+from conv.methods.unpadded cimport unpadded_method
 from conv.methods.winograd.method cimport winograd_method
 
 cdef enum:
-    METHOD_COUNT = 7
+    METHOD_COUNT = 8
 
 
 cdef inline void list_methods(Method* methods) noexcept nogil:
@@ -20,3 +21,4 @@ cdef inline void list_methods(Method* methods) noexcept nogil:
     methods[4] = winograd_method()
     methods[5] = depthwise_method()
     methods[6] = staged_depthwise_method()
+    methods[7] = unpadded_method()

@@ -3,7 +3,7 @@
 from common.activation cimport floored, is_floor
 from common.axis cimport ZEROS, Axis
 from common.epilogue cimport Finishing, finish
-from common.integers cimport even_part, round_up
+from common.integers cimport ceil_div, even_part, round_up
 from common.move cimport Epilogue, epilogue_size, move_in, plain_move
 from common.scratch cimport reserve
 from common.storage cimport NATIVE, Storage, element, for_storage, itemsize, store
@@ -11,16 +11,18 @@ from common.tasks cimport TaskRunner
 from common.vector cimport CACHE_LINE, LANES, likely, opaque_index, out_of_line, prefetch, real, v_fma, v_load, vec
 from conv.cost cimport Cost, Setting, Sizes, multiplying_cycles, new_cost, reordering_cycles
 from conv.emit cimport epilogue_for
+from conv.live cimport live_share
 from conv.method cimport MOST_UNCHUNKED_TERMS, Method, Proposal
 from conv.plan cimport Box, Job, Plan, new_table
-from conv.problem cimport (BATCH, DEPTH, HEIGHT, WIDTH, Problem, elements_moved, input_at, is_depthwise, placed_pixel,
-                           tap_count, y_pixels)
+from conv.problem cimport (AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem, elements_moved, input_at, is_depthwise,
+                           placed_pixel, tap_count, y_pixels)
 from conv.scheme cimport AxisScheme, axis_scheme, plain_scheme
 from conv.sliding cimport Sliding, TapGroup, slide, taps_in_group
 from product.registers cimport PANEL, WIDEST, store_sums
 
 cdef enum:
     MOST_BOX_GROUPS = 256  # so that a few rows of a box stay in the nearest cache
+    MOST_LISTED_TAPS = 16384  # in scratch
 
 cdef struct DepthwisePlan:
     Py_ssize_t tap_groups  # the region for those of a row of the filter, and then those of a window
@@ -45,8 +47,14 @@ cdef struct Finish:  # what the forward pass does with a tile
 ctypedef void (*TileVisitor)(const DepthwiseTile* tile, const void* context) noexcept nogil
 
 
-cdef inline bint suits_depthwise(const Problem* problem) noexcept nogil:
-    return is_depthwise(problem) and tap_count(problem) <= MOST_UNCHUNKED_TERMS
+cdef inline Py_ssize_t most_live_taps(const Problem* problem) noexcept nogil:
+    """In one window. Only those are summed, all in one register."""
+    cdef const Axis* window
+    cdef Py_ssize_t a, taps = 1
+    for a in range(DEPTH, AXES):
+        window = &problem.windows[a]
+        taps *= min(window.kernel, ceil_div(window.size, window.dilation))
+    return taps
 
 
 cdef inline bint works_in_place(const Problem* problem) noexcept nogil:
@@ -55,13 +63,16 @@ cdef inline bint works_in_place(const Problem* problem) noexcept nogil:
 
 cdef inline bint propose_depthwise(const Setting* setting, int variant, Proposal* proposal) noexcept nogil:
     cdef const Problem* problem = &setting.problem
-    if not (suits_depthwise(problem) and works_in_place(problem)):
+    if not (is_depthwise(problem) and works_in_place(problem)):
+        return False
+    if tap_count(problem) > MOST_LISTED_TAPS or most_live_taps(problem) > MOST_UNCHUNKED_TERMS:
         return False
     cdef Py_ssize_t together = even_part(problem.groups, MOST_BOX_GROUPS, PANEL)
     proposal.scheme = plain_scheme(problem, together)
     proposal.scheme.box_groups = min(together, problem.groups)
     proposal.scheme.axes[WIDTH] = axis_scheme(problem.windows[WIDTH], WIDEST)
-    proposal.least_cycles, proposal.packed_size = multiplying_cycles(problem, &proposal.scheme, 1), 0
+    proposal.least_cycles = live_share(problem) * multiplying_cycles(problem, &proposal.scheme, 1)
+    proposal.packed_size = 0
     return True
 
 
@@ -69,8 +80,8 @@ cdef inline Cost depthwise_cost(const Sizes* s) noexcept nogil:
     cdef double each_pixel = s.price.depthwise_out * s.vectors
     if s.vectors * LANES > s.outputs:
         each_pixel += s.price.ragged_depthwise
-    cdef Cost cost = new_cost(s, s.price.box,
-                              s.price.sliding_fma * s.pixels * s.vectors * s.depth + s.pixels * each_pixel)
+    each_pixel += s.price.sliding_fma * s.vectors * s.depth * live_share(s.problem)
+    cdef Cost cost = new_cost(s, s.price.box, s.pixels * each_pixel)
     cost.packing = reordering_cycles(s)
     return cost
 

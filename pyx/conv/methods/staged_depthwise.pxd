@@ -7,10 +7,10 @@ from conv.box cimport list_rows, reserve_row_list, rows_of
 from conv.cost cimport (Cost, Setting, Sizes, emitting_cycles, multiplying_cycles, new_cost, reordering_cycles,
                         staging_cycles)
 from conv.emit cimport emit, prepare_emitting
-from conv.method cimport Method, Proposal
-from conv.methods.depthwise cimport depthwise_weight_size, pack_depthwise, suits_depthwise, works_in_place
+from conv.method cimport MOST_UNCHUNKED_TERMS, Method, Proposal
+from conv.methods.depthwise cimport depthwise_weight_size, pack_depthwise, works_in_place
 from conv.plan cimport Box, Job, Plan, new_table
-from conv.problem cimport HEIGHT, WIDTH, Problem, tap_count
+from conv.problem cimport HEIGHT, WIDTH, Problem, is_depthwise, tap_count
 from conv.scheme cimport axis_scheme, plain_scheme
 from conv.sliding cimport Sliding, slide, slide_down
 from conv.stage cimport prepare_staging, stage_box
@@ -19,7 +19,7 @@ from product.registers cimport PANEL, WIDEST, store_sums
 
 cdef inline bint propose_staged_depthwise(const Setting* setting, int variant, Proposal* proposal) noexcept nogil:
     cdef const Problem* problem = &setting.problem
-    if not suits_depthwise(problem) or works_in_place(problem):
+    if not is_depthwise(problem) or works_in_place(problem) or tap_count(problem) > MOST_UNCHUNKED_TERMS:
         return False
     proposal.scheme = plain_scheme(problem, PANEL)
     proposal.scheme.box_groups = min(problem.groups, <Py_ssize_t>PANEL)

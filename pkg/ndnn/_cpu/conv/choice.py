@@ -64,7 +64,7 @@ def _sample_problem(filters: ConvProblem, pixels: int) -> ConvProblem:
     rank = sum(axis.kernel > 1 for axis in filters.axes)
     axes = []
     for axis in filters.axes:
-        out = max(round(pixels ** (1 / rank)), axis.kernel * axis.dilation) if axis.kernel > 1 else 1
+        out = max(round(pixels ** (1 / rank)), axis.kernel) if axis.kernel > 1 else 1
         axes.append(axis._replace(size=out * axis.stride, out=out, before=(axis.span - 1) // 2))
     return filters._replace(axes=tuple(axes))
 
@@ -84,7 +84,7 @@ def _menu(cpu: Cpu, filters: ConvProblem) -> tuple[Form, ...]:
     """The forms that fit together, and that serve inputs of all sizes best in geometric mean."""
     samples = [_cycles_by_form(new_search(cpu, _sample_problem(filters, pixels))) for pixels in _SAMPLE_PIXELS]
     forms = [form for form in samples[0] if form]
-    cycles = {form: [sample[form] for sample in samples] for form in [None, *forms]}
+    cycles = {form: [sample.get(form, math.inf) for sample in samples] for form in [None, *forms]}
 
     def product_of_cycles(menu: tuple[Form, ...]) -> float:
         return math.prod(map(min, cycles[None], *[cycles[form] for form in menu]))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+import math
+from functools import cache, cached_property
 
 from ..._core.budget import counted
 from ..._core.device import Kernel
-from ..._core.problems import Axis, ConvProblem
+from ..._core.problems import Axis, ConvProblem, FCProblem
 from ..._core.types import BYTE, Array
 from ..._core.verbose import announce
 from ..._core.weights import Weights
+from .. import fc
 from ..compiled import Cpu, arrays
 from ..compiled.threads import thread_count
 from . import choice
@@ -64,5 +66,38 @@ def with_long_rows(problem: ConvProblem) -> ConvProblem:
     return problem._replace(axes=tuple(axes))
 
 
+def _is_fully_connected(problem: ConvProblem) -> bool:
+    """Whether each filter has several taps, and meets one whole sample in the order of its memory."""
+    is_whole = all(
+        axis.kernel == axis.size and axis.dilation == axis.out == 1 and not axis.before for axis in problem.axes
+    )
+    has_taps = any(axis.kernel > 1 for axis in problem.axes)
+    return is_whole and has_taps and problem.groups == 1 and not (problem.x_channels_last or problem.placements)
+
+
+def _plan_as_fc(cpu: Cpu, problem: ConvProblem) -> Kernel:
+    """fc needs no packed weights, and can split the long sums. That is 2 to 3 times as fast for a small batch."""
+    depth = problem.in_channels * math.prod(axis.size for axis in problem.axes)
+    product = FCProblem(
+        dtype=problem.dtype,
+        rows=problem.batch,
+        depth=depth,
+        columns=problem.out_channels,
+        epilogue=problem.epilogue,
+        prepared=False,
+    )
+    multiply, convolve = fc.plan(cpu, product), cache(lambda: counted(_Kernel(cpu, problem, may_refuse=True)))
+
+    def kernel(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        if weights.scale is None:
+            multiply(x, Weights(weights.weight.reshape(-1, depth).T, None, weights.bias), residual, y)
+        else:
+            convolve()(x, weights, residual, y)
+
+    return kernel
+
+
 def plan(cpu: Cpu, problem: ConvProblem) -> Kernel:
+    if not problem.prepared and _is_fully_connected(problem):
+        return _plan_as_fc(cpu, problem)
     return _Kernel(cpu, problem, may_refuse=True)

@@ -49,6 +49,8 @@ _ESTIMATED = {
     "register_out": (2, 3),
     "thin_pixel": (1.6, 2),  # of few channels, transposed in or out
     "ragged_depthwise": (12, 0),  # a pixel whose channels end in part of a vector
+    "block": (150, 150),  # of outputs that have the same live taps
+    "block_weight": (0.5, 0.8),  # read again for each such block
     "dot_gather": (1.5, 1.5),  # one element of a window
     "dot_fma": (0.68, 0.68),
     "dot_sum": (6, 8),  # across the lanes

@@ -17,7 +17,7 @@ import cupy
 import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError, getDevice
 
-from ..._core.device import Planners
+from ..._core.device import AdjointPrices, Planners
 from ..._core.types import WIDE, Array, DType, Shape
 from ..machine import VECTOR_BYTES
 
@@ -28,6 +28,24 @@ _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 class CudaDevice:
     merges_phases = False
+    widens_weights = False
+    # Estimates, not timings: a scatter reuses no load, and a phase's two launches take about 10 us.
+    adjoint_prices = AdjointPrices(
+        phase=5e7,
+        weight=20,
+        staged=20,
+        placed=20,
+        broadcast=4,
+        skips_padding=False,
+        short_sum=0,
+        start=5e7,
+        read=0,
+        product=16,
+        addition=256,
+        row=0,
+        pixel=0,
+        result=100,
+    )
 
     def __init__(self, index: int, planners: Planners) -> None:
         self.index, self.name, self.planners = index, f"cuda:{index}", planners

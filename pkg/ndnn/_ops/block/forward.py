@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..._core.arrays import CPU, check_input, result
 from ..._core.calls import replayed_method, run_kernel
 from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.conversion import dense_weight
 from ..._core.device import Device, Kernel
 from ..._core.epilogue import PLAIN, RELU, Epilogue
 from ..._core.geometry import Layout, check_format
@@ -145,7 +146,9 @@ def resnet_basic_block(
     data_format = text("data_format", data_format)
     source, swapped = in_either_layout(device, x, dtype, data_format, filters[0])
     plan = _plan(device, x.shape, swapped, dtype, data_format, filters, False)
-    weights = [Weights(device.dense(unit.weight, dtype), *fold_norm(device, unit, epsilon, dtype)) for unit in units]
+    weights = [
+        Weights(dense_weight(device, unit.weight, dtype), *fold_norm(device, unit, epsilon, dtype)) for unit in units
+    ]
     y = result(device, out, plan.conv2.shape, dtype, (source, *[each.weight for each in weights]))
     return run_kernel(device, plan.bind(device, weights), (source, y), y, out)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._core.arrays import take_input
 from ..._core.conv_bn import ConvBN, UnitArrays
-from ..._core.conversion import converted
+from ..._core.conversion import converted, dense_weight
 from ..._core.device import Device
 from ..._core.epilogue import PLAIN
 from ..._core.geometry import Layout
@@ -75,7 +75,7 @@ class _Unit(NamedTuple):
         """In a new array, or added to `total`."""
         if total is None:
             return self.products.transpose(doutput, self.weights, None, self.source.shape, PLAIN)
-        self.products.adjoint().run_phases(doutput, self.weights, total, total)
+        self.products.adjoint().add(doutput, self.weights, total)
         return total
 
 
@@ -88,7 +88,7 @@ def _saved_part(saved: Any, name: str, field: str) -> Any:
 
 def _widened(device: Device, unit: Any, arrays: UnitArrays, dtype: DType) -> ConvBN:
     """With the weight rounded to `dtype`, and held in its compute type."""
-    return replace(unit, weight=converted(device, device.dense(arrays.weight, dtype), WIDE[dtype]))
+    return replace(unit, weight=converted(device, dense_weight(device, arrays.weight, dtype), WIDE[dtype]))
 
 
 def _backward(dy: Array, y: Array, units: list[_Unit], wanted: set[str]) -> BlockGradients:
@@ -185,6 +185,8 @@ def resnet_basic_block_training_gradient(
         else:
             stats = _saved_part(saved, name, "stats")
             moments = take_stats(device, f"result[1].{name}.stats", stats, (layout.channels,), dtype)
-        return _Unit(name, source, Weights(device.dense(unit.weight, dtype), None, None), products, norm, moments)
+        return _Unit(
+            name, source, Weights(dense_weight(device, unit.weight, dtype), None, None), products, norm, moments
+        )
 
     return _backward(dy, y, list(map(take_unit, ("conv1", "conv2", "shortcut"), arrays, filters)), wanted)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._core.arrays import filled, take_input
 from ..._core.conv_bn import ConvBN, UnitArrays
+from ..._core.conversion import dense_weight
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.epilogue import ActivationName
 from ..._core.options import check_epsilon, check_momentum, flag, memoised
@@ -109,7 +110,7 @@ def resnet_basic_block_training(
     def run(
         step: ConvPlan, unit: UnitArrays, source: Array, activation: ActivationName, residual: Array | None = None
     ) -> tuple[Array, SavedConv]:
-        weight = device.dense(unit.weight, dtype)
+        weight = dense_weight(device, unit.weight, dtype)
         output = step.run(source, Weights(weight, None, None), None, device.empty(step.shape, dtype))
         norm = output, unit.mean, unit.var, unit.scale, unit.bias
         out = None if residual is x else residual  # the shortcut's result is needed no more

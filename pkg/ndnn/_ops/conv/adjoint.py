@@ -1,98 +1,90 @@
 """The adjoint of a convolution, which is both its input gradient and a transposed convolution.
 
-With a stride of 2, the even elements of x meet only the even taps, and the odd elements only the odd ones. So each of
-these phases gets its gradient from an ordinary convolution of stride 1, by its own taps in reverse order, and writes it
-to every second element of the result. No zeros are inserted, and each device's convolution serves as it is.
-
-If the stride divides the kernel, as 2 does 4, every phase has as many taps and reads the same windows. Then the phases
-can be *merged*: they become more output channels of one convolution, which reads its input and writes its result once.
+There are two ways to it. Phases (phases.py) are ordinary convolutions, with all their fast methods. But they pad dy, so
+where dy is small beside the filter they multiply mostly zeros, and a large stride makes very many of them. A scatter
+multiplies only what the forward pass does, but must then add each product to its place.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
-import numpy as np
-
-from ..._core.device import Device, Kernel, make_kernel
-from ..._core.epilogue import PLAIN
-from ..._core.geometry import Layout, ceil_div
-from ..._core.problems import AffineProblem, Axis, ConvProblem, Placement
+from ..._core.device import AdjointPrices, Device, make_kernel
+from ..._core.geometry import ceil_div
+from ..._core.problems import ConvProblem, ScatterProblem
 from ..._core.types import Array
-from ..._core.weights import Memo, Weights
-from ..norm.forward import norm_shape
+from ..._core.weights import Weights
+from .phases import AxisPhase, Phases, phases_by_axis
 
-_MOST_MERGED = 16  # phases, since a task may have to hold them all
-_WORTH_WEAVING = 16  # channels read, to repay weaving the phases of a lone plane in one lane of each vector
-
-
-class _AxisPhase(NamedTuple):
-    taps: slice  # of the convolution's filter, last first; if merged, of its runs of one tap for each phase
-    axis: Axis
-    placement: Placement
+_VECTOR = 16  # elements: a product with fewer columns costs as much as with so many
+_FEWEST_ROWS = 4  # likewise, as it then waits for its weights
+_WINOGRAD_TAPS = 3  # along an axis, from which a convolution of many channels takes about 2/3 of its multiplications
 
 
-def _axis_phases(axis: Axis) -> Iterator[_AxisPhase]:
-    """Those that some tap reaches. Taps that are `period` apart reach the same one."""
-    stride, dilation = axis.stride, axis.dilation
-    period = stride // math.gcd(stride, dilation)
-    for first_tap in range(min(period, axis.kernel)):
-        taps = range(first_tap, axis.kernel, period)[::-1]
-        start = (first_tap * dilation - axis.before) % stride
-        if start < axis.size:
-            phase = Axis(
-                size=axis.out,
-                out=ceil_div(axis.size - start, stride),
-                kernel=len(taps),
-                dilation=period * dilation // stride if len(taps) > 1 else 1,
-                before=(taps[0] * dilation - axis.before - start) // stride,
-            )
-            yield _AxisPhase(
-                taps=slice(taps[0], None, -period),
-                axis=phase._replace(after=phase.out - 1 + phase.span - phase.size - phase.before),
-                placement=Placement(size=axis.size, start=start, step=stride if phase.out > 1 else 1),
-            )
+def _whole_vectors(count: int) -> int:
+    return ceil_div(count, _VECTOR) * _VECTOR
 
 
-def _merged_phases(axis: Axis) -> _AxisPhase:
-    """The first and the last output may have only some of their phases in the result."""
-    stride, kernel, start = axis.stride, axis.kernel // axis.stride, -(axis.before % axis.stride)
-    out, before = ceil_div(axis.size - start, stride), kernel - 1 - axis.before // stride
-    return _AxisPhase(
-        taps=slice(None, None, -1),
-        axis=Axis(size=axis.out, out=out, kernel=kernel, before=before, after=out - 1 + kernel - axis.out - before),
-        placement=Placement(size=axis.size, start=start, step=stride, phases=stride),
-    )
+def _multiplications(conv: ConvProblem, by_axis: list[list[AxisPhase]], skips_padding: bool) -> float:
+    """For one channel of dy and one of dx."""
+    count = float(conv.batch)
+    for phases in by_axis:
+        taps = [min(each.axis.kernel, each.axis.size) if skips_padding else each.axis.kernel for each in phases]
+        count *= sum(each.axis.out * each.placement.phases * read for each, read in zip(phases, taps, strict=True))
+    return count
 
 
-def _phases_by_axis(device: Device, conv: ConvProblem) -> list[list[_AxisPhase]]:
-    """Axes are merged from the last, whose phases are neighbours in memory."""
-    is_lone_plane = conv.in_channels == 1 and not conv.x_channels_last
-    pays = not is_lone_plane or conv.out_channels >= _WORTH_WEAVING
-    by_axis, merged, can_merge = [], 1, device.merges_phases and conv.groups == 1 and pays
-    for axis in reversed(conv.axes):
-        divides = axis.stride > 1 and axis.kernel % axis.stride == 0 and axis.dilation == 1
-        if can_merge and divides and merged * axis.stride <= _MOST_MERGED:
-            merged *= axis.stride
-            by_axis.append([_merged_phases(axis)])
-        else:
-            by_axis.append(list(_axis_phases(axis)))
-    return by_axis[::-1]
+def _cost_of_a_filter(price: AdjointPrices, conv: ConvProblem, by_axis: list[list[AxisPhase]]) -> float:
+    """For one channel of dy, and all of its group's in dx. Vectors run along those channels, or along the width."""
+    merged = math.prod(phases[0].placement.phases for phases in by_axis if phases)
+    channels = conv.in_channels // conv.groups
+    padded = _multiplications(conv, by_axis, skips_padding=False)
+    width = ceil_div(conv.axes[2].size, conv.axes[2].stride)
+    costs = [padded * (channels + price.broadcast / merged) * _whole_vectors(width) / width]
+    across = _whole_vectors(channels * merged) / merged
+    if conv.groups == conv.in_channels == conv.out_channels:
+        across = price.broadcast * _whole_vectors(conv.groups) / conv.groups
+    long_axes = sum(ceil_div(axis.kernel, axis.stride) >= _WINOGRAD_TAPS for axis in conv.axes[1:])
+    has_many_channels = min(channels, conv.out_channels // conv.groups) >= _VECTOR
+    costs.append(padded * across * (2 / 3) ** long_axes if has_many_channels else padded * across)
+    # A layer may have no room for the packed form that skips padding.
+    if price.skips_padding and not conv.prepared:
+        live = _multiplications(conv, by_axis, skips_padding=True)
+        for_few_rows = 1 + _FEWEST_ROWS / conv.batch  # an output with live taps of its own has a row for each sample
+        for_short_sums = 1 + price.short_sum * conv.groups / conv.out_channels
+        costs.append(live * across * for_few_rows * for_short_sums)
+    return min(costs)
 
 
-def _in_blocks(weight: Array, problem: ConvProblem) -> Array:
-    """Merged filters, from the order (phase, channel) to the one that the problem asks for."""
-    channels = np.arange(problem.out_channels) % (problem.out_channels // problem.phases)
-    return weight[np.argsort(channels // problem.block, kind="stable")]
+def _phases_cost(device: Device, conv: ConvProblem) -> float:
+    """In multiplications, as the prices are."""
+    price, by_axis = device.adjoint_prices, phases_by_axis(device, conv)
+    dy_size = conv.batch * conv.out_channels * math.prod(axis.out for axis in conv.axes)
+    dx_size = conv.batch * conv.in_channels * math.prod(axis.size for axis in conv.axes)
+    cost = conv.out_channels * _cost_of_a_filter(price, conv, by_axis) + price.placed * dx_size
+    cost += math.prod(map(len, by_axis)) * (price.phase + price.staged * dy_size)
+    if not conv.prepared:
+        taps = math.prod(axis.kernel for axis in conv.axes)
+        cost += price.weight * conv.out_channels * conv.in_channels // conv.groups * taps
+    return cost
 
 
-class Phase(NamedTuple):
-    taps: tuple[slice, ...]
-    problem: ConvProblem
-    kernel: Kernel
+def _scatter_cost(device: Device, conv: ConvProblem) -> float:
+    price, width = device.adjoint_prices, conv.axes[2]
+    channels, outputs = conv.in_channels // conv.groups, conv.out_channels // conv.groups
+    columns = channels * math.prod(axis.kernel for axis in conv.axes)  # of a group
+    additions = 1 + width.kernel / _VECTOR if width.dilation == 1 else width.kernel  # for a row of taps
+    additions += price.row / width.out
+    for_a_pixel = price.product * outputs * _whole_vectors(columns) + price.pixel + price.staged * outputs
+    for_a_pixel += price.addition * additions * columns / width.kernel
+    pixels = conv.batch * conv.groups * math.prod(axis.out for axis in conv.axes)
+    dx_size = conv.batch * conv.in_channels * math.prod(axis.size for axis in conv.axes)
+    return pixels * for_a_pixel + price.result * dx_size + price.read * conv.out_channels * columns + price.start
+
+
+def prefers_scatter(device: Device, conv: ConvProblem) -> bool:
+    is_empty = not conv.batch or any(axis.size == 0 for axis in conv.axes)
+    return not is_empty and _scatter_cost(device, conv) < _phases_cost(device, conv)
 
 
 class Adjoint:
@@ -102,60 +94,18 @@ class Adjoint:
     """
 
     def __init__(self, device: Device, conv: ConvProblem) -> None:
-        self._device, self._conv, self._phases = device, conv, []
-        pixels, covered = math.prod(axis.size for axis in conv.axes), 0
-        for axes in itertools.product(*_phases_by_axis(device, conv)) if conv.batch else ():
-            phases = math.prod(each.placement.phases for each in axes)
-            outputs = math.prod(each.placement.size if each.placement.phases > 1 else each.axis.out for each in axes)
-            problem = conv._replace(
-                in_channels=conv.out_channels,
-                out_channels=conv.in_channels * phases,
-                axes=tuple(each.axis for each in axes),
-                x_channels_last=conv.y_channels_last,
-                y_channels_last=conv.x_channels_last,
-                placements=tuple(each.placement for each in axes) if outputs < pixels or phases > 1 else None,
-            )
-            taps = tuple(each.taps for each in axes)
-            self._phases.append(Phase(taps=taps, problem=problem, kernel=make_kernel(device, problem)))
-            covered += outputs
-        self.has_gaps = bool(conv.batch) and covered < pixels  # elements that no tap reaches
-        if self.has_gaps:
-            shape = norm_shape(Layout(conv.batch, conv.in_channels, (pixels,), conv.x_channels_last), per_sample=False)
-            self._finish_gaps = make_kernel(
-                device, AffineProblem(dtype=conv.dtype, shape=shape, epilogue=conv.epilogue)
-            )
-
-    def _phase_weights(self, weights: Weights, phase: Phase) -> Weights:
-        """The convolution's weight with the phase's taps, and with each group's inputs and outputs exchanged."""
-        conv, problem = self._conv, phase.problem
-        merged = [place.phases for place in problem.placements] if problem.placements else [1, 1, 1]
-        runs = [(axis.kernel // phases, phases) for axis, phases in zip(conv.axes, merged, strict=True)]
-        view = weights.weight.reshape(conv.groups, -1, conv.in_channels // conv.groups, *itertools.chain(*runs))
-        # To (groups, *phases, the adjoint's outputs, its inputs, *taps).
-        view = view.transpose(0, 4, 6, 8, 2, 1, 3, 5, 7)[(..., *phase.taps)]
-        weight = self._device.dense(view, conv.dtype).reshape(problem.out_channels, *view.shape[-4:])
-        if problem.phases > 1 and problem.block < conv.in_channels:
-            weight = _in_blocks(weight, problem)
-        if weights.packed is None:
-            return Weights(weight, None, weights.bias)
-        return Weights(self._device.store(self._device.download(weight)), None, weights.bias, Memo())
-
-    def run_phases(self, dy: Array, weights: Weights, residual: Array | None, dx: Array) -> None:
-        """Write all of `dx` but the gaps. With `dx` as the residual and no epilogue, that adds to it."""
-        for phase in self._phases:
-            if weights.packed is None:
-                own = self._phase_weights(weights, phase)
-            else:
-                key = tuple((taps.start, taps.step) for taps in phase.taps)
-                own = weights.packed.get(key, self._phase_weights, weights, phase)
-            phase.kernel(dy, own, residual, dx)
+        if prefers_scatter(device, conv):
+            self._write = self._add = make_kernel(device, ScatterProblem(conv=conv))
+            self.may_replace_residual = True
+        else:
+            phases = Phases(device, conv)
+            self._write, self._add = phases.write, phases.write_reached
+            self.may_replace_residual = not phases.has_gaps
 
     def run(self, dy: Array, weights: Weights, residual: Array | None, dx: Array) -> Array:
-        """If there are gaps, `dx` must not overlap the residual."""
-        if self.has_gaps:
-            with self._device.selected():
-                dx.view("u1").fill(0)  # NumPy clears bytes fastest
-            if weights.bias is not None or residual is not None or self._conv.epilogue != PLAIN:
-                self._finish_gaps(dx, None, None, None, weights.bias, 0.0, residual, dx)
-        self.run_phases(dy, weights, residual, dx)
+        self._write(dy, weights, residual, dx)
         return dx
+
+    def add(self, dy: Array, weights: Weights, total: Array) -> None:
+        """Add to `total`. There is no bias or epilogue."""
+        self._add(dy, weights, total, total)

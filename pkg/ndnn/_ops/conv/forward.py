@@ -14,6 +14,7 @@ from ..._core.arrays import (
 )
 from ..._core.calls import replayed, replayed_method, run_product
 from ..._core.conv_bn import ConvBN
+from ..._core.conversion import dense_weight
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
 from ..._core.geometry import Layout, check_format, three_axes, window_axis
@@ -162,7 +163,7 @@ def conv(
     plan = _plan(device, x.shape, swapped, dtype, data_format, filters, check_activation(activation), False)
     if bias is not None:
         bias = take_channels(device, "bias", bias, filters.shape[0], WIDE[dtype])
-    weights = Weights(device.dense(weight, dtype), None, bias)
+    weights = Weights(dense_weight(device, weight, dtype), None, bias)
     return run_product(device, plan.kernel, plan.shape, source, weights, residual, out)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..._core.arrays import adopt, filled, take_channels, take_input, take_residual
-from ..._core.conversion import converted
+from ..._core.conversion import converted, dense_weight
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.epilogue import PLAIN, ActivationName, Epilogue, check_activation
 from ..._core.geometry import Layout
@@ -116,7 +116,7 @@ def _gradients(
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)
     if bias is not None:
         bias = take_channels(device, "bias", bias, layout.channels, WIDE[dtype])
-    weight, residual = device.dense(weight, dtype), take_residual(device, residual, shape, dtype)
+    weight, residual = dense_weight(device, weight, dtype), take_residual(device, residual, shape, dtype)
 
     def run_forward(epilogue: Epilogue) -> Array:
         wide_products, _ = plan(WIDE[dtype])

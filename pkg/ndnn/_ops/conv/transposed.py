@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..._core.arrays import adopt, check_shape, host_copy, take_channels, take_input
 from ..._core.calls import replayed, replayed_method, run_product
+from ..._core.conversion import dense_weight
 from ..._core.device import Device
 from ..._core.epilogue import ActivationName, Epilogue, activation_name, check_activation
 from ..._core.geometry import Layout, check_format, check_result_size, three_axes
@@ -89,7 +90,9 @@ def _plan(
 
 
 def _run(device: Device, plan: _Plan, x: Array, weights: Weights, residual: Any, out: Any) -> Array:
-    return run_product(device, plan.adjoint.run, plan.shape, x, weights, residual, out, not plan.adjoint.has_gaps)
+    return run_product(
+        device, plan.adjoint.run, plan.shape, x, weights, residual, out, plan.adjoint.may_replace_residual
+    )
 
 
 @replayed
@@ -144,7 +147,7 @@ def conv_transpose(
     plan = _plan(device, x.shape, x.dtype, text("data_format", data_format), filters, extras, epilogue, False)
     if bias is not None:
         bias = take_channels(device, "bias", bias, filters.out_channels, WIDE[x.dtype])
-    return _run(device, plan, x, Weights(device.dense(weight, x.dtype), None, bias), residual, out)
+    return _run(device, plan, x, Weights(dense_weight(device, weight, x.dtype), None, bias), residual, out)
 
 
 class ConvTranspose(Layer):

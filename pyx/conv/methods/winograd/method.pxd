@@ -19,7 +19,7 @@ from conv.methods.winograd.edges cimport (NeededRows, Rows, list_needed_rows, ne
 from conv.methods.winograd.fetch cimport MOST_FETCHED, list_input, list_output
 from conv.methods.winograd.guard cimport Guard, find_suspects, mend_suspects, prepare_guard
 from conv.methods.winograd.hand_made cimport looks_hand_made
-from conv.methods.winograd.mix cimport set_mixed_filters
+from conv.methods.winograd.mix cimport mixing_fmas, set_mixed_filters
 from conv.methods.winograd.tiling cimport (Slots, list_slots, point_count, slots_at, suits_winograd, transformed_axes,
                                            winograd_axis)
 from conv.methods.winograd.transforms cimport (OF_OUTPUT, Transforms, input_transform_box, output_side_box,
@@ -38,6 +38,7 @@ cdef enum:
     POINT_CHOICES = 4  # for an axis: 1, which leaves it direct, or 4, 6 or 8
     MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
     FEW_POINTS = 16
+    USUAL_SPREAD_TAPS = 14  # down and across together, that the guard's price for a pixel covers
     FETCHED_FROM = 3145728  # bytes of x and y; less is soon in the cores' own caches anyway
     CLASHING_PLANES = 16384  # bytes; planes a multiple of this apart would evict each other between fetch and use
 
@@ -108,15 +109,18 @@ cdef inline Cost winograd_cost(const Sizes* s) noexcept nogil:
     cdef Summing summing = summing_at_points(s)
     cdef double passes = transformed_axes(s.scheme) * summing.points
     cdef double line = s.inputs * (across.interleave if across.points > 1 else across.extent)  # transformed together
-    cdef double staging = staging_cycles(s)
+    cdef double staging = staging_cycles(s), mixing
+    cdef double spread_taps = s.problem.windows[HEIGHT].kernel + s.problem.windows[WIDTH].kernel
     staging += s.price.input_transform * passes * s.operand * s.inputs / line * ceil(line / LANES)
     staging += s.staged * (s.price.guard_vector * ceil(s.inputs / LANES) + s.price.guard_pixel)
+    staging += s.staged / LANES * max(spread_taps - USUAL_SPREAD_TAPS, 0.0)
     cdef double finishing = emitting_cycles(s) + s.price.output_transform * passes * s.rows * s.vectors
     cdef Cost cost = new_cost(s, staging, engine_cycles(s, summing) + finishing)
     cost.scratch_bytes = summing.bytes_in_use + staged_bytes(s)
     add_packing_cost(s, &cost)
     if not s.problem.prepared:
-        cost.packing += s.price.mix * s.problem.groups * s.problem.outputs / LANES * s.stored + s.price.mixed_call
+        mixing = max(s.price.mix, mixing_fmas(s.problem))
+        cost.packing += mixing * s.problem.groups * s.problem.outputs / LANES * s.stored + s.price.mixed_call
     return cost
 
 

@@ -7,7 +7,7 @@ from conv.methods.winograd.tiling cimport Slot, longest_phase, slot_at, slot_num
 from conv.methods.winograd.transforms cimport finite_point
 from conv.panels cimport plain_filters
 from conv.plan cimport Plan, new_table
-from conv.problem cimport DEPTH, HEIGHT, WIDTH, tap_count
+from conv.problem cimport DEPTH, HEIGHT, WIDTH, Problem, tap_count
 from conv.scheme cimport AxisScheme, stored_count
 from product.engine cimport Panels, Unpacked, cell_at, row_stride_at
 from product.pack cimport transpose_columns
@@ -37,6 +37,11 @@ cdef inline double tap_share(const AxisScheme* axis, Py_ssize_t point, Py_ssize_
     if point == axis.points - 1:
         return step == longest_phase(&axis.window) - 1
     return pow(finite_point(axis.points, point), step - slot.piece * axis.tile)
+
+
+cdef inline double mixing_fmas(const Problem* problem) noexcept nogil:
+    """For each vector of a slot, roughly. The matrices are dense, so for long filters this outweighs moving it."""
+    return max(problem.windows[HEIGHT].kernel, problem.windows[WIDTH].kernel)
 
 
 cdef inline const real* mix_matrix(const AxisScheme* axis, bint transposed, list tables) except NULL:
