@@ -1,5 +1,8 @@
 # The integer arithmetic of tiling.
 
+cdef struct Range:
+    Py_ssize_t start, stop
+
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
     return (a + b - 1) // b

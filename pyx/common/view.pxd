@@ -1,5 +1,6 @@
 # Arrays of (planes, depth, height, width, channels), as pooling and gathers see them: boxes of them, and views.
 from common.image cimport stored_size
+from common.integers cimport Range
 from common.loops cimport Loop, add_loop
 from common.storage cimport Storage
 from common.vector cimport lane_int
@@ -14,9 +15,6 @@ cdef enum:  # as in ndnn._cpu.boxes
 
 cdef enum:
     AXES = 3  # the dimensions between the planes and the channels: axis `a` is dimension `a + 1`
-
-cdef struct Range:
-    Py_ssize_t start, stop
 
 cdef struct Box:
     Py_ssize_t[DIMS] start, shape

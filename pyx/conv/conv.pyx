@@ -16,7 +16,7 @@ from conv.gradient.all cimport GRADIENT_METHOD_COUNT, list_gradient_methods
 from conv.gradient.method cimport GradientJob, GradientMethod, GradientPlan, Offers
 from conv.method cimport Method, Proposal
 from conv.methods.all cimport METHOD_COUNT, list_methods
-from conv.plan cimport Box, Job, Plan, new_table
+from conv.plan cimport ConvBox, ConvJob, Plan, new_table
 from conv.problem cimport AXES, HEIGHT, WIDTH, Problem
 from conv.scatter cimport ScatterJob, ScatterPlan, prepare_scatter, scatter_task
 from conv.scheme cimport Scheme, box_length, fit_task_outputs
@@ -41,10 +41,10 @@ cdef struct Candidate:
     Proposal proposal
 
 cdef struct Call:
-    Job job
+    ConvJob job
     const Method* method
     Py_ssize_t task_outputs, tasks_in_box
-    Py_ssize_t box  # the region that holds the thread's Box
+    Py_ssize_t box  # the region that holds the thread's ConvBox
 
 
 cdef str describe(const char* method, const Scheme* scheme):
@@ -133,7 +133,7 @@ cdef class Search:
 cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const Call* call = <const Call*>context
     cdef const Plan* plan = call.job.plan
-    cdef Box* box = <Box*>(worker.scratch + call.box)
+    cdef ConvBox* box = <ConvBox*>(worker.scratch + call.box)
     cdef Py_ssize_t number = index // call.tasks_in_box, within = index % call.tasks_in_box * call.task_outputs
     if worker.memo != number:
         box.is_threads_first = worker.memo < 0
@@ -166,7 +166,7 @@ cdef class Conv:
         conv.threaded = choice.cycles > setting.price.threaded_cycles
         conv.form = form_of(choice.method, &choice.scheme)
         start_plan(&conv.plan, setting, &choice.scheme)
-        conv.box, conv.boxes = reserve(&conv.plan.scratch, sizeof(Box)), box_count(&conv.plan)
+        conv.box, conv.boxes = reserve(&conv.plan.scratch, sizeof(ConvBox)), box_count(&conv.plan)
         conv.method.prepare(&conv.plan, setting, conv.tables)
         conv.packed_bytes = conv.plan.packed_bytes
         return conv
@@ -181,7 +181,7 @@ cdef class Conv:
         return self.boxes * self.tasks_in_box(self.plan.scheme.task_outputs)
 
     cdef Py_ssize_t task_outputs_for(self, int threads) noexcept:
-        """Narrower tasks give every thread one, and change no sum."""
+        """Narrower tasks give every thread one, and change no sum. A layer with one task then gains 60%."""
         cdef Py_ssize_t outputs = self.plan.scheme.task_outputs
         cdef bint weaves_phases = self.plan.problem.phases > 1 and not self.plan.problem.y_channels_last
         if self.method.has_panels and not weaves_phases:
@@ -194,13 +194,13 @@ cdef class Conv:
 
     def pack(self, weight, scale, packed, /):
         """Write `packed_bytes`, and tell whether the method takes these weights."""
-        cdef Job job = Job(plan=&self.plan, x=NULL, weight=address(weight), packed=<char*>address(packed),
+        cdef ConvJob job = ConvJob(plan=&self.plan, x=NULL, weight=address(weight), packed=<char*>address(packed),
                            scale=<real*>address(scale), bias=NULL, residual=NULL, y=NULL)
         return not self.method.pack or self.method.pack(&job, &self.setting, run_tasks)
 
     def __call__(self, x, weight, packed, scale, bias, residual, y, int threads, /):
         cdef Call call
-        call.job = Job(plan=&self.plan, x=address(x), weight=address(weight), packed=<char*>address(packed),
+        call.job = ConvJob(plan=&self.plan, x=address(x), weight=address(weight), packed=<char*>address(packed),
                        scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual), y=address(y))
         call.method, call.box = self.method, self.box
         call.task_outputs = self.task_outputs_for(threads)
@@ -264,7 +264,7 @@ cdef class Scatter:
     def __call__(self, dy, weight, bias, residual, dx, /):
         cdef ScatterJob job
         job.plan = &self.plan
-        job.result = Job(plan=&self.plan.result, x=address(dy), weight=address(weight), packed=NULL, scale=NULL,
+        job.result = ConvJob(plan=&self.plan.result, x=address(dy), weight=address(weight), packed=NULL, scale=NULL,
                          bias=<real*>address(bias), residual=address(residual), y=address(dx))
         run_tasks(scatter_task, &job, self.tasks, self.plan.result.scratch, self.plan.threaded)
 

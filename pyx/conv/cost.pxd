@@ -1,12 +1,10 @@
 # What the methods' estimates share. An estimate counts each kind of work, and multiplies by that kind's price.
 from libc.math cimport ceil
 
-from common.axis cimport ZEROS
 from common.move cimport FEW_CHANNELS
 from common.vector cimport LANES, real
-from conv.problem cimport AXES, HEIGHT, WIDTH, Problem, filter_size
+from conv.problem cimport AXES, WIDTH, Problem, filter_size
 from conv.scheme cimport AxisScheme, Scheme, box_length, slot_count, stored_count
-from conv.stage cimport stages_by_plane
 from product.engine cimport Engine
 
 cdef enum:
@@ -14,7 +12,7 @@ cdef enum:
     FMAS_IN_FLIGHT = 10  # a tile with fewer sums waits for its own results
 
 cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
-    double box, row_in, plane_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
+    double box, row_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
     double sliding_fma, planar_fma, planar_load, far_plane, fma, latency, tile, run, point, far_operand
     double block, block_weight
     double dot_gather, dot_fma, dot_sum
@@ -125,16 +123,12 @@ cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
     cdef const Prices* price = s.price
     cdef bint planes = s.scheme.has_planes, channels_last = s.problem.x_channels_last
     cdef double rows = s.staged / across.length, vectors = s.staged / LANES, cycles = price.box
-    if planes and stages_by_plane(s.scheme.axes, channels_last, s.problem.padding_mode == ZEROS):
-        cycles += price.row_in * s.inputs * rows / s.scheme.axes[HEIGHT].length
-        cycles += price.plane_in * s.inputs * (vectors + rows)
-    elif planes == channels_last:
-        cycles += price.row_in * rows
+    cycles += price.row_in * rows
+    if planes == channels_last:
         cycles += rows * transposing_cycles(s, across.length, s.inputs, price.transpose_in)
+    elif planes:  # each row ends in part of a vector
+        cycles += price.copy_in * s.inputs * (vectors + 2 * rows)
     else:
-        if planes:  # each row ends in part of a vector
-            vectors += 2 * rows
-        cycles += price.row_in * rows
         cycles += price.copy_in * s.inputs * vectors
     if across.step == 2 and not channels_last:
         cycles += price.gather * s.staged * s.inputs / (LANES // 2)

@@ -1,7 +1,6 @@
 # A tap is *live* for an output if it meets x there, and not zero padding. This finds where taps are live.
 from common.axis cimport ZEROS, Axis
-from common.integers cimport ceil_div
-from conv.plan cimport Range
+from common.integers cimport Range, ceil_div
 from conv.problem cimport AXES, DEPTH, Problem, input_at
 
 cdef enum:

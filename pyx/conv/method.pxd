@@ -1,7 +1,7 @@
 # What a method of convolution provides. Each is a file or a folder in methods/, and a line in methods/all.pxd.
 from common.tasks cimport TaskRunner
 from conv.cost cimport Cost, Setting, Sizes
-from conv.plan cimport Box, Job, Plan
+from conv.plan cimport ConvBox, ConvJob, Plan
 from conv.problem cimport Problem
 from conv.scheme cimport Scheme
 
@@ -28,9 +28,9 @@ cdef struct Method:
     # A quick look at the weight, before room is made to pack it. NULL if the method takes any weights.
     bint (*refuses)(const Problem* problem, const void* weight) noexcept nogil
     # Writes `job.packed` from the weight and the scale, and tells whether it takes them. NULL if there is no need.
-    bint (*pack)(const Job* job, const Setting* setting, TaskRunner run_tasks) except -1
+    bint (*pack)(const ConvJob* job, const Setting* setting, TaskRunner run_tasks) except -1
 
     # What all tasks of a box share, such as staging. A thread does it once for those that it takes in a row.
-    void (*enter_box)(const Job* job, Box* box, char* scratch) noexcept nogil
+    void (*enter_box)(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil
     # A task: writes so many of the box's output channels to y.
-    void (*compute)(const Job* job, const Box* box, Py_ssize_t first, Py_ssize_t count, char* scratch) noexcept nogil
+    void (*compute)(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count, char* scratch) noexcept nogil

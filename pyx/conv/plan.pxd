@@ -30,7 +30,7 @@ cdef struct Plan:
     Py_ssize_t packed_bytes  # that the method makes of the weights before its tasks run
     const void* own  # the method's own part of the plan
 
-cdef struct Job:
+cdef struct ConvJob:
     const Plan* plan
     const void* x
     const void* weight
@@ -40,10 +40,7 @@ cdef struct Job:
     const void* residual
     void* y
 
-cdef struct Range:
-    Py_ssize_t start, stop
-
-cdef struct Box:
+cdef struct ConvBox:
     Py_ssize_t index
     bint is_threads_first  # in this call, so that the scratch holds anything
     Py_ssize_t[AXES] first, count  # of the outputs. The first is negative where an axis has a lead.

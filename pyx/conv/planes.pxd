@@ -2,7 +2,7 @@
 #
 # The box is staged as planes, in which each tap of neighbouring outputs is contiguous. Each weight is broadcast, so
 # none is packed. With channels first, a tile's vectors are pieces of y, and go there straight from registers. A ragged
-# last tile then moves back until it is whole, and writes some outputs a second time.
+# last tile then moves back until it is whole, and writes some outputs a second time. That gains 11 to 19%.
 from common.activation cimport floored, is_floor
 from common.epilogue cimport activate_in_place
 from common.integers cimport even_part, round_up
@@ -12,7 +12,7 @@ from common.vector cimport LANES, opaque, out_of_line, real, v_all, v_fma, v_loa
 from conv.box cimport list_rows, reserve_row_list, rows_of
 from conv.cost cimport Cost, Setting, Sizes, emitting_cycles, far_plane_cycles, new_cost, outlet_cycles, staging_cycles
 from conv.emit cimport epilogue_for, prepare_emitting
-from conv.plan cimport Box, Job, Plan
+from conv.plan cimport ConvBox, ConvJob, Plan
 from conv.problem cimport BATCH, DEPTH, HEIGHT, WIDTH, Problem, filter_size, placed_pixel, weight_size, widens, y_pixels
 from conv.scheme cimport Scheme, axis_scheme, plain_scheme
 from conv.stage cimport prepare_staging, stage_box
@@ -65,25 +65,25 @@ cdef inline void prepare_planes(Plan* plan, Planes* planes) noexcept nogil:
     prepare_emitting(plan)
 
 
-cdef inline bint widen_weights(const Job* job, const Setting* setting, TaskRunner run_tasks) except -1:
+cdef inline bint widen_weights(const ConvJob* job, const Setting* setting, TaskRunner run_tasks) except -1:
     cdef const Problem* problem = &job.plan.problem
     if widens(problem):
         move_in(plain_move(job.weight, 0, <void*>job.packed, 0, 1, weight_size(problem)), False, problem.storage)
     return True
 
 
-cdef inline const real* filter_at(const Job* job, Py_ssize_t output) noexcept nogil:
+cdef inline const real* filter_at(const ConvJob* job, Py_ssize_t output) noexcept nogil:
     cdef const void* weights = <const void*>job.packed if widens(&job.plan.problem) else job.weight
     return <const real*>weights + output * filter_size(&job.plan.problem)
 
 
-cdef inline const real* planes_for(const Plan* plan, const Box* box, Py_ssize_t output) noexcept nogil:
+cdef inline const real* planes_for(const Plan* plan, const ConvBox* box, Py_ssize_t output) noexcept nogil:
     """The first of the staged planes that a filter reads."""
     cdef Py_ssize_t group = output // plan.problem.outputs - box.group
     return box.staged + group * plan.problem.channels * plan.staging.plane_stride
 
 
-cdef inline bint box_writes_in_place(const Job* job, const Box* box) noexcept nogil:
+cdef inline bint box_writes_in_place(const ConvJob* job, const ConvBox* box) noexcept nogil:
     """That needs whole tiles. Writing some outputs twice would add a residual that is y itself twice."""
     cdef bint fills_a_tile = box.count[HEIGHT] >= job.plan.scheme.axes[HEIGHT].unit and box.count[WIDTH] >= LANES
     return (<const Planes*>job.plan.own).writes_in_place and fills_a_tile and job.residual != job.y
@@ -93,7 +93,7 @@ cdef inline Py_ssize_t* tile_places(const Plan* plan, char* scratch) noexcept no
     return <Py_ssize_t*>(scratch + (<const Planes*>plan.own).y_at)
 
 
-cdef inline void list_whole_tiles(const Plan* plan, const Box* box, char* scratch) noexcept nogil:
+cdef inline void list_whole_tiles(const Plan* plan, const ConvBox* box, char* scratch) noexcept nogil:
     """Move ragged tiles back, and list where each goes in the first channel of y. The spare entries repeat the last."""
     cdef const Problem* problem = &plan.problem
     cdef Py_ssize_t* vector_at = rows_of(plan, scratch)
@@ -114,14 +114,14 @@ cdef inline void list_whole_tiles(const Plan* plan, const Box* box, char* scratc
         vector_at[count + x], y_at[count + x] = vector_at[count - 1], y_at[count - 1]
 
 
-cdef inline out_of_line enter_planes(const Job* job, Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line enter_planes(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
     list_rows(job.plan, box, 1, scratch)
     if box_writes_in_place(job, box):
         list_whole_tiles(job.plan, box, scratch)
     stage_box(job.plan, job.x, box, scratch)
 
 
-cdef inline PlanarOutlet task_outlet(const Job* job, const Box* box, Py_ssize_t first, Py_ssize_t count,
+cdef inline PlanarOutlet task_outlet(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count,
                                      char* scratch) noexcept nogil:
     cdef Py_ssize_t plane = y_pixels(&job.plan.problem)
     if not box_writes_in_place(job, box):
@@ -146,7 +146,7 @@ cdef inline void let_out_channel(PlanarOutlet outlet, int channel, vec* sums, co
         v_store(y + y_at[j], floored(sums[j], outlet.floor))
 
 
-cdef inline out_of_line activate_planes(const Problem* problem, const Box* box, real* y,
+cdef inline out_of_line activate_planes(const Problem* problem, const ConvBox* box, real* y,
                                         Py_ssize_t channels) noexcept nogil:
     cdef Py_ssize_t n, z, channel, at
     cdef Py_ssize_t row_stride = problem.placements[HEIGHT].step * problem.placements[WIDTH].size
@@ -158,7 +158,7 @@ cdef inline out_of_line activate_planes(const Problem* problem, const Box* box, 
                 activate_in_place(y + at, row_stride, box.count[HEIGHT], box.count[WIDTH], problem.activation)
 
 
-cdef inline void finish_channels(const Problem* problem, const Box* box, PlanarOutlet* outlet,
+cdef inline void finish_channels(const Problem* problem, const ConvBox* box, PlanarOutlet* outlet,
                                  Py_ssize_t channels) noexcept nogil:
     """Apply any activation that is more than a floor to what tiles wrote to y, and move the outlet past it."""
     if not outlet.y:

@@ -6,7 +6,7 @@
 from libc.string cimport memset
 
 from common.axis cimport Axis, span
-from common.integers cimport ceil_div, even_part, round_up
+from common.integers cimport Range, ceil_div, even_part, round_up
 from common.move cimport fill_lines, move_in, plain_move
 from common.scratch cimport odd_lines, reserve
 from common.storage cimport element, load
@@ -16,7 +16,7 @@ from common.vector cimport (LANES, add_to_doubles, i_all, i_count, i_greater, iv
 from conv.box cimport locate_box, start_plan
 from conv.cost cimport FMAS_IN_A_CYCLE, Setting
 from conv.emit cimport emit, prepare_emitting, sums_plane
-from conv.plan cimport Box, Job, Plan, Range, reserve_reals
+from conv.plan cimport ConvBox, ConvJob, Plan, reserve_reals
 from conv.problem cimport (AXES, BATCH, DEPTH, HEIGHT, WIDTH, Placement, Problem, filter_size, input_at,
                            outputs_in_plane, tap_count, weight_size, y_pixels)
 from conv.runs cimport fit_chunk
@@ -47,7 +47,7 @@ cdef struct ScatterPlan:
 
 cdef struct ScatterJob:
     const ScatterPlan* plan
-    Job result  # its x is dy, and its y is dx
+    ConvJob result  # its x is dy, and its y is dx
 
 cdef struct Pixel:  # of dy
     Py_ssize_t sample, in_plane
@@ -172,7 +172,7 @@ cdef inline Range touching_outputs(const Axis* window, Py_ssize_t first, Py_ssiz
     return Range(start=min(ceil_div(lowest_origin, window.stride), stop), stop=stop)
 
 
-cdef inline void list_pixels(const Problem* conv, const Box* box, const Range* outputs, Py_ssize_t first,
+cdef inline void list_pixels(const Problem* conv, const ConvBox* box, const Range* outputs, Py_ssize_t first,
                              Py_ssize_t count, Pixel* pixels) noexcept nogil:
     """So many of the pixels that `outputs` span, from number `first` on."""
     cdef Py_ssize_t i, a, rest, output, pitch
@@ -227,7 +227,7 @@ cdef inline void multiply_block(const ScatterJob* job, Py_ssize_t group, Py_ssiz
         plan.result.float_engine.multiply(&p, run.length, done > 0, NULL)
 
 
-cdef inline Py_ssize_t list_tap_rows(const Problem* conv, const Box* box, Py_ssize_t group, Py_ssize_t first_column,
+cdef inline Py_ssize_t list_tap_rows(const Problem* conv, const ConvBox* box, Py_ssize_t group, Py_ssize_t first_column,
                                      Py_ssize_t columns, TapRow* rows) noexcept nogil:
     cdef Py_ssize_t a, rest, tap, count = 0, column = 0, width = conv.windows[WIDTH].kernel
     while column < columns:
@@ -282,7 +282,7 @@ cdef inline Py_ssize_t pixels_in_row(const Pixel* pixels, Py_ssize_t count) noex
     return run
 
 
-cdef inline out_of_line scatter_block(const Box* box, const Pixel* pixels, Py_ssize_t count, const TapRow* rows,
+cdef inline out_of_line scatter_block(const ConvBox* box, const Pixel* pixels, Py_ssize_t count, const TapRow* rows,
                                       Py_ssize_t row_count, const Axis* across, const real* block,
                                       real* sums) noexcept nogil:
     cdef Py_ssize_t depth = box.count[DEPTH], height = box.count[HEIGHT], width = box.count[WIDTH]
@@ -306,7 +306,7 @@ cdef inline out_of_line scatter_block(const Box* box, const Pixel* pixels, Py_ss
         count -= run
 
 
-cdef inline void add_group(const ScatterJob* job, const Box* box, Py_ssize_t group, Py_ssize_t rows,
+cdef inline void add_group(const ScatterJob* job, const ConvBox* box, Py_ssize_t group, Py_ssize_t rows,
                            char* scratch) noexcept nogil:
     """Add the listed pixels' windows to those of a group's channels that the box has."""
     cdef const ScatterPlan* plan = job.plan
@@ -341,7 +341,7 @@ cdef inline out_of_line scatter_task(const void* context, Py_ssize_t index, Work
     cdef real* sums = <real*>(scratch + plan.result.emitting.sums)
     cdef double* totals = <double*>(scratch + plan.totals)
     cdef Range[AXES] outputs
-    cdef Box box
+    cdef ConvBox box
     locate_box(&plan.result, index, &box)
     for a in range(AXES):
         outputs[a] = touching_outputs(&conv.windows[a], box.first[a], box.count[a])

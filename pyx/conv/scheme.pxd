@@ -1,7 +1,6 @@
 # How a convolution is cut into boxes and tasks, and what a box stages. docs/architecture.md has a picture.
 from common.axis cimport Axis, span
 from common.integers cimport ceil_div, even_part, round_up
-from common.vector cimport LANES
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem
 
 cdef struct AxisScheme:
@@ -94,8 +93,6 @@ cdef inline void set_pitches(Scheme* scheme) noexcept nogil:
         axis.pitch, axis.operand_pitch = pitch, operand_pitch
         pitch *= axis.extent
         operand_pitch *= axis.operand_extent
-        if a == WIDTH and scheme.has_planes and axis.segments > 1:  # room for a spill; see `stage_planes`
-            pitch = operand_pitch = pitch + LANES
     scheme.axes[BATCH].pitch, scheme.axes[BATCH].operand_pitch = pitch, operand_pitch
 
 

@@ -1,12 +1,13 @@
 # Staging copies what a box reads into scratch: padded, in the compute type, and in the layout that its method wants.
 # It fills scratch in ascending order, as moves spill past the end of a line.
 from common.axis cimport ZEROS, PaddingMode, repeated_element
+from common.integers cimport Range
 from common.move cimport Move, fill_lines, move_in, plain_move
 from common.scratch cimport odd_lines
 from common.storage cimport Storage, element
 from common.vector cimport LANES, out_of_line, real
 from conv.live cimport steps_inside
-from conv.plan cimport Box, Plan, Range, Staging, reserve_reals
+from conv.plan cimport ConvBox, Plan, Staging, reserve_reals
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem
 from conv.scheme cimport AxisScheme, box_length, is_one_box, staged_pixels
 
@@ -22,28 +23,18 @@ cdef struct Source:
     bint is_clear  # whether scratch already has zeros where the padding goes, or needs none
 
 
-cdef inline bint stages_by_plane(const AxisScheme* axes, bint channels_last, bint pads_with_zeros) noexcept nogil:
-    """Whether planes are staged a channel at a time, or else a row of all channels at a time."""
-    return pads_with_zeros and not channels_last and axes[HEIGHT].extent > 1 and axes[WIDTH].units > 1
-
-
-cdef inline Py_ssize_t staged_length(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+cdef inline Py_ssize_t staged_length(const AxisScheme* axes, const ConvBox* box, int a) noexcept nogil:
     return axes[a].length - (box_length(&axes[a]) - box.padded[a]) * axes[a].advance
 
 
-cdef inline Py_ssize_t staged_reach(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+cdef inline Py_ssize_t staged_reach(const AxisScheme* axes, const ConvBox* box, int a) noexcept nogil:
     """The inputs from the first that is staged to the last."""
     return (axes[a].segments - 1) * axes[a].segment_step + (staged_length(axes, box, a) - 1) * axes[a].step + 1
 
 
-cdef inline Py_ssize_t origin_of(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
+cdef inline Py_ssize_t origin_of(const AxisScheme* axes, const ConvBox* box, int a) noexcept nogil:
     """The input at which the box's first window starts."""
     return box.first[a] * axes[a].window.stride - axes[a].window.before
-
-
-cdef inline bint touches_padding(const AxisScheme* axes, const Box* box, int a) noexcept nogil:
-    cdef Py_ssize_t origin = origin_of(axes, box, a)
-    return origin < 0 or origin + staged_reach(axes, box, a) > axes[a].window.size
 
 
 cdef inline void clear_pixels(const Source* s, real* target, Py_ssize_t pixels) noexcept nogil:
@@ -93,7 +84,7 @@ cdef inline Range inside_of(const AxisScheme* axis, Py_ssize_t origin, Py_ssize_
     return steps_inside(origin, axis.step, length, axis.window.size)
 
 
-cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* row, real* target) noexcept nogil:
+cdef inline out_of_line stage_row(const Source* s, const ConvBox* box, const void* row, real* target) noexcept nogil:
     """NULL is a row of zeros."""
     cdef const AxisScheme* axis = &s.axes[WIDTH]
     cdef Py_ssize_t _, length = staged_length(s.axes, box, WIDTH), origin = origin_of(s.axes, box, WIDTH)
@@ -110,52 +101,7 @@ cdef inline out_of_line stage_row(const Source* s, const Box* box, const void* r
         target += axis.length * s.pixel
 
 
-cdef inline bint stage_as_one_row(const Source* s, const Box* box, const void* plane, real* target) noexcept nogil:
-    """Do so if the box has whole rows of the plane and no padding. Then fewer moves end in part of a vector."""
-    cdef const AxisScheme* h = &s.axes[HEIGHT]
-    cdef const AxisScheme* w = &s.axes[WIDTH]
-    cdef Py_ssize_t first = origin_of(s.axes, box, HEIGHT), rows = staged_length(s.axes, box, HEIGHT)
-    cdef bint is_dense = h.segments == w.segments == h.step == w.step == 1
-    cdef bint has_whole_rows = w.length == w.window.size and box.first[WIDTH] == w.window.before == 0
-    if not (is_dense and has_whole_rows and 0 <= first <= h.window.size - rows):
-        return False
-    copy_pixels(s, plane, first * w.length, rows * w.length, target)
-    return True
-
-
-cdef inline out_of_line stage_planes(const Source* s, const Box* box, const void* plane, real* target) noexcept nogil:
-    """A channel at a time, which follows the order of memory.
-
-    One move takes a segment of the width through all its rows. So the last segment must not spill into the next row.
-    """
-    cdef const AxisScheme* h = &s.axes[HEIGHT]
-    cdef const AxisScheme* w = &s.axes[WIDTH]
-    cdef Py_ssize_t i, j, y, x, channel, in_plane, in_target
-    cdef Py_ssize_t size = s.axes[DEPTH].window.size * h.window.size * w.window.size
-    cdef Py_ssize_t height = staged_length(s.axes, box, HEIGHT), width = staged_length(s.axes, box, WIDTH)
-    cdef Range rows, columns
-    cdef Move m
-    if touches_padding(s.axes, box, HEIGHT) or touches_padding(s.axes, box, WIDTH):
-        clear_pixels(s, target, h.extent * h.pitch)
-    for i in range(h.segments):
-        y = origin_of(s.axes, box, HEIGHT) + i * h.segment_step
-        rows = inside_of(h, y, height)
-        for j in range(w.segments):
-            x = origin_of(s.axes, box, WIDTH) + j * w.segment_step
-            columns = inside_of(w, x, width)
-            if rows.start == rows.stop or columns.start == columns.stop:
-                continue
-            m = Move(source=NULL, source_stride=h.step * w.window.size, step=w.step, target=NULL, target_stride=h.pitch,
-                     lines=rows.stop - rows.start, length=columns.stop - columns.start)
-            in_plane = (y + rows.start * h.step) * w.window.size + x + columns.start * w.step
-            in_target = (i * h.length + rows.start) * h.pitch + j * w.length + columns.start
-            for channel in range(s.channels):
-                m.source = element(plane, channel * size + in_plane, s.storage)
-                m.target = target + channel * s.plane_stride + in_target
-                move_in(m, False, s.storage)
-
-
-cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const void* source, Py_ssize_t stride,
+cdef inline out_of_line stage_axis(const Source* s, const ConvBox* box, int a, const void* source, Py_ssize_t stride,
                                    real* target) noexcept nogil:
     """Stage along axis `a`, whose elements are `stride` apart in the array, and the axes after it."""
     cdef const AxisScheme* axis = &s.axes[a]
@@ -163,12 +109,6 @@ cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const
     cdef Py_ssize_t origin = origin_of(s.axes, box, a)
     cdef const void* part
     cdef int later
-    if a == HEIGHT and source != NULL:
-        if stage_as_one_row(s, box, source, target):
-            return
-        if s.plane_stride > 0 and stages_by_plane(s.axes, s.channels_last, s.padding_mode == ZEROS):
-            stage_planes(s, box, source, target)
-            return
     for later in range(a + 2, AXES):
         inner *= s.axes[later].window.size
     for segment in range(axis.segments):
@@ -182,7 +122,7 @@ cdef inline out_of_line stage_axis(const Source* s, const Box* box, int a, const
                 stage_axis(s, box, a + 1, part, inner, target + (segment * axis.length + i) * pitch)
 
 
-cdef inline void stage(Source s, const Box* box, real* staged) noexcept nogil:
+cdef inline void stage(Source s, const ConvBox* box, real* staged) noexcept nogil:
     cdef Py_ssize_t pixels = s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * s.axes[WIDTH].window.size
     cdef Py_ssize_t channel_stride = 1 if s.channels_last else pixels
     stage_axis(&s, box, BATCH, element(s.array, s.first_channel * channel_stride, s.storage), pixels * s.all_channels,
@@ -207,6 +147,7 @@ cdef inline out_of_line prepare_staging(Plan* plan) noexcept nogil:
         staging.pixel, staging.plane_stride = channels, 0
         size = channels * (staged_pixels(&plan.scheme) + LANES)
     staging.region = reserve_reals(plan, size)
+    # Clearing the padding once gains up to 15% on the small planes of depthwise layers.
     if has_zero_padding(&plan.problem) and is_one_box(&plan.scheme, DEPTH):
         staging.cleared = size
 
@@ -220,7 +161,7 @@ cdef inline Source channels_of_x(const Problem* problem, const Plan* plan, const
                   is_clear=not plan.staging.needs_zeros)
 
 
-cdef inline out_of_line stage_box(const Plan* plan, const void* x, Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line stage_box(const Plan* plan, const void* x, ConvBox* box, char* scratch) noexcept nogil:
     """Stage the channels of x that the box's groups read, and set `box.staged`."""
     cdef Py_ssize_t channels = plan.problem.channels
     cdef real* staged = <real*>(scratch + plan.staging.region)

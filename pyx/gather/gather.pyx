@@ -2,13 +2,14 @@
 from libc.stdint cimport int32_t
 from libc.string cimport memset
 
+from common.integers cimport Range
 from common.regions cimport Regions, regions_at, take_region
 from common.scratch cimport Scratch
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport Task, TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real
-from common.view cimport (AXES, CHANNELS, DEPTH, DIMS, HEIGHT, WIDTH, Box, Buffer, Grid, Range, View, box_view,
-                          dense_view, find_box, plain_buffer, range_of, set_range, size_of)
+from common.view cimport (AXES, CHANNELS, DEPTH, DIMS, HEIGHT, WIDTH, Box, Buffer, Grid, View, box_view, dense_view,
+                          find_box, plain_buffer, range_of, set_range, size_of)
 from gather.maxima cimport MOST_TAPS, Maxima, follow_maxima
 from gather.passes cimport UNROLL, run_pass
 from gather.planes cimport emit_planes, stage_planes, staged_view

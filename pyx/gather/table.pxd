@@ -1,7 +1,8 @@
 # The taps and the weights of a box's targets along one axis. A thread keeps a table for as long as it fits its tasks.
+from common.integers cimport Range
 from common.regions cimport Regions, take_region
 from common.vector cimport LANES, ivec, lane_int, out_of_line, real, vec
-from common.view cimport Range, count_of
+from common.view cimport count_of
 from gather.taps cimport Gather, Taps, find_weights, taps_of
 
 cdef enum Walk:  # what the lanes of a vector hold

@@ -1,6 +1,6 @@
 # The taps and the weights of each target along one axis, by the rules of ndnn._core.gather. Positions are integers.
 from common.axis cimport Axis, span
-from common.integers cimport ceil_div
+from common.integers cimport Range, ceil_div
 from common.vector cimport real
 from common.view cimport Range
 from gather.filters cimport Filter, Filtering, filter_total, filter_weight, inputs_before

@@ -2,9 +2,10 @@
 from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
+from common.integers cimport Range
 from common.regions cimport Regions, take_region
 from common.vector cimport LANES, lane_int, opaque_index, out_of_line
-from common.view cimport AXES, CHANNELS, DEPTH, HEIGHT, PLANES, WIDTH, Range, View
+from common.view cimport AXES, CHANNELS, DEPTH, HEIGHT, PLANES, WIDTH, View
 from pool.taps cimport INDEX_ZERO
 from pool.windows cimport Series, Sweep, Windows, find_windows
 

@@ -3,11 +3,12 @@
 # A pass joins the other dimensions into as few loops as their strides allow, and gives the innermost to a fold.
 # It assumes that its source and its target do not overlap.
 from common.image cimport is_integer, narrow_row, widen_row
+from common.integers cimport Range
 from common.loops cimport Loop, Offsets, start_nest, step_nest
 from common.move cimport Move, move_in, move_out_plain, plain_move
 from common.storage cimport NATIVE
 from common.vector cimport LANES, out_of_line, real
-from common.view cimport CHANNELS, DIMS, PLANES, Buffer, Range, View, add_loops, dense_view, find_loops, shifted
+from common.view cimport CHANNELS, DIMS, PLANES, Buffer, View, add_loops, dense_view, find_loops, shifted
 from pool.fold cimport ALTERNATE, BESIDE, Walk
 from pool.taps cimport ARGMAX, INDEX_ZERO, MAX, Fold, Reduction
 from pool.variants cimport fold_all

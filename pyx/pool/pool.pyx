@@ -7,13 +7,13 @@ tasks each take a part of every window. It assumes that x and y are dense, and t
 from libc.stdint cimport int32_t
 
 from common.image cimport is_integer
-from common.integers cimport round_up
+from common.integers cimport Range, round_up
 from common.regions cimport Regions, regions_at, take_region
 from common.scratch cimport Scratch
 from common.storage cimport NATIVE, Storage
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, lane_int, out_of_line, real
-from common.view cimport (AXES, DIMS, PLANES, Box, Buffer, Grid, Range, View, box_view, count_of, dense_view, find_box,
+from common.view cimport (AXES, DIMS, PLANES, Box, Buffer, Grid, View, box_view, count_of, dense_view, find_box,
                           offset_of, plain_buffer, range_of, set_range, shifted, size_of)
 from pool.fold cimport SCAN, Walk
 from pool.indices cimport Origins, list_origins, take_origins, write_indices

@@ -3,7 +3,7 @@
 # Windows that are clear of both edges differ only by a shift, so they are listed as one series. Each window at an edge
 # has bounds of its own. Loops over a series then need no test for padding. It assumes that every window holds data.
 from common.axis cimport Axis, span
-from common.integers cimport ceil_div
+from common.integers cimport Range, ceil_div
 from common.vector cimport real
 from common.view cimport Range
 

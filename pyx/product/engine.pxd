@@ -84,9 +84,6 @@ cdef struct Outer:  # C = A.T @ B, for a weight's gradient. Both operands are in
     real* c  # in whole panels
     Py_ssize_t panel_stride
     bint add
-    const char* a_ahead  # the operands of the next product, to fetch meanwhile
-    const char* b_ahead
-    Py_ssize_t a_rate, b_rate  # cache lines for each tile
 
 cdef struct Engine:
     const char* name
@@ -141,7 +138,7 @@ cdef inline Outer new_outer(const real* a, const real* b, Py_ssize_t vectors, re
                             bint add) noexcept nogil:
     """It lacks its terms and its runs."""
     return Outer(a=a, b=b, a_at=NULL, b_at=NULL, terms=0, runs=NULL, rows=0, vectors=vectors, c=c,
-                 panel_stride=panel_stride, add=add, a_ahead=NULL, b_ahead=NULL, a_rate=0, b_rate=0)
+                 panel_stride=panel_stride, add=add)
 
 
 cdef inline out_of_line multiply_chunks(const Engine* engine, Product* p, Py_ssize_t depth, Py_ssize_t chunk, bint add,

@@ -111,14 +111,6 @@ cdef inline void outer_tile(const Outer* p, const real* a_columns, const real* b
             v_store(target, sums[i * vectors + j] + v_load(target) if add else sums[i * vectors + j])
 
 
-cdef inline const char* fetch_lines(const char* line, Py_ssize_t count) noexcept nogil:
-    cdef const char* stop = line + count * CACHE_LINE
-    while line < stop:
-        prefetch_far(line)
-        line += CACHE_LINE
-    return line
-
-
 cdef inline int next_height(Py_ssize_t left, int most) noexcept nogil:
     """The last two tiles share their rows evenly, so that neither is very short."""
     if left <= most:
@@ -143,8 +135,6 @@ cdef void multiply_outer(const Outer* shared) noexcept nogil:
             done = 0
             while done < run.length:
                 rows = next_height(run.length - done, most_rows)
-                p.a_ahead = fetch_lines(p.a_ahead, p.a_rate)
-                p.b_ahead = fetch_lines(p.b_ahead, p.b_rate)
                 for_tile_size(rows, vectors, outer_tile, &p, p.a + run.start + done, p.b + vector * LANES,
                               c + (row + done) * PANEL)
                 done += rows

@@ -52,8 +52,8 @@ cdef inline Unpacked from_rows(const void* values, Storage storage, Py_ssize_t s
                     columns=columns, details=NULL, room=0)
 
 
-cdef inline void transpose_columns(const Unpacked* b, Py_ssize_t column, Py_ssize_t first, Py_ssize_t count,
-                                   void* rows, Py_ssize_t row_stride) noexcept nogil:
+cdef inline void transpose_columns(const Unpacked* b, Py_ssize_t column, Py_ssize_t first, Py_ssize_t count, void* rows,
+                                   Py_ssize_t row_stride) noexcept nogil:
     """So many elements of each column of the panel that starts at `column`."""
     move_in(plain_move(element(b.values, column * b.stride + first, b.storage), b.stride, rows, row_stride, count,
                        min(b.columns - column, <Py_ssize_t>PANEL)), True, b.storage)

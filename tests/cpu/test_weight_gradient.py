@@ -73,7 +73,7 @@ def test_every_method_is_right_with_any_patch_and_parts(cpu, convolution, dtype)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("data_format", "groups", "channels", "outputs"),
-    [("NHWC", 48, 1, 1), ("NCHW", 48, 1, 1), ("NCHW", 11, 1, 2), ("NCHW", 5, 4, 4), ("NCHW", 1, 2, 3)],
+    [("NHWC", 48, 1, 1), ("NCHW", 48, 1, 1), ("NCHW", 11, 1, 2), ("NCHW", 5, 4, 2), ("NCHW", 1, 2, 3)],
 )
 @pytest.mark.parametrize(("kernel", "stride"), [((3, 3), 1), ((5, 4), 1), ((4, 7), 2), ((2, 1), 1)], ids=str)
 def test_sliding_tiles_are_right_and_ignore_inputs_in_no_window(

@@ -12,7 +12,7 @@ from conv.gradient.patches cimport (CHUNK_ROWS, LARGEST_PATCH, MOST_PATCH_SCRATC
 from conv.method cimport Method
 from conv.methods.direct cimport direct_method
 from conv.panels cimport panel_scheme
-from conv.plan cimport Box, list_multiples, new_table
+from conv.plan cimport ConvBox, list_multiples, new_table
 from conv.problem cimport is_depthwise, tap_count
 from conv.runs cimport window_runs
 from conv.scheme cimport Scheme, box_rows
@@ -103,7 +103,8 @@ cdef inline out_of_line multiply_depthwise(Outer p) noexcept nogil:
                 tap += 1
 
 
-cdef inline out_of_line add_windows(const GradientJob* job, Patch* patch, const Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line add_windows(const GradientJob* job, Patch* patch, const ConvBox* box,
+                                    char* scratch) noexcept nogil:
     cdef const GradientPlan* plan = job.plan
     cdef const DirectGradient* own = <const DirectGradient*>plan.own
     cdef Py_ssize_t chunk, chunks = ceil_div(box.rows, CHUNK_ROWS)

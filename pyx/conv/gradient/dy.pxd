@@ -2,13 +2,13 @@
 from common.axis cimport ZEROS, Axis
 from common.vector cimport out_of_line, real
 from conv.gradient.method cimport GradientJob
-from conv.plan cimport Box
+from conv.plan cimport ConvBox
 from conv.problem cimport AXES, Problem
 from conv.scheme cimport AxisScheme, axis_scheme, resize_box
 from conv.stage cimport Source, stage
 
 
-cdef inline out_of_line stage_dy(const GradientJob* job, const Box* box, Py_ssize_t first, Py_ssize_t channels,
+cdef inline out_of_line stage_dy(const GradientJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t channels,
                                  Py_ssize_t pixel, Py_ssize_t plane_stride, real* staged) noexcept nogil:
     """It is staged as the input of a convolution with one tap. `pixel` and `plane_stride` are as in `Source`."""
     cdef const Problem* problem = &job.plan.problem

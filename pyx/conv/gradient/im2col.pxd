@@ -5,7 +5,7 @@
 # by a range of each filter's terms, through one part of the boxes.
 from libc.math cimport ceil
 
-from common.integers cimport ceil_div, even_part, round_up
+from common.integers cimport Range, ceil_div, even_part, round_up
 from common.scratch cimport odd_lines
 from common.storage cimport NATIVE, store
 from common.tasks cimport TaskRunner, Worker
@@ -19,7 +19,7 @@ from conv.gradient.patches cimport CHUNK_ROWS, pixel_length
 from conv.method cimport Method
 from conv.methods.direct cimport direct_method
 from conv.methods.planar cimport list_terms
-from conv.plan cimport Box, Plan, Range, list_multiples, new_table, reserve_reals
+from conv.plan cimport ConvBox, Plan, list_multiples, new_table, reserve_reals
 from conv.problem cimport WIDTH, Problem, filter_size, tap_count
 from conv.scheme cimport Scheme, box_rows, boxes_in_group, plain_scheme
 from conv.search cimport MOST_SCRATCH, Choice, filled, new_choice
@@ -141,7 +141,7 @@ cdef inline out_of_line copy_window(const real* window, const Py_ssize_t* term_a
         length = width
 
 
-cdef inline void add_im2col_box(const GradientJob* job, const FilterPatch* patch, const Box* box, bint add,
+cdef inline void add_im2col_box(const GradientJob* job, const FilterPatch* patch, const ConvBox* box, bint add,
                                 char* scratch) noexcept nogil:
     cdef const Problem* problem = &job.plan.problem
     cdef const Plan* boxes = &job.plan.boxes
@@ -167,7 +167,8 @@ cdef inline void add_im2col_box(const GradientJob* job, const FilterPatch* patch
         p.add = True
 
 
-cdef inline void write_filters(const Problem* problem, const FilterPatch* patch, const real* sums, real* part) noexcept nogil:
+cdef inline void write_filters(const Problem* problem, const FilterPatch* patch, const real* sums,
+                               real* part) noexcept nogil:
     cdef Py_ssize_t output, term, at, size = filter_size(problem)
     part += (patch.group * problem.outputs + patch.first_output) * size
     part += patch.first_channel * tap_count(problem) + patch.first_term
@@ -183,7 +184,7 @@ cdef inline out_of_line im2col_task(const void* context, Py_ssize_t index, Worke
     cdef Py_ssize_t number, part = index // plan.choice.patches
     cdef Range numbers = boxes_of_part(plan, part)
     cdef FilterPatch patch = locate_filter_patch(plan, index % plan.choice.patches)
-    cdef Box box
+    cdef ConvBox box
     for number in range(numbers.start, numbers.stop):
         locate_box(&plan.boxes, number, &box)
         add_im2col_box(job, &patch, &box, number > numbers.start, worker.scratch)

@@ -4,12 +4,12 @@
 # a fixed order. So the bits do not depend on the threads.
 from libc.math cimport log2
 
-from common.integers cimport ceil_div, round_up
+from common.integers cimport Range, ceil_div, round_up
 from common.scratch cimport no_scratch
 from common.tasks cimport Task, TaskRunner, Worker
 from common.vector cimport out_of_line, real
 from conv.cost cimport Setting
-from conv.plan cimport Plan, Range
+from conv.plan cimport Plan
 from conv.problem cimport Problem, weight_size
 from conv.scheme cimport Scheme, boxes_in_group
 from product.parts cimport Parts, add_parts

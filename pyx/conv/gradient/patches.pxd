@@ -6,7 +6,7 @@
 from libc.math cimport pow
 
 from common.activation cimport IDENTITY, Activation
-from common.integers cimport ceil_div, even_part, round_up
+from common.integers cimport Range, ceil_div, even_part, round_up
 from common.move cimport Epilogue, epilogue_size, move_floored, plain_move, prepare_epilogue
 from common.scratch cimport reserve
 from common.storage cimport NATIVE
@@ -17,7 +17,7 @@ from conv.cost cimport Prices, Setting
 from conv.gradient.dy cimport stage_dy
 from conv.gradient.method cimport (GradientChoice, GradientJob, GradientPlan, Offers, add_up_parts, boxes_of_part,
                                    most_parts, offer, part_at, parts_bytes, shared_cycles, sum_parts)
-from conv.plan cimport Box, Plan, Range, reserve_reals
+from conv.plan cimport ConvBox, Plan, reserve_reals
 from conv.problem cimport AXES, Problem, is_depthwise, tap_count
 from conv.scheme cimport Scheme, box_pixels, box_rows, boxes_in_group, slot_count
 from conv.stage cimport Source, channels_of_x, prepare_staging, stage
@@ -42,7 +42,7 @@ cdef struct Patch:
     Py_ssize_t group, first_channel, channels, first_output, outputs  # within the group
     Py_ssize_t chunks, flushes  # in the sums, and in the totals
 
-ctypedef void (*BoxStep)(const GradientJob* job, Patch* patch, const Box* box, char* scratch) noexcept nogil
+ctypedef void (*BoxStep)(const GradientJob* job, Patch* patch, const ConvBox* box, char* scratch) noexcept nogil
 ctypedef void (*Flush)(const GradientJob* job, const Patch* patch, char* scratch) noexcept nogil
 
 cdef struct Patches:  # a method's own part of the plan starts with this
@@ -216,7 +216,7 @@ cdef inline Patch locate_patch(const GradientPlan* plan, Py_ssize_t index) noexc
     return patch
 
 
-cdef inline void stage_patch(const GradientJob* job, const Patch* patch, Box* box, char* scratch) noexcept nogil:
+cdef inline void stage_patch(const GradientJob* job, const Patch* patch, ConvBox* box, char* scratch) noexcept nogil:
     cdef const Problem* problem = &job.plan.problem
     cdef const Plan* boxes = &job.plan.boxes
     cdef Py_ssize_t first_output = patch.group * problem.outputs + patch.first_output
@@ -247,7 +247,7 @@ cdef inline out_of_line patch_task(const void* context, Py_ssize_t index, Worker
     cdef Py_ssize_t number, part = index // plan.choice.patches
     cdef Range numbers = boxes_of_part(plan, part)
     cdef Patch patch = locate_patch(plan, index)
-    cdef Box box
+    cdef ConvBox box
     for number in range(numbers.start, numbers.stop):
         locate_box(&plan.boxes, number, &box)
         list_rows(&plan.boxes, &box, plan.boxes.problem.channels, worker.scratch)

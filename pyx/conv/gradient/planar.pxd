@@ -7,7 +7,7 @@
 from libc.math cimport isfinite
 from libc.string cimport memset
 
-from common.integers cimport ceil_div, round_up
+from common.integers cimport Range, ceil_div, round_up
 from common.scratch cimport odd_lines, reserve
 from common.tasks cimport TaskRunner, Worker
 from common.vector cimport LANES, opaque, out_of_line, real, v_fma, v_load, v_once, v_sum, vec
@@ -18,7 +18,7 @@ from conv.gradient.method cimport (GradientChoice, GradientJob, GradientMethod, 
                                    boxes_of_part, most_parts, offer, part_at, parts_bytes, shared_cycles, sum_parts)
 from conv.method cimport Method
 from conv.methods.planar cimport list_terms, planar_method
-from conv.plan cimport Box, Plan, Range, new_table, reserve_reals
+from conv.plan cimport ConvBox, Plan, new_table, reserve_reals
 from conv.planes cimport planes_for, planes_scheme
 from conv.problem cimport Problem, filter_size, weight_size
 from conv.scheme cimport Scheme, box_pixels, boxes_in_group
@@ -150,7 +150,7 @@ cdef inline out_of_line dot_filters(PlanarDots d, Py_ssize_t count) noexcept nog
         count -= filters
 
 
-cdef inline void add_planar_box(const GradientJob* job, Box* box, PlanarDots d, char* scratch) noexcept nogil:
+cdef inline void add_planar_box(const GradientJob* job, ConvBox* box, PlanarDots d, char* scratch) noexcept nogil:
     cdef const Plan* boxes = &job.plan.boxes
     cdef const PlanarGradient* own = <const PlanarGradient*>job.plan.own
     cdef Py_ssize_t group, outputs = boxes.problem.outputs
@@ -177,7 +177,7 @@ cdef inline out_of_line planar_task(const void* context, Py_ssize_t index, Worke
     cdef Py_ssize_t number, output, term, which_groups = index % choice.patches // ranges
     cdef Range numbers = boxes_of_part(job.plan, part)
     cdef PlanarDots d
-    cdef Box box
+    cdef ConvBox box
     locate_box(boxes, box_index(boxes, which_groups, 0), &box)
     cdef Py_ssize_t filters = box.groups * outputs
     cdef real* target = part_at(job, part) + box.group * outputs * size + first_term

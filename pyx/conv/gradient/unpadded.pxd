@@ -1,5 +1,5 @@
 # The direct gradient without the taps that fall in zero padding: each tap sums only the outputs for which it is live.
-from common.integers cimport ceil_div
+from common.integers cimport Range, ceil_div
 from common.vector cimport out_of_line
 from conv.box cimport reserve_row_list, rows_of
 from conv.cost cimport Setting
@@ -8,7 +8,7 @@ from conv.gradient.method cimport GradientChoice, GradientJob, GradientMethod, G
 from conv.gradient.patches cimport (CHUNK_ROWS, LARGEST_PATCH, SMALLEST_PATCH, Patch, PatchCosts, Patches, end_chunks,
                                     flush_taps, offer_patches, patch_product, prepare_patches, run_patches, take_chunk)
 from conv.live cimport MOST_LIVE_SHARE, live_outputs, live_share
-from conv.plan cimport Box, Plan, Range, new_table
+from conv.plan cimport ConvBox, Plan, new_table
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, tap_count
 from conv.scheme cimport box_rows, tap_pixel
 from product.engine cimport Outer, Run
@@ -36,7 +36,7 @@ cdef inline out_of_line offer_unpadded(const Setting* setting, Offers* offers) n
         side *= 2
 
 
-cdef inline Py_ssize_t list_live_rows(const Plan* boxes, const Box* box, Py_ssize_t tap, const Py_ssize_t* row_at,
+cdef inline Py_ssize_t list_live_rows(const Plan* boxes, const ConvBox* box, Py_ssize_t tap, const Py_ssize_t* row_at,
                                       Py_ssize_t* x_at, Py_ssize_t* dy_at) noexcept nogil:
     cdef Range[AXES] live
     cdef Py_ssize_t a, n, z, y, start, row, count = 0
@@ -54,7 +54,7 @@ cdef inline Py_ssize_t list_live_rows(const Plan* boxes, const Box* box, Py_ssiz
     return count
 
 
-cdef inline out_of_line add_live_taps(const GradientJob* job, Patch* patch, const Box* box,
+cdef inline out_of_line add_live_taps(const GradientJob* job, Patch* patch, const ConvBox* box,
                                       char* scratch) noexcept nogil:
     cdef const Plan* boxes = &job.plan.boxes
     cdef const UnpaddedGradient* own = <const UnpaddedGradient*>job.plan.own

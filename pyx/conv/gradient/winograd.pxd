@@ -24,10 +24,10 @@ from conv.methods.winograd.mix cimport MIX_CHANNELS, MIX_SIZE, mix, mix_matrix, 
 from conv.methods.winograd.tiling cimport Slots, list_slots, point_count, transformed_axes
 from conv.methods.winograd.transforms cimport (OF_GRADIENT, Transforms, input_transform_box, output_side_box,
                                                prepare_transforms)
-from conv.plan cimport Box, Plan, new_table, reserve_reals
+from conv.plan cimport ConvBox, Plan, new_table, reserve_reals
 from conv.problem cimport DEPTH, HEIGHT, WIDTH, is_depthwise, tap_count
 from conv.runs cimport RunList, add_run, start_runs, start_sum
-from conv.scheme cimport AxisScheme, box_rows, boxes_in_group, slot_count
+from conv.scheme cimport AxisScheme, box_rows, slot_count
 from conv.search cimport Choice, filled, new_choice
 from product.engine cimport Outer, Run
 from product.registers cimport PANEL, PANEL_VECTORS, WIDEST
@@ -74,18 +74,10 @@ cdef inline void offer_winograd_box(const Setting* setting, const Setting* of_a_
         scratch_elements=spectra), offers)
 
 
-cdef inline void offer_winograd_scheme(const Setting* setting, const Setting* of_a_patch, GradientChoice* choice,
-                                       Choice smallest, Offers* offers) noexcept nogil:
-    choice.scheme = filled(of_a_patch, smallest, WINOGRAD_BOX_ROWS, MOST_PATCH_SCRATCH // 4).scheme
-    offer_winograd_box(setting, of_a_patch, choice, offers)
-    if boxes_in_group(&choice.scheme) < setting.price.planned_cores / 2:  # smaller ones may be shared out more evenly
-        choice.scheme = filled(of_a_patch, smallest, WINOGRAD_BOX_ROWS // 2, MOST_PATCH_SCRATCH // 4).scheme
-        offer_winograd_box(setting, of_a_patch, choice, offers)
-
-
 cdef inline out_of_line offer_winograd(const Setting* setting, Offers* offers) noexcept nogil:
     cdef Method forward = winograd_method()
     cdef Proposal proposal
+    cdef Choice smallest
     cdef GradientChoice choice
     cdef Setting of_a_patch
     cdef Py_ssize_t side = SMALLEST_PATCH
@@ -96,18 +88,19 @@ cdef inline out_of_line offer_winograd(const Setting* setting, Offers* offers) n
         choose_patch(setting, side, &choice, &of_a_patch)
         for variant in range(forward.variants):
             if forward.propose(&of_a_patch, variant, &proposal):
-                offer_winograd_scheme(setting, &of_a_patch, &choice,
-                                      new_choice(&of_a_patch, &forward, &proposal.scheme), offers)
+                smallest = new_choice(&of_a_patch, &forward, &proposal.scheme)
+                choice.scheme = filled(&of_a_patch, smallest, WINOGRAD_BOX_ROWS, MOST_PATCH_SCRATCH // 4).scheme
+                offer_winograd_box(setting, &of_a_patch, &choice, offers)
         side *= 2
 
 
 cdef inline void multiply_at_each_point(const GradientJob* job, const Patch* patch, Py_ssize_t chunk, Py_ssize_t chunks,
                                         char* scratch) noexcept nogil:
-    """Add one chunk of the rows. Each point's operands are fetched while the point before is multiplied."""
+    """Add one chunk of the rows."""
     cdef const Plan* boxes = &job.plan.boxes
     cdef const WinogradGradient* own = <const WinogradGradient*>job.plan.own
     cdef const Py_ssize_t* starts = own.slots.point_starts
-    cdef Py_ssize_t point, left, tiles, x_stride = own.transforms.point_stride
+    cdef Py_ssize_t point, left
     cdef const Rows* rows
     cdef Outer p = patch_product(job, patch, scratch)
     p.a, p.b = <const real*>(scratch + own.transforms.spectrum), <const real*>(scratch + own.dy_spectrum)
@@ -116,12 +109,8 @@ cdef inline void multiply_at_each_point(const GradientJob* job, const Patch* pat
         rows = needed_rows(boxes, <const NeededRows*>(scratch + own.needed), point)
         take_chunk(&p, rows.operand_at, rows.result_at, rows.count, chunk, chunks)
         p.rows = left = (starts[point + 1] - starts[point]) * job.plan.choice.patch_channels
-        tiles = ceil_div(p.rows, boxes.engine.tile_rows) * ceil_div(p.vectors, PANEL_VECTORS)
-        p.a_ahead, p.b_ahead = <const char*>(p.a + x_stride), <const char*>(p.b + own.dy_point_stride)
-        p.a_rate = ceil_div(x_stride * sizeof(real), tiles * CACHE_LINE)
-        p.b_rate = ceil_div(own.dy_point_stride * sizeof(real), tiles * CACHE_LINE)
         boxes.engine.multiply_outer(&p)
-        p.a += x_stride
+        p.a += own.transforms.point_stride
         p.b += own.dy_point_stride
         p.c += p.rows * PANEL
         while left:
@@ -129,7 +118,8 @@ cdef inline void multiply_at_each_point(const GradientJob* job, const Patch* pat
             p.runs += 1
 
 
-cdef inline out_of_line add_spectra(const GradientJob* job, Patch* patch, const Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line add_spectra(const GradientJob* job, Patch* patch, const ConvBox* box,
+                                    char* scratch) noexcept nogil:
     cdef const Plan* boxes = &job.plan.boxes
     cdef const WinogradGradient* own = <const WinogradGradient*>job.plan.own
     cdef Py_ssize_t chunk, chunks = ceil_div(box.rows, CHUNK_ROWS), dy_pixel = boxes.problem.outputs
@@ -212,11 +202,7 @@ cdef inline out_of_line flush_points(const GradientJob* job, const Patch* patch,
             u.sums = <const real*>(scratch + patches.sums) + output // PANEL * patches.panel_stride + channel * PANEL
             u.at = channel * taps * job.plan.choice.patch_outputs + output
             u.channels, u.vectors = patch.channels - channel, ceil_div(patch.outputs - output, LANES)
-            if u.channels >= MIX_CHANNELS and u.vectors >= PANEL_VECTORS:
-                u.channels, u.vectors = MIX_CHANNELS, PANEL_VECTORS  # constants, for the usual case
-                unmix(job, patch, &u, scratch)
-            else:
-                unmix(job, patch, &u, scratch)
+            unmix(job, patch, &u, scratch)
     levels[0] = Levels(before=v_highest(u.before), after=v_highest(u.after))
 
 

@@ -1,5 +1,6 @@
 # Dot products of each window and each filter, with vectors along the sum. The weights are read as they are, so this
-# suits so few outputs that packing or reading the weights would be most of the time.
+# suits so few outputs that packing or reading the weights would be most of the time. It also serves a layer that
+# has no room for the direct method's form, on planes too small for Winograd, which gains 3 to 9 times.
 from libc.math cimport ceil
 
 from common.integers cimport round_up
@@ -12,10 +13,10 @@ from conv.cost cimport (Cost, Setting, Sizes, bytes_in_use, emitting_cycles, mul
 from conv.emit cimport emit, prepare_emitting
 from conv.method cimport Method, Proposal
 from conv.panels cimport panel_scheme
-from conv.plan cimport Box, Job, Plan, new_indices, new_table, reserve_reals
-from conv.problem cimport filter_size, tap_count
+from conv.plan cimport ConvBox, ConvJob, Plan, new_indices, new_table, reserve_reals
+from conv.problem cimport BATCH, filter_size, tap_count
 from conv.runs cimport fit_chunk
-from conv.scheme cimport box_rows, tap_pixel
+from conv.scheme cimport box_rows, is_one_box, tap_pixel
 from conv.stage cimport prepare_staging, stage_box
 from product.dot cimport Dots, dots
 from product.engine cimport CHUNK
@@ -41,6 +42,8 @@ cdef inline Cost dots_cost(const Sizes* s) noexcept nogil:
     cdef Cost cost = new_cost(s, staging_cycles(s) + s.price.dot_gather * s.rows * s.depth,
                               s.rows * s.outputs * each_dot + emitting_cycles(s))
     cost.scratch_bytes = bytes_in_use(s, s.rows * s.depth, 1) + staged_bytes(s)
+    if not s.problem.prepared and is_one_box(s.scheme, BATCH):  # the weights are read once, as packing would read them
+        cost.read_share = 0
     return cost
 
 
@@ -60,7 +63,7 @@ cdef inline int prepare_dots(Plan* plan, const Setting* setting, list tables) ex
     return 0
 
 
-cdef inline out_of_line gather_windows(const Job* job, Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line gather_windows(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
     """Copy each output's window to a row, in the order of a filter: channels, then taps."""
     cdef const Plan* plan = job.plan
     cdef const DotsPlan* own = <const DotsPlan*>plan.own
@@ -77,7 +80,7 @@ cdef inline out_of_line gather_windows(const Job* job, Box* box, char* scratch) 
                 target[channel * taps] = source[channel]
 
 
-cdef inline out_of_line compute_dots(const Job* job, const Box* box, Py_ssize_t first, Py_ssize_t count,
+cdef inline out_of_line compute_dots(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count,
                                      char* scratch) noexcept nogil:
     cdef const Plan* plan = job.plan
     cdef const DotsPlan* own = <const DotsPlan*>plan.own

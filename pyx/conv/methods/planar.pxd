@@ -5,7 +5,7 @@ from conv.box cimport rows_of
 from conv.cost cimport Cost, Setting, Sizes, multiplying_cycles, rounded_up
 from conv.emit cimport emit, sums_plane
 from conv.method cimport Method, Proposal
-from conv.plan cimport Box, Job, Plan, new_indices, new_table
+from conv.plan cimport ConvBox, ConvJob, Plan, new_indices, new_table
 from conv.planes cimport (PlanarOutlet, Planes, enter_planes, filter_at, finish_channels, let_out_channel, planes_cost,
                           planes_for, planes_scheme, prepare_planes, task_outlet, tile_places, widen_weights)
 from conv.problem cimport Problem, filter_size, tap_count
@@ -139,7 +139,7 @@ cdef inline out_of_line any_planar_tiles(PlanarTile t, Py_ssize_t count, int cha
         planar_tiles(t, count, 1)
 
 
-cdef inline out_of_line compute_planar(const Job* job, const Box* box, Py_ssize_t first, Py_ssize_t count,
+cdef inline out_of_line compute_planar(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count,
                                        char* scratch) noexcept nogil:
     cdef const Plan* plan = job.plan
     cdef const PlanarPlan* own = <const PlanarPlan*>plan.own

@@ -9,7 +9,7 @@
 # No padding is read, so none is staged, and with channels last x is read in place.
 
 from common.axis cimport Axis
-from common.integers cimport round_up
+from common.integers cimport Range, round_up
 from common.move cimport fill_lines
 from common.scratch cimport reserve
 from common.tasks cimport TaskRunner
@@ -21,7 +21,7 @@ from conv.live cimport MOST_LIVE_SHARE, live_outputs, live_share, live_share_alo
 from conv.method cimport Method, Proposal
 from conv.panels cimport (Packing, Summing, add_packing_cost, engine_cycles, pack_ahead, panel_scheme, plain_filters,
                           prepare_packing, start_product)
-from conv.plan cimport Box, Job, Plan, Range, new_table, reserve_reals
+from conv.plan cimport ConvBox, ConvJob, Plan, new_table, reserve_reals
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem, input_at, tap_count, widens
 from conv.runs cimport RunList, add_run, fit_chunk, most_runs
 from conv.scheme cimport AxisScheme, box_pixels, tap_position
@@ -117,19 +117,19 @@ cdef inline int prepare_unpadded(Plan* plan, const Setting* setting, list tables
     return 0
 
 
-cdef inline bint pack_unpadded(const Job* job, const Setting* setting, TaskRunner run_tasks) except -1:
+cdef inline bint pack_unpadded(const ConvJob* job, const Setting* setting, TaskRunner run_tasks) except -1:
     pack_ahead(job, &(<const UnpaddedPlan*>job.plan.own).packing, setting, run_tasks)
     return True
 
 
-cdef inline out_of_line enter_unpadded_box(const Job* job, Box* box, char* scratch) noexcept nogil:
+cdef inline out_of_line enter_unpadded_box(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
     if (<const UnpaddedPlan*>job.plan.own).reads_in_place:
         box.staged = <const real*>job.x
     else:
         stage_box(job.plan, job.x, box, scratch)
 
 
-cdef inline void start_block(const Problem* problem, const Box* box, Block* block, int a,
+cdef inline void start_block(const Problem* problem, const ConvBox* box, Block* block, int a,
                              Py_ssize_t start) noexcept nogil:
     """Along one axis, take the outputs from `start` on that have the same live taps."""
     cdef const Axis* window = &problem.windows[a]
@@ -142,7 +142,7 @@ cdef inline void start_block(const Problem* problem, const Box* box, Block* bloc
     block.outputs[a], block.taps[a] = Range(start=start, stop=max(stop, start + 1)), taps
 
 
-cdef inline Py_ssize_t first_live_input(const Plan* plan, const Box* box, const Block* block) noexcept nogil:
+cdef inline Py_ssize_t first_live_input(const Plan* plan, const ConvBox* box, const Block* block) noexcept nogil:
     """Where the first live tap of the block's first output is, in the operand."""
     cdef const UnpaddedPlan* own = <const UnpaddedPlan*>plan.own
     cdef const Axis* window
@@ -156,8 +156,8 @@ cdef inline Py_ssize_t first_live_input(const Plan* plan, const Box* box, const 
     return at * plan.problem.channels if own.reads_in_place else at
 
 
-cdef inline Py_ssize_t list_block(const UnpaddedPlan* own, const Box* box, const Block* block, Py_ssize_t result_stride,
-                                  Py_ssize_t* row_at, Py_ssize_t* result_at) noexcept nogil:
+cdef inline Py_ssize_t list_block(const UnpaddedPlan* own, const ConvBox* box, const Block* block,
+                                  Py_ssize_t result_stride, Py_ssize_t* row_at, Py_ssize_t* result_at) noexcept nogil:
     """Where each row is in the operand, counted from the first, and in the box's sums. Tells how many there are."""
     cdef const Range* outputs = &block.outputs[0]
     cdef Py_ssize_t n, z, y, x, in_operand, in_box, rows = 0
@@ -174,7 +174,7 @@ cdef inline Py_ssize_t list_block(const UnpaddedPlan* own, const Box* box, const
     return rows
 
 
-cdef inline out_of_line sum_block(const Plan* plan, const Box* box, const Block* block, Product p,
+cdef inline out_of_line sum_block(const Plan* plan, const ConvBox* box, const Block* block, Product p,
                                   char* scratch) noexcept nogil:
     """The rows of live taps add up in scratch, and the last one lets the sums out to their places in the box."""
     cdef const UnpaddedPlan* own = <const UnpaddedPlan*>plan.own
@@ -204,7 +204,7 @@ cdef inline out_of_line sum_block(const Plan* plan, const Box* box, const Block*
                             cell_at(&p.b, (tap + windows[WIDTH].kernel) * channels, p.b_column))
 
 
-cdef inline out_of_line sum_blocks(const Plan* plan, const Box* box, Block* block, int a, const Product* p,
+cdef inline out_of_line sum_blocks(const Plan* plan, const ConvBox* box, Block* block, int a, const Product* p,
                                    char* scratch) noexcept nogil:
     """All the blocks along axis `a` and the axes after it."""
     cdef Py_ssize_t start = 0
@@ -217,7 +217,7 @@ cdef inline out_of_line sum_blocks(const Plan* plan, const Box* box, Block* bloc
         start = block.outputs[a].stop
 
 
-cdef inline out_of_line compute_unpadded(const Job* job, const Box* box, Py_ssize_t first, Py_ssize_t count,
+cdef inline out_of_line compute_unpadded(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count,
                                          char* scratch) noexcept nogil:
     cdef Product p
     cdef Block block

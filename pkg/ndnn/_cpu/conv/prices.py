@@ -14,7 +14,6 @@ FITTED = {
     # Staging
     "box": (700, 840),
     "row_in": (30, 48),
-    "plane_in": (2, 3),  # to a plane from a plane
     "transpose_in": (4.7, 4.9),
     "copy_in": (3, 3.2),
     "gather": (3, 4.1),  # a load from every second element of x, or of one element at a longer step

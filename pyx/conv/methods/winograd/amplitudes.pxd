@@ -8,7 +8,7 @@ from common.scratch cimport one_region
 from common.storage cimport Storage, element, for_storage, load
 from common.tasks cimport TaskRunner, Worker
 from common.vector cimport LANES, out_of_line, real, v_all, v_fma, vec
-from conv.plan cimport Job
+from conv.plan cimport ConvJob
 from conv.problem cimport Problem, tap_count
 from product.registers cimport PANEL, WIDEST, clear_sums, store_sums
 
@@ -99,7 +99,8 @@ cdef inline bint find_amplitudes(const Problem* problem, const real* power, real
     return is_in_range
 
 
-cdef inline bint measure_amplitudes(const Job* job, real* amplitudes, bint threaded, TaskRunner run_tasks) except -1:
+cdef inline bint measure_amplitudes(const ConvJob* job, real* amplitudes, bint threaded,
+                                    TaskRunner run_tasks) except -1:
     """Write one for each input channel, and tell whether the guard can use them."""
     cdef const Problem* problem = &job.plan.problem
     cdef Py_ssize_t panels = problem.groups * ceil_div(problem.outputs, PANEL)

@@ -6,11 +6,12 @@
 #     points   5         6         5          16 for 10 outputs, where whole tiles would take 18.
 #
 # A skipped point leaves stale values in scratch, which reach only outputs that are never emitted.
-# This gains 11 to 15% on the small planes of a ResNet.
+# This gains 9 to 19% on the small planes of a ResNet.
+from common.integers cimport Range
 from common.scratch cimport reserve
 from common.vector cimport out_of_line
 from conv.box cimport rows_of
-from conv.plan cimport Box, Plan, Range
+from conv.plan cimport ConvBox, Plan
 from conv.problem cimport BATCH, DEPTH, HEIGHT, WIDTH
 from conv.scheme cimport AxisScheme, Scheme, box_rows
 
@@ -53,7 +54,7 @@ cdef inline Py_ssize_t reserve_needed_rows(Plan* plan) noexcept nogil:
     return reserve(&plan.scratch, sizeof(NeededRows) + lists * box_rows(&plan.scheme) * sizeof(Py_ssize_t))
 
 
-cdef inline Range needed_range(const Plan* plan, const Box* box, int a, int kind) noexcept nogil:
+cdef inline Range needed_range(const Plan* plan, const ConvBox* box, int a, int kind) noexcept nogil:
     cdef const AxisScheme* axis = &plan.scheme.axes[a]
     cdef Range rows = Range(start=0, stop=box.units[a] * axis.unit_rows)
     if kind == AT_ZERO and box.first[a] < 0:
@@ -63,7 +64,7 @@ cdef inline Range needed_range(const Plan* plan, const Box* box, int a, int kind
     return rows
 
 
-cdef inline out_of_line list_needed_rows(const Plan* plan, const Box* box, Py_ssize_t stride, NeededRows* needed,
+cdef inline out_of_line list_needed_rows(const Plan* plan, const ConvBox* box, Py_ssize_t stride, NeededRows* needed,
                                          char* scratch) noexcept nogil:
     """List the rows that each kind of point needs, for a result whose rows are `stride` apart."""
     cdef Py_ssize_t height = box.units[HEIGHT] * plan.scheme.axes[HEIGHT].unit_rows

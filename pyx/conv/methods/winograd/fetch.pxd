@@ -2,7 +2,7 @@
 from common.storage cimport Storage, element
 from common.vector cimport CACHE_LINE, out_of_line
 from conv.box cimport locate_box
-from conv.plan cimport Box, Job, Plan
+from conv.plan cimport ConvBox, ConvJob, Plan
 from conv.problem cimport AXES
 from conv.scheme cimport AxisScheme
 from conv.stage cimport origin_of, staged_reach
@@ -50,7 +50,7 @@ cdef inline out_of_line list_lines(Fetch* fetch, const void* array, const Region
     fetch.stop = listed
 
 
-cdef inline out_of_line list_output(Fetch* fetch, const Job* job, const Box* box, Py_ssize_t first,
+cdef inline out_of_line list_output(Fetch* fetch, const ConvJob* job, const ConvBox* box, Py_ssize_t first,
                                     Py_ssize_t channels) noexcept nogil:
     cdef const Plan* plan = job.plan
     cdef Region r
@@ -65,10 +65,10 @@ cdef inline out_of_line list_output(Fetch* fetch, const Job* job, const Box* box
         list_lines(fetch, job.residual, &r, plan.problem.storage)
 
 
-cdef inline out_of_line list_input(Fetch* fetch, const Job* job, Py_ssize_t index) noexcept nogil:
+cdef inline out_of_line list_input(Fetch* fetch, const ConvJob* job, Py_ssize_t index) noexcept nogil:
     cdef const Plan* plan = job.plan
     cdef const AxisScheme* axis
-    cdef Box box
+    cdef ConvBox box
     cdef Region r
     cdef Py_ssize_t origin, reach
     cdef int a

@@ -7,7 +7,7 @@ from libc.math cimport INFINITY, ilogb, ldexp
 from libc.string cimport memcpy
 
 from common.axis cimport ZEROS, Axis, span
-from common.integers cimport round_up
+from common.integers cimport Range, round_up
 from common.move cimport fill_lines
 from common.scratch cimport reserve
 from common.storage cimport NATIVE, Storage, load
@@ -17,7 +17,7 @@ from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, out_of_line,
 from conv.methods.winograd.hand_made cimport sampled
 from conv.methods.winograd.tiling cimport has_inner_pixels
 from conv.panels cimport plain_filters, some_filters
-from conv.plan cimport Box, Job, Plan, Range, new_indices, reserve_reals
+from conv.plan cimport ConvBox, ConvJob, Plan, new_indices, reserve_reals
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem, filter_size, x_pixels
 from conv.runs cimport window_runs
 from conv.scheme cimport AxisScheme, box_pixels, staged_pixels, tap_position
@@ -55,7 +55,7 @@ cdef struct Findings:  # in scratch, and followed by the two lists
 cdef struct Inspection:  # of one box
     const Plan* plan
     const Guard* guard
-    const Box* box
+    const ConvBox* box
     Findings* found
     real* of_any  # for the window that starts at each staged pixel, the highest energy of its pixels
     real* of_inner  # the same of its inner pixels
@@ -195,7 +195,7 @@ cdef inline bint is_blank(const Inspection* look, const real* window) noexcept n
     return v_sum(total) == 0
 
 
-cdef inline bint is_real(const Box* box, int a, Py_ssize_t output) noexcept nogil:
+cdef inline bint is_real(const ConvBox* box, int a, Py_ssize_t output) noexcept nogil:
     """Whether an output of the box's tiles lies in the result."""
     return -box.first[a] <= output < box.count[a]
 
@@ -206,7 +206,7 @@ cdef inline bint is_sound(real energy, real strongest) noexcept nogil:
 
 cdef inline out_of_line judge_tile(const Inspection* look, Py_ssize_t y, Py_ssize_t x, real strongest) noexcept nogil:
     """List the suspects of the tile that starts at output (y, x) of the plane."""
-    cdef const Box* box = look.box
+    cdef const ConvBox* box = look.box
     cdef const AxisScheme* h = &look.plan.scheme.axes[HEIGHT]
     cdef const AxisScheme* w = &look.plan.scheme.axes[WIDTH]
     cdef Findings* found = look.found
@@ -233,7 +233,7 @@ cdef inline ivec lanes_between(Py_ssize_t first, Py_ssize_t last) noexcept nogil
 cdef inline out_of_line judge_row(const Inspection* look, Py_ssize_t y) noexcept nogil:
     """Judge a row of tiles as a whole, and then one by one if it fails. The lowest energies are found as the highest
     of their negatives."""
-    cdef const Box* box = look.box
+    cdef const ConvBox* box = look.box
     cdef const AxisScheme* h = &look.plan.scheme.axes[HEIGHT]
     cdef const AxisScheme* w = &look.plan.scheme.axes[WIDTH]
     cdef Py_ssize_t last = (box.padded[WIDTH] - 1) * w.advance, length = round_up(last + 1, LANES)
@@ -267,8 +267,8 @@ cdef inline out_of_line judge_row(const Inspection* look, Py_ssize_t y) noexcept
                 judge_tile(look, y, x, strongest)
 
 
-cdef inline out_of_line find_suspects(const Job* job, const Guard* guard, const Box* box, const real* amplitudes,
-                                      char* scratch) noexcept nogil:
+cdef inline out_of_line find_suspects(const ConvJob* job, const Guard* guard, const ConvBox* box,
+                                      const real* amplitudes, char* scratch) noexcept nogil:
     cdef const Problem* problem = &job.plan.problem
     cdef const AxisScheme* axes = &job.plan.scheme.axes[0]
     cdef Py_ssize_t n, z, unit, y, pixels = box.count[BATCH] * axes[BATCH].pitch
@@ -297,7 +297,7 @@ cdef inline out_of_line find_suspects(const Job* job, const Guard* guard, const 
             look.output += box.padded[HEIGHT] * box.padded[WIDTH]
 
 
-cdef inline out_of_line mend_suspects(const Job* job, const Guard* guard, const Box* box, Py_ssize_t first,
+cdef inline out_of_line mend_suspects(const ConvJob* job, const Guard* guard, const ConvBox* box, Py_ssize_t first,
                                       Py_ssize_t count, char* scratch) noexcept nogil:
     """Put right the sums of so many filters."""
     cdef const Plan* plan = job.plan

@@ -13,7 +13,7 @@ from common.integers cimport round_up
 from common.scratch cimport odd_lines
 from common.vector cimport LANES, REAL_BITS, opaque, out_of_line, real, v_all, v_fma, v_load, v_store, vec
 from conv.methods.winograd.tiling cimport point_count
-from conv.plan cimport Box, Plan, reserve_reals
+from conv.plan cimport ConvBox, Plan, reserve_reals
 from conv.problem cimport BATCH, DEPTH, HEIGHT, WIDTH
 from conv.scheme cimport AxisScheme
 from conv.stage cimport staged_length
@@ -199,7 +199,7 @@ cdef inline void output_side_transform(Lines t, const AxisScheme* axis, Transfor
                                  count=t.count, length=t.length), axis.points, axis.tile)
 
 
-cdef inline Py_ssize_t transformed_count(const Plan* plan, const Box* box, int a) noexcept nogil:
+cdef inline Py_ssize_t transformed_count(const Plan* plan, const ConvBox* box, int a) noexcept nogil:
     """The tiles along an axis, or its staged elements if it is computed directly."""
     cdef const AxisScheme* axis = &plan.scheme.axes[a]
     if axis.points > 1:
@@ -225,7 +225,7 @@ cdef inline out_of_line prepare_transforms(Plan* plan, Transforms* transforms, P
     transforms.between = reserve_reals(plan, BETWEEN + 2 * one_tile)
 
 
-cdef inline out_of_line input_transform_row(const Plan* plan, const Box* box, const real* source, real* target,
+cdef inline out_of_line input_transform_row(const Plan* plan, const ConvBox* box, const real* source, real* target,
                                             Py_ssize_t point_stride, real* between) noexcept nogil:
     """Transform one row of tiles: down, then across, in strips that keep what lies between in the nearest cache."""
     cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
@@ -257,7 +257,7 @@ cdef inline out_of_line input_transform_row(const Plan* plan, const Box* box, co
         target += tiles * item
 
 
-cdef inline out_of_line input_transform_box(const Plan* plan, const Transforms* transforms, const Box* box,
+cdef inline out_of_line input_transform_box(const Plan* plan, const Transforms* transforms, const ConvBox* box,
                                             char* scratch) noexcept nogil:
     """From the staged box to its spectrum."""
     cdef real* spectrum = <real*>(scratch + transforms.spectrum)
@@ -272,7 +272,7 @@ cdef inline out_of_line input_transform_box(const Plan* plan, const Transforms* 
                                 transforms.point_stride, <real*>(scratch + transforms.between))
 
 
-cdef inline void output_side_row(const Plan* plan, const Box* box, real* points, Py_ssize_t point_stride,
+cdef inline void output_side_row(const Plan* plan, const ConvBox* box, real* points, Py_ssize_t point_stride,
                                  real* outputs, Py_ssize_t pixel, real* between, Transform which) noexcept nogil:
     """Turn one row of tiles' products into sums, across and then down; or their gradients the other way."""
     cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
@@ -305,7 +305,7 @@ cdef inline void output_side_row(const Plan* plan, const Box* box, real* points,
         outputs += down.length
 
 
-cdef inline out_of_line output_side_box(const Plan* plan, const Box* box, real* points, Py_ssize_t point_stride,
+cdef inline out_of_line output_side_box(const Plan* plan, const ConvBox* box, real* points, Py_ssize_t point_stride,
                                         real* outputs, Py_ssize_t pixel, real* between, Transform which) noexcept nogil:
     cdef const AxisScheme* h = &plan.scheme.axes[HEIGHT]
     cdef Py_ssize_t row, y, across = box.units[WIDTH] * plan.scheme.axes[WIDTH].unit_rows
