@@ -195,13 +195,14 @@ cdef class Conv:
     def pack(self, weight, scale, packed, /):
         """Write `packed_bytes`, and tell whether the method takes these weights."""
         cdef ConvJob job = ConvJob(plan=&self.plan, x=NULL, weight=address(weight), packed=<char*>address(packed),
-                           scale=<real*>address(scale), bias=NULL, residual=NULL, y=NULL)
+                                   scale=<real*>address(scale), bias=NULL, residual=NULL, y=NULL)
         return not self.method.pack or self.method.pack(&job, &self.setting, run_tasks)
 
     def __call__(self, x, weight, packed, scale, bias, residual, y, int threads, /):
         cdef Call call
         call.job = ConvJob(plan=&self.plan, x=address(x), weight=address(weight), packed=<char*>address(packed),
-                       scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual), y=address(y))
+                           scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual),
+                           y=address(y))
         call.method, call.box = self.method, self.box
         call.task_outputs = self.task_outputs_for(threads)
         call.tasks_in_box = self.tasks_in_box(call.task_outputs)
@@ -265,7 +266,7 @@ cdef class Scatter:
         cdef ScatterJob job
         job.plan = &self.plan
         job.result = ConvJob(plan=&self.plan.result, x=address(dy), weight=address(weight), packed=NULL, scale=NULL,
-                         bias=<real*>address(bias), residual=address(residual), y=address(dx))
+                             bias=<real*>address(bias), residual=address(residual), y=address(dx))
         run_tasks(scatter_task, &job, self.tasks, self.plan.result.scratch, self.plan.threaded)
 
 

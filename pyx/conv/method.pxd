@@ -33,4 +33,5 @@ cdef struct Method:
     # What all tasks of a box share, such as staging. A thread does it once for those that it takes in a row.
     void (*enter_box)(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil
     # A task: writes so many of the box's output channels to y.
-    void (*compute)(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count, char* scratch) noexcept nogil
+    void (*compute)(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count,
+                    char* scratch) noexcept nogil

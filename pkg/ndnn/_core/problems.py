@@ -48,6 +48,7 @@ class FCProblem(NamedTuple):
     x_transposed: bool = False  # if so, the memory of x is a dense (depth, rows)
     wide_result: bool = False  # if so, y is of the compute type, and there is no residual
     narrow_weight: bool = False  # if so, the weight is float16 and x is float32. Only if the device `widens_weights`.
+    fast: bool = False  # whether the device may round the operands, within the bounds of fast precision
 
     @property
     def weight_dtype(self) -> DType:
@@ -97,6 +98,7 @@ class ConvProblem(NamedTuple):
     # For each axis, if the outputs fill only part of y, as a phase of a transposed convolution does. The rest of y is
     # left alone, and the residual is read at the same places.
     placements: tuple[Placement, ...] | None = None
+    fast: bool = False  # as in FCProblem
 
     @property
     def phases(self) -> int:
