@@ -37,6 +37,7 @@ EVERY_KIND_OF_PROBLEM = """
     for round in "first", "second":
         print(round)
         ndnn.fc(ones[None], np.ones((4, 3), "f4"))
+        ndnn.adamw_step(ones.copy(), ones, 0 * ones, 0 * ones, step=1, rate=0.1)
         ndnn.conv_transpose(x[..., :1, :1], np.ones((4, 1, 30, 30), "f4"))
         for name, arguments, options in calls:
             y = getattr(ndnn, name)(x, *arguments, **options)
