@@ -76,6 +76,8 @@ cdef inline Outcome outcome_at(const Matrix* m, Py_ssize_t row, Py_ssize_t colum
 cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, int vectors, Step step) noexcept nogil:
     """A step fetches ahead in the arrays that it is the first to touch. Exponentials leave time to fetch for others."""
     cdef Py_ssize_t i
+    if step in (SQUARES, SCALE) and not m.by_column:  # so little arithmetic that fetching costs them a tenth
+        return
     for i from 0 <= i < vectors * LANES by CACHE_LINE // sizeof(real):
         if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, MOMENTS, SQUARES, DOT, NORM_SUMS):
             prefetch_far(m.x + at + m.ahead + i)
@@ -83,8 +85,6 @@ cdef inline void fetch_ahead(const Matrix* m, Py_ssize_t at, int vectors, Step s
             prefetch_far(m.dy + at + m.ahead + i)
         if step in (EXP_SUM, EXPONENTIATE, LOG_SOFTMAX_GRADIENT, NORMALISE, SCALE, SOFTMAX_GRADIENT, NORM_GRADIENT):
             prefetch_far(m.y + at + m.ahead + i)
-        if step == SCALE:  # the next band of rows, so that reading overlaps writing
-            prefetch_far(m.x + at + m.rows * m.pitch + i)
 
 
 cdef inline vec nothing(Step step) noexcept nogil:
