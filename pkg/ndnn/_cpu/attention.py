@@ -20,8 +20,8 @@ from .machine import ENOUGH_TASKS, OWN_CACHE, THREADED_CYCLES
 _TILE_ROWS = 24  # few, so that a tile's scores stay in the nearest cache and little of a causal tile is hidden
 _GRADIENT_TILE_ROWS = 48  # these are the terms of the keys' gradients, whose sums go to memory after each tile
 _BOX_ROWS = 768  # enough that packing the keys again for each box costs little
-_FEW_ROWS = 4  # so few do not repay packing
-_BLOCK_KEYS = 256
+_FEW_ROWS = 12  # so few do not repay packing
+_BLOCK_KEYS = 512
 _LEAST_PART_KEYS = 256
 _LEAST_PART_ROWS = 128
 _GRADIENT_TASKS = 2 * ENOUGH_TASKS  # in a round. Under `causal`, half of them may be empty.
