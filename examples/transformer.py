@@ -34,7 +34,8 @@ class Cache:
     """One block's keys and values for the tokens so far. Attention reads the filled part in place."""
 
     def __init__(self, most_tokens: int, heads: int, head_size: int) -> None:
-        self.keys, self.values = np.empty((2, most_tokens, heads, head_size), np.float32)
+        memory = np.empty((2, heads, most_tokens, head_size), np.float32)  # a head's tokens are read fastest in a row
+        self.keys, self.values = memory.swapaxes(1, 2)
         self.length = 0
 
     def extend(self, key: Array, value: Array) -> tuple[Array, Array]:

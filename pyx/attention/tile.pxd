@@ -5,8 +5,8 @@ from libc.stdint cimport uint16_t
 
 from common.regions cimport Regions, take_region
 from common.scratch cimport odd_lines
-from common.storage cimport NATIVE, NPY_FLOAT, NPY_HALF, element, for_storage, from_float16, is_float16
-from common.vector cimport (LANES, i_all, i_count, i_greater, ivec, out_of_line, real, v_all, v_equal, v_load, v_select,
+from common.storage cimport NATIVE, NPY_DOUBLE, NPY_FLOAT, NPY_HALF, element, for_storage, from_float16, is_float16
+from common.vector cimport (LANES, i_all, i_count, i_greater, out_of_line, real, v_all, v_equal, v_load, v_select,
                             v_store, vec)
 from product.registers cimport PANEL
 
@@ -36,7 +36,7 @@ cdef struct TileSpace:  # in scratch
     Py_ssize_t* score_at  # of each row
     Py_ssize_t* query_at
     real* bias  # laid out as the scores
-    real* is_seen  # for each key of the block: 1 if the mask shows it to any row
+    real* viewers  # for each key of the block, how many of the staged rows the mask shows it to
 
 
 cdef inline Matrix take_matrix(Regions* regions, Py_ssize_t rows, Py_ssize_t stride) noexcept nogil:
@@ -50,7 +50,7 @@ cdef inline void take_tile_space(const Call* call, Regions* regions, TileSpace* 
     space.query_at = <Py_ssize_t*>take_region(regions, plan.tile_rows * sizeof(Py_ssize_t))
     if call.mask:
         space.bias = take_matrix(regions, plan.tile_rows, space.scores.stride).values
-        space.is_seen = <real*>take_region(regions, plan.block_keys * sizeof(real))
+        space.viewers = <real*>take_region(regions, plan.block_keys * sizeof(real))
 
 
 cdef inline void list_tile_rows(const Plan* plan, const TileSpace* space) noexcept nogil:
@@ -77,7 +77,8 @@ cdef inline real mask_value(const char* mask, Py_ssize_t at, int storage) noexce
     if storage == NPY_FLOAT:
         return (<const float*>mask)[at]
     cdef double value = (<const double*>mask)[at]
-    return LOWEST if -INFINITY < value < LOWEST else <real>value  # only -inf hides a key
+    cdef double least = -INFINITY if value == -INFINITY else LOWEST  # rounding must not hide a key
+    return <real>(least if value < least else value)
 
 
 cdef inline void stage_mask_row(const Plan* plan, const char* mask, Py_ssize_t keys, real* bias) noexcept nogil:
@@ -88,6 +89,9 @@ cdef inline void stage_mask_row(const Plan* plan, const char* mask, Py_ssize_t k
             bias[key] = mask_value(mask, key, NPY_BOOL)
     elif step == 1 and (storage == NATIVE or is_float16(storage)):
         for_storage(storage, stage_row, mask, keys, 1, bias)
+    elif step == 1 and storage == NPY_DOUBLE:  # as NumPy makes them by default
+        for key in range(keys):
+            bias[key] = mask_value(mask, key, NPY_DOUBLE)
     else:
         for key in range(keys):
             bias[key] = mask_value(mask, key * step, storage)
@@ -96,25 +100,29 @@ cdef inline void stage_mask_row(const Plan* plan, const char* mask, Py_ssize_t k
 cdef inline out_of_line stage_mask(const Plan* plan, Tile* tile, const TileSpace* space) noexcept nogil:
     """And drop the keys at either end that it hides from every row."""
     cdef bint rows_agree = plan.mask.token == 0 and (plan.mask.head == 0 or plan.group == 1)
-    cdef Py_ssize_t i, at, first = 0, stop = tile.keys
-    cdef real* is_seen = space.is_seen
+    cdef Py_ssize_t i, at, first = 0, stop = tile.keys, rows = 1 if rows_agree else tile.rows
+    cdef real* viewers = space.viewers
     cdef real* bias
-    cdef ivec is_hidden
+    cdef vec sees
+    cdef bint has_hidden = False
     cdef Row row = tile.row
-    clear_rows(matrix(is_seen, 0), 1, stop)
-    for i in range(1 if rows_agree else tile.rows):
+    clear_rows(matrix(viewers, 0), 1, stop)
+    for i in range(rows):
         at = row_offset(plan, row, plan.mask) + tile.key * plan.mask_key_stride
         bias = space.bias + i * space.scores.stride
         stage_mask_row(plan, tile.sequence.mask + at * plan.mask_itemsize, stop, bias)
         for at from 0 <= at < stop by LANES:
-            is_hidden = v_equal(v_load(bias + at), v_all(-INFINITY))
-            v_store(is_seen + at, v_select(is_hidden, v_load(is_seen + at), v_all(1)))
+            sees = v_select(v_equal(v_load(bias + at), v_all(-INFINITY)), v_all(0), v_all(1))
+            v_store(viewers + at, v_load(viewers + at) + sees)
         next_row(plan, &row)
-    while stop > 0 and not is_seen[stop - 1]:
+    while stop > 0 and viewers[stop - 1] == 0:
         stop -= 1
-    while first < stop and not is_seen[first]:
+    while first < stop and viewers[first] == 0:
         first += 1
     tile.skipped = first // PANEL * PANEL
+    for at in range(tile.skipped, stop):
+        has_hidden |= viewers[at] != rows
+    tile.has_hidden |= has_hidden
     tile.key += tile.skipped
     tile.keys = stop - tile.skipped
     tile.bias = matrix(space.bias + tile.skipped, 0 if rows_agree else space.scores.stride)
@@ -128,7 +136,7 @@ cdef inline Tile find_tile(const Plan* plan, const Sequence* sequence, Row row, 
     tile.sequence, tile.row, tile.rows = sequence, row, rows
     tile.key, tile.skipped = key, 0
     tile.keys = max(min(keys, keys_seen(plan, sequence, last_token) - key), 0)
-    tile.has_hidden = sequence.mask != NULL or keys_seen(plan, sequence, row.token) < key + tile.keys
+    tile.has_hidden = keys_seen(plan, sequence, row.token) < key + tile.keys
     tile.bias = matrix(NULL, 0)
     if sequence.mask and tile.keys:
         stage_mask(plan, &tile, space)
@@ -148,7 +156,7 @@ cdef inline out_of_line hide_keys(const Plan* plan, const Tile* tile, Matrix sco
     cdef Py_ssize_t i, at, seen, keys = tile.keys
     cdef real* line
     cdef Row row = tile.row
-    if not tile.has_hidden and keys % LANES == 0:
+    if not (tile.has_hidden or tile.bias.values or keys % LANES):
         return
     for i in range(tile.rows):
         line = scores.values + i * scores.stride
