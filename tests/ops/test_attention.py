@@ -80,6 +80,14 @@ def test_left_padding_that_hides_whole_blocks(device, draw, queries):
         assert np.isfinite(check(device, draw, query, key, value, mask=mask)[0]).all()
 
 
+@pytest.mark.parametrize("queries", [1, 30])
+def test_right_padding_that_holds_nan(device, draw, queries):
+    query, key, value = heads(draw, queries, 100, leading=(3,))
+    seen = np.arange(100) < np.array([100, 64, 37])[:, None]
+    key[~seen] = value[~seen] = np.nan
+    assert np.isfinite(check(device, draw, query, key, value, mask=seen[:, None, None])[0]).all()
+
+
 def test_float16_scores_may_pass_its_range_before_scaling(device, draw):
     query, key, value = heads(draw, 20, 20, depth=64, dtype=np.float16)
     query, key = query + np.float16(60), key + np.float16(60)
@@ -138,13 +146,14 @@ def test_a_nan_reaches_only_the_queries_that_see_it(device, draw, spoiled, optio
 
 # Queries, keys, query heads, key heads, and the lengths of a key and of a value.
 ROUTES = {
-    "few rows, read in place": (4, 150, 2, 2, 16, 16),
-    "one more, packed": (5, 150, 2, 2, 16, 16),
+    "few rows, read in place": (12, 150, 2, 2, 16, 16),
+    "one more, packed": (13, 150, 2, 2, 16, 16),
     "in place, with values of no whole vectors": (1, 150, 4, 2, 19, 21),
     "in place, in parts": (1, 2100, 6, 3, 32, 32),
     "packed, in parts": (9, 1300, 3, 1, 16, 16),
     "tiles that cut a group": (23, 30, 5, 1, 16, 16),
     "several blocks, boxes and rounds": (790, 800, 1, 1, 16, 16),
+    "several blocks in one part": (13, 1100, 64, 64, 2, 2),
     "more queries than keys, in rounds": (900, 520, 1, 1, 16, 16),
     "heads of several chunks": (30, 70, 1, 1, 300, 270),
     "heads that shrink the blocks": (7, 40, 1, 1, 9000, 300),
@@ -154,8 +163,8 @@ ROUTES = {
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("route", ROUTES)
 def test_routes(device, draw, route, dtype):
-    queries, keys, _, _, depth, _ = ROUTES[route]
-    if device.is_emulated and queries * keys * depth > 2e6:
+    queries, keys, query_heads, _, depth, _ = ROUTES[route]
+    if device.is_emulated and queries * keys * query_heads * max(depth, 16) > 2e6:
         pytest.skip("a route of the CPU alone, and slow to emulate")
     arrays = heads(draw, *ROUTES[route], dtype=dtype)
     check(device, draw, *arrays, causal=True)
@@ -169,7 +178,7 @@ def test_long_and_short_sequences_end_to_end(cpu, draw):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 3000, 8, 4), (9, 3000, 2, 2), (200, 200, 3, 3), (700, 700, 1, 1)], ids=lambda shape: str(shape)
+    "shape", [(1, 3000, 8, 4), (13, 3000, 2, 2), (200, 200, 3, 3), (700, 700, 1, 1)], ids=lambda shape: str(shape)
 )
 def test_bits_do_not_depend_on_how_boxes_are_shared_out(cpu, draw, set_threads, shape):
     arrays, found = heads(draw, *shape), set()
@@ -181,10 +190,10 @@ def test_bits_do_not_depend_on_how_boxes_are_shared_out(cpu, draw, set_threads, 
     assert len(found) == 1
 
 
-@pytest.mark.parametrize(("queries", "samples"), [(1, 1), (5, 40)])
+@pytest.mark.parametrize(("queries", "samples"), [(1, 1), (5, 64)])
 def test_the_mean_of_many_equal_values(device, queries, samples):
     """With many samples, one task takes all the keys."""
-    keys = 20_000 if device.is_emulated else 300_000
+    keys = 20_000 if device.is_emulated else 100_000
     samples = 1 if device.is_emulated else samples
     tokens = device.put(np.full((keys, 1, 1), 0.7, np.float32))
     tokens = np.broadcast_to(tokens, (samples, keys, 1, 1)) if device.is_cpu else tokens[None]
@@ -193,7 +202,7 @@ def test_the_mean_of_many_equal_values(device, queries, samples):
 
 
 def test_slabs_of_keys_whose_scores_rise_and_fall(cpu, draw):
-    query, key, value = heads(draw, 1, 20_000, 32, 32, depth=1, width=2)
+    query, key, value = heads(draw, 1, 20_000, 64, 64, depth=1, width=2)
     key += 6 * np.sin(np.arange(20_000, dtype=np.float32) / 5000)[:, None, None]
     check(cpu, draw, query, key, value)
 

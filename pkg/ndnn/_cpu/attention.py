@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,16 +16,17 @@ from .._core.verbose import announce
 from .compiled import Cpu, Kernels, variant
 from .engines import float_engine
 from .integers import even_part, round_up
-from .machine import ENOUGH_TASKS, OWN_CACHE, THREADED_CYCLES
+from .machine import CACHE_LINE, ENOUGH_TASKS, OWN_CACHE, PLANNED_CORES, THREADED_CYCLES
 
 _TILE_ROWS = 24  # few, so that a tile's scores stay in the nearest cache and little of a causal tile is hidden
 _GRADIENT_TILE_ROWS = 48  # these are the terms of the keys' gradients, whose sums go to memory after each tile
 _BOX_ROWS = 768  # enough that packing the keys again for each box costs little
 _FEW_ROWS = 12  # so few do not repay packing
-_BLOCK_KEYS = 512
+_BLOCK_KEYS = 512  # enough that what a row does once for each block costs little
 _LEAST_PART_KEYS = 256
+_SHORT_PART_KEYS = 64  # in a gradient, if there would be fewer tasks than cores
 _LEAST_PART_ROWS = 128
-_GRADIENT_TASKS = 2 * ENOUGH_TASKS  # in a round. Under `causal`, half of them may be empty.
+_WANTED_TASKS = 2 * ENOUGH_TASKS  # with fewer, keys are cut into parts. Under `causal`, half of them may be empty.
 _MEMORY_ROWS = 8  # reading a key and its value takes as long as multiplying them with so many rows
 _GRADIENT_COST = 2.5  # five products to the forward pass's two
 
@@ -51,7 +53,8 @@ def _cycles(kernels: Kernels, problem: AttentionProblem) -> int:
 
 def _cached_tokens(problem: AttentionProblem) -> int:
     """How many queries with their sums, or keys with their values, take half of a core's cache."""
-    token_bytes = (problem.shape.depth + problem.shape.width) * WIDE[problem.dtype].itemsize
+    lengths, itemsize = (problem.shape.depth, problem.shape.width), WIDE[problem.dtype].itemsize
+    token_bytes = sum(round_up(length * itemsize, CACHE_LINE) for length in lengths)
     return max(OWN_CACHE // 2 // token_bytes, 1)
 
 
@@ -66,7 +69,7 @@ def _forward_tiling(kernels: Kernels, problem: AttentionProblem, threaded: bool)
     tile_rows = min(_TILE_ROWS, rows, cached)
     in_place = rows <= _FEW_ROWS and shape.depth <= kernels.chunk * kernels.lanes
     tiles = problem.sequences * shape.key_heads * ceil_div(rows, tile_rows)
-    parts = max(min(ceil_div(ENOUGH_TASKS, tiles), keys // _LEAST_PART_KEYS), 1) if threaded else 1
+    parts = max(min(ceil_div(_WANTED_TASKS, tiles), keys // _LEAST_PART_KEYS), 1) if threaded else 1
     part_keys = round_up(ceil_div(keys, parts), kernels.lanes)
     # If the heads of a token lie together, a task that takes them all reads memory in order.
     takes_all_heads = in_place and abs(problem.views.key.head) < abs(problem.views.key.token)
@@ -84,8 +87,10 @@ def _forward_tiling(kernels: Kernels, problem: AttentionProblem, threaded: bool)
 def _gradient_tiling(kernels: Kernels, problem: AttentionProblem, threaded: bool) -> _Tiling:
     shape, (queries, keys), cached = problem.shape, problem.longest, _cached_tokens(problem)
     rows = queries * shape.group
-    wanted = ceil_div(_GRADIENT_TASKS, shape.key_heads * (1 if problem.lengths else problem.sequences))
-    parts = max(min(wanted, keys // _LEAST_PART_KEYS, rows // _LEAST_PART_ROWS), 1) if threaded else 1
+    heads = shape.key_heads * (math.prod(shape.leading) * shape.keys // keys)  # short sequences count in proportion
+    long_parts = min(ceil_div(_WANTED_TASKS, heads), keys // _LEAST_PART_KEYS)
+    short_parts = min(PLANNED_CORES // heads, keys // _SHORT_PART_KEYS)
+    parts = max(min(max(long_parts, short_parts), rows // _LEAST_PART_ROWS), 1) if threaded else 1
     part_rows, part_keys = ceil_div(rows, parts), round_up(ceil_div(keys, parts), kernels.lanes)
     return _Tiling(
         tile_rows=even_part(part_rows, min(_GRADIENT_TILE_ROWS, cached), kernels.tile_rows),
