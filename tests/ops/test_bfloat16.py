@@ -99,3 +99,12 @@ def test_data_in_bfloat16_is_refused():
             ndnn.softmax(wrong)
         with pytest.raises(TypeError, match=r"^dy has type bfloat16.*float32"):
             ndnn.grad.softmax(wrong, x)
+
+
+@pytest.mark.parametrize("name", ["parameter", "gradient", "mean", "var"])
+@pytest.mark.parametrize("form", ["array", pytest.param("tensor", marks=pytest.mark.peers)])
+def test_an_update_in_place_never_goes_to_a_widened_copy(name, form):
+    arrays = {each: np.ones(3, np.float32) for each in ("parameter", "gradient", "mean", "var")}
+    arrays[name] = rounded(arrays[name]) if form == "array" else pytest.importorskip("torch").ones(3).bfloat16()
+    with pytest.raises(TypeError, match=rf"^{name} has type .*bfloat16"):
+        ndnn.adamw_step(**arrays, step=1, rate=0.1)

@@ -71,7 +71,9 @@ def _is_bfloat16(name: str, dtype: object, widens: bool) -> bool:
     if not str(dtype).endswith("bfloat16"):
         return False
     if not widens:
-        raise TypeError(f"{name} has type {dtype}, which only a parameter may have; expected it converted to float32")
+        raise TypeError(
+            f"{name} has type {dtype}; expected it converted to float32, as only constant weights are widened"
+        )
     return True
 
 

@@ -58,7 +58,7 @@ def _factors(step: int, rate: float, betas: tuple[float, float], epsilon: float,
 
 def _take_alike(device: Device, parameter: Array, name: str, value: Any) -> Array:
     """One of the other three arrays."""
-    home, array = (device, value) if device.holds(value) else adopt_anywhere(name, value)
+    home, array = (device, value) if device.holds(value) else adopt_anywhere(name, value, widens=False)
     if home is not device:
         raise TypeError(f"{name} is on {home.name}; expected it on {device.name}, where parameter is")
     if name != "gradient":
@@ -129,7 +129,7 @@ def adamw_step(
     >>> weight, mean
     (array([0.9, 1.1]), array([ 0.5, -0.2]))
     """
-    device, array = adopt_anywhere("parameter", parameter)
+    device, array = adopt_anywhere("parameter", parameter, widens=False)
     check_writable(device, "parameter", parameter)
     parameter, dtype = array, _DTYPES.get(array.dtype.type)
     if dtype is None:
