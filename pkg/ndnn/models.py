@@ -40,10 +40,6 @@ def _run_block(block: _Block, x: Array) -> Array:
     return widen(hidden, residual=skip, out=skip)
 
 
-def _layer(unit: ConvBN, activation: str | None = "relu") -> Conv:
-    return Conv.from_conv_bn(unit, activation=activation, data_format="NHWC")
-
-
 def _is_harmless(key: object) -> bool:
     return key in _TRAINING_NOTES or str(key).rpartition(".")[2] in _COUNTERS
 
@@ -77,7 +73,7 @@ def _axes_advice(shape: Shape) -> str:
 class _StateReader:
     """Makes layers of a state dict, in the order in which they run, and refuses what is missing or left over."""
 
-    def __init__(self, state_dict: Mapping[str, Any]) -> None:
+    def __init__(self, state_dict: Mapping[str, Any], precision: str) -> None:
         if isinstance(state_dict, str | os.PathLike):
             raise TypeError(
                 "state_dict is a path; expected a mapping from names to arrays: read a .safetensors file with "
@@ -91,6 +87,7 @@ class _StateReader:
         self._unread = dict.fromkeys(key.removeprefix(self._prefix) for key in keys)  # an ordered set
         parameters = set(keys)
         self._unknown = [key for key in state_dict if key not in parameters and not _is_harmless(key)]
+        self._precision = precision
         self._channels = 3  # of the result of the layers so far
         if _FIRST_KEY not in self._unread:
             advice = _naming_advice(state_dict)
@@ -99,7 +96,7 @@ class _StateReader:
     def stem(self) -> Conv:
         unit = self._unit("conv1", "bn1", self._channels, kernel=7, stride=2)
         self._channels = len(unit.weight)
-        return _layer(unit)
+        return self._layer(unit)
 
     def stages(self) -> list[list[_Block]]:
         stages: list[list[_Block]] = []
@@ -115,12 +112,15 @@ class _StateReader:
         if not self._has("fc"):
             return None
         weight = self._array("fc.weight", ("classes", self._channels))
-        return FC(weight.T, self._array("fc.bias", weight.shape[:1], "fc.weight"))
+        return FC(weight.T, self._array("fc.bias", weight.shape[:1], "fc.weight"), precision=self._precision)
 
     def check_all_read(self) -> None:
         left_over = [self._prefix + key for key in self._unread] + self._unknown
         if left_over:
             raise ValueError(f"state_dict has {left_over[0]!r}; expected only the parameters of a plain ResNet")
+
+    def _layer(self, unit: ConvBN, activation: str | None = "relu") -> Conv:
+        return Conv.from_conv_bn(unit, activation=activation, data_format="NHWC", precision=self._precision)
 
     def _has(self, module: str) -> bool:
         return any(key.startswith(f"{module}.") for key in self._unread)
@@ -176,10 +176,11 @@ class _StateReader:
             return self._unit(conv, norm, inputs, self._channels, kernel=1, stride=stride)
 
         if not (self._has(f"{name}.conv3") or self._has(f"{name}.bn3")):
-            return ResNetBasicBlock(unit(1, kernel=3, stride=stride), unit(2, kernel=3), shortcut(), data_format="NHWC")
+            first, second = unit(1, kernel=3, stride=stride), unit(2, kernel=3)
+            return ResNetBasicBlock(first, second, shortcut(), data_format="NHWC", precision=self._precision)
         narrow, spatial, widen = unit(1, kernel=1), unit(2, kernel=3, stride=stride, may_group=True), unit(3, kernel=1)
         skip = shortcut()
-        return _layer(narrow), _layer(spatial), _layer(widen), _layer(skip, None) if skip else None
+        return self._layer(narrow), self._layer(spatial), self._layer(widen), self._layer(skip, None) if skip else None
 
 
 class ResNet(Layer):
@@ -194,6 +195,8 @@ class ResNet(Layer):
         Under torchvision's and timm's key names, after any prefix that they all share. The shapes give the
         architecture. The arrays are copied. Counters such as ``num_batches_tracked`` and ``epoch`` are ignored, and
         any other key is a ValueError.
+    precision : {"full", "fast"}
+        As in `conv`, for every layer. In fast precision, the bound on the error is 1e-2.
 
     Examples
     --------
@@ -207,13 +210,13 @@ class ResNet(Layer):
 
     _derived = "_stem", "_stages", "_head"
 
-    def __init__(self, state_dict: Mapping[str, Any]) -> None:
-        self._prepare(state_dict)
+    def __init__(self, state_dict: Mapping[str, Any], *, precision: str = "full") -> None:
+        self._prepare(state_dict, precision=precision)
 
-    def _prepare(self, state_dict: Any = None, layers: Any = None) -> None:
+    def _prepare(self, state_dict: Any = None, layers: Any = None, precision: str = "full") -> None:
         """A pickle holds `layers`, so that the weights are kept once. One from version 0.1.0 holds `state_dict`."""
         if layers is None:
-            reader = _StateReader(state_dict)
+            reader = _StateReader(state_dict, precision)
             layers = reader.stem(), reader.stages(), reader.head()
             reader.check_all_read()
         self._stem, self._stages, self._head = layers

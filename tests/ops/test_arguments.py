@@ -70,6 +70,7 @@ REFUSED = {
         [-1, 2**31, "full", "", [1] * 5, [(1, 1, 1)] * 2, [(0, -1)] * 2],
     ),
     "output_padding": (NO_INTEGERS, [-1, 1, 2**31, [0] * 5]),
+    "precision": ([None, True, 16], ["half", "Fast", ""]),
     "padding_mode": ([1, ["reflect"]], ["mirror", "", "Zeros"]),
     "mode": ([1], ["bicubic", "", None]),
     "groups": ([1.0, "1", None, [1]], [0, -1, 2, 3, 2**64]),

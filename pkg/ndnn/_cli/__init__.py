@@ -36,6 +36,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--top", type=_count, default=5, metavar="N", help="how many labels to print (default: %(default)s)")
     add("--json", action="store_true", help="print a line of JSON for each photo")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="where the model runs (default: %(default)s)")
+    add(
+        "--precision",
+        choices=["full", "fast"],
+        default="full",
+        help="fast rounds the operands of products, which moves the logits slightly (default: %(default)s)",
+    )
     add("--time", action="store_true", help="also print how long the model takes, once it is prepared")
     commands.add_parser("info", help="print the version, instruction set, threads and GPU")
     return parser
@@ -50,7 +56,13 @@ def _run(options: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise UserError(f"classify needs {error.name}: {INSTALL_MODELS}") from None
     return classify(
-        options.photos, options.model, options.device, top=options.top, as_json=options.json, timed=options.time
+        options.photos,
+        options.model,
+        options.device,
+        precision=options.precision,
+        top=options.top,
+        as_json=options.json,
+        timed=options.time,
     )
 
 

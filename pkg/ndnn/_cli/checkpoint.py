@@ -109,11 +109,11 @@ def _load_weights(path: Path) -> dict[str, Any]:
         raise UserError(f"cannot read {path} as float16, 32 or 64 safetensors: {reason(error)}") from None
 
 
-def load_checkpoint(name: str) -> Checkpoint:
+def load_checkpoint(name: str, precision: str = "full") -> Checkpoint:
     weights, config_path = _locate(name)
     state_dict, config = _load_weights(weights), _load_config(config_path)
     try:
-        model = ResNet(state_dict)
+        model = ResNet(state_dict, precision=precision)
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot use {name}: {error}") from None
     classes = next((len(array) for key, array in state_dict.items() if key.endswith("fc.bias")), None)

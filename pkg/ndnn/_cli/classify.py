@@ -86,14 +86,16 @@ def _as_json(path: str, guesses: Sequence[_Guess]) -> str:
     return json.dumps({"photo": path, "top": [guess._asdict() for guess in guesses]})
 
 
-def classify(paths: Sequence[str], model_name: str, device: str, *, top: int, as_json: bool, timed: bool) -> int:
+def classify(
+    paths: Sequence[str], model_name: str, device: str, *, precision: str, top: int, as_json: bool, timed: bool
+) -> int:
     """Print each photo's labels, and give the exit status."""
     warnings.filterwarnings("ignore", module="PIL")  # about metadata that we do not use
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs each retry
     paths = [photo for path in paths or [sample_photo()] for photo in find_photos(path)]
     if device == "cuda":
         count_gpus()
-    model, preprocessing, labels = load_checkpoint(model_name)
+    model, preprocessing, labels = load_checkpoint(model_name, precision)
     describe, done = _as_json if as_json else _as_text, 0
     for names, batch in _batches(paths, preprocessing):
         rows = zip(names, _logits(model, device, batch), strict=True)

@@ -14,6 +14,7 @@ from .._core.geometry import Layout, check_result_size
 from .._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
 from .._core.layers import Layer, StoredWeights
 from .._core.options import flag, integer, memoised
+from .._core.precision import is_fast, may_round, precision_argument
 from .._core.problems import FCProblem
 from .._core.types import FLOAT16, FLOAT32, WIDE, Array, DType, Shape
 from .._core.weights import Weights
@@ -86,7 +87,7 @@ def _take_rows(x: Any, kept: int | None) -> tuple[Device, Array, bool]:
 
 
 def _describe(
-    shape: Shape, dtype: DType, weight_shape: Shape, kept: int | None, epilogue: Epilogue, prepared: bool
+    shape: Shape, dtype: DType, weight_shape: Shape, kept: int | None, epilogue: Epilogue, prepared: bool, fast: bool
 ) -> tuple[FCProblem, Shape]:
     """The problem, and the shape of its result."""
     if not shape:
@@ -101,7 +102,15 @@ def _describe(
             f"weight is for K = {depth}, N = {columns}; expected K = {math.prod(shape[kept:])}, "
             f"as x has shape {shape} and in_num_col_dims is {kept}{_weight_advice(shape, kept, depth, columns)}"
         )
-    problem = FCProblem(dtype=dtype, rows=rows, depth=depth, columns=columns, epilogue=epilogue, prepared=prepared)
+    problem = FCProblem(
+        dtype=dtype,
+        rows=rows,
+        depth=depth,
+        columns=columns,
+        epilogue=epilogue,
+        prepared=prepared,
+        fast=may_round(fast, dtype),
+    )
     return problem, check_result_size((*shape[:kept], columns))
 
 
@@ -114,10 +123,11 @@ def _plan(
     kept: int | None,
     epilogue: Epilogue,
     prepared: bool,
+    fast: bool,
     transposed: bool,
     narrow_weight: bool = False,
 ) -> tuple[Shape, Kernel | None]:
-    problem, y_shape = _describe(shape, dtype, weight_shape, kept, epilogue, prepared)
+    problem, y_shape = _describe(shape, dtype, weight_shape, kept, epilogue, prepared, fast)
     return y_shape, _plan_product(device, problem._replace(x_transposed=transposed, narrow_weight=narrow_weight))
 
 
@@ -131,6 +141,7 @@ def fc(
     residual: Array | None = None,
     in_num_col_dims: int | None = None,
     padding_weights: bool = False,
+    precision: str = "full",
     out: Array | None = None,
 ) -> Array:
     """Compute ``activation(x @ weight + bias + residual)``.
@@ -149,6 +160,9 @@ def fc(
         How many leading axes of `x` are kept. By default, all but the last.
     padding_weights : bool
         If true, `weight` is ``(K + 4, N + 4)`` and only ``weight[:K, :N]`` is read.
+    precision : {"full", "fast"}
+        ``"fast"`` allows the operands to be rounded where that saves time. The error is then at most 3e-3 of the
+        largest magnitude in the result. float64 is never rounded.
     out : array, optional
         Where to write the result.
 
@@ -167,8 +181,8 @@ def fc(
     dtype = x.dtype
     weight = _unpadded(adopt(device, "weight", weight), padding_weights)
     narrow = device.widens_weights and weight.dtype == FLOAT16 and dtype == FLOAT32
-    epilogue = check_activation(activation)
-    shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, epilogue, False, transposed, narrow)
+    epilogue, fast = check_activation(activation), is_fast(precision)
+    shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, epilogue, False, fast, transposed, narrow)
     if bias is not None:
         bias = device.dense(_check_bias(adopt(device, "bias", bias), shape[-1]), WIDE[dtype])
     weight = weight_matrix(device, weight, FLOAT16 if narrow else dtype)
@@ -206,7 +220,7 @@ class FC(Layer):
 
     Parameters
     ----------
-    weight, bias, activation, in_num_col_dims, padding_weights
+    weight, bias, activation, in_num_col_dims, padding_weights, precision
         As in `fc`.
 
     Examples
@@ -216,7 +230,7 @@ class FC(Layer):
     array([[2., 0.]], dtype=float32)
     """
 
-    _derived = "_kept", "_epilogue", "_weights"
+    _derived = "_kept", "_epilogue", "_fast", "_weights"
 
     def __init__(
         self,
@@ -226,13 +240,20 @@ class FC(Layer):
         activation: ActivationName = None,
         in_num_col_dims: int | None = None,
         padding_weights: bool = False,
+        precision: str = "full",
     ) -> None:
         _, weight = adopt_anywhere("weight", weight)
-        self._prepare(_unpadded(weight, padding_weights), bias, activation, in_num_col_dims)
+        self._prepare(_unpadded(weight, padding_weights), bias, activation, in_num_col_dims, precision)
 
     def _prepare(
-        self, weight: Array, bias: Array | None, activation: ActivationName, in_num_col_dims: int | None
+        self,
+        weight: Array,
+        bias: Array | None,
+        activation: ActivationName,
+        in_num_col_dims: int | None,
+        precision: str = "full",
     ) -> None:
+        self._fast = is_fast(precision)
         self._kept, self._epilogue = _kept_axes(in_num_col_dims), check_activation(activation)
         weight = host_copy("weight", weight)
         if bias is not None:
@@ -243,13 +264,16 @@ class FC(Layer):
             "bias": bias,
             "activation": activation_name(self._epilogue),
             "in_num_col_dims": self._kept,
+            **precision_argument(self._fast),
         }
 
     @replayed_method
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
         device, x, transposed = _take_rows(x, self._kept)
         dtype, weight_shape = x.dtype, self._weights.weight.shape
-        shape, kernel = _plan(device, x.shape, dtype, weight_shape, self._kept, self._epilogue, True, transposed)
+        shape, kernel = _plan(
+            device, x.shape, dtype, weight_shape, self._kept, self._epilogue, True, self._fast, transposed
+        )
         return run_product(device, kernel, shape, x, self._weights.on(device, dtype), residual, out)
 
 
@@ -272,6 +296,7 @@ def fc_gradient(
     residual: Array | None = None,
     in_num_col_dims: int | None = None,
     padding_weights: bool = False,
+    precision: str = "full",
     result: Array | None = None,
     wrt: Wrt = None,
 ) -> ProductGradients:
@@ -281,7 +306,7 @@ def fc_gradient(
     ----------
     dy : array
         The gradient of the result, with its shape and type.
-    x, weight, bias, activation, residual, in_num_col_dims, padding_weights
+    x, weight, bias, activation, residual, in_num_col_dims, padding_weights, precision
         As in `ndnn.fc`.
     result : array, optional
         What the forward call returned. With most activations, that saves running it again, except in float16.
@@ -303,7 +328,7 @@ def fc_gradient(
     kept, epilogue = _kept_axes(in_num_col_dims), check_activation(activation)
     device, x, transposed = _take_rows(x, kept)
     dtype, weight = x.dtype, _unpadded(adopt(device, "weight", weight), padding_weights)
-    forward, shape = _describe(x.shape, dtype, weight.shape, kept, PLAIN, False)
+    forward, shape = _describe(x.shape, dtype, weight.shape, kept, PLAIN, prepared=False, fast=is_fast(precision))
     rows, depth, columns = forward.rows, forward.depth, forward.columns
     wanted = wanted_fields(wrt, x=x, weight=weight, bias=bias, residual=residual)
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, result, shape, dtype)

@@ -14,6 +14,7 @@ from ..._core.epilogue import PLAIN, RELU, Epilogue
 from ..._core.geometry import Layout, check_format
 from ..._core.layers import Layer
 from ..._core.options import check_epsilon, memoised, text
+from ..._core.precision import is_fast, precision_argument
 from ..._core.types import Array, DType, Shape
 from ..._core.weights import Weights, bind
 from ..conv.filters import Filters, in_either_layout, read_input
@@ -32,9 +33,9 @@ def _named_units(conv1: Any, conv2: Any, shortcut: Any) -> dict[str, ConvBN]:
 
 
 def check_units(
-    device: Device, conv1: Any, conv2: Any, shortcut: Any = None
+    device: Device, conv1: Any, conv2: Any, shortcut: Any = None, *, fast: bool
 ) -> tuple[tuple[UnitArrays, ...], tuple[Filters, ...]]:
-    checked = [check_unit(device, name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
+    checked = [check_unit(device, name, unit, fast) for name, unit in _named_units(conv1, conv2, shortcut).items()]
     units, filters = zip(*checked, strict=True)
     return units, filters
 
@@ -115,6 +116,7 @@ def resnet_basic_block(
     *,
     epsilon: float = 1e-5,
     data_format: str | None = None,
+    precision: str = "full",
     out: Array | None = None,
 ) -> Array:
     """Compute ``relu(conv2(relu(conv1(x))) + (shortcut(x) if shortcut else x))`` with stored statistics.
@@ -126,8 +128,8 @@ def resnet_basic_block(
     conv1, conv2 : ConvBN
     shortcut : ConvBN, optional
     epsilon : float
-    data_format, out
-        As in `conv`.
+    data_format, precision, out
+        As in `conv`. In fast precision, the bound on the error is 5e-3.
 
     Returns
     -------
@@ -142,7 +144,7 @@ def resnet_basic_block(
     """
     device, x, dtype = check_input(x)
     epsilon = check_epsilon(epsilon)
-    units, filters = check_units(device, conv1, conv2, shortcut)
+    units, filters = check_units(device, conv1, conv2, shortcut, fast=is_fast(precision))
     data_format = text("data_format", data_format)
     source, swapped = in_either_layout(device, x, dtype, data_format, filters[0])
     plan = _plan(device, x.shape, swapped, dtype, data_format, filters, False)
@@ -160,7 +162,7 @@ class ResNetBasicBlock(Layer):
 
     Parameters
     ----------
-    conv1, conv2, shortcut, epsilon, data_format
+    conv1, conv2, shortcut, epsilon, data_format, precision
         As in `resnet_basic_block`.
 
     Examples
@@ -180,12 +182,19 @@ class ResNetBasicBlock(Layer):
         *,
         epsilon: float = 1e-5,
         data_format: str | None = None,
+        precision: str = "full",
     ) -> None:
         epsilon, self._format = check_epsilon(epsilon), check_format(data_format)
         copies = [private_unit(name, unit) for name, unit in _named_units(conv1, conv2, shortcut).items()]
-        units, self._filters = check_units(CPU, *copies)
+        fast = is_fast(precision)
+        units, self._filters = check_units(CPU, *copies, fast=fast)
         self._weights, self._replays = [store_unit(unit, epsilon) for unit in units], {}
-        self._arguments = {"units": [vars(unit) for unit in copies], "epsilon": epsilon, "data_format": data_format}
+        self._arguments = {
+            "units": [vars(unit) for unit in copies],
+            "epsilon": epsilon,
+            "data_format": data_format,
+            **precision_argument(fast),
+        }
 
     def _prepare(self, units: list[dict[str, Any]], **options: Any) -> None:
         ResNetBasicBlock.__init__(self, *(ConvBN(**unit) for unit in units), **options)

@@ -14,6 +14,7 @@ from ..._core.epilogue import PLAIN
 from ..._core.geometry import Layout
 from ..._core.gradients import Wrt, take_exactly, take_paired_result, wanted_fields
 from ..._core.options import check_epsilon, check_momentum, flag
+from ..._core.precision import is_fast
 from ..._core.problems import KnownMoments
 from ..._core.records import Record
 from ..._core.types import WIDE, Array, DType
@@ -123,6 +124,7 @@ def resnet_basic_block_training_gradient(
     use_global_stats: bool = False,
     find_max: bool = False,
     data_format: str | None = None,
+    precision: str = "full",
     result: Any = None,
     wrt: Wrt = None,
 ) -> BlockGradients:
@@ -132,7 +134,7 @@ def resnet_basic_block_training_gradient(
     ----------
     dy : array
         The gradient of the result, with its shape and type.
-    x, conv1, conv2, shortcut, momentum, epsilon, use_global_stats, find_max, data_format
+    x, conv1, conv2, shortcut, momentum, epsilon, use_global_stats, find_max, data_format, precision
         As in `ndnn.resnet_basic_block_training`. `momentum` and `find_max` do not affect the gradients.
     result : (y, saved), optional
         What the forward call returned. Without it, or in float16, the block runs again.
@@ -157,11 +159,16 @@ def resnet_basic_block_training_gradient(
     dtype, epsilon, use_global_stats = x.dtype, check_epsilon(epsilon), flag("use_global_stats", use_global_stats)
     check_momentum(momentum)
     flag("find_max", find_max)
-    arrays, filters = check_units(device, conv1, conv2, shortcut)
+    arrays, filters = check_units(device, conv1, conv2, shortcut, fast=is_fast(precision))
     plan = plan_block(device, read_input(x.shape, data_format, filters[0]), dtype, filters, False, fused=False)
     wanted = wanted_fields(wrt, x=x, conv1=conv1, conv2=conv2, shortcut=shortcut)
     dy = take_exactly(device, "dy", dy, plan.conv2.shape, dtype)
-    options: dict[str, Any] = {"epsilon": epsilon, "use_global_stats": use_global_stats, "data_format": data_format}
+    options: dict[str, Any] = {
+        "epsilon": epsilon,
+        "use_global_stats": use_global_stats,
+        "data_format": data_format,
+        "precision": precision,
+    }
     if dtype != WIDE[dtype]:
         # Saved float16 activations may have been rounded across ReLU's corner, so both passes run in float32.
         take_paired_result(device, result, plan.conv2.shape, dtype)

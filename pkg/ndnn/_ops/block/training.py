@@ -12,6 +12,7 @@ from ..._core.conversion import dense_weight
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.epilogue import ActivationName
 from ..._core.options import check_epsilon, check_momentum, flag, memoised
+from ..._core.precision import is_fast
 from ..._core.problems import AbsMaxProblem
 from ..._core.records import Record
 from ..._core.types import FLOAT64, WIDE, Array, DType
@@ -72,12 +73,13 @@ def resnet_basic_block_training(
     use_global_stats: bool = False,
     find_max: bool = False,
     data_format: str | None = None,
+    precision: str = "full",
 ) -> tuple[Array, SavedBlock]:
     """Run a basic block on batch statistics, and keep what a backward pass or a calibration needs.
 
     Parameters
     ----------
-    x, conv1, conv2, shortcut, epsilon, data_format
+    x, conv1, conv2, shortcut, epsilon, data_format, precision
         As in `resnet_basic_block`.
     momentum : float
         As in `batch_norm_training`.
@@ -104,7 +106,7 @@ def resnet_basic_block_training(
     device, x = take_input(x)
     momentum, epsilon, dtype = check_momentum(momentum), check_epsilon(epsilon), x.dtype
     use_global_stats, find_max = flag("use_global_stats", use_global_stats), flag("find_max", find_max)
-    units, filters = check_units(device, conv1, conv2, shortcut)
+    units, filters = check_units(device, conv1, conv2, shortcut, fast=is_fast(precision))
     plan = plan_block(device, read_input(x.shape, data_format, filters[0]), dtype, filters, False, fused=False)
 
     def run(

@@ -39,6 +39,7 @@ class Filters(NamedTuple):
     groups: int
     padding_mode: PaddingMode = PaddingMode.ZEROS
     transposed: bool = False  # if so, the weight is that of the convolution whose adjoint this is
+    fast: bool = False  # whether the call is in fast precision
 
     @property
     def in_channels(self) -> int:
@@ -75,6 +76,7 @@ def check_filters(
     groups: int,
     padding_mode: PaddingMode = PaddingMode.ZEROS,
     transposed: bool = False,
+    fast: bool = False,
 ) -> Filters:
     rank, (first, second) = len(shape) - 2, ("in", "out") if transposed else ("out", "in")
     if not 1 <= rank <= 3 or 0 in shape:
@@ -101,6 +103,7 @@ def check_filters(
         groups=groups,
         padding_mode=padding_mode,
         transposed=transposed,
+        fast=fast,
     )
 
 

@@ -27,6 +27,7 @@ from ..._core.options import (
     memoised,
     text,
 )
+from ..._core.precision import is_fast, may_round, precision_argument
 from ..._core.problems import ConvProblem, PaddingMode
 from ..._core.types import WIDE, Array, DType, Shape
 from ..._core.weights import Weights
@@ -69,6 +70,7 @@ def describe_conv(
         epilogue=epilogue,
         prepared=prepared,
         padding_mode=filters.padding_mode if is_padded else PaddingMode.ZEROS,
+        fast=may_round(filters.fast, dtype),
     )
     return problem, y
 
@@ -119,6 +121,7 @@ def conv(
     activation: ActivationName = None,
     residual: Array | None = None,
     data_format: str | None = None,
+    precision: str = "full",
     out: Array | None = None,
 ) -> Array:
     """Compute ``activation(correlate(x, weight) + bias + residual)`` on 1 to 3 spatial axes.
@@ -140,6 +143,9 @@ def conv(
     residual : array of the result's shape, optional
     data_format : str, optional
         The axes of `x`, such as ``"NHWC"`` or ``"HW"``. By default batch, channels, then the rest.
+    precision : {"full", "fast"}
+        ``"fast"`` allows the operands to be rounded where that saves time. The error is then at most 3e-3 of the
+        largest magnitude in the result. float64 is never rounded.
     out : array, optional
         Where to write the result.
 
@@ -157,7 +163,8 @@ def conv(
     device, x, dtype = check_input(x)
     weight = adopt(device, "weight", weight)
     window = freeze_window(stride, padding, dilation, groups)
-    filters = check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode))
+    mode, fast = check_padding_mode(padding_mode), is_fast(precision)
+    filters = check_filters("weight", weight.shape, **window, padding_mode=mode, fast=fast)
     data_format = text("data_format", data_format)
     source, swapped = in_either_layout(device, x, dtype, data_format, filters)
     plan = _plan(device, x.shape, swapped, dtype, data_format, filters, check_activation(activation), False)
@@ -174,7 +181,7 @@ class Conv(Layer):
 
     Parameters
     ----------
-    weight, bias, stride, padding, padding_mode, dilation, groups, activation, data_format
+    weight, bias, stride, padding, padding_mode, dilation, groups, activation, data_format, precision
         As in `conv`.
 
     Examples
@@ -198,9 +205,10 @@ class Conv(Layer):
         groups: int = 1,
         activation: ActivationName = None,
         data_format: str | None = None,
+        precision: str = "full",
     ) -> None:
         window = freeze_window(stride, padding, dilation, groups)
-        self._prepare(weight, bias, activation, data_format, padding_mode=padding_mode, **window)
+        self._prepare(weight, bias, activation, data_format, padding_mode=padding_mode, precision=precision, **window)
 
     @classmethod
     def from_conv_bn(
@@ -211,6 +219,7 @@ class Conv(Layer):
         activation: ActivationName = None,
         padding_mode: str = "zeros",
         data_format: str | None = None,
+        precision: str = "full",
     ) -> Conv:
         """Make one layer of a convolution and its batch norm, which is folded in float64.
 
@@ -220,7 +229,7 @@ class Conv(Layer):
             Its arrays are copied.
         epsilon : float
             As in `batch_norm`.
-        activation, padding_mode, data_format
+        activation, padding_mode, data_format, precision
             As in `conv`.
 
         Returns
@@ -248,7 +257,7 @@ class Conv(Layer):
             **window,
         )
         # The scale stays apart from the weight, as their product may be out of float16's range.
-        layer._prepare(**layer._arguments, scale=folded.scale)
+        layer._prepare(**layer._arguments, scale=folded.scale, precision=precision)
         return layer
 
     def _prepare(
@@ -259,13 +268,13 @@ class Conv(Layer):
         data_format: str | None,
         scale: Array | None = None,
         padding_mode: str = "zeros",
+        precision: str = "full",
         **window: Frozen,
     ) -> None:
         weight = host_copy("weight", weight)
-        self._filters, self._epilogue = (
-            check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode)),
-            check_activation(activation),
-        )
+        mode, fast = check_padding_mode(padding_mode), is_fast(precision)
+        self._filters = check_filters("weight", weight.shape, **window, padding_mode=mode, fast=fast)
+        self._epilogue = check_activation(activation)
         self._format = check_format(data_format)
         if bias is not None:
             bias = check_shape("bias", host_copy("bias", bias), weight.shape[:1])
@@ -276,7 +285,9 @@ class Conv(Layer):
             "activation": activation_name(self._epilogue),
             "padding_mode": padding_mode,
             "data_format": data_format,
-        } | window
+            **window,
+            **precision_argument(fast),
+        }
         if scale is not None:
             self._arguments["scale"] = scale
 

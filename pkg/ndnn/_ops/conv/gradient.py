@@ -12,6 +12,7 @@ from ..._core.epilogue import PLAIN, ActivationName, Epilogue, check_activation
 from ..._core.geometry import Layout
 from ..._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
 from ..._core.options import Ints, Padding, freeze, memoised, text
+from ..._core.precision import is_fast
 from ..._core.problems import ConvProblem, WeightGradientProblem
 from ..._core.types import WIDE, Array, DType, Shape
 from ..._core.weights import Weights
@@ -160,6 +161,7 @@ def conv_gradient(
     activation: ActivationName = None,
     residual: Array | None = None,
     data_format: str | None = None,
+    precision: str = "full",
     result: Array | None = None,
     wrt: Wrt = None,
 ) -> ProductGradients:
@@ -169,7 +171,7 @@ def conv_gradient(
     ----------
     dy : array
         The gradient of the result, with its shape and type.
-    x, weight, bias, stride, padding, padding_mode, dilation, groups, activation, residual, data_format
+    x, weight, bias, stride, padding, padding_mode, dilation, groups, activation, residual, data_format, precision
         As in `ndnn.conv`.
     result : array, optional
         What the forward call returned. With most activations, that saves running it again, except in float16.
@@ -190,7 +192,8 @@ def conv_gradient(
     """
     device, x = take_input(x)
     weight, window = adopt(device, "weight", weight), freeze_window(stride, padding, dilation, groups)
-    filters = check_filters("weight", weight.shape, **window, padding_mode=check_padding_mode(padding_mode))
+    mode, fast = check_padding_mode(padding_mode), is_fast(precision)
+    filters = check_filters("weight", weight.shape, **window, padding_mode=mode, fast=fast)
     return _gradients(device, dy, x, weight, bias, residual, filters, (), activation, data_format, result, wrt)
 
 
@@ -208,6 +211,7 @@ def conv_transpose_gradient(
     activation: ActivationName = None,
     residual: Array | None = None,
     data_format: str | None = None,
+    precision: str = "full",
     result: Array | None = None,
     wrt: Wrt = None,
 ) -> ProductGradients:
@@ -217,7 +221,7 @@ def conv_transpose_gradient(
     ----------
     dy : array
         The gradient of the result, with its shape and type.
-    x, weight, bias, stride, padding, output_padding, dilation, groups, activation, residual, data_format
+    x, weight, bias, stride, padding, output_padding, dilation, groups, activation, residual, data_format, precision
         As in `ndnn.conv_transpose`.
     result : array, optional
         What the forward call returned. With most activations, that saves running it again, except in float16.
@@ -237,7 +241,7 @@ def conv_transpose_gradient(
     (array([10., 32.]), array([[[2., 4.]]]))
     """
     device, x = take_input(x)
-    weight = adopt(device, "weight", weight)
-    filters = check_filters("weight", weight.shape, **freeze_window(stride, padding, dilation, groups), transposed=True)
+    weight, window = adopt(device, "weight", weight), freeze_window(stride, padding, dilation, groups)
+    filters = check_filters("weight", weight.shape, **window, transposed=True, fast=is_fast(precision))
     extras = check_output_padding(freeze("output_padding", output_padding), filters)
     return _gradients(device, dy, x, weight, bias, residual, filters, extras, activation, data_format, result, wrt)

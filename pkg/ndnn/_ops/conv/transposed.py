@@ -12,6 +12,7 @@ from ..._core.epilogue import ActivationName, Epilogue, activation_name, check_a
 from ..._core.geometry import Layout, check_format, check_result_size, three_axes
 from ..._core.layers import Layer, StoredWeights
 from ..._core.options import Frozen, Ints, Padding, freeze, memoised, per_axis, text
+from ..._core.precision import is_fast, may_round, precision_argument
 from ..._core.problems import Axis, ConvProblem
 from ..._core.types import WIDE, Array, DType, Shape
 from ..._core.weights import Weights
@@ -63,6 +64,7 @@ def describe_transposed(
         y_channels_last=x.channels_last,
         epilogue=epilogue,
         prepared=prepared,
+        fast=may_round(filters.fast, dtype),
     )
     return problem, y
 
@@ -109,6 +111,7 @@ def conv_transpose(
     activation: ActivationName = None,
     residual: Array | None = None,
     data_format: str | None = None,
+    precision: str = "full",
     out: Array | None = None,
 ) -> Array:
     """Compute the adjoint of `conv` with the same weight and options, and then ``activation(... + bias + residual)``.
@@ -123,7 +126,7 @@ def conv_transpose(
         Those of the convolution whose adjoint this is. ``"same"`` gives ``size * stride`` outputs.
     output_padding : int or one for each axis
         More outputs at the end of an axis. It is less than the stride or the dilation.
-    activation, residual, data_format, out
+    activation, residual, data_format, precision, out
         As in `conv`.
 
     Returns
@@ -139,11 +142,10 @@ def conv_transpose(
     """
     device, x = take_input(x)
     weight = adopt(device, "weight", weight)
-    filters = check_filters("weight", weight.shape, **freeze_window(stride, padding, dilation, groups), transposed=True)
-    extras, epilogue = (
-        check_output_padding(freeze("output_padding", output_padding), filters),
-        check_activation(activation),
-    )
+    window = freeze_window(stride, padding, dilation, groups)
+    filters = check_filters("weight", weight.shape, **window, transposed=True, fast=is_fast(precision))
+    extras = check_output_padding(freeze("output_padding", output_padding), filters)
+    epilogue = check_activation(activation)
     plan = _plan(device, x.shape, x.dtype, text("data_format", data_format), filters, extras, epilogue, False)
     if bias is not None:
         bias = take_channels(device, "bias", bias, filters.out_channels, WIDE[x.dtype])
@@ -157,7 +159,7 @@ class ConvTranspose(Layer):
 
     Parameters
     ----------
-    weight, bias, stride, padding, output_padding, dilation, groups, activation, data_format
+    weight, bias, stride, padding, output_padding, dilation, groups, activation, data_format, precision
         As in `conv_transpose`.
 
     Examples
@@ -181,9 +183,11 @@ class ConvTranspose(Layer):
         groups: int = 1,
         activation: ActivationName = None,
         data_format: str | None = None,
+        precision: str = "full",
     ) -> None:
         window = freeze_window(stride, padding, dilation, groups)
-        self._prepare(weight, bias, freeze("output_padding", output_padding), activation, data_format, **window)
+        extras = freeze("output_padding", output_padding)
+        self._prepare(weight, bias, extras, activation, data_format, precision, **window)
 
     def _prepare(
         self,
@@ -192,10 +196,11 @@ class ConvTranspose(Layer):
         output_padding: Frozen,
         activation: ActivationName,
         data_format: str | None,
+        precision: str = "full",
         **window: Frozen,
     ) -> None:
         weight = host_copy("weight", weight)
-        self._filters = check_filters("weight", weight.shape, **window, transposed=True)
+        self._filters = check_filters("weight", weight.shape, **window, transposed=True, fast=is_fast(precision))
         self._extras, self._epilogue = check_output_padding(output_padding, self._filters), check_activation(activation)
         self._format = check_format(data_format)
         if bias is not None:
@@ -207,7 +212,9 @@ class ConvTranspose(Layer):
             "output_padding": output_padding,
             "activation": activation_name(self._epilogue),
             "data_format": data_format,
-        } | window
+            **window,
+            **precision_argument(self._filters.fast),
+        }
 
     @replayed_method
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:

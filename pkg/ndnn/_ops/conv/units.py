@@ -12,10 +12,11 @@ from ..._core.types import FLOAT64, WIDE, Array, DType
 from .filters import Filters, check_filters, freeze_window
 
 
-def check_unit(device: Device, name: str, unit: ConvBN) -> tuple[UnitArrays, Filters]:
+def check_unit(device: Device, name: str, unit: ConvBN, fast: bool = False) -> tuple[UnitArrays, Filters]:
     label = f"{name}.weight"
     weight = adopt(device, label, unit.weight)
-    filters = check_filters(label, weight.shape, **freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups))
+    window = freeze_window(unit.stride, unit.padding, unit.dilation, unit.groups)
+    filters = check_filters(label, weight.shape, **window, fast=fast)
     channels = filters.shape[0]
     arrays = UnitArrays(
         weight=weight,
