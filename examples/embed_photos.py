@@ -38,7 +38,7 @@ def block(state: State, name: str, **options: Any) -> Block:
 
 
 class DINOv2:
-    """From Transformers' state dict. The options go to each `ndnn.FC` and `ndnn.Conv`."""
+    """From Transformers' state dict. The options, such as `precision`, go to each `ndnn.FC` and `ndnn.Conv`."""
 
     def __init__(self, state: State, **options: Any) -> None:
         weight, bias = (state[f"embeddings.patch_embeddings.projection.{part}"] for part in ("weight", "bias"))
@@ -75,10 +75,11 @@ def sample_photos() -> dict[str, Array]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", help="the first is compared with each (default: three samples)")
-    paths = parser.parse_args().paths
-    photos = {path: np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB")) for path in paths}
+    parser.add_argument("--precision", choices=["full", "fast"], default="full", help="of the linear layers")
+    options = parser.parse_args()
+    photos = {path: np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB")) for path in options.paths}
     photos = photos or sample_photos()
-    model = DINOv2(load_file(hf_hub_download(HUB_NAME, "model.safetensors")))
+    model = DINOv2(load_file(hf_hub_download(HUB_NAME, "model.safetensors")), precision=options.precision)
     vectors = np.concatenate([model(prepare(photo)) for photo in photos.values()])
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     for name, similarity in zip(photos, vectors @ vectors[0], strict=True):

@@ -39,7 +39,7 @@ def block(state: State, name: str, **options: Any) -> Block:
 
 
 class GPT2:
-    """From Transformers' state dict. The options go to each `ndnn.FC`."""
+    """From Transformers' state dict. The options, such as `precision`, go to each `ndnn.FC`."""
 
     def __init__(self, state: State, **options: Any) -> None:
         self.words, self.positions = state["transformer.wte.weight"], state["transformer.wpe.weight"]
@@ -81,8 +81,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=40, help="how many to add (default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.7, help="0 takes the likeliest (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--precision", choices=["full", "fast"], default="full", help="of the linear layers")
     options = parser.parse_args()
-    model = GPT2(load_file(hf_hub_download(HUB_NAME, "model.safetensors")))
+    model = GPT2(load_file(hf_hub_download(HUB_NAME, "model.safetensors")), precision=options.precision)
     tokenizer = load_tokenizer(HUB_NAME, len(model.positions))
     tokens = tokenizer.encode(options.text).ids or [END_OF_TEXT]
     more = generate(model, tokens, options.tokens, options.temperature, options.seed)

@@ -41,7 +41,7 @@ def block(state: State, name: str, **options: Any) -> Block:
 
 
 class MiniLM:
-    """From Transformers' state dict of a BERT. The options go to each `ndnn.FC`."""
+    """From Transformers' state dict of a BERT. The options, such as `precision`, go to each `ndnn.FC`."""
 
     def __init__(self, state: State, **options: Any) -> None:
         self.words = state["embeddings.word_embeddings.weight"]
@@ -75,9 +75,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default="How do I make an espresso?")
     parser.add_argument("--file", type=Path, help="with a sentence on each line (default: five samples)")
+    parser.add_argument("--precision", choices=["full", "fast"], default="full", help="of the linear layers")
     options = parser.parse_args()
     lines = options.file.read_text(encoding="utf-8").splitlines() if options.file else SENTENCES
-    model = MiniLM(load_file(hf_hub_download(HUB_NAME, "model.safetensors")))
+    model = MiniLM(load_file(hf_hub_download(HUB_NAME, "model.safetensors")), precision=options.precision)
     tokens = tokenize([options.question, *lines])
     vectors = np.concatenate([model(tokens[start : start + BATCH]) for start in range(0, len(tokens), BATCH)])
     similarities = vectors[1:] @ vectors[0]

@@ -16,7 +16,7 @@ from accuracy import assert_close
 from examples import embed_photos, generate_text, imagenet, search_sentences
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-MODEL_BOUND = 1e-4
+MODEL_BOUNDS = {"full": 1e-4, "fast": 1e-2}
 
 
 def pretrained(example):
@@ -41,20 +41,23 @@ def test_an_unpadded_batch_matches_each_sentence_by_itself():
     sentences = search_sentences.tokenize(["", *search_sentences.SENTENCES[:2], "A long day, " * 12])
     assert len({len(tokens) for tokens in sentences}) == 4
     expected = [reference.minilm(state, tokens) for tokens in sentences]
-    assert_close(search_sentences.MiniLM(state)(sentences), expected, MODEL_BOUND)
+    for precision, bound in MODEL_BOUNDS.items():
+        assert_close(search_sentences.MiniLM(state, precision=precision)(sentences), expected, bound)
 
 
 def test_the_search_finds_the_sentence_that_answers(script, tmp_path):
     assert "Grind the beans" in script("search_sentences")[0]
     (tmp_path / "lines").write_text("Nothing happened.\n" * 70 + "The puppy barked.\n")
-    assert script("search_sentences", "a dog", "--file", tmp_path / "lines")[0].endswith("The puppy barked.")
+    lines = script("search_sentences", "a dog", "--file", tmp_path / "lines", "--precision", "fast")
+    assert lines[0].endswith("The puppy barked.")
 
 
 def test_photo_embeddings_match_float64():
     state, photo = pretrained(embed_photos), imagenet.prepare(skimage.data.coffee())[0]
     photos = np.stack([photo[:168:4, ::4], photo[100:142, 80:136]])
     expected = [reference.dinov2(state, each.transpose(2, 0, 1)) for each in photos]
-    assert_close(embed_photos.DINOv2(state)(photos), expected, MODEL_BOUND)
+    for precision, bound in MODEL_BOUNDS.items():
+        assert_close(embed_photos.DINOv2(state, precision=precision)(photos), expected, bound)
 
 
 def test_two_views_of_one_thing_are_alike(script):
@@ -71,7 +74,9 @@ def test_steps_with_a_cache_match_the_whole_text_at_once():
     expected, caches = reference.gpt2(state, tokens), model.new_caches()
     assert tokens[5:] == expected[4:-1].argmax(1).tolist()
     for start, stop in (0, 5), (5, 6), (6, 10), (10, 11):
-        assert_close(model(tokens[start:stop], caches), expected[stop - 1], MODEL_BOUND)
+        assert_close(model(tokens[start:stop], caches), expected[stop - 1], MODEL_BOUNDS["full"])
+    fast = generate_text.GPT2(state, precision="fast")
+    assert_close(fast(tokens, fast.new_caches()), expected[-1], MODEL_BOUNDS["fast"])
 
 
 def test_a_text_is_continued(script):
