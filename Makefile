@@ -94,7 +94,7 @@ bench-cliffs: build $(VENV)/peers
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
-bench-toy: build
+bench-toy: build $(VENV)/extra-text
 	$(BIN)/python -m benchmarks --toy
 	$(BIN)/python -m benchmarks --toy --seed 1
 
