@@ -7,7 +7,7 @@ import pytest
 
 import ndnn
 import reference
-from accuracy import FLOATS, assert_close
+from accuracy import FAST_BOUND, FLOATS, assert_close
 from launching import F16, F32, F64, SMALL_GPU, WIDE_BOUNDS, flat, launches, normal
 from ndnn._core.arrays import take_input
 from ndnn._core.device import make_kernel
@@ -86,3 +86,17 @@ def test_a_transposed_x_and_a_wide_result_take_an_epilogue(gpu, rows, depth, col
         make_kernel(take_input(y)[0], problem)(gpu.put(x), Weights(gpu.put(weight), None, gpu.put(bias)), None, y)
     assert names[0] == kernel
     assert_close(gpu.get(y), reference.fc(x.T, weight, bias, activation="relu"), WIDE_BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("has_tf32", [False, True])
+def test_fast_precision_takes_tf32_where_the_gpu_has_it(gpu, has_tf32):
+    """Each operand is just short of a step of TF32, and each term loses as much as any can."""
+    x, weight = np.full((33, 9000), 1 + 2**-10 - 2**-23, F32), np.full((9000, 24), 1 + 2**-10 - 2**-23, F32)
+    with planned_for(SMALL_GPU):
+        device = take_input(gpu.put(x))[0]
+        device.has_tf32 &= has_tf32
+        fast, full = gpu.fc(x, weight, precision="fast"), gpu.fc(x, weight)
+    assert_close(fast, reference.fc(x, weight), FAST_BOUND)
+    assert_close(full, reference.fc(x, weight))
+    if gpu.is_emulated or not device.has_tf32:  # cuBLAS may choose not to round
+        assert np.array_equal(fast, full) != device.has_tf32

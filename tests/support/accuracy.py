@@ -6,6 +6,7 @@ import numpy as np
 
 BOUNDS = {np.float16: 1e-3, np.float32: 1e-5, np.float64: 1e-12}
 FLOATS = tuple(BOUNDS)
+FAST_BOUND, FAST_BLOCK_BOUND, FAST_MODEL_BOUND = 3e-3, 5e-3, 1e-2  # in fast precision, for float16 and float32
 
 
 def assert_close(actual, expected, bound=None, magnitude=0.0):

@@ -29,6 +29,7 @@ _SHALLOW = {FLOAT16: 256, FLOAT32: 128, FLOAT64: 0}  # depths at which another p
 _AS_STORED, _TRANSPOSED, _DEFAULT_ALGORITHM = 0, 1, -1
 _DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2}
 _COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}
+_COMPUTE_IN_TF32 = 77  # CUBLAS_COMPUTE_32F_FAST_TF32
 _ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in _COMPUTE_TYPES}
 # cuBLAS may add a sum's terms one after another, and on flat data their roundings all go one way. So it gets pieces
 # that keep the bound even then, and only so many of them go into one partial sum.
@@ -110,16 +111,20 @@ def _plan_dot_products(device: CudaDevice, problem: FCProblem) -> Kernel:
 
 def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
     dtype, rows, depth, columns = problem.dtype, problem.rows, problem.depth, problem.columns
-    wide, item, piece = WIDE[dtype], dtype.itemsize, _DEEPEST[dtype]
+    wide, item = WIDE[dtype], dtype.itemsize
+    # TF32 keeps 10 bits of each operand, so a term loses at most 2e-3. The tensor cores' sums lose another 5e-4.
+    in_tf32 = problem.fast and dtype == FLOAT32 and device.has_tf32
+    piece = gemm.TENSOR_CORE_TERMS if in_tf32 else _DEEPEST[dtype]
     split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
     splits = ceil_div(depth, split_depth)
-    note_step("cublas")
+    note_step("cublas in TF32" if in_tf32 else "cublas")
     finish, y_holds_sums = _plan_finish(device, problem, splits), _result_type(problem) == wide and splits == 1
     x_form, x_leading, x_step = (_TRANSPOSED, rows, rows * item) if problem.x_transposed else (_AS_STORED, depth, item)
     has_activation = problem.epilogue != PLAIN
     zero = _ZERO_AND_ONE[wide].ctypes.data
     one = zero + wide.itemsize
-    data_type, sum_type, compute_type = _DATA_TYPES[dtype], _DATA_TYPES[wide], _COMPUTE_TYPES[wide]
+    data_type, sum_type = _DATA_TYPES[dtype], _DATA_TYPES[wide]
+    compute_type = _COMPUTE_IN_TF32 if in_tf32 else _COMPUTE_TYPES[wide]
 
     def fc(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         weight = weights.weight

@@ -7,7 +7,10 @@ import numpy as np
 from . import machine
 
 _TYPES = {0: np.float32, 1: np.float64, 2: np.float16}
-_SUPPORTED = {(2, 2, 0, 68), (0, 0, 0, 68), (1, 1, 1, 70)}  # the types of A, B and C, and the compute type
+_FAST_TF32 = 77
+# The types of A, B and C, and the compute type.
+_SUPPORTED = {(2, 2, 0, 68), (0, 0, 0, 68), (0, 0, 0, _FAST_TF32), (1, 1, 1, 70)}
+_TF32_BITS = np.uint32(0xFFFFE000)  # the sign, the exponent, and 10 bits of the fraction
 
 
 def get_handle():
@@ -20,6 +23,11 @@ def _matrix(address, dtype, rows, columns, leading):
     item = np.dtype(dtype).itemsize
     memory = (ctypes.c_char * (((columns - 1) * leading + rows) * item)).from_address(address)
     return np.ndarray((rows, columns), dtype, memory, strides=(item, leading * item))
+
+
+def _in_tf32(matrix):
+    """Cut off towards zero, which is the worst that a tensor core may do."""
+    return (matrix.view(np.uint32) & _TF32_BITS).view(np.float32)
 
 
 def gemmEx(
@@ -35,6 +43,8 @@ def gemmEx(
     wide = _TYPES[c_type]
     left = _matrix(a, _TYPES[a_type], k, m, lda).T if transa else _matrix(a, _TYPES[a_type], m, k, lda)
     right = _matrix(b, _TYPES[b_type], n, k, ldb).T if transb else _matrix(b, _TYPES[b_type], k, n, ldb)
+    if compute == _FAST_TF32:
+        left, right = _in_tf32(left), _in_tf32(right)
     result = _matrix(c, wide, m, n, ldc)
     alpha, beta = (_matrix(address, wide, 1, 1, 1)[0, 0] for address in (alpha, beta))
     total = np.zeros((m, n), wide)

@@ -61,6 +61,7 @@ current = _Current()
 
 class Device:
     attributes = MappingProxyType({"MultiProcessorCount": 2})  # so that small inputs count as large
+    compute_capability = "90"
 
     def __init__(self, index):
         self.id = index

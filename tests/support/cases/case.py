@@ -8,7 +8,7 @@ import numpy as np
 
 import ndnn
 import reference
-from accuracy import BOUNDS, assert_matches
+from accuracy import BOUNDS, FAST_BLOCK_BOUND, FAST_BOUND, assert_matches
 
 LAYERS = {
     "fc": ndnn.FC,
@@ -65,8 +65,16 @@ class Case:
             arguments |= {key: arguments[key][:0] for key in ("scale", "bias") if np.ndim(arguments[key]) == 2}
 
     def expected(self):
+        arguments = {key: value for key, value in self.arguments.items() if key != "precision"}
         with np.errstate(all="ignore"):
-            return attrgetter(self.name)(reference)(**self.arguments)
+            return attrgetter(self.name)(reference)(**arguments)
+
+    @property
+    def fast_bound(self):
+        """None unless the call may round its operands."""
+        if self.arguments.get("precision") != "fast" or self.arguments["x"].dtype == np.float64:
+            return None
+        return FAST_BLOCK_BOUND if "block" in self.name else FAST_BOUND
 
     def activation_input(self, where=...):
         """The largest finite magnitude that goes into a fused activation at `where`. Its bound is a fraction of that.
@@ -87,11 +95,11 @@ class Case:
             return
         bound = 0 if self.is_maximum else 2 * BOUNDS[dtype] if "block" in self.name else None
         expected = self.expected() if expected is None else expected
-        assert_matches(actual, expected, dtype, bound, magnitude, self.activation_input())
+        assert_matches(actual, expected, dtype, self.fast_bound or bound, magnitude, self.activation_input())
 
     def _verify_gradient(self, actual, expected, dtype, magnitude):
         """A parameter's gradient sums many terms. If it has few elements, all those sums may cancel by luck."""
-        bound = BOUNDS[dtype] * (4 if "block" in self.name else 2 if "norm" in self.name else 1)
+        bound = self.fast_bound or BOUNDS[dtype] * (4 if "block" in self.name else 2 if "norm" in self.name else 1)
 
         def compare(field, got, want):
             if isinstance(want, SimpleNamespace):

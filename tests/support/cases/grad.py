@@ -13,6 +13,7 @@ from .draw import DIFFERENTIABLE, GENERATORS, generates
 
 # So near a corner, rounding decides the side. A float16 result of about 6 or 1 is that coarse.
 NEAR = {np.float16: 2e-2, np.float32: 1e-3, np.float64: 1e-3}
+NEAR_IN_FAST_PRECISION = 2e-2
 FIELDS = ("x", "weight", "scale", "slope", "bias", "residual", "conv1", "conv2", "shortcut")
 
 
@@ -31,8 +32,9 @@ def draw_dy(draw, name, arguments):
     activation = arguments.get("activation")
     values = main_result(Case(name, arguments | {"activation": None} if activation else arguments).expected())
     dy = draw.array(np.shape(values), dtype=arguments[Case(name, arguments).first].dtype)
+    near = NEAR_IN_FAST_PRECISION if arguments.get("precision") == "fast" else NEAR[dy.dtype.type]
     for corner in reference.grad.CORNERS.get(activation[0] if isinstance(activation, tuple) else activation, ()):
-        dy[np.abs(values - corner) < NEAR[dy.dtype.type]] = 0
+        dy[np.abs(values - corner) < near] = 0
     return dy
 
 

@@ -23,6 +23,7 @@ from ..machine import VECTOR_BYTES
 
 LARGEST_INT = 2**31 - 1
 _BYTE = np.dtype("uint8")
+_FIRST_WITH_TF32 = 80  # compute capability 8.0
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -51,6 +52,7 @@ class CudaDevice:
         self.index, self.name, self.planners = index, f"cuda:{index}", planners
         self._device = cupy.cuda.Device(index)
         self.processors: int = self._device.attributes["MultiProcessorCount"]
+        self.has_tf32 = int(self._device.compute_capability) >= _FIRST_WITH_TF32
         self._borrowed: deque[tuple[Any, Any]] = deque()  # (event, memory that a stream may read until then)
 
     def selected(self) -> AbstractContextManager[Any]:
