@@ -1,7 +1,8 @@
 """Stands in for ndnn while an example runs, and writes its calls down as nodes for the peers and the reference.
 
 It has the calls that examples/ makes, with channels last. Where an example is written in a way that suits only ndnn,
-the nodes have the form that PyTorch's own models have, which the peers' optimisers know.
+the nodes have the form that PyTorch's own models have, which the peers' optimisers know. A layer's
+`precision` is no part of them.
 """
 
 from __future__ import annotations
@@ -46,7 +47,9 @@ def _require_channels_last(data_format: str) -> None:
 
 
 class Conv:
-    def __init__(self, weight: Array, bias: Array | None = None, *, data_format: str, **options: Any) -> None:
+    def __init__(
+        self, weight: Array, bias: Array | None = None, *, data_format: str, precision: str, **options: Any
+    ) -> None:
         _require_channels_last(data_format)
         self._arrays = {"weight": np.ascontiguousarray(weight)} | ({} if bias is None else {"bias": bias})
         options.pop("groups", None)  # the weight's shape tells them
@@ -93,7 +96,7 @@ class Conv:
 
 
 class ConvTranspose:
-    def __init__(self, weight: Array, bias: Array, *, stride: int, data_format: str) -> None:
+    def __init__(self, weight: Array, bias: Array, *, stride: int, data_format: str, precision: str) -> None:
         _require_channels_last(data_format)
         self._arrays, self._stride = {"weight": weight, "bias": bias}, stride
 
@@ -102,7 +105,9 @@ class ConvTranspose:
 
 
 class FC:
-    def __init__(self, weight: Array, bias: Array, *, in_num_col_dims: int, activation: str | None = None) -> None:
+    def __init__(
+        self, weight: Array, bias: Array, *, in_num_col_dims: int, precision: str, activation: str | None = None
+    ) -> None:
         self._arrays, self._activation = {"weight": np.ascontiguousarray(weight), "bias": bias}, activation
 
     def __call__(self, x: Value) -> Value:

@@ -14,8 +14,8 @@ HUB_NAME = "timm/convnext_atto.d2_in1k"
 DEPTHS = (2, 2, 6, 2)
 
 
-def conv(state: State, name: str, **options: Any) -> ndnn.Conv:
-    return ndnn.Conv(state[f"{name}.weight"], state[f"{name}.bias"], **options, data_format="NHWC")
+def conv(state: State, precision: str, name: str, **options: Any) -> ndnn.Conv:
+    return ndnn.Conv(state[f"{name}.weight"], state[f"{name}.bias"], **options, data_format="NHWC", precision=precision)
 
 
 def norm(state: State, name: str) -> Layer:
@@ -24,14 +24,16 @@ def norm(state: State, name: str) -> Layer:
 
 
 class Block:
-    def __init__(self, state: State, name: str) -> None:
+    def __init__(self, state: State, precision: str, name: str) -> None:
         gamma = state[f"{name}.gamma"]
-        self.depthwise = conv(state, f"{name}.conv_dw", padding=3, groups=len(gamma))
+        self.depthwise = conv(state, precision, f"{name}.conv_dw", padding=3, groups=len(gamma))
         self.norm = norm(state, f"{name}.norm")
-        self.widen = conv(state, f"{name}.mlp.fc1", activation="gelu")
+        self.widen = conv(state, precision, f"{name}.mlp.fc1", activation="gelu")
         # Each channel is then scaled by gamma, which costs nothing once it is in the weights.
         weight, bias = state[f"{name}.mlp.fc2.weight"], state[f"{name}.mlp.fc2.bias"]
-        self.narrow = ndnn.Conv(weight * gamma.reshape(-1, 1, 1, 1), bias * gamma, data_format="NHWC")
+        self.narrow = ndnn.Conv(
+            weight * gamma.reshape(-1, 1, 1, 1), bias * gamma, data_format="NHWC", precision=precision
+        )
 
     def __call__(self, x: Array) -> Array:
         return self.narrow(self.widen(self.norm(self.depthwise(x))), residual=x)
@@ -40,17 +42,20 @@ class Block:
 class ConvNeXt:
     """From timm's state dict. It takes normalised (N, H, W, 3) images, and gives (N, classes) logits."""
 
-    def __init__(self, state: State) -> None:
-        self.layers: list[Layer] = [conv(state, "stem.0", stride=4), norm(state, "stem.1")]
+    def __init__(self, state: State, precision: str = "full") -> None:
+        self.layers: list[Layer] = [conv(state, precision, "stem.0", stride=4), norm(state, "stem.1")]
         for stage, depth in enumerate(DEPTHS):
             name = f"stages.{stage}"
             if stage > 0:
-                self.layers += [norm(state, f"{name}.downsample.0"), conv(state, f"{name}.downsample.1", stride=2)]
-            self.layers += [Block(state, f"{name}.blocks.{index}") for index in range(depth)]
+                self.layers += [
+                    norm(state, f"{name}.downsample.0"),
+                    conv(state, precision, f"{name}.downsample.1", stride=2),
+                ]
+            self.layers += [Block(state, precision, f"{name}.blocks.{index}") for index in range(depth)]
         self.layers += [
             partial(ndnn.adaptive_avg_pool, output_size=1, data_format="NHWC"),
             norm(state, "head.norm"),
-            ndnn.FC(state["head.fc.weight"].T, state["head.fc.bias"], in_num_col_dims=1),
+            ndnn.FC(state["head.fc.weight"].T, state["head.fc.bias"], in_num_col_dims=1, precision=precision),
         ]
 
     def __call__(self, x: Array) -> Array:

@@ -13,7 +13,9 @@ DEPTHS = (1, 2, 2, 3, 3, 4, 1)
 STRIDES = (1, 2, 2, 2, 1, 2, 1)
 
 
-def conv_bn(state: State, conv: str, norm: str, activation: str | None, stride: int = 1, groups: int = 1) -> ndnn.Conv:
+def conv_bn(
+    state: State, precision: str, conv: str, norm: str, activation: str | None, stride: int = 1, groups: int = 1
+) -> ndnn.Conv:
     """A convolution, its batch norm and its activation as one layer."""
     weight = state[f"{conv}.weight"]
     unit = ndnn.ConvBN(
@@ -26,30 +28,31 @@ def conv_bn(state: State, conv: str, norm: str, activation: str | None, stride: 
         padding=weight.shape[-1] // 2,
         groups=groups,
     )
-    return ndnn.Conv.from_conv_bn(unit, activation=activation, data_format="NHWC")
+    return ndnn.Conv.from_conv_bn(unit, activation=activation, data_format="NHWC", precision=precision)
 
 
-def dense(state: State, name: str, activation: str | None = None) -> ndnn.FC:
+def dense(state: State, precision: str, name: str, activation: str | None = None) -> ndnn.FC:
     """A linear layer, or a 1x1 convolution, for pooled features."""
-    weight = state[f"{name}.weight"]
-    return ndnn.FC(weight.reshape(len(weight), -1).T, state[f"{name}.bias"], activation=activation, in_num_col_dims=1)
+    weight, bias = state[f"{name}.weight"], state[f"{name}.bias"]
+    matrix = weight.reshape(len(weight), -1).T
+    return ndnn.FC(matrix, bias, activation=activation, in_num_col_dims=1, precision=precision)
 
 
 class Block:
     """Widen, filter each channel, weigh the channels, and narrow again."""
 
-    def __init__(self, state: State, name: str, stride: int) -> None:
+    def __init__(self, state: State, precision: str, name: str, stride: int) -> None:
         channels = len(state[f"{name}.conv_dw.weight"])
         if f"{name}.conv_pwl.weight" in state:
-            self.widen: ndnn.Conv | None = conv_bn(state, f"{name}.conv_pw", f"{name}.bn1", "silu")
-            self.depthwise = conv_bn(state, f"{name}.conv_dw", f"{name}.bn2", "silu", stride, channels)
-            self.narrow = conv_bn(state, f"{name}.conv_pwl", f"{name}.bn3", None)
+            self.widen: ndnn.Conv | None = conv_bn(state, precision, f"{name}.conv_pw", f"{name}.bn1", "silu")
+            self.depthwise = conv_bn(state, precision, f"{name}.conv_dw", f"{name}.bn2", "silu", stride, channels)
+            self.narrow = conv_bn(state, precision, f"{name}.conv_pwl", f"{name}.bn3", None)
         else:
             self.widen = None
-            self.depthwise = conv_bn(state, f"{name}.conv_dw", f"{name}.bn1", "silu", stride, channels)
-            self.narrow = conv_bn(state, f"{name}.conv_pw", f"{name}.bn2", None)
-        self.squeeze = dense(state, f"{name}.se.conv_reduce", "silu")
-        self.excite = dense(state, f"{name}.se.conv_expand", "sigmoid")
+            self.depthwise = conv_bn(state, precision, f"{name}.conv_dw", f"{name}.bn1", "silu", stride, channels)
+            self.narrow = conv_bn(state, precision, f"{name}.conv_pw", f"{name}.bn2", None)
+        self.squeeze = dense(state, precision, f"{name}.se.conv_reduce", "silu")
+        self.excite = dense(state, precision, f"{name}.se.conv_expand", "sigmoid")
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         y = self.depthwise(self.widen(x) if self.widen else x)
@@ -61,14 +64,14 @@ class Block:
 class EfficientNet:
     """From timm's state dict. It takes normalised (N, H, W, 3) images, and gives (N, classes) logits."""
 
-    def __init__(self, state: State) -> None:
-        self.stem = conv_bn(state, "conv_stem", "bn1", "silu", stride=2)
+    def __init__(self, state: State, precision: str = "full") -> None:
+        self.stem = conv_bn(state, precision, "conv_stem", "bn1", "silu", stride=2)
         self.stages = [
-            [Block(state, f"blocks.{stage}.{index}", stride if index == 0 else 1) for index in range(depth)]
+            [Block(state, precision, f"blocks.{stage}.{index}", stride if index == 0 else 1) for index in range(depth)]
             for stage, (depth, stride) in enumerate(zip(DEPTHS, STRIDES, strict=True))
         ]
-        self.head = conv_bn(state, "conv_head", "bn2", "silu")
-        self.classifier = dense(state, "classifier")
+        self.head = conv_bn(state, precision, "conv_head", "bn2", "silu")
+        self.classifier = dense(state, precision, "classifier")
 
     def __call__(self, x: Array) -> Array:
         x = self.stem(x)

@@ -13,7 +13,9 @@ HUB_NAME = "timm/mobilenetv3_small_100.lamb_in1k"
 STAGES = ((1, 2, "relu"), (2, 2, "relu"), (3, 2, "hardswish"), (2, 1, "hardswish"), (3, 2, "hardswish"))
 
 
-def conv_bn(state: State, conv: str, norm: str, activation: str | None, stride: int = 1, groups: int = 1) -> ndnn.Conv:
+def conv_bn(
+    state: State, precision: str, conv: str, norm: str, activation: str | None, stride: int = 1, groups: int = 1
+) -> ndnn.Conv:
     """A convolution, its batch norm and its activation as one layer."""
     weight = state[f"{conv}.weight"]
     scale, bias, mean, var = (state[f"{norm}.{key}"] for key in ("weight", "bias", "running_mean", "running_var"))
@@ -21,21 +23,22 @@ def conv_bn(state: State, conv: str, norm: str, activation: str | None, stride: 
     unit = ndnn.ConvBN(
         weight, scale=scale, bias=bias, mean=mean, var=var, stride=stride, padding=padding, groups=groups
     )
-    return ndnn.Conv.from_conv_bn(unit, activation=activation, data_format="NHWC")
+    return ndnn.Conv.from_conv_bn(unit, activation=activation, data_format="NHWC", precision=precision)
 
 
-def dense(state: State, name: str, activation: str | None = None) -> ndnn.FC:
+def dense(state: State, precision: str, name: str, activation: str | None = None) -> ndnn.FC:
     """A linear layer, or a 1x1 convolution, for pooled features."""
-    weight = state[f"{name}.weight"]
-    return ndnn.FC(weight.reshape(len(weight), -1).T, state[f"{name}.bias"], activation=activation, in_num_col_dims=1)
+    weight, bias = state[f"{name}.weight"], state[f"{name}.bias"]
+    matrix = weight.reshape(len(weight), -1).T
+    return ndnn.FC(matrix, bias, activation=activation, in_num_col_dims=1, precision=precision)
 
 
 class Gate:
     """Weighs each channel, in place, by what the whole image holds."""
 
-    def __init__(self, state: State, name: str) -> None:
-        self.squeeze = dense(state, f"{name}.conv_reduce", "relu")
-        self.excite = dense(state, f"{name}.conv_expand", "hardsigmoid")
+    def __init__(self, state: State, precision: str, name: str) -> None:
+        self.squeeze = dense(state, precision, f"{name}.conv_reduce", "relu")
+        self.excite = dense(state, precision, f"{name}.conv_expand", "hardsigmoid")
 
     def __call__(self, x: Array) -> Array:
         weights = self.excite(self.squeeze(ndnn.adaptive_avg_pool(x, 1, data_format="NHWC")))
@@ -45,16 +48,16 @@ class Gate:
 class Block:
     """Widen, filter each channel, perhaps weigh the channels, and narrow again. The very first does not widen."""
 
-    def __init__(self, state: State, name: str, stride: int, activation: str) -> None:
+    def __init__(self, state: State, precision: str, name: str, stride: int, activation: str) -> None:
         channels, widens = len(state[f"{name}.conv_dw.weight"]), f"{name}.conv_pwl.weight" in state
         norms = (f"{name}.bn{index}" for index in (1, 2, 3))
         self.layers: list[ndnn.Conv | Gate] = []
         if widens:
-            self.layers.append(conv_bn(state, f"{name}.conv_pw", next(norms), activation))
-        self.layers.append(conv_bn(state, f"{name}.conv_dw", next(norms), activation, stride, channels))
+            self.layers.append(conv_bn(state, precision, f"{name}.conv_pw", next(norms), activation))
+        self.layers.append(conv_bn(state, precision, f"{name}.conv_dw", next(norms), activation, stride, channels))
         if f"{name}.se.conv_reduce.weight" in state:
-            self.layers.append(Gate(state, f"{name}.se"))
-        self.narrow = conv_bn(state, f"{name}.conv_pwl" if widens else f"{name}.conv_pw", next(norms), None)
+            self.layers.append(Gate(state, precision, f"{name}.se"))
+        self.narrow = conv_bn(state, precision, f"{name}.conv_pwl" if widens else f"{name}.conv_pw", next(norms), None)
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
         for layer in self.layers:
@@ -65,15 +68,18 @@ class Block:
 class MobileNetV3:
     """From timm's state dict. It takes normalised (N, H, W, 3) images, and gives (N, classes) logits."""
 
-    def __init__(self, state: State) -> None:
-        self.stem = conv_bn(state, "conv_stem", "bn1", "hardswish", stride=2)
+    def __init__(self, state: State, precision: str = "full") -> None:
+        self.stem = conv_bn(state, precision, "conv_stem", "bn1", "hardswish", stride=2)
         self.stages = [
-            [Block(state, f"blocks.{stage}.{index}", stride if index == 0 else 1, activation) for index in range(depth)]
+            [
+                Block(state, precision, f"blocks.{stage}.{index}", stride if index == 0 else 1, activation)
+                for index in range(depth)
+            ]
             for stage, (depth, stride, activation) in enumerate(STAGES)
         ]
-        self.widen = conv_bn(state, "blocks.5.0.conv", "blocks.5.0.bn1", "hardswish")
-        self.head = dense(state, "conv_head", "hardswish")
-        self.classifier = dense(state, "classifier")
+        self.widen = conv_bn(state, precision, "blocks.5.0.conv", "blocks.5.0.bn1", "hardswish")
+        self.head = dense(state, precision, "conv_head", "hardswish")
+        self.classifier = dense(state, precision, "classifier")
 
     def __call__(self, x: Array) -> Array:
         x = self.stem(x)

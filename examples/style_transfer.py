@@ -16,15 +16,19 @@ State = Mapping[str, Array]
 BLOCKS = 5
 
 
-def conv(state: State, name: str, stride: int = 1) -> ndnn.Conv:
+def conv(state: State, precision: str, name: str, stride: int = 1) -> ndnn.Conv:
     weight, bias = state[f"{name}.weight"], state[f"{name}.bias"]
     padding = weight.shape[-1] // 2
-    return ndnn.Conv(weight, bias, stride=stride, padding=padding, padding_mode="reflect", data_format="NHWC")
+    return ndnn.Conv(
+        weight, bias, stride=stride, padding=padding, padding_mode="reflect", data_format="NHWC", precision=precision
+    )
 
 
 class ConvNorm:
-    def __init__(self, state: State, name: str, activation: str | None = "relu", stride: int = 1) -> None:
-        self.conv = conv(state, f"{name}.conv", stride)
+    def __init__(
+        self, state: State, precision: str, name: str, activation: str | None = "relu", stride: int = 1
+    ) -> None:
+        self.conv = conv(state, precision, f"{name}.conv", stride)
         self.scale, self.bias = state[f"{name}.norm.weight"], state[f"{name}.norm.bias"]
         self.activation = activation
 
@@ -38,14 +42,19 @@ class ConvNorm:
 class StyleTransfer:
     """It takes (N, H, W, 3) images, and gives images of the same size, rounded up to a multiple of 4."""
 
-    def __init__(self, state: State) -> None:
-        self.down = [ConvNorm(state, f"down.{index}", stride=stride) for index, stride in enumerate((1, 2, 2))]
+    def __init__(self, state: State, precision: str = "full") -> None:
+        self.down = [
+            ConvNorm(state, precision, f"down.{index}", stride=stride) for index, stride in enumerate((1, 2, 2))
+        ]
         self.blocks = [
-            (ConvNorm(state, f"blocks.{index}.0"), ConvNorm(state, f"blocks.{index}.1", activation=None))
+            (
+                ConvNorm(state, precision, f"blocks.{index}.0"),
+                ConvNorm(state, precision, f"blocks.{index}.1", activation=None),
+            )
             for index in range(BLOCKS)
         ]
-        self.up = [ConvNorm(state, "up.0"), ConvNorm(state, "up.1")]
-        self.head = conv(state, "head")
+        self.up = [ConvNorm(state, precision, "up.0"), ConvNorm(state, precision, "up.1")]
+        self.head = conv(state, precision, "head")
 
     def __call__(self, x: Array) -> Array:
         for layer in self.down:

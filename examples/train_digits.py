@@ -57,15 +57,16 @@ def block_units(state: State, block: str) -> dict[str, Any]:
     return units
 
 
-def predict(state: State, images: Array) -> Array:
+def predict(state: State, images: Array, precision: str = "full") -> Array:
     """Logits, from the running statistics."""
-    x = ndnn.Conv.from_conv_bn(unit(state, "stem"), activation="relu", **NHWC)(images)
+    x = ndnn.Conv.from_conv_bn(unit(state, "stem"), activation="relu", **NHWC, precision=precision)(images)
     for block in STRIDES:
-        x = ndnn.resnet_basic_block(x, **block_units(state, block), **NHWC)
-    return ndnn.fc(ndnn.adaptive_avg_pool(x, 1, **NHWC), state["head.weight"], state["head.bias"], in_num_col_dims=1)
+        x = ndnn.resnet_basic_block(x, **block_units(state, block), **NHWC, precision=precision)
+    pooled = ndnn.adaptive_avg_pool(x, 1, **NHWC)
+    return ndnn.fc(pooled, state["head.weight"], state["head.bias"], in_num_col_dims=1, precision=precision)
 
 
-def loss_and_gradients(state: State, images: Array, one_hot: Array) -> tuple[float, State]:
+def loss_and_gradients(state: State, images: Array, one_hot: Array, precision: str = "full") -> tuple[float, State]:
     """The mean cross entropy, and its gradient for each parameter. The running statistics in `state` move too."""
     stem, head = unit(state, "stem"), (state["head.weight"], state["head.bias"])
     norm = stem.mean, stem.var, stem.scale, stem.bias
@@ -78,34 +79,35 @@ def loss_and_gradients(state: State, images: Array, one_hot: Array) -> tuple[flo
         gradients.update({f"{name}.{field}": getattr(record, field) for field in fields})
 
     # Forward, keeping what each call took and gave.
-    filtered = ndnn.conv(images, stem.weight, padding=1, **NHWC)
+    filtered = ndnn.conv(images, stem.weight, padding=1, **NHWC, precision=precision)
     normed = ndnn.batch_norm_training(filtered, *norm, activation="relu", **NHWC)
     x, calls = normed[0], []
     for block in STRIDES:
         units = block_units(state, block)
-        result = ndnn.resnet_basic_block_training(x, **units, **NHWC)
+        result = ndnn.resnet_basic_block_training(x, **units, **NHWC, precision=precision)
         calls.append((block, x, units, result))
         x = result[0]
     pooled = ndnn.adaptive_avg_pool(x, 1, **NHWC)
-    logits = ndnn.fc(pooled, *head, in_num_col_dims=1)
+    logits = ndnn.fc(pooled, *head, in_num_col_dims=1, precision=precision)
     log_probabilities = ndnn.log_softmax(logits)
     dy = one_hot * (-1 / len(images))
     loss = float((log_probabilities * dy).sum())
 
     # Backward: the same calls in reverse, each with the gradient of its result in front.
     dy = ndnn.grad.log_softmax(dy, logits, result=log_probabilities)
-    of_head = ndnn.grad.fc(dy, pooled, *head, in_num_col_dims=1)
+    of_head = ndnn.grad.fc(dy, pooled, *head, in_num_col_dims=1, precision=precision)
     keep_gradients("head", of_head, "weight", "bias")
     dy = ndnn.grad.adaptive_avg_pool(of_head.x, x, 1, **NHWC)
     for block, x, units, result in reversed(calls):
-        of_block = ndnn.grad.resnet_basic_block_training(dy, x, **units, **NHWC, result=result)
+        of_block = ndnn.grad.resnet_basic_block_training(dy, x, **units, **NHWC, precision=precision, result=result)
         for name in units:
             keep_gradients(f"{block}.{name}", getattr(of_block, name), "weight", "scale", "bias")
             keep_statistics(f"{block}.{name}", getattr(result[1], name).stats)
         dy = of_block.x
     of_norm = ndnn.grad.batch_norm_training(dy, filtered, *norm, activation="relu", **NHWC, result=normed)
     keep_gradients("stem", of_norm, "scale", "bias")
-    keep_gradients("stem", ndnn.grad.conv(of_norm.x, images, stem.weight, padding=1, **NHWC, wrt="weight"), "weight")
+    of_conv = ndnn.grad.conv(of_norm.x, images, stem.weight, padding=1, **NHWC, precision=precision, wrt="weight")
+    keep_gradients("stem", of_conv, "weight")
     keep_statistics("stem", normed[1])
     return loss, gradients
 
@@ -116,12 +118,14 @@ def batches(rng: np.random.Generator, examples: int, epochs: int) -> list[Array]
     return [order[start : start + BATCH] for order in orders for start in range(0, examples - BATCH + 1, BATCH)]
 
 
-def train(state: State, images: Array, labels: Array, steps: list[Array], xp: Any = np) -> Iterator[float]:
+def train(
+    state: State, images: Array, labels: Array, steps: list[Array], xp: Any = np, precision: str = "full"
+) -> Iterator[float]:
     """Gradient descent with momentum, at a rate that falls along a cosine. It changes `state`, and yields each loss."""
     one_hot = np.eye(CLASSES, dtype=images.dtype)[labels]
     velocities: State = {}
     for step, batch in enumerate(steps):
-        loss, gradients = loss_and_gradients(state, xp.asarray(images[batch]), xp.asarray(one_hot[batch]))
+        loss, gradients = loss_and_gradients(state, xp.asarray(images[batch]), xp.asarray(one_hot[batch]), precision)
         rate = RATE * (1 + math.cos(math.pi * step / len(steps))) / 2
         for key, gradient in gradients.items():
             velocities[key] = gradient + WEIGHT_DECAY * state[key] + MOMENTUM * velocities.get(key, 0)
@@ -147,6 +151,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--arrays", choices=["numpy", "cupy"], default="numpy", help="cupy trains on the GPU")
     parser.add_argument("--epochs", type=int, default=EPOCHS, help="passes over the data")
+    parser.add_argument("--precision", choices=["full", "fast"], default="full", help="that of the products")
     parser.add_argument("--seed", type=int, default=0, help="chooses the split, the first weights and the batches")
     parser.add_argument("--plot", type=Path, default="loss.png", help="where to save the plot")
     options = parser.parse_args()
@@ -154,8 +159,8 @@ if __name__ == "__main__":
 
     images, held_out, labels, answers = digits(options.seed)
     state, steps = initial_state(rng, xp=xp), batches(rng, len(images), options.epochs)
-    losses = list(tqdm(train(state, images, labels, steps, xp), total=len(steps), unit="step"))
-    guesses = predict(state, xp.asarray(held_out)).argmax(axis=1).tolist()
+    losses = list(tqdm(train(state, images, labels, steps, xp, options.precision), total=len(steps), unit="step"))
+    guesses = predict(state, xp.asarray(held_out), options.precision).argmax(axis=1).tolist()
     summary = f"{np.mean(answers == guesses):.1%} right on {len(answers)} held-out digits"
     plot(losses, summary, options.plot)
     print(f"{summary}; the loss is plotted in {options.plot}")

@@ -20,8 +20,10 @@ def channels_last(array: Array) -> str:
     return "NDHWC" if len(array.shape) == 5 else "NHWC"
 
 
-def conv(weight: Array, bias: Array = None, activation: str | None = None) -> ndnn.Conv:
-    return ndnn.Conv(weight, bias, padding="same", activation=activation, data_format=channels_last(weight))
+def conv(precision: str, weight: Array, bias: Array = None, activation: str | None = None) -> ndnn.Conv:
+    return ndnn.Conv(
+        weight, bias, padding="same", activation=activation, data_format=channels_last(weight), precision=precision
+    )
 
 
 def parameters(state: State, name: str) -> tuple[Array, Array]:
@@ -29,9 +31,9 @@ def parameters(state: State, name: str) -> tuple[Array, Array]:
 
 
 class Down:
-    def __init__(self, state: State, name: str) -> None:
-        self.conv1 = conv(*parameters(state, f"{name}.conv1"), "relu")
-        self.conv2 = conv(*parameters(state, f"{name}.conv2"), "relu")
+    def __init__(self, state: State, precision: str, name: str) -> None:
+        self.conv1 = conv(precision, *parameters(state, f"{name}.conv1"), "relu")
+        self.conv2 = conv(precision, *parameters(state, f"{name}.conv2"), "relu")
 
     def __call__(self, x: Array) -> Array:
         return self.conv2(self.conv1(x))
@@ -40,14 +42,16 @@ class Down:
 class Up:
     """Double the size, and convolve the result together with the features of the same size from the way down."""
 
-    def __init__(self, state: State, name: str) -> None:
+    def __init__(self, state: State, precision: str, name: str) -> None:
         weight, bias = parameters(state, f"{name}.enlarge")
-        self.enlarge = ndnn.ConvTranspose(weight, bias, stride=2, data_format=channels_last(weight))
+        self.enlarge = ndnn.ConvTranspose(
+            weight, bias, stride=2, data_format=channels_last(weight), precision=precision
+        )
         # A convolution of two concatenated arrays is the sum of a convolution of each, which needs no copy.
         weight, bias = parameters(state, f"{name}.conv1")
         half = weight.shape[1] // 2
-        self.conv1_skip, self.conv1 = conv(weight[:, :half]), conv(weight[:, half:], bias, "relu")
-        self.conv2 = conv(*parameters(state, f"{name}.conv2"), "relu")
+        self.conv1_skip, self.conv1 = conv(precision, weight[:, :half]), conv(precision, weight[:, half:], bias, "relu")
+        self.conv2 = conv(precision, *parameters(state, f"{name}.conv2"), "relu")
 
     def __call__(self, x: Array, skip: Array) -> Array:
         return self.conv2(self.conv1(self.enlarge(x), residual=self.conv1_skip(skip)))
@@ -56,12 +60,12 @@ class Up:
 class UNet:
     """It takes images or volumes with channels last, and gives each pixel's logits. Sizes must halve at each level."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, precision: str = "full") -> None:
         levels = sum(key.endswith(".enlarge.weight") for key in state)
-        self.down = [Down(state, f"down.{level}") for level in range(levels)]
-        self.bottom = Down(state, f"down.{levels}")
-        self.up = [Up(state, f"up.{level}") for level in reversed(range(levels))]
-        self.head = conv(*parameters(state, "head"))
+        self.down = [Down(state, precision, f"down.{level}") for level in range(levels)]
+        self.bottom = Down(state, precision, f"down.{levels}")
+        self.up = [Up(state, precision, f"up.{level}") for level in reversed(range(levels))]
+        self.head = conv(precision, *parameters(state, "head"))
 
     def __call__(self, x: Array) -> Array:
         skips = []
