@@ -1,0 +1,36 @@
+"""What the tests of fast precision share."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from ndnn._core.options import forget_plans
+from ndnn._cpu import engines
+
+LOGITS_BOUND = 2.5e-3  # of a pretrained network on a real photo, against full precision
+
+
+@contextmanager
+def always_rounding():
+    """Have the CPU take its int16 engine wherever that applies, however small the call is."""
+    with mock.patch.object(engines, "ALWAYS_ROUND", True, create=True):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
+
+
+def rounds(device):
+    """Whether it is an instruction set that has the int16 engine."""
+    return device.name in ("avx2", "avx512")
+
+
+def real_photos():
+    """Normalised, with channels last."""
+    from skimage import data
+
+    from examples import imagenet
+
+    return np.concatenate([imagenet.prepare(photo()) for photo in (data.coffee, data.chelsea, data.astronaut)])
