@@ -15,7 +15,7 @@ from typing import Any
 
 from . import report
 from .cases import FIXED, TARGETS, Case
-from .contenders import CONTENDERS, OURS, PEERS, ROUNDED, configure, drop_blas_settings
+from .contenders import CONTENDERS, OURS, PEERS, configure, drop_blas_settings
 from .floor import Limits
 from .fresh import fresh_cases
 from .kinds import shrunk
@@ -82,10 +82,16 @@ def describe_setup(options: argparse.Namespace, contenders: list[str], limits: L
         sys.exit(f"{error.name} is not installed: run `make bench`, or leave it out with --only")
 
 
+def default_contenders(options: argparse.Namespace) -> list[str]:
+    if options.toy:
+        return [*OURS, "numpy"]
+    return [*OURS, "float32"] if options.peers_from else list(CONTENDERS)
+
+
 def run(options: argparse.Namespace) -> Results:
     cases = select(options)
     recorded = Results.load(options.peers_from or [])
-    contenders = options.only or [*OURS, *(["numpy"] if options.toy else [] if options.peers_from else PEERS | ROUNDED)]
+    contenders = options.only or default_contenders(options)
     if not options.toy:
         drop_blas_settings()
     configure(options.threads, options.avx2)
@@ -103,7 +109,7 @@ def run(options: argparse.Namespace) -> Results:
     with closing(runner):
         for case in cases:
             row = runner.measure(case)
-            row.take_best_times(recorded.rows, PEERS)
+            row.take_best_times(recorded.rows, [*PEERS, "openvino-default"])
             results.rows.append(row)
             print(report.verdict(row) if options.toy else report.case_line(row), flush=True)
     return results

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
 
 class Target(NamedTuple):
-    """The least that the fastest peer's time over ndnn's may be."""
+    """The least that a rival's time over ndnn's may be."""
 
     geomean: float
     worst: float
     title: str  # of the group, in the chart
+    rival: str | None = None  # a contender; by default the fastest peer, at full precision
 
 
+# The groups in which ndnn runs in fast precision. The mean of the first is for a CPU with VNNI; without, it is 1.6.
+FAST_TARGETS = {
+    "fast-products": Target(1.9, 0.97, "Large FC and pointwise layers", rival="float32"),
+    "fast-networks": Target(2.0, 1.3, "ResNet-18 and six other networks"),
+    "fast-training": Target(2.5, 2.0, "Training steps"),
+    "fast-transformers": Target(1.8, 1.4, "Whole transformers"),
+}
+# A second comparison of the same cases.
+FURTHER_TARGETS = {"fast-networks": Target(1.1, 0.8, "ResNet-18 and six other networks", rival="openvino-default")}
 TARGETS = {
     "resnet18": Target(2.0, 1.75, "ResNet-18"),
     "networks": Target(1.4, 1.0, "Six other networks"),
@@ -38,6 +48,7 @@ TARGETS = {
     "grad-attention": Target(1.5, 1.0, "Gradients of attention"),
     "transformers": Target(1.1, 1.0, "Whole transformers"),
     "grad-additions": Target(2.0, 1.0, "Gradients of ELU, PReLU and so on"),
+    **FAST_TARGETS,
 }
 
 
@@ -55,6 +66,7 @@ _MODES = {
     "grad-additions": Mode.GRADIENT,
     "grad-attention": Mode.GRADIENT,
     "training": Mode.TRAINING,
+    "fast-training": Mode.TRAINING,
 }
 
 
@@ -73,6 +85,11 @@ class Case:
         return _MODES.get(self.group, Mode.FORWARD)
 
     @property
+    def is_fast(self) -> bool:
+        """Whether ndnn runs it in fast precision. The peers never do."""
+        return self.group in FAST_TARGETS
+
+    @property
     def operator(self) -> str:
         return self.mode.value + self.op
 
@@ -86,13 +103,26 @@ class Case:
         words = [self.operator, "x".join(map(str, self.shape))]
         words += [f"{key}={value}".replace(" ", "") for key, value in self.args.items()]
         words += ["last"] * self.channels_last + [self.dtype] * (self.dtype != "float32")
-        return " ".join(words + [f"view={self.view}"] * bool(self.view))
+        return " ".join(words + [f"view={self.view}"] * bool(self.view) + ["fast"] * self.is_fast)
 
 
 def case(
     group: str, op: str, *shape: int, last: bool = False, dtype: str = "float32", view: str = "", **args: Any
 ) -> Case:
     return Case(group, op, shape, args, last, dtype, view)
+
+
+_FAST_GROUPS = {
+    "resnet18": "fast-networks",
+    "networks": "fast-networks",
+    "training": "fast-training",
+    "transformers": "fast-transformers",
+}
+
+
+def in_fast_precision(cases: list[Case]) -> list[Case]:
+    """The whole networks among them, again."""
+    return [replace(each, group=_FAST_GROUPS[each.group]) for each in cases if each.group in _FAST_GROUPS]
 
 
 FIXED = [
@@ -270,4 +300,13 @@ FIXED = [
     case("transformers", "dinov2", 1, 3, 224, 224),
     case("transformers", "gpt2", 1, 128),
     case("transformers", "gpt2", 1, 1, past=200),
+    case("fast-products", "fc", 64, 768, out=3072),
+    case("fast-products", "fc", 257, 1536, out=384),
+    case("fast-products", "fc", 1024, 1024, out=1024),
+    case("fast-products", "fc", 2048, 384, out=1152),
+    case("fast-products", "conv", 1, 256, 56, 56, out=128, k=1, last=True),
+    case("fast-products", "conv", 8, 256, 14, 14, out=1024, k=1, last=True),
+    case("fast-products", "conv", 1, 2048, 7, 7, out=512, k=1, last=True),
+    case("fast-products", "conv", 4, 512, 28, 28, out=256, k=1),
 ]
+FIXED += in_fast_precision(FIXED)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from .cases import TARGETS, Case, case
+from .cases import TARGETS, Case, case, in_fast_precision
 
 WIDTHS = (32, 48, 64, 96, 128, 192, 256)
 AWKWARD_WIDTHS = (24, 40, 72, 100, 200)
@@ -278,6 +278,14 @@ def _attention(r: Draw) -> Iterator[Case]:
     yield whole("gpt2", 1, 1, past=r.randint(20, 600))
 
 
+def _large_products(r: Draw) -> Iterator[Case]:
+    product = partial(case, "fast-products")
+    for rows in (r.randint(48, 150), r.randint(150, 600), r.randint(600, 2000)):
+        yield product("fc", rows, r.features(), out=r.features())
+    for last in (True, True, False):
+        yield product("conv", *r.images(4 * r.width(), 6e5, most=8), out=4 * r.width(), k=1, last=last)
+
+
 def fresh_cases(seed: int) -> list[Case]:
     families: tuple[Callable[[Draw], Iterator[Case]], ...] = (
         _networks,
@@ -288,6 +296,6 @@ def fresh_cases(seed: int) -> list[Case]:
         _tiny,
     )
     families += (_whole_networks, _transposed, _other_operators, _further_forward, _real_data, _gradients, _additions)
-    families += (_attention,)
+    families += (_attention, _large_products)
     cases = [drawn for family in families for drawn in family(Draw(f"{seed} {family.__name__}"))]
-    return sorted(cases, key=lambda drawn: list(TARGETS).index(drawn.group))
+    return sorted(cases + in_fast_precision(cases), key=lambda drawn: list(TARGETS).index(drawn.group))

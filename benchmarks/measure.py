@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .cases import Case
-from .contenders import CONTENDERS, OURS, ROUNDED
+from .contenders import CONTENDERS, OURS, PEERS, ROUNDED
 from .floor import Limits
+from .graph import Array
 from .results import Row
 from .workers import Bench, Worker, WorkerError
 
@@ -70,14 +71,21 @@ class Runner:
             if not self._worker(name).ask(Bench.build, name):
                 return False
             got = self._worker(name).ask(Bench.first_call, name, self.verify)
-            error = self._workers["reference"].ask(Bench.excess, got) if self.verify else 0
-            if name in ROUNDED:
-                row.errors[name] = error * self._workers["reference"].ask(Bench.bound) if self.verify else math.nan
-            elif not error <= (1 if name in OURS else PEER_ALLOWANCE):
-                row.failures[name] = f"wrong result, {error:.3g} times the bound"
+            self._check(name, row, got)
         except WorkerError as error:
             row.failures[name] = str(error)
         return name not in row.failures
+
+    def _check(self, name: str, row: Row, got: list[Array]) -> None:
+        """A peer that rounds is held to no bound, as its error is listed."""
+        reference, is_ours = self._workers["reference"], CONTENDERS[name].distribution == "ndnn"
+        if self.verify and (is_ours or name in PEERS):
+            excess = reference.ask(Bench.excess, got, row.is_fast and name in OURS)
+            if not excess <= (1 if is_ours else PEER_ALLOWANCE):
+                row.failures[name] = f"wrong result, {excess:.3g} times the bound"
+                return
+        if row.is_fast or name in ROUNDED:
+            row.errors[name] = reference.ask(Bench.error, got) if self.verify else math.nan
 
     def _time(self, name: str, row: Row) -> None:
         best = row.seconds.pop(name, math.inf)

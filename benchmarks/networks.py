@@ -32,8 +32,8 @@ class Network(NamedTuple):
     class_name: str
     seeded_state: Callable[[Graph, int], State]  # the number divides the widths, so that a toy run is quick
 
-    def build(self, state: State) -> Any:
-        return getattr(_example(self.example), self.class_name)(state)
+    def build(self, state: State, **options: str) -> Any:
+        return getattr(_example(self.example), self.class_name)(state, **options)
 
     def describe(self, g: Graph, thin: int = 1) -> None:
         from . import tracing  # it imports ndnn

@@ -32,9 +32,18 @@ def _block_units(library: Any, node: Node) -> dict[str, Any]:
     }
 
 
+def in_fast_precision(node: Node) -> Node:
+    has_products = has_layer(node) or "block" in node.op
+    return node._replace(options=node.options | {"precision": "fast"}) if has_products else node
+
+
+def _precision(node: Node) -> dict[str, str]:
+    return {name: value for name, value in node.options.items() if name == "precision"}
+
+
 def _arguments(library: Any, node: Node, channels_last: bool) -> dict[str, Any]:
     """All but those that are values of the graph."""
-    arguments = _block_units(library, node) if "block" in node.op else node.arrays | node.options
+    arguments = _block_units(library, node) | _precision(node) if "block" in node.op else node.arrays | node.options
     if "axis" in arguments:
         return arguments | ({"axis": -1} if channels_last and arguments["axis"] == 1 else {})
     if node.op in _WITHOUT_LAYOUT:
@@ -57,9 +66,9 @@ def _self_attention(library: Any, x: Any, heads: int, past_key: Any = None, past
 
 def _step(library: Any, node: Node, channels_last: bool, prepared: bool) -> Function:
     if node.op == "ResNet":
-        return library.models.ResNet(node.arrays)
+        return library.models.ResNet(node.arrays, **_precision(node))
     if node.op == "example":
-        return node.options["build"](node.arrays)
+        return node.options["build"](node.arrays, **_precision(node))
     if node.op == "self_attention":
         return partial(_self_attention, library, **node.arrays, **node.options)
     if node.op == "linear":

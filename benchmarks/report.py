@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from .results import Results, Row
+from .cases import TARGETS
+from .results import Results, Row, Summary
 
 _CASE_COLUMNS = {
-    "Group": 14,
+    "Group": 17,
     "Case": 72,
     "Ratio": 6,
     "Layer ms": 8,
     "Function ms": 11,
-    "Fastest peer ms": 17,
+    "Rival ms": 17,
     "Floor ms": 15,
     "Peak MB": 7,
 }
 _GROUP_COLUMNS = {"Group": 14, "Cases": 5, "Geometric mean": 14, "Target": 6, "Worst": 6, "Least allowed": 13, "Met": 3}
+_FAST_GROUP_COLUMNS = {"ndnn in fast precision, against": 38, **_GROUP_COLUMNS, "Group": 17}
+_ERROR_COLUMNS = {"Case in fast precision": 48, "Each contender's ms (and error); the peers are in float32": 120}
+_RIVALS = {
+    None: "the fastest peer in float32",
+    "float32": "ndnn in float32",
+    "openvino-default": "OpenVINO at its default precision",
+}
 
 
 def _line(cells: Iterable[object], columns: dict[str, int]) -> str:
@@ -36,7 +45,7 @@ CASE_HEADER = _header(_CASE_COLUMNS)
 
 
 def case_line(row: Row) -> str:
-    peer = row.fastest_peer
+    peer = row.rival(TARGETS[row.group])
     cells = [
         row.group,
         row.name,
@@ -51,31 +60,54 @@ def case_line(row: Row) -> str:
 
 
 def verdict(row: Row) -> str:
-    return f"{'FAILED' if row.failed else 'ok':<6} {row.group:<14} {row.name}"
+    return f"{'FAILED' if row.failed else 'ok':<6} {row.group:<17} {row.name}"
+
+
+def _table(rows: list[list[object]], columns: dict[str, int]) -> list[str]:
+    return [_header(columns), *(_line(cells, columns) for cells in rows)] if rows else []
+
+
+def _group_cells(group: Summary) -> list[object]:
+    figures = (group.geomean, group.target.geomean, min(group.ratios), group.target.worst)
+    return [group.group, len(group.ratios), *(f"{x:.2f}x" for x in figures), "yes" if group.met else "no"]
+
+
+def _error_cells(row: Row) -> list[object]:
+    """From the fastest contender to the slowest."""
+    names = sorted(row.seconds, key=row.seconds.__getitem__)
+    times = (f"{name} {_milliseconds(row.seconds[name])} ({row.errors.get(name, math.nan):.0e})" for name in names)
+    return [row.name, ", ".join(times)]
+
+
+def _at_full_precision(results: Results) -> list[Summary]:
+    return [group for group in results.summaries() if not group.is_fast]
 
 
 def summary(results: Results) -> str:
-    """The table of groups, the contenders that round or were left out, and the set-up."""
-    groups = []
-    for group in results.summaries():
-        figures = (group.geomean, group.target.geomean, min(group.ratios), group.target.worst)
-        cells = [group.group, len(group.ratios), *(f"{x:.2f}x" for x in figures), "yes" if group.met else "no"]
-        groups.append(_line(cells, _GROUP_COLUMNS))
-    table = [_header(_GROUP_COLUMNS), *groups] if groups else []
+    """The tables of groups, the contenders that round or were left out, and the set-up."""
+    fast = [group for group in results.summaries() if group.is_fast]
+    tables = [
+        _table([_group_cells(group) for group in _at_full_precision(results)], _GROUP_COLUMNS),
+        _table([[_RIVALS[group.target.rival], *_group_cells(group)] for group in fast], _FAST_GROUP_COLUMNS),
+        _table([_error_cells(row) for row in results.rows if row.is_fast and row.seconds], _ERROR_COLUMNS),
+    ]
     failures = [f"- {name} failed {row.name}: {why}" for row in results.rows for name, why in row.failures.items()]
     rounded = [
         f"- {name} runs {row.name} in {_milliseconds(row.seconds.get(name))} ms, with an error of {error:.1e}; "
         f"ndnn takes {_milliseconds(row.seconds.get(row.ours or ''))} ms"
         for row in results.rows
         for name, error in row.errors.items()
+        if not row.is_fast
     ]
     setup = ["; ".join(f"{key}: {value}" for key, value in results.setup.items())]
-    return "\n\n".join("\n".join(lines) for lines in (table, rounded, failures, setup) if lines)
+    return "\n\n".join("\n".join(lines) for lines in (*tables, rounded, failures, setup) if lines)
 
 
 def markdown(results: Results) -> str:
     notes = (
-        "A ratio is the fastest peer's time over that of ndnn's layer, or of its function where there is no layer.\n"
+        "A ratio is the rival's time over that of ndnn's layer, or of its function where there is no layer.\n"
+        "The rival is the fastest peer. In the groups named fast, ndnn runs in fast precision and the rival does not;\n"
+        "in fast-products, the rival is ndnn in float32.\n"
         "An FMA floor counts the operations of direct convolution, so Winograd can come in under it.\n"
         "Peak memory is what ndnn allocates to prepare and to make its first call, the result included."
     )
@@ -86,7 +118,7 @@ def markdown(results: Results) -> str:
 def draw_chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    groups = results.summaries()
+    groups = _at_full_precision(results)
     figure = Figure(figsize=(8, 1.3 + 0.28 * len(groups)), layout="constrained")
     axes = figure.subplots()
     axes.set_xscale("log")
@@ -116,5 +148,5 @@ def write(results: Results, stem: Path) -> None:
     stem.parent.mkdir(parents=True, exist_ok=True)
     results.save(Path(f"{stem}.json"))
     Path(f"{stem}.md").write_text(markdown(results))
-    if results.summaries():
+    if _at_full_precision(results):
         draw_chart(results, Path(f"{stem}.png"))

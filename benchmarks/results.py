@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .cases import TARGETS, Target
-from .contenders import OURS, PEERS
+from .cases import FAST_TARGETS, FURTHER_TARGETS, TARGETS, Target
+from .contenders import CONTENDERS, OURS, PEERS
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Row:
     name: str
     seconds: dict[str, float] = field(default_factory=dict)  # by contender
     failures: dict[str, str] = field(default_factory=dict)  # by contender
-    errors: dict[str, float] = field(default_factory=dict)  # of those that round, over the largest result
+    errors: dict[str, float] = field(default_factory=dict)  # of those that round, and of all beside fast precision
     floor: float | None = None
     limit: str = ""
     peak_bytes: int | None = None
@@ -31,19 +31,33 @@ class Row:
         return next((name for name in OURS if name in self.seconds), None)
 
     @property
+    def is_fast(self) -> bool:
+        return self.group in FAST_TARGETS
+
+    @property
     def failed(self) -> bool:
-        return any(name in OURS for name in self.failures)
+        return any(CONTENDERS[name].distribution == "ndnn" for name in self.failures)
 
     @property
     def fastest_peer(self) -> str | None:
         return min(self.seconds.keys() & PEERS.keys(), key=self.seconds.__getitem__, default=None)
 
-    @property
-    def ratio(self) -> float | None:
-        """The fastest peer's time over ndnn's. A failure counts as 0."""
+    def rival(self, target: Target) -> str | None:
+        """The contender that the target is set against, if it was timed."""
+        if target.rival is None:
+            return self.fastest_peer
+        return target.rival if target.rival in self.seconds else None
+
+    def ratio_for(self, target: Target) -> float | None:
+        """The rival's time over ndnn's. A failure counts as 0."""
         if self.failed:
             return 0.0
-        return self.seconds[self.fastest_peer] / self.seconds[self.ours] if self.ours and self.fastest_peer else None
+        rival = self.rival(target)
+        return self.seconds[rival] / self.seconds[self.ours] if self.ours and rival else None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.ratio_for(TARGETS[self.group])
 
     def take_best_times(self, others: Iterable[Row], names: Iterable[str]) -> None:
         """Lower those contenders' times to the best in other rows of the same case."""
@@ -57,6 +71,10 @@ class Summary(NamedTuple):
     group: str
     ratios: list[float]
     target: Target
+
+    @property
+    def is_fast(self) -> bool:
+        return self.group in FAST_TARGETS
 
     @property
     def geomean(self) -> float:
@@ -73,10 +91,12 @@ class Results:
     rows: list[Row]
 
     def summaries(self) -> list[Summary]:
-        def ratios(group: str) -> list[float]:
-            return [row.ratio for row in self.rows if row.group == group and row.ratio is not None]
-
-        return [Summary(group, ratios(group), target) for group, target in TARGETS.items() if ratios(group)]
+        summaries = []
+        for group, target in [*TARGETS.items(), *FURTHER_TARGETS.items()]:
+            ratios = [row.ratio_for(target) for row in self.rows if row.group == group]
+            if known := [ratio for ratio in ratios if ratio is not None]:
+                summaries.append(Summary(group, known, target))
+        return summaries
 
     def meet_targets(self) -> bool:
         return all(row.ratio is not None for row in self.rows) and all(group.met for group in self.summaries())

@@ -147,11 +147,11 @@ class Transformer(NamedTuple):
     class_name: str
     run: Callable[..., Run]  # takes the graph, the model and the case's `args`
 
-    def model(self, state: State) -> Any:
-        return getattr(_example(self.example), self.class_name)(state)
+    def model(self, state: State, **options: str) -> Any:
+        return getattr(_example(self.example), self.class_name)(state, **options)
 
-    def build(self, bind: Callable[[Any], Function], state: State) -> Function:
-        return bind(self.model(state))
+    def build(self, bind: Callable[[Any], Function], state: State, **options: str) -> Function:
+        return bind(self.model(state, **options))
 
     def describe(self, g: Graph, toy: bool = False, **args: Any) -> Array:
         """Add the nodes, and give the input."""

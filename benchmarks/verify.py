@@ -19,7 +19,7 @@ from .workload import Workload
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import reference
-from accuracy import BOUNDS
+from accuracy import BOUNDS, FAST_BOUND, FAST_MODEL_BOUND
 
 _MOST_TRAINING_OPERATIONS = 10**9  # for the tests' reference, which would take minutes over a full step
 _CORNER_ALLOWANCE = 5  # PyTorch itself reaches 1.6 in a float32 training step
@@ -41,8 +41,10 @@ def expected(w: Workload) -> list[Array]:
     return parts(ours.program(wide, prepared=False, library=reference)(wide.x, wide.dy)())
 
 
-def bound(w: Workload) -> float:
+def bound(w: Workload, fast: bool = False) -> float:
     """ndnn's documented bound, as a fraction of the largest magnitude in the result."""
+    if fast:
+        return FAST_BOUND if w.case.group == "fast-products" else FAST_MODEL_BOUND
     kind = KINDS[w.case.op]
     allowance = kind.allowance if w.case.mode is Mode.FORWARD else kind.gradient_allowance
     return BOUNDS[np.dtype(w.case.float_type).type] * allowance
@@ -54,7 +56,21 @@ def _has_corners(w: Workload) -> bool:
     return w.case.mode is not Mode.FORWARD and any(relus)
 
 
-def excess(w: Workload, got: Sequence[Any], want: Sequence[Any]) -> float:
+def _root_mean_square_error(actual: Any, right: Any) -> float:
+    return math.sqrt(((actual - right) ** 2).sum() / (right**2).sum())
+
+
+def _largest_error(actual: Any, right: Any) -> float:
+    return float(abs(actual - right).max() / abs(right).max())
+
+
+def error(w: Workload, got: Sequence[Any], want: Sequence[Any]) -> float:
+    """The figure that a report lists: the worst of the parts' errors, as `excess` measures them."""
+    measure = _root_mean_square_error if _has_corners(w) else _largest_error
+    return float(np.max([measure(*pair) for pair in zip(got, want, strict=True)]))
+
+
+def excess(w: Workload, got: Sequence[Any], want: Sequence[Any], fast: bool = False) -> float:
     """The worst error in the parts of a result, as a multiple of the bound. The arrays are NumPy's or PyTorch's.
 
     A rounding that takes a ReLU's input across zero changes its gradient in full. About `bound` of the elements may be
@@ -65,9 +81,8 @@ def excess(w: Workload, got: Sequence[Any], want: Sequence[Any]) -> float:
         return math.inf
 
     def one(actual: Any, right: Any) -> float:
-        error = actual - right
         if right.ndim and _has_corners(w):
-            return math.sqrt((error**2).sum() / (right**2).sum() / bound(w)) / _CORNER_ALLOWANCE
-        return float(abs(error).max() / abs(right).max() / bound(w))
+            return _root_mean_square_error(actual, right) / math.sqrt(bound(w, fast)) / _CORNER_ALLOWANCE
+        return _largest_error(actual, right) / bound(w, fast)
 
     return float(np.max([one(*pair) for pair in zip(got, want, strict=True)]))  # NumPy's keeps a NaN

@@ -50,11 +50,11 @@ class Bench:
     def expect(self) -> None:
         self._expected = verify.expected(self._workload)
 
-    def excess(self, got: list[Array]) -> float:
-        return verify.excess(self._workload, got, self._expected)
+    def excess(self, got: list[Array], fast: bool) -> float:
+        return verify.excess(self._workload, got, self._expected, fast)
 
-    def bound(self) -> float:
-        return verify.bound(self._workload)
+    def error(self, got: list[Array]) -> float:
+        return verify.error(self._workload, got, self._expected)
 
     def build(self, name: str) -> bool:
         """Whether the contender can run the case."""

@@ -1,4 +1,4 @@
-"""Each contender's full-precision way from a NumPy array to a NumPy array.
+"""Each contender's way from a NumPy array to a NumPy array.
 
 A builder does everything that can be done once (folding, packing, compiling) and returns the call to time. It raises
 NotImplementedError where the contender has no way to run the case.
@@ -31,6 +31,7 @@ OURS = {
     "layer": Contender("ndnn", "ours", "build_layer"),
     "function": Contender("ndnn", "ours", "build_function"),
 }
+# At full precision.
 PEERS = {
     "torch": Contender("torch", "torch_eager"),
     "torch-cl": Contender("torch", "torch_eager", "build_channels_last"),
@@ -42,7 +43,12 @@ PEERS = {
 }
 # These are listed beside their errors, and count in no ratio.
 ROUNDED = {"ort-int8": Contender("onnxruntime", "ort_session", "build_int8")}
-CONTENDERS = OURS | PEERS | ROUNDED
+# These run only beside ndnn in fast precision. OpenVINO's default is bfloat16, on a CPU that has it.
+FAST_RIVALS = {
+    "float32": Contender("ndnn", "ours", "build_float32"),
+    "openvino-default": Contender("openvino", "openvino_request", "build_default"),
+}
+CONTENDERS = OURS | PEERS | ROUNDED | FAST_RIVALS
 
 # ONNX Runtime and ncnn have no such switch, and keep the best that the CPU has.
 _HOLD_TO_AVX2 = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from . import Call, require_plain_inference, threads
 from .onnx_attention import Model, fastest_form, has_attention
 from .onnx_model import onnx_model
 
+_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
+
 
 def _antialiased_resize(w: Workload) -> Any:
     """It has Pillow's filters, but does not read ONNX's `antialias` as those."""
@@ -23,23 +26,33 @@ def _antialiased_resize(w: Workload) -> Any:
     return ov.Model([y], [x])
 
 
-def _request(core: Any, model: Any) -> Any:
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads()}
+def _request(core: Any, model: Any, precision: dict[str, str]) -> Any:
+    settings = {**precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads()}
     return core.compile_model(model, "CPU", settings).create_infer_request()
 
 
-def _load(model: Model) -> Call:
+def _load(precision: dict[str, str], model: Model) -> Call:
     core = ov.Core()
-    request, feeds, finish = _request(core, core.read_model(model.serialized)), model.feeds, model.finish
+    request, feeds, finish = _request(core, core.read_model(model.serialized), precision), model.feeds, model.finish
     return lambda: finish(request.infer(feeds, share_inputs=True, share_outputs=True)[0])
 
 
-def build(w: Workload) -> Call:
+def _build(w: Workload, precision: dict[str, str]) -> Call:
     if w.case.dtype == "float64":  # it would compute in float32
         raise NotImplementedError
     if has_attention(w):
-        return fastest_form(w, ("standard", "plain"), _load)
+        return fastest_form(w, ("standard", "plain"), partial(_load, precision))
     core = ov.Core()
     model = _antialiased_resize(w) if "antialias" in w.case.args else core.read_model(onnx_model(w))
-    request, x = _request(core, model), w.x
+    request, x = _request(core, model, precision), w.x
     return lambda: request.infer(x, share_inputs=True, share_outputs=True)[0]
+
+
+def build(w: Workload) -> Call:
+    return _build(w, _FLOAT32)
+
+
+def build_default(w: Workload) -> Call:
+    if not w.case.is_fast:
+        raise NotImplementedError
+    return _build(w, {})

@@ -5,10 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import ndnn
 
 from ..cases import Mode
-from ..programs import Tape, has_layer, inference
+from ..programs import Tape, has_layer, in_fast_precision, inference
 from ..workload import Workload
 from . import Call, Program
 
@@ -33,13 +35,28 @@ def program(w: Workload, prepared: bool, library: Any = ndnn) -> Program:
     return lambda x, _: partial(network if w.last_inside else forward, x)
 
 
+def _in_its_precision(w: Workload) -> Workload:
+    if not w.case.is_fast:
+        return w
+    if w.case.mode is Mode.TRAINING:  # a step changes the parameters, which `build_float32` must find as they were
+        w = w.converted(np.copy)
+    return w._replace(nodes=list(map(in_fast_precision, w.nodes)))
+
+
 def build_function(w: Workload) -> Call:
     if uses_layers(w) and (w.last_inside or w.nodes[0].op in ("ResNet", "example")):  # nobody runs a network unprepared
         raise NotImplementedError
-    return program(w, prepared=False)(w.x, w.dy)
+    return program(_in_its_precision(w), prepared=False)(w.x, w.dy)
 
 
 def build_layer(w: Workload) -> Call:
     if not uses_layers(w):
         raise NotImplementedError
-    return program(w, prepared=True)(w.x, w.dy)
+    return program(_in_its_precision(w), prepared=True)(w.x, w.dy)
+
+
+def build_float32(w: Workload) -> Call:
+    """A case of fast precision, at full precision."""
+    if not w.case.is_fast:
+        raise NotImplementedError
+    return program(w, prepared=uses_layers(w))(w.x, w.dy)

@@ -88,7 +88,7 @@ def _on_gpu(case: Case) -> Iterator[tuple[str, Case]]:
 def gpu_cases(seed: int | None) -> list[tuple[str, Case]]:
     """Without those that need pretrained weights, since a GPU machine may have no network."""
     cases = FIXED if seed is None else fresh_cases(seed)
-    return [pair for case in cases if not KINDS[case.op].downloads for pair in _on_gpu(case)]
+    return [pair for case in cases if not (KINDS[case.op].downloads or case.is_fast) for pair in _on_gpu(case)]
 
 
 def passes(case: Case) -> int:

@@ -29,6 +29,7 @@ from ndnn._cpu.conv import choice as conv_choice
 from ndnn._cpu.conv import prices as conv_prices
 from ndnn._cpu.device import CpuDevice
 from processes import in_fresh_process, python
+from rounding import watched_products
 
 
 def fc_results(*ratios):
@@ -49,6 +50,29 @@ def test_a_failed_or_lone_case_misses_the_targets(row):
     results = fc_results(9, 9)
     results.rows.append(row)
     assert not results.meet_targets()
+
+
+def test_fast_precision_is_reported_apart_and_names_each_rival():
+    seconds = {"layer": 1, "float32": 2, "ort": 3, "openvino-default": 0.5}
+    errors = dict.fromkeys(seconds, 1e-6) | {"layer": 3e-4}
+    results = Results({}, [Row(group, "", seconds, errors=errors) for group in ("fast-products", "fast-networks")])
+    assert [(group.ratios, group.met) for group in results.summaries()] == [([2], True), ([3], True), ([0.5], False)]
+    assert not results.meet_targets()
+    text = report.summary(results)
+    assert text.startswith("| ndnn in fast precision, against")
+    assert "| the fastest peer in float32" in text
+    assert "layer 1000 (3e-04), float32 2000 (1e-06)" in text
+
+
+@pytest.mark.parametrize("op", ["fc", "conv", "resnet20", "resnet50", *NETWORKS])
+def test_every_product_of_a_fast_case_is_fast_and_none_of_its_float32_rival(op):
+    small = shrunk(next(fixed for fixed in FIXED if fixed.is_fast and fixed.op == op))
+    w = make_workload(small, fused=True)
+    for contender, is_fast in ("function" if small.mode is Mode.TRAINING else "layer", True), ("float32", False):
+        with watched_products() as problems:
+            CONTENDERS[contender].build(w)()
+        flags = [problem.fast for problem in problems if getattr(problem, "columns", 0) != 1]  # not the loss
+        assert set(flags) == {is_fast}
 
 
 def test_merged_runs_keep_each_best_time(tmp_path):

@@ -5,7 +5,9 @@ from unittest import mock
 
 import numpy as np
 
+from ndnn._core.arrays import take_input
 from ndnn._core.options import forget_plans
+from ndnn._core.problems import ConvProblem, FCProblem, ScatterProblem, WeightGradientProblem
 from ndnn._cpu import engines
 
 LOGITS_BOUND = 2.5e-3  # of a pretrained network on a real photo, against full precision
@@ -20,6 +22,24 @@ def always_rounding():
             yield
         finally:
             forget_plans()
+
+
+@contextmanager
+def watched_products():
+    """Plan afresh, and yield a list that gathers the `FCProblem` or `ConvProblem` of each product on the CPU."""
+    device, problems = take_input(np.zeros(1))[0], []
+
+    def watched(planner):
+        def plan(device, problem):
+            problems.append(getattr(problem, "conv", problem))
+            return planner(device, problem)
+
+        return plan
+
+    kinds = FCProblem, ConvProblem, ScatterProblem, WeightGradientProblem
+    forget_plans()
+    with mock.patch.dict(device.planners, {kind: watched(device.planners[kind]) for kind in kinds}):
+        yield problems
 
 
 def rounds(device):
