@@ -97,6 +97,11 @@ def variant(generic: Extension, isa: str, bits: int) -> Extension:
     return extension
 
 
+def exists(family: str, isa: str, bits: int) -> bool:
+    """Only the wide vectors of x86 multiply int16 faster than float32."""
+    return family != "int16_engine" or (isa != "baseline" and bits == 32)
+
+
 def extensions() -> list[Extension]:
     if WANTED_ISAS == "none":
         return []
@@ -114,7 +119,8 @@ def extensions() -> list[Extension]:
         shrink(Path(each.sources[0]))
     shared = [each for each in modules if short_name(each) in BUILT_ONCE]
     kernels = [each for each in modules if each not in shared]
-    return [*(variant(each, isa, bits) for each in kernels for isa in isas for bits in (32, 64)), *shared]
+    wanted = itertools.product(kernels, isas, (32, 64))
+    return [*(variant(each, isa, bits) for each, isa, bits in wanted if exists(short_name(each), isa, bits)), *shared]
 
 
 class BuildVariants(build_ext):

@@ -13,7 +13,7 @@ from conv.box cimport box_count, locate_box, start_plan
 from conv.cost cimport Prices, Setting
 from conv.fold cimport FoldPlan, run_fold
 from conv.gradient.all cimport GRADIENT_METHOD_COUNT, list_gradient_methods
-from conv.gradient.method cimport GradientJob, GradientMethod, GradientPlan, Offers
+from conv.gradient.method cimport GradientJob, GradientMethod, GradientPlan, Offers, is_finite
 from conv.method cimport Method, Proposal
 from conv.methods.all cimport METHOD_COUNT, list_methods
 from conv.plan cimport ConvBox, ConvJob, Plan, new_table
@@ -21,7 +21,7 @@ from conv.problem cimport AXES, HEIGHT, WIDTH, Problem
 from conv.scatter cimport ScatterJob, ScatterPlan, prepare_scatter, scatter_task
 from conv.scheme cimport Scheme, box_length, fit_task_outputs
 from conv.search cimport MOST_SCRATCH, Choice, grow, new_choice, try_boxes
-from product.engine cimport engine_in
+from product.engine cimport CHUNK, Engine, cells_for, engine_in, rounds
 
 cdef enum:
     NARROWEST_TASK = 2 * LANES  # output channels
@@ -47,17 +47,19 @@ cdef struct Call:
     Py_ssize_t box  # the region that holds the thread's ConvBox
 
 
-cdef str describe(const char* method, const Scheme* scheme):
+cdef str describe(const char* method, const Plan* plan):
+    cdef const Scheme* scheme = &plan.scheme
     points = [scheme.axes[a].points for a in range(AXES) if scheme.axes[a].points > 1]
     box = [box_length(&scheme.axes[a]) for a in range(AXES)]
     at_points = f" at {'x'.join(map(str, points))} points" if points else ""
-    return f"{method.decode()}{at_points}, boxes of {'x'.join(map(str, box))}"
+    in_type = f" in {plan.engine.name.decode()}" if rounds(plan.engine) else ""
+    return f"{method.decode()}{at_points}{in_type}, boxes of {'x'.join(map(str, box))}"
 
 
-cdef tuple form_of(const Method* method, const Scheme* scheme):
+cdef tuple form_of(const Method* method, const Scheme* scheme, const Engine* engine):
     """The way that a scheme packs the weights. An axis of one tap plays no part, as the front end may move it."""
     points = [scheme.axes[a].points for a in (HEIGHT, WIDTH) if scheme.axes[a].window.kernel > 1]
-    return method.form.decode(), tuple(points)
+    return engine.name.decode(), method.form.decode(), tuple(points)
 
 
 cdef class Search:
@@ -77,6 +79,8 @@ cdef class Search:
         self.tables = []
         self.candidates = <Candidate*>new_table(self.tables, most * sizeof(Candidate))
         for index in range(METHOD_COUNT):
+            if rounds(self.setting.engine) and not methods[index].can_round:
+                continue
             for variant in range(methods[index].variants):
                 if methods[index].propose(&self.setting, variant, &self.candidates[self.count].proposal):
                     self.candidates[self.count].method = &methods[index]
@@ -88,11 +92,14 @@ cdef class Search:
     def forms(self):
         """For each candidate: its form, the size of that over the weight's, and whether it may refuse weights."""
         cdef const Candidate* each
+        cdef const Engine* engine = self.setting.engine
+        cdef Py_ssize_t channels = self.setting.problem.channels
+        cdef double cells_for_a_term = <double>cells_for(engine.format_for(channels, CHUNK // 2), channels) / channels
         forms = []
         for index in range(self.count):
             each = &self.candidates[<int>index]
-            form = form_of(each.method, &each.proposal.scheme)
-            forms.append((form, each.proposal.packed_size, each.method.refuses != NULL))
+            form = form_of(each.method, &each.proposal.scheme, engine)
+            forms.append((form, each.proposal.packed_size * cells_for_a_term, each.method.refuses != NULL))
         return forms
 
     def cycles(self, int index):
@@ -103,18 +110,19 @@ cdef class Search:
         return best.cycles
 
     def best(self, allowed):
-        """The cheapest scheme of the candidates at the `allowed` indices, one of which must take any filter."""
+        """The cheapest scheme of the candidates at the `allowed` indices, or None if none fits in memory."""
         cdef Choice best, start
         cdef double fewest
         cdef int index, winner = 0
         best.cycles = INFINITY
         for least, index in sorted([(self.candidates[index].proposal.least_cycles, index) for index in allowed]):
             fewest = best.cycles
-            if LEAST_OVERHEAD * least < fewest:
+            if LEAST_OVERHEAD * least / self.setting.engine.speed < fewest:
                 try_boxes(&self.setting, self.smallest(index), &best)
             if best.cycles < fewest:
                 winner = index
-        assert best.cycles < INFINITY
+        if best.cycles == INFINITY:
+            return None
         start = self.smallest(winner)
         if start.method.has_panels:
             for outputs in OTHER_TASK_OUTPUTS:
@@ -164,7 +172,7 @@ cdef class Conv:
         conv.setting, conv.method, conv.tables = setting[0], choice.method, []
         conv.cycles, conv.scratch_bytes = choice.cycles, choice.scratch_bytes
         conv.threaded = choice.cycles > setting.price.threaded_cycles
-        conv.form = form_of(choice.method, &choice.scheme)
+        conv.form = form_of(choice.method, &choice.scheme, setting.engine)
         start_plan(&conv.plan, setting, &choice.scheme)
         conv.box, conv.boxes = reserve(&conv.plan.scratch, sizeof(ConvBox)), box_count(&conv.plan)
         conv.method.prepare(&conv.plan, setting, conv.tables)
@@ -172,7 +180,7 @@ cdef class Conv:
         return conv
 
     def __str__(self):
-        return describe(self.method.name, &self.plan.scheme)
+        return describe(self.method.name, &self.plan)
 
     cdef Py_ssize_t tasks_in_box(self, Py_ssize_t task_outputs) noexcept:
         return ceil_div(self.plan.scheme.box_groups * self.plan.problem.outputs, task_outputs)
@@ -215,6 +223,7 @@ cdef class WeightGradient:
     cdef GradientPlan plan
     cdef list tables
     cdef readonly Py_ssize_t offers, tasks, work_bytes
+    cdef readonly double cycles
 
     def __init__(self, Search search, bint may_refuse, Py_ssize_t wanted=-1):
         cdef Setting setting = search.setting
@@ -224,6 +233,8 @@ cdef class WeightGradient:
         offers.count, offers.wanted, offers.kept.cycles = 0, wanted, INFINITY
         for index in range(GRADIENT_METHOD_COUNT):
             offers.method = &gradient_methods[index]
+            if rounds(setting.engine) and not offers.method.can_round:
+                continue
             if may_refuse or not offers.method.may_refuse:
                 offers.method.offer(&setting, &offers)
             if offers.count and offers.method.is_decisive and wanted < 0:
@@ -237,16 +248,18 @@ cdef class WeightGradient:
         self.tables = []
         plan.choice.method.prepare(plan, &setting, self.tables)
         self.offers, self.work_bytes = offers.count, plan.work_bytes
-        self.tasks = plan.choice.patches * plan.choice.parts
+        self.tasks, self.cycles = plan.choice.patches * plan.choice.parts, plan.choice.cycles
 
     def __str__(self):
-        return describe(self.plan.choice.method.name, &self.plan.choice.scheme)
+        return describe(self.plan.choice.method.name, &self.plan.boxes)
 
     def __call__(self, x, dy, dweight, work, /):
         """Tell whether the result can be trusted. `work` has `work_bytes`."""
         cdef GradientJob job = GradientJob(plan=&self.plan, x=address(x), dy=address(dy),
                                            dweight=<real*>address(dweight), work=<char*>address(work))
-        return self.plan.choice.method.run(&job, run_tasks)
+        if not self.plan.choice.method.run(&job, run_tasks):
+            return False
+        return not rounds(self.plan.boxes.engine) or is_finite(&job)  # rounding spreads a NaN through its gain
 
 
 cdef class Scatter:
@@ -260,7 +273,7 @@ cdef class Scatter:
         self.tasks = box_count(&self.plan.result)
 
     def __str__(self):
-        return describe(b"product and scatter", &self.plan.result.scheme)
+        return describe(b"product and scatter", &self.plan.result)
 
     def __call__(self, dy, weight, bias, residual, dx, /):
         cdef ScatterJob job

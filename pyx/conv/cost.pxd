@@ -5,7 +5,7 @@ from common.move cimport FEW_CHANNELS
 from common.vector cimport LANES, real
 from conv.problem cimport AXES, WIDTH, Problem, filter_size
 from conv.scheme cimport AxisScheme, Scheme, box_length, slot_count, stored_count
-from product.engine cimport Engine
+from product.engine cimport CHUNK, Engine, cells_for
 
 cdef enum:
     FMAS_IN_A_CYCLE = 2  # of whole vectors
@@ -15,6 +15,7 @@ cdef struct Prices:  # ndnn._cpu.conv.prices says what each is
     double box, row_in, transpose_in, copy_in, gather, input_transform, guard_vector, guard_pixel
     double sliding_fma, planar_fma, planar_load, far_plane, fma, latency, tile, run, point, far_operand
     double block, block_weight
+    double round_row, round_segment, round_column, column_rows, scale_sum, gain
     double dot_gather, dot_fma, dot_sum
     double depthwise_out, ragged_depthwise, register_row, register_out, thin_pixel
     double task, row_out, transpose_out, copy_out, pixel_out, output_transform
@@ -65,7 +66,7 @@ cdef inline Sizes box_sizes(const Setting* setting, const Scheme* scheme) noexce
     s.vectors = ceil(s.outputs / LANES)
     s.tasks = ceil(s.outputs / scheme.task_outputs)
     s.depth = slot_count(scheme) * problem.channels
-    s.stored = stored_count(scheme) * problem.channels
+    s.stored = stored_count(scheme) * cells_for(s.engine.format_for(problem.channels, CHUNK), problem.channels)
     return s
 
 

@@ -18,6 +18,7 @@ cdef struct Method:
     const char* form  # methods that pack the weights alike have the same
     int variants  # such as Winograd's numbers of points
     bint has_panels  # whether a task is whole panels of output channels. Then fewer of those change no sum.
+    bint can_round  # whether it works with an engine that rounds
     bint takes_any_filter  # even one whose smallest box is past the limit of scratch
 
     # Tells whether a variant fits the problem, and if so writes its proposal.

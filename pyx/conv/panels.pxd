@@ -1,28 +1,34 @@
 # What the methods that use the product engine share: their packed weights, a task's product, and the cost of both.
 from libc.math cimport ceil
 
+from common.integers cimport ceil_div, round_up
 from common.scratch cimport reserve
 from common.storage cimport element
 from common.tasks cimport TaskRunner
-from common.vector cimport LANES, out_of_line, real
+from common.vector cimport CACHE_LINE, LANES, out_of_line, real
 from conv.box cimport rows_of
 from conv.cost cimport FMAS_IN_FLIGHT, Cost, Setting, Sizes, miss_rate, reordering_cycles
 from conv.plan cimport ConvBox, ConvJob, Plan, reserve_reals
-from conv.problem cimport BATCH, Problem, filter_size, tap_count
+from conv.problem cimport BATCH, Problem, filter_size, tap_count, weight_size
 from conv.scheme cimport Scheme, fit_task_outputs, is_one_box, plain_scheme, stored_count
-from product.engine cimport Format, Product, Unpacked, cell, new_product, packed_cells, panels_at
+from product.engine cimport (Format, Product, Rounding, Unpacked, cell, cells_for, new_product, packed_cells, panels_at,
+                             rounds)
+from product.gains cimport GainJob, measure_gains
 from product.pack cimport PackJob, from_columns, pack_all, packed_rows
 
 cdef enum:
     USUAL_TASK_OUTPUTS = 32  # the search tries others for the best method
     MOST_TASK_WEIGHTS = 4 * 1024 * 1024  # bytes that a task may pack for itself
+    LEAST_ROUNDED_CHANNELS = 8  # with fewer, scaling each pixel's sums costs more than rounding saves
+    MOST_ROUNDED_TAPS = 64  # since packing holds a segment of every tap in scratch
     PACKED_IN_A_CYCLE = 2  # elements, roughly
 
 cdef struct Packing:
     Unpacked filters  # of one group, without their address
     Format format
     Py_ssize_t rows  # of B
-    Py_ssize_t offset  # of the panels in `ConvJob.packed`
+    Py_ssize_t pixel  # the cells of a pixel in A, and of a slot in B
+    Py_ssize_t gains, offset  # of the gains and the panels, in `ConvJob.packed`
     bint in_task  # if so, there are none there, and these two are regions of scratch
     Py_ssize_t panels, room
 
@@ -30,6 +36,7 @@ cdef struct Summing:  # a box's sums, as they bear on the micro-kernel's time
     double points  # separate products
     double runs, stretches  # in all those together
     double chunk
+    Py_ssize_t longest_segment
     double needed_share  # of the multiplications that whole tiles would take
     double bytes_in_use
 
@@ -37,6 +44,12 @@ cdef struct Summing:  # a box's sums, as they bear on the micro-kernel's time
 cdef inline Scheme panel_scheme(const Setting* setting) noexcept nogil:
     cdef const Problem* problem = &setting.problem
     return plain_scheme(problem, fit_task_outputs(problem, USUAL_TASK_OUTPUTS, setting.engine.panel))
+
+
+cdef inline bint suits_engine(const Setting* setting) noexcept nogil:
+    if not rounds(setting.engine):
+        return True
+    return setting.problem.channels >= LEAST_ROUNDED_CHANNELS and tap_count(&setting.problem) <= MOST_ROUNDED_TAPS
 
 
 cdef inline double task_weight_bytes(const Problem* problem, const Scheme* scheme) noexcept nogil:
@@ -53,12 +66,25 @@ cdef inline bint packs_in_task(const Problem* problem, const Scheme* scheme) noe
 cdef inline void add_packing_cost(const Sizes* s, Cost* cost) noexcept nogil:
     cdef double vectors = <double>s.problem.groups * s.problem.outputs / LANES * s.stored
     cost.packing += reordering_cycles(s)
+    if rounds(s.engine) and not s.problem.prepared:
+        cost.packing += s.price.gain * weight_size(s.problem) / LANES + 2 * s.price.round_column * vectors
     cost.packs_in_task = packs_in_task(s.problem, s.scheme)
     if cost.packs_in_task:
         cost.scratch_bytes += task_weight_bytes(s.problem, s.scheme)
     elif not s.problem.prepared:
         cost.packing += s.price.memory_weight * vectors * miss_rate(vectors * LANES * sizeof(cell),
                                                                     s.price.shared_cache)
+
+
+cdef inline double segments_in_pixel(const Sizes* s, Py_ssize_t longest_segment) noexcept nogil:
+    return ceil_div(s.problem.channels, longest_segment) if rounds(s.engine) else 0
+
+
+cdef inline double rounding_cycles(const Sizes* s, double pixels, Py_ssize_t longest_segment) noexcept nogil:
+    if not rounds(s.engine):
+        return 0
+    return pixels * (s.price.round_row * ceil(s.inputs / LANES)
+                     + s.price.round_segment * segments_in_pixel(s, longest_segment))
 
 
 cdef inline double engine_cycles(const Sizes* s, Summing summing) noexcept nogil:
@@ -69,9 +95,11 @@ cdef inline double engine_cycles(const Sizes* s, Summing summing) noexcept nogil
     if last_task_outputs <= LANES:
         idle = max(idle, FMAS_IN_FLIGHT * tiles_down - s.rows)
     cdef double chunks = summing.stretches * ceil(s.depth / summing.stretches / summing.chunk)
-    cdef double operand_vectors = summing.points * s.operand * s.inputs / LANES
+    cdef double operand_vectors = summing.points * s.operand * s.inputs / LANES / s.engine.speed
     cdef double far_vectors = operand_vectors * miss_rate(summing.bytes_in_use, s.price.own_cache)
-    return (s.depth * (s.price.fma * fmas * summing.needed_share + s.price.latency * idle)
+    cdef double segments = s.depth / s.problem.channels * segments_in_pixel(s, summing.longest_segment)
+    return (s.depth / s.engine.speed * (s.price.fma * fmas * summing.needed_share + s.price.latency * idle)
+            + s.price.scale_sum * segments * fmas * summing.needed_share
             + tiles * (s.price.tile * chunks + s.price.run * summing.runs)
             + s.tasks * (s.price.point * summing.stretches + s.price.far_operand * far_vectors))
 
@@ -88,17 +116,22 @@ cdef inline Unpacked some_filters(Unpacked filters, const void* weight, Py_ssize
     return filters
 
 
-cdef inline out_of_line prepare_packing(Plan* plan, Packing* packing, Unpacked filters) noexcept nogil:
+cdef inline out_of_line prepare_packing(Plan* plan, Packing* packing, Unpacked filters,
+                                        Py_ssize_t longest_segment) noexcept nogil:
     cdef const Problem* problem = &plan.problem
     packing.filters = filters
-    packing.format = plan.engine.format_for(problem.channels)
+    packing.format = plan.engine.format_for(problem.channels, longest_segment)
+    packing.pixel = cells_for(packing.format, problem.channels)
     packing.rows = packed_rows(&filters, packing.format)
+    packing.gains = plan.packed_bytes
+    if rounds(plan.engine):
+        plan.packed_bytes += round_up(problem.groups * problem.channels * sizeof(real), CACHE_LINE)
     packing.offset = plan.packed_bytes
     packing.in_task = packs_in_task(problem, &plan.scheme)
     if packing.in_task:
         filters.columns = min(plan.scheme.task_outputs, problem.outputs)
         packing.panels = reserve(&plan.scratch, packed_cells(packing.rows, filters.columns) * sizeof(cell))
-        packing.room = reserve_reals(plan, plan.engine.packing_room(&filters))
+        packing.room = reserve_reals(plan, plan.engine.packing_room(&filters, packing.format))
     else:
         plan.packed_bytes += problem.groups * packed_cells(packing.rows, problem.outputs) * sizeof(cell)
 
@@ -108,16 +141,39 @@ cdef inline bint is_worth_threads(const Setting* setting, double elements) noexc
     return elements / PACKED_IN_A_CYCLE > setting.price.threaded_cycles
 
 
-cdef inline int pack_ahead(const ConvJob* job, const Packing* packing, const Setting* setting,
-                           TaskRunner run_tasks) except -1:
+cdef inline real* gains_of(const ConvJob* job, const Packing* packing, Py_ssize_t group) noexcept nogil:
+    if not rounds(job.plan.engine):
+        return NULL
+    return <real*>(job.packed + packing.gains) + group * job.plan.problem.channels
+
+
+cdef inline bint pack_ahead(const ConvJob* job, const Packing* packing, const Setting* setting,
+                            TaskRunner run_tasks) except -1:
+    """Tells whether the engine takes the weights."""
     cdef const Plan* plan = job.plan
-    if packing.in_task:
-        return 0
-    cdef PackJob work = PackJob(
-        engine=plan.engine, format=packing.format, b=some_filters(packing.filters, job.weight, 0, plan.problem.outputs),
-        column_stride=packing.filters.stride, task_columns=plan.engine.panel,
-        packed=<cell*>(job.packed + packing.offset))
-    return pack_all(work, plan.problem.groups, is_worth_threads(setting, plan.packed_bytes // sizeof(cell)), run_tasks)
+    cdef const Problem* problem = &plan.problem
+    cdef Unpacked filters = some_filters(packing.filters, job.weight, 0, problem.outputs)
+    cdef GainJob gains = GainJob(
+        weight=job.weight, storage=problem.storage, has_columns=True, stride=filters.stride, groups=problem.groups,
+        channels=problem.channels, taps=tap_count(problem), columns=problem.outputs, scale=job.scale,
+        gains=gains_of(job, packing, 0))
+    if gains.gains and not measure_gains(gains, is_worth_threads(setting, weight_size(problem)), run_tasks):
+        return False
+    filters.gains = gains.gains
+    cdef PackJob work = PackJob(engine=plan.engine, format=packing.format, b=filters, column_stride=filters.stride,
+                                task_columns=plan.engine.panel, packed=<cell*>(job.packed + packing.offset))
+    if not packing.in_task:
+        pack_all(work, problem.groups, is_worth_threads(setting, plan.packed_bytes // sizeof(cell)), run_tasks)
+    return True
+
+
+cdef inline Rounding pixels_to_round(const ConvJob* job, const ConvBox* box, const Packing* packing, const real* values,
+                                     Py_ssize_t pixels, void* cells) noexcept nogil:
+    """Dense pixels of the box's group."""
+    cdef Py_ssize_t channels = job.plan.problem.channels
+    return Rounding(values=values, row_at=NULL, stride=channels, rows=pixels, terms=channels,
+                    gains=gains_of(job, packing, box.group), format=packing.format, cells=<cell*>cells,
+                    cells_stride=packing.pixel)
 
 
 cdef inline out_of_line start_product(const ConvJob* job, const ConvBox* box, const Packing* packing, Py_ssize_t first,
@@ -132,6 +188,7 @@ cdef inline out_of_line start_product(const ConvJob* job, const ConvBox* box, co
                        <real*>(scratch + plan.emitting.sums))
     if packing.in_task:
         filters = some_filters(packing.filters, job.weight, first, count)
+        filters.gains = gains_of(job, packing, box.group)
         plan.engine.pack(&filters, packing.format, p.b, <real*>(scratch + packing.room))
     else:
         p.b = panels_at(group + box.group * packed_cells(packing.rows, outputs), packing.rows, outputs)

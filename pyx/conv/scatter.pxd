@@ -146,7 +146,7 @@ cdef inline out_of_line prepare_scatter(ScatterPlan* plan, const Setting* settin
     prepare_emitting(result)
     plan.conv = conv[0]
     plan.threaded = products / LANES / FMAS_IN_A_CYCLE + weight_size(conv) / LANES > setting.price.threaded_cycles
-    plan.format = result.float_engine.format_for(conv.outputs)
+    plan.format = result.float_engine.format_for(conv.outputs, CHUNK)
     plan.chunk = fit_chunk(conv.outputs, CHUNK, 1)
     plan.dy_stride = odd_lines(conv.outputs, sizeof(real))
     plan.block_rows = min(max(2 * conv.outputs, <Py_ssize_t>LEAST_BLOCK_ROWS), <Py_ssize_t>MOST_BLOCK_ROWS)
@@ -156,7 +156,7 @@ cdef inline out_of_line prepare_scatter(ScatterPlan* plan, const Setting* settin
     plan.row_at = reserve(&result.scratch, plan.block_rows * sizeof(Py_ssize_t))
     plan.dy = reserve_reals(result, plan.block_rows * plan.dy_stride)
     plan.panels = reserve(&result.scratch, packed_cells(plan.chunk + 1, BLOCK_COLUMNS) * sizeof(cell))
-    plan.packing_room = reserve_reals(result, result.float_engine.packing_room(&largest))
+    plan.packing_room = reserve_reals(result, result.float_engine.packing_room(&largest, plan.format))
     # A load may start up to a vector before the block.
     plan.block = reserve_reals(result, LANES + plan.block_rows * BLOCK_STRIDE) + LANES * sizeof(real)
     plan.tap_rows = reserve(&result.scratch, BLOCK_COLUMNS * sizeof(TapRow))

@@ -136,6 +136,10 @@ cdef inline Py_ssize_t staged_pixels(const Scheme* scheme) noexcept nogil:
     return scheme.axes[BATCH].extent * scheme.axes[BATCH].pitch
 
 
+cdef inline Py_ssize_t operand_pixels(const Scheme* scheme) noexcept nogil:
+    return scheme.axes[BATCH].operand_extent * scheme.axes[BATCH].operand_pitch
+
+
 cdef inline double slot_count(const Scheme* scheme) noexcept nogil:
     return <double>scheme.axes[DEPTH].slots * scheme.axes[HEIGHT].slots * scheme.axes[WIDTH].slots
 

@@ -14,10 +14,11 @@ from common.move cimport Epilogue, epilogue_size, move_in, move_out, plain_move,
 from common.scratch cimport Scratch, no_scratch, odd_lines, reserve
 from common.storage cimport NATIVE, Storage, element, itemsize
 from common.tasks cimport PyArrayObject, PyArray_STRIDE, TaskRunner, Worker, address, import_task_runner
-from common.vector cimport LANES, real
+from common.vector cimport CACHE_LINE, LANES, real
 from product.dot cimport Dots, dots
-from product.engine cimport (CHUNK, Engine, Format, Outlet, Panels, Product, Run, Unpacked, cell, cell_at, cells_for,
-                             engine_in, new_product, packed_cells, panels_at)
+from product.engine cimport (CHUNK, Engine, Format, Outlet, Panels, Product, Rounding, Run, Unpacked, cell, cell_at,
+                             cells_for, engine_in, new_product, packed_cells, panels_at, rounds)
+from product.gains cimport GainJob, measure_gains
 from product.pack cimport PackJob, from_columns, from_rows, pack_all
 from product.parts cimport Parts, add_parts
 from product.registers cimport PANEL, TILE_ROWS, WIDEST
@@ -33,7 +34,7 @@ cdef enum Reading:  # how a task gets at the weights, as in ndnn._cpu.fc
     DOTS
 
 cdef enum:
-    PACKING_TASK_PANELS = 8  # so that a task reads long pieces of each row
+    PACKING_TASK_PANELS = 4  # so that a task reads long pieces of each row
 
 cdef struct FCPlan:
     Py_ssize_t rows, depth, columns
@@ -46,14 +47,16 @@ cdef struct FCPlan:
     bint threaded
 
 cdef struct FCRegions:  # offsets in scratch
-    Py_ssize_t row_at, y_at, x, panels, packing_room, sums, totals, epilogue
+    Py_ssize_t row_at, y_at, x, rounded, panels, packing_room, sums, totals, epilogue
 
 cdef struct FCJob:
     FCPlan plan
     FCRegions regions
     const Engine* engine
     Format format
-    Py_ssize_t x_stride  # of the rows that the product reads, in x or in its copy
+    Py_ssize_t x_stride  # of the rows in x or in its copy
+    Py_ssize_t a_stride  # of the rows that the product reads: those, or their rounded form
+    const real* gains  # or NULL
     const void* x
     const void* weight
     Py_ssize_t weight_stride
@@ -92,9 +95,11 @@ cdef Scratch lay_out(FCJob* job) noexcept:
     regions.y_at = reserve(&scratch, plan.box_rows * sizeof(Py_ssize_t))
     if plan.copies_x:
         regions.x = reserve(&scratch, plan.box_rows * job.x_stride * sizeof(real))
+    if rounds(job.engine):
+        regions.rounded = reserve(&scratch, plan.box_rows * job.a_stride * sizeof(cell))
     if plan.reading != PACKED and plan.reading != DOTS:
         regions.panels = reserve(&scratch, (cells_for(job.format, plan.chunk) + 1) * plan.box_columns * sizeof(cell))
-        regions.packing_room = reserve(&scratch, job.engine.packing_room(&largest) * sizeof(real))
+        regions.packing_room = reserve(&scratch, job.engine.packing_room(&largest, job.format) * sizeof(real))
     regions.sums = reserve(&scratch, box_size * sizeof(real))
     if plan.slab < plan.box_depth:
         regions.totals = reserve(&scratch, box_size * sizeof(double))
@@ -142,23 +147,36 @@ cdef void multiply_by_dots(const FCJob* job, const FCBox* box, const real* x, Py
               depth=terms, c=box.sums, c_stride=box.sums_stride, add=add), storage)
 
 
-cdef const void* slab_of_x(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssize_t depth,
-                           Worker* worker) noexcept nogil:
-    """The box's rows, in place or in a copy that the thread's next task may use too."""
+cdef void copy_slab(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssize_t depth, real* copy) noexcept nogil:
     cdef const FCPlan* plan = &job.plan
-    cdef Py_ssize_t at = box.row * plan.depth + start
-    cdef char* copy = worker.scratch + job.regions.x
-    if not plan.copies_x:
-        return element(job.x, at, plan.x_storage)
-    if worker.memo == at:
-        return copy
-    worker.memo = at
-    cdef Py_ssize_t stride = plan.depth
+    cdef Py_ssize_t at = box.row * plan.depth + start, stride = plan.depth
     if plan.x_transposed:
         at, stride = start * plan.rows + box.row, plan.rows
     move_in(plain_move(element(job.x, at, plan.x_storage), stride, copy, job.x_stride, box.rows, depth),
             plan.x_transposed, plan.x_storage)
-    return copy
+
+
+cdef const void* slab_of_x(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssize_t depth,
+                           Worker* worker) noexcept nogil:
+    """The box's rows: in place, or copied or rounded to scratch, where the thread's next task may use them too."""
+    cdef const FCPlan* plan = &job.plan
+    cdef Py_ssize_t at = box.row * plan.depth + start
+    cdef const void* rows = element(job.x, at, plan.x_storage)
+    cdef bint is_new = worker.memo != at
+    cdef Rounding rounding
+    worker.memo = at
+    if plan.copies_x:
+        rows = worker.scratch + job.regions.x
+        if is_new:
+            copy_slab(job, box, start, depth, <real*>rows)
+    if not rounds(job.engine):
+        return rows
+    rounding = Rounding(values=<const real*>rows, row_at=NULL, stride=job.x_stride, rows=box.rows, terms=depth,
+                        gains=job.gains + start, format=job.format, cells=<cell*>(worker.scratch + job.regions.rounded),
+                        cells_stride=job.a_stride)
+    if is_new:
+        job.engine.round_rows(&rounding)
+    return rounding.cells
 
 
 cdef void sum_slab(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssize_t depth, const Outlet* outlet,
@@ -170,7 +188,7 @@ cdef void sum_slab(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssiz
     cdef Product p = new_product(slab_of_x(job, box, start, depth, worker), row_at, box.rows, &run, job.format,
                                  panels_at(NULL, 0, 0), box.columns, box.sums)
     for row in range(box.rows):
-        row_at[row] = row * job.x_stride
+        row_at[row] = row * job.a_stride
     for done from 0 <= done < depth by chunk:
         terms = min(chunk, depth - done)
         run = Run(start=cells_for(job.format, done), length=cells_for(job.format, terms))
@@ -281,27 +299,54 @@ cdef void total_task(const void* context, Py_ssize_t index, Worker* worker) noex
     emit(job, &box, worker.scratch)
 
 
+def segment_terms(engine, Py_ssize_t depth, /):
+    """Parts, slabs and chunks must be whole segments."""
+    return engine_in(engine).format_for(depth, CHUNK).segment_terms
+
+
 cdef class FC:
     cdef FCJob job  # all but the arrays
     cdef Scratch scratch
+    cdef Py_ssize_t gains_bytes  # that come before the packed panels
     cdef readonly Py_ssize_t tasks, packed_bytes
 
     def __init__(self, FCPlan plan, engine):
         cdef FCJob* job = &self.job
         job.plan, job.engine = plan, engine_in(engine)
-        job.format = job.engine.format_for(plan.depth)
+        job.format = job.engine.format_for(plan.depth, CHUNK)
         job.x_stride = odd_lines(plan.slab, sizeof(real)) if plan.copies_x else plan.depth
+        job.a_stride, self.gains_bytes = job.x_stride, 0
+        if rounds(job.engine):
+            job.a_stride = odd_lines(cells_for(job.format, plan.slab), sizeof(cell))
+            self.gains_bytes = round_up(plan.depth * sizeof(real), CACHE_LINE)
         job.parts = Parts(sums=NULL, count=ceil_div(plan.depth, plan.box_depth), size=plan.rows * plan.columns)
         self.scratch = lay_out(job)
         self.tasks = job.parts.count * box_count(&plan)
         self.packed_bytes = packed_cells(cells_for(job.format, plan.depth), plan.columns) * sizeof(cell)
+        self.packed_bytes += self.gains_bytes
 
     def pack(self, weight, packed, /):
-        """From a dense (K, N) weight, for the reading PACKED."""
+        """For the reading PACKED. Tells whether the engine takes the weight."""
         cdef const FCPlan* plan = &self.job.plan
-        cdef Unpacked b = from_rows(address(weight), plan.weight_storage, plan.columns, plan.depth, plan.columns)
-        pack_all(PackJob(engine=self.job.engine, format=self.job.format, b=b, column_stride=1,
-                         task_columns=PACKING_TASK_PANELS * PANEL, packed=<cell*>address(packed)), 1, True, run_tasks)
+        cdef Storage storage = plan.weight_storage
+        cdef bint has_columns = PyArray_STRIDE(<PyArrayObject*>weight, 1) != itemsize(storage)
+        cdef Py_ssize_t stride = PyArray_STRIDE(<PyArrayObject*>weight, has_columns) // itemsize(storage)
+        cdef PackJob job = PackJob(
+            engine=self.job.engine, format=self.job.format,
+            b=from_rows(address(weight), storage, stride, plan.depth, plan.columns), column_stride=1,
+            task_columns=PACKING_TASK_PANELS * PANEL, packed=<cell*>(<char*>address(packed) + self.gains_bytes))
+        cdef GainJob gains = GainJob(
+            weight=address(weight), storage=storage, has_columns=has_columns, stride=stride, groups=1,
+            channels=plan.depth, taps=1, columns=plan.columns, scale=NULL, gains=<real*>address(packed))
+        if has_columns:
+            job.b = from_columns(address(weight), storage, stride, plan.depth, 1, plan.columns)
+            job.column_stride, job.task_columns = stride, PANEL
+        if rounds(job.engine):
+            if not measure_gains(gains, True, run_tasks):
+                return False
+            job.b.gains = gains.gains
+        pack_all(job, 1, True, run_tasks)
+        return True
 
     def __call__(self, x, weight, bias, residual, y, /):
         cdef FCJob job = self.job
@@ -309,7 +354,9 @@ cdef class FC:
         cdef int strided_axis = 1 if plan.reading in (PACK_COLUMNS, DOTS) else 0
         job.x, job.weight, job.bias = address(x), address(weight), <const real*>address(bias)
         job.residual, job.y = address(residual), address(y)
-        if plan.reading != PACKED:
+        if plan.reading == PACKED:
+            job.gains, job.weight = <const real*>job.weight, <const char*>job.weight + self.gains_bytes
+        else:
             job.weight_stride = PyArray_STRIDE(<PyArrayObject*>weight, strided_axis) // itemsize(plan.weight_storage)
         if job.parts.count == 1:
             run_tasks(box_task, &job, self.tasks, self.scratch, plan.threaded)

@@ -2,7 +2,8 @@
 #
 # An engine is a record of tile sizes, a packer and micro-kernels. Each is a module of its own in this folder, and its
 # users reach it through a capsule. The sums are always of the compute type, but the operands are `cell`s, whose
-# meaning only the engine knows. A cell of the float engine is one number.
+# meaning only the engine knows. A cell of the float engine is one number, so an array is an operand as it is. An engine
+# that rounds has `round_rows`, and needs the gains of gains.pxd.
 #
 # A row of A may start anywhere and be scattered over runs, which is how a convolution reads its windows with no im2col
 # buffer. B is packed in panels of PANEL columns, the last of which is only as wide as it must be.
@@ -43,8 +44,18 @@ cdef struct Unpacked:  # B before it is packed. Its terms are `slots` times `cha
     Storage storage
     Py_ssize_t stride  # between the rows or the columns of `values`, whichever `reorder` reads
     Py_ssize_t slots, channels, columns
+    const real* gains  # for each channel, if the engine rounds
     const void* details  # whatever else `reorder` needs
     Py_ssize_t room  # the elements of scratch that it needs
+
+cdef struct Rounding:  # rows of the compute type, to be made rows of A
+    const real* values
+    const Py_ssize_t* row_at  # or NULL if the rows are `stride` apart
+    Py_ssize_t stride, rows, terms
+    const real* gains  # for each term
+    Format format
+    cell* cells  # apart from `values`
+    Py_ssize_t cells_stride
 
 cdef struct Fetch:  # cache lines that will be needed after the product, to ask for a few at a time meanwhile
     const char** next
@@ -84,15 +95,19 @@ cdef struct Outer:  # C = A.T @ B, for a weight's gradient. Both operands are in
     real* c  # in whole panels
     Py_ssize_t panel_stride
     bint add
+    real* room  # the engine's `outer_room`
 
 cdef struct Engine:
     const char* name
     Py_ssize_t tile_rows, panel  # MR and NR
-    Format (*format_for)(Py_ssize_t terms) noexcept nogil
-    Py_ssize_t (*packing_room)(const Unpacked* b) noexcept nogil  # the elements of scratch that `pack` needs
+    double speed  # terms in the time of one FMA
+    Format (*format_for)(Py_ssize_t terms, Py_ssize_t longest_segment) noexcept nogil
+    Py_ssize_t (*packing_room)(const Unpacked* b, Format format) noexcept nogil  # elements of scratch, for `pack`
     void (*pack)(const Unpacked* b, Format format, Panels target, real* room) noexcept nogil
+    void (*round_rows)(const Rounding* rows) noexcept nogil  # or NULL
     # One chunk: `depth` rows of B. Meanwhile it fetches the chunk that starts at `next_b`, unless that is NULL.
     void (*multiply)(const Product* p, Py_ssize_t depth, bint add, const cell* next_b) noexcept nogil
+    Py_ssize_t (*outer_room)(Py_ssize_t terms, Py_ssize_t columns) noexcept nogil  # elements of scratch
     void (*multiply_outer)(const Outer* p) noexcept nogil
 
 
@@ -102,6 +117,10 @@ cdef inline object engine_capsule(const Engine* engine):
 
 cdef inline const Engine* engine_in(object capsule) except NULL:
     return <const Engine*>PyCapsule_GetPointer(capsule, "ndnn.Engine")
+
+
+cdef inline bint rounds(const Engine* engine) noexcept nogil:
+    return engine.round_rows != NULL
 
 
 cdef inline Py_ssize_t cells_for(Format format, Py_ssize_t terms) noexcept nogil:
@@ -138,7 +157,7 @@ cdef inline Outer new_outer(const real* a, const real* b, Py_ssize_t vectors, re
                             bint add) noexcept nogil:
     """It lacks its terms and its runs."""
     return Outer(a=a, b=b, a_at=NULL, b_at=NULL, terms=0, runs=NULL, rows=0, vectors=vectors, c=c,
-                 panel_stride=panel_stride, add=add)
+                 panel_stride=panel_stride, add=add, room=NULL)
 
 
 cdef inline out_of_line multiply_chunks(const Engine* engine, Product* p, Py_ssize_t depth, Py_ssize_t chunk, bint add,

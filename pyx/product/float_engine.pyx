@@ -1,16 +1,15 @@
 """The engine whose operands are of the compute type, so that packing only reorders. engine.pxd has the contract."""
-from common.vector cimport (CACHE_LINE, LANES, opaque, prefetch, prefetch_far, real, v_all, v_fma, v_load, v_once,
-                            v_store, vec)
+from common.vector cimport CACHE_LINE, LANES, opaque, prefetch, prefetch_far, real, v_all, v_fma, v_load, v_once, vec
 from product.engine cimport Engine, Format, Outer, Panels, Product, Run, Unpacked, cell, engine_capsule
 from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, clear_sums, for_tile_size
-from product.tiles cimport Tiles, finish_tile, for_each_tile, next_tile, spans_ragged_panels
+from product.tiles cimport Tiles, add_to_panels, finish_tile, for_each_tile, next_height, next_tile, spans_ragged_panels
 
 
-cdef Format format_for(Py_ssize_t terms) noexcept nogil:
+cdef Format format_for(Py_ssize_t terms, Py_ssize_t longest_segment) noexcept nogil:
     return Format(segment_terms=1, segment_cells=1)
 
 
-cdef Py_ssize_t packing_room(const Unpacked* b) noexcept nogil:
+cdef Py_ssize_t packing_room(const Unpacked* b, Format format) noexcept nogil:
     return b.room
 
 
@@ -93,10 +92,8 @@ cdef inline void outer_tile(const Outer* p, const real* a_columns, const real* b
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef const real* a[TILE_ROWS]
     cdef const real* row
-    cdef real* target
     cdef Py_ssize_t term
-    cdef bint add = p.add
-    cdef int i, j
+    cdef int i
     clear_sums(sums, rows * vectors)
     for i in range(rows * PANEL * <int>sizeof(real) // CACHE_LINE):
         prefetch(<const char*>c + i * CACHE_LINE)
@@ -105,17 +102,11 @@ cdef inline void outer_tile(const Outer* p, const real* a_columns, const real* b
         for i in range(rows):
             a[i] = row + i
         add_term(sums, a, 0, b + p.b_at[term], PANEL, rows, vectors)
-    for i in range(rows):
-        for j in range(vectors):
-            target = c + j // PANEL_VECTORS * p.panel_stride + i * PANEL + j % PANEL_VECTORS * LANES
-            v_store(target, sums[i * vectors + j] + v_load(target) if add else sums[i * vectors + j])
+    add_to_panels(sums, c, p.panel_stride, p.add, rows, vectors)
 
 
-cdef inline int next_height(Py_ssize_t left, int most) noexcept nogil:
-    """The last two tiles share their rows evenly, so that neither is very short."""
-    if left <= most:
-        return left
-    return most if left >= 2 * most else (left + 1) // 2
+cdef Py_ssize_t outer_room(Py_ssize_t terms, Py_ssize_t columns) noexcept nogil:
+    return 0
 
 
 cdef void multiply_outer(const Outer* shared) noexcept nogil:
@@ -143,6 +134,7 @@ cdef void multiply_outer(const Outer* shared) noexcept nogil:
         vector += vectors
 
 
-cdef Engine record = Engine(name=b"float", tile_rows=TILE_ROWS, panel=PANEL, format_for=format_for,
-                            packing_room=packing_room, pack=pack, multiply=multiply, multiply_outer=multiply_outer)
+cdef Engine record = Engine(name=b"float", tile_rows=TILE_ROWS, panel=PANEL, speed=1, format_for=format_for,
+                            packing_room=packing_room, pack=pack, round_rows=NULL, multiply=multiply,
+                            outer_room=outer_room, multiply_outer=multiply_outer)
 engine = engine_capsule(&record)

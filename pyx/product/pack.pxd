@@ -49,7 +49,7 @@ cdef inline Unpacked from_rows(const void* values, Storage storage, Py_ssize_t s
                                Py_ssize_t columns) noexcept nogil:
     """A matrix whose rows are contiguous."""
     return Unpacked(reorder=reorder_rows, values=values, storage=storage, stride=stride, slots=1, channels=rows,
-                    columns=columns, details=NULL, room=0)
+                    columns=columns, gains=NULL, details=NULL, room=0)
 
 
 cdef inline void transpose_columns(const Unpacked* b, Py_ssize_t column, Py_ssize_t first, Py_ssize_t count, void* rows,
@@ -94,7 +94,7 @@ cdef inline Unpacked from_columns(const void* values, Storage storage, Py_ssize_
                                   Py_ssize_t taps, Py_ssize_t columns) noexcept nogil:
     """A matrix whose columns are contiguous, as a convolution's filters are. Each is (channels, taps)."""
     return Unpacked(reorder=reorder_columns, values=values, storage=storage, stride=stride, slots=taps,
-                    channels=channels, columns=columns, details=NULL, room=TRANSPOSED_TERMS * PANEL)
+                    channels=channels, columns=columns, gains=NULL, details=NULL, room=TRANSPOSED_TERMS * PANEL)
 
 
 cdef inline Py_ssize_t packed_rows(const Unpacked* b, Format format) noexcept nogil:
@@ -109,6 +109,8 @@ cdef inline out_of_line pack_task(const void* context, Py_ssize_t index, Worker*
     cdef cell* cells = job.packed + group * packed_cells(rows, b.columns) + column * rows
     b.values = element(b.values, (group * b.columns + column) * job.column_stride, b.storage)
     b.columns = min(b.columns - column, job.task_columns)
+    if b.gains:
+        b.gains += group * b.channels
     job.engine.pack(&b, job.format, panels_at(cells, rows, b.columns), <real*>worker.scratch)
 
 
@@ -117,4 +119,4 @@ cdef inline int pack_all(PackJob job, Py_ssize_t groups, bint threaded, TaskRunn
     cdef Unpacked of_a_task = job.b
     of_a_task.columns = min(job.b.columns, job.task_columns)
     return run_tasks(pack_task, &job, groups * ceil_div(job.b.columns, job.task_columns),
-                     one_region(job.engine.packing_room(&of_a_task) * sizeof(real)), threaded)
+                     one_region(job.engine.packing_room(&of_a_task, job.format) * sizeof(real)), threaded)

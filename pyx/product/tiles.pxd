@@ -1,8 +1,8 @@
 # What all engines share: cutting a product into tiles, fetching ahead, and letting a finished tile out.
 from common.activation cimport floored
-from common.vector cimport CACHE_LINE, LANES, opaque_index, prefetch_far, real, v_fma, v_load, vec
+from common.vector cimport CACHE_LINE, LANES, opaque_index, prefetch_far, real, v_fma, v_load, v_store, vec
 from product.engine cimport Fetch, Outlet, Product, cell, cell_at, row_stride_at
-from product.registers cimport PANEL_VECTORS, TILE_ROWS, WIDEST, add_rows, store_sums
+from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, add_rows, store_sums
 
 cdef enum:
     FEW_ROWS = 3  # so few take tiles that are twice as wide as AVX2's panel, which gains 20 to 100%
@@ -82,6 +82,24 @@ cdef inline void finish_tile(const Product* p, const Tiles* tiles, vec* sums, bi
         let_out(p.outlet, sums, tiles, rows, vectors)
     else:
         store_sums(sums, rows, vectors, c, p.c_stride)
+
+
+cdef inline void add_to_panels(const vec* sums, real* c, Py_ssize_t panel_stride, bint add, int rows,
+                               int vectors) noexcept nogil:
+    """Finish a tile of an outer product."""
+    cdef real* target
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            target = c + j // PANEL_VECTORS * panel_stride + i * PANEL + j % PANEL_VECTORS * LANES
+            v_store(target, sums[i * vectors + j] + v_load(target) if add else sums[i * vectors + j])
+
+
+cdef inline int next_height(Py_ssize_t left, int most) noexcept nogil:
+    """The last two tiles share their rows evenly, so that neither is very short."""
+    if left <= most:
+        return left
+    return most if left >= 2 * most else (left + 1) // 2
 
 
 cdef inline void start_column(const Product* p, Tiles* tiles, Py_ssize_t column) noexcept nogil:

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .._core.budget import counted
 from .._core.device import Kernel
 from .._core.geometry import ceil_div
 from .._core.problems import FCProblem
 from .._core.types import BYTE, FLOAT16, WIDE, Array
 from .._core.verbose import announce
-from .._core.weights import Weights
+from .._core.weights import Weights, bind
 from .compiled import Cpu, Kernels, activation_of, arrays, variant
-from .engines import float_engine
+from .engines import float_engine, rounding_engine, rounding_pays
 from .integers import even_part, round_up
 from .machine import OWN_CACHE, PLANNED_CORES, SHARED_CACHE, THREADED_CYCLES
 
@@ -36,11 +37,16 @@ _LONG_DOT_VECTORS = 16
 _DOT_TILE_VECTORS = 3  # a box is a whole number of dot tiles, and of vectors
 _ROWS_WORTH_TRANSPOSING = 8  # for each column of the weight. Dot products then halve the time.
 
+# Rounding, in cycles for a vector: of x, of sums at the end of a segment, and of an unprepared weight, with its gains.
+_ROUNDING_X, _SCALING_SUMS, _ROUNDING_WEIGHTS = 4, 1.7, 8
+_ROUNDING_A_ROW, _ROUNDING_A_CALL, _PACKING_A_CALL = 10, 500, 10_000  # and beside the vectors
+
 # A box's rows stay in the core's cache while panels pass by, so taller boxes read the weights less often.
 _ROW_UNIT = 12  # whole tiles, of six rows or of four
 _SHORT_BOX, _BOX, _TALL_BOX, _TALLEST_BOX = 48, 96, 192, 384
 _NARROW_BOX, _PACKING_BOX, _DOTS_BOX, _WIDE_BOX, _STREAMED_BOX = 64, 128, 192, 256, 512
 _WIDENED_BOX = 1024  # a chunk of it stays in the nearest cache
+_ROUNDING_BOX = 128
 _STREAMED_CHUNK = 64  # rows of far weights that are packed at a time
 _IN_PLACE_ELEMENTS = 4096  # of the weights in a chunk, and of the sums in a box
 _LEAST_PART_DEPTH = 256  # half as much for two rows or fewer, whose parts cost little to add up
@@ -138,26 +144,37 @@ def _parts(problem: FCProblem, boxes: int, cycles: int) -> int:
     return parts // 2 * 2 if boxes < PLANNED_CORES // 2 and parts > 1 else 1
 
 
-def _box(kernels: Kernels, problem: FCProblem, reading: Reading) -> _Box:
+def _box(kernels: Kernels, problem: FCProblem, reading: Reading, segment: int = 1) -> _Box:
+    """An engine that rounds has segments of several terms."""
     rows, depth, columns, lanes = problem.rows, problem.depth, problem.columns, kernels.lanes
     fmas = (rows + _STREAMING_ROWS) * depth * ceil_div(columns, lanes)
     cycles = fmas // 2 + 2 * rows * columns // lanes
     threaded, copies_x = cycles > THREADED_CYCLES, problem.x_transposed or problem.dtype == FLOAT16
-    most = _limits(kernels, problem, reading, copies_x)
+    most = _limits(kernels, problem, reading, copies_x or segment > 1)
+    if segment > 1:  # each task may have to round its own rows
+        most = most._replace(columns=max(most.columns, _ROUNDING_BOX))
 
     box_rows = min(even_part(rows, most.rows, _ROW_UNIT), rows)
     down, across = ceil_div(rows, box_rows), ceil_div(columns, most.columns)
     if threaded and most.columns <= _WIDE_BOX:  # otherwise narrow boxes would stream badly
         across = max(across, ceil_div(PLANNED_CORES, down))
     box_columns = round_up(ceil_div(columns, across), _tile_columns(kernels, problem, reading))
-    box_depth = ceil_div(depth, _parts(problem, down * ceil_div(columns, box_columns), cycles))
-    chunk = even_part(box_depth, most.chunk, lanes if reading == Reading.DOTS else 1)
-    return _Box(rows=box_rows, columns=box_columns, depth=box_depth, chunk=chunk, copies_x=copies_x, threaded=threaded)
+    box_depth = round_up(ceil_div(depth, _parts(problem, down * ceil_div(columns, box_columns), cycles)), segment)
+    chunk = even_part(box_depth, most.chunk, lanes if reading == Reading.DOTS else segment)
+    return _Box(
+        rows=box_rows,
+        columns=box_columns,
+        depth=min(box_depth, depth),
+        chunk=chunk,
+        copies_x=copies_x,
+        threaded=threaded,
+    )
 
 
-def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading) -> FC:
-    kernels = variant("fc", cpu.isa, problem.dtype)
-    box = _box(kernels, problem, reading)
+def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = None) -> FC:
+    """On the float engine, unless one for `rounding` is given."""
+    kernels, engine = variant("fc", cpu.isa, problem.dtype), rounding or float_engine(cpu, problem.dtype)
+    box = _box(kernels, problem, reading, kernels.segment_terms(engine, problem.depth))
     slab_chunks = max(1, min(_MOST_SLAB_CHUNKS, _SLAB // box.chunk))
     planned = {
         "rows": problem.rows,
@@ -177,8 +194,9 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading) -> FC:
         "activation": activation_of(problem.epilogue),
         "threaded": box.threaded,
     }
-    kernel = kernels.FC(planned, float_engine(cpu, problem.dtype))
-    announce(cpu, problem, reading.name.lower().replace("_", " "), kernel.tasks)
+    kernel = kernels.FC(planned, engine)
+    method = reading.name.lower().replace("_", " ")
+    announce(cpu, problem, f"{method} in int16" if rounding else method, kernel.tasks)
     return kernel
 
 
@@ -231,5 +249,49 @@ class _Unprepared:
             self._by_columns(x, weight, weights.bias, residual, y)
 
 
+class _Rounded:
+    """The whole weight is packed first, since its gains must be known before any of x is rounded."""
+
+    def __init__(self, cpu: Cpu, problem: FCProblem, engine: object) -> None:
+        self._cpu, self._problem = cpu, problem
+        self._kernel = _kernel(cpu, problem, Reading.PACKED, engine)
+
+    @cached_property
+    def _at_full_precision(self) -> Kernel:
+        return counted(plan(self._cpu, self._problem._replace(fast=False)))
+
+    def _pack(self, weight: Array) -> Array | None:
+        """None if the weight is not finite."""
+        packed = arrays.empty((self._kernel.packed_bytes,), BYTE)
+        return packed if self._kernel.pack(weight, packed) else None
+
+    def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
+        self.bind(weights)(x, residual, y)
+
+    def bind(self, weights: Weights) -> Kernel:
+        kernel, weight, bias = self._kernel, weights.weight, weights.bias
+        packed = weights.packed.get("rounded", self._pack, weight) if weights.packed else self._pack(weight)
+        if packed is None:
+            return bind(self._at_full_precision, weights)
+        return lambda x, residual, y: kernel(x, packed, bias, residual, y)
+
+
+def _is_worth_rounding(kernels: Kernels, problem: FCProblem) -> bool:
+    """A product of few rows takes the time of reading its weights, which rounding halves too."""
+    rows, depth, lanes = problem.rows, problem.depth, kernels.lanes
+    vectors, segments = ceil_div(problem.columns, lanes), ceil_div(depth, kernels.chunk)
+    full = max(rows, _STREAMING_ROWS) * depth * vectors / 2
+    rounded = full / 2 + _ROUNDING_A_CALL
+    rounded += rows * (_ROUNDING_X * ceil_div(depth, lanes) + segments * (_SCALING_SUMS * vectors + _ROUNDING_A_ROW))
+    if not problem.prepared:
+        rounded += _ROUNDING_WEIGHTS * depth * vectors + _PACKING_A_CALL
+    if _prefers_dots(kernels, problem):  # those waste no lanes, and read a float16 weight as it is
+        full = min(full * problem.columns / (vectors * lanes), rounded)
+    return rounding_pays(rounded, full)
+
+
 def plan(cpu: Cpu, problem: FCProblem) -> Kernel:
+    engine = rounding_engine(cpu, problem.dtype) if problem.fast else None
+    if engine and _is_worth_rounding(variant("fc", cpu.isa, problem.dtype), problem):
+        return _Rounded(cpu, problem, engine)
     return _Prepared(cpu, problem) if problem.prepared else _Unprepared(cpu, problem)

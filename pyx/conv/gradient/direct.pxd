@@ -52,8 +52,8 @@ cdef inline out_of_line fill_direct_box(const Setting* setting, Py_ssize_t side,
 cdef inline void offer_direct_patch(const Setting* setting, Py_ssize_t side, Offers* offers) noexcept nogil:
     cdef GradientChoice choice
     fill_direct_box(setting, side, 1, &choice)
-    offer_patches(setting, &choice, PatchCosts(box_cycles=0, staged_share=1, needed_share=1, flush_cycles=0,
-                                               flushed_boxes=1, scratch_elements=0), offers)
+    offer_patches(setting, &choice, PatchCosts(box_cycles=0, products=1, staged_share=1, needed_share=1,
+                                               flush_cycles=0, flushed_boxes=1, scratch_elements=0), offers)
 
 
 cdef inline out_of_line offer_direct(const Setting* setting, Offers* offers) noexcept nogil:
@@ -131,5 +131,5 @@ cdef inline int prepare_direct_gradient(GradientPlan* plan, const Setting* setti
 
 
 cdef inline GradientMethod direct_gradient() noexcept nogil:
-    return GradientMethod(name=b"direct", is_decisive=False, may_refuse=False, offer=offer_direct,
+    return GradientMethod(name=b"direct", is_decisive=False, can_round=True, may_refuse=False, offer=offer_direct,
                           prepare=prepare_direct_gradient, run=run_patches)

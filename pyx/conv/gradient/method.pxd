@@ -6,8 +6,9 @@ from libc.math cimport log2
 
 from common.integers cimport Range, ceil_div, round_up
 from common.scratch cimport no_scratch
+from common.storage cimport NATIVE, load
 from common.tasks cimport Task, TaskRunner, Worker
-from common.vector cimport out_of_line, real
+from common.vector cimport LANES, out_of_line, real, v_all, v_sum, vec
 from conv.cost cimport Setting
 from conv.plan cimport Plan
 from conv.problem cimport Problem, weight_size
@@ -56,6 +57,7 @@ cdef struct GradientJob:
 cdef struct GradientMethod:
     const char* name
     bint is_decisive  # if it has an offer, no later method is asked
+    bint can_round  # whether it works with an engine that rounds
     bint may_refuse  # the data of a call
     void (*offer)(const Setting* setting, Offers* offers) noexcept nogil  # the test of fit, and the costs
     int (*prepare)(GradientPlan* plan, const Setting* setting, list tables) except -1
@@ -111,6 +113,14 @@ cdef inline out_of_line total_task(const void* context, Py_ssize_t index, Worker
     cdef const TotalJob* job = <const TotalJob*>context
     cdef Py_ssize_t first = index * TOTAL_TASK_SIZE
     add_parts(job.parts, first, min(job.parts.size - first, <Py_ssize_t>TOTAL_TASK_SIZE), job.totals + first)
+
+
+cdef inline bint is_finite(const GradientJob* job) noexcept nogil:
+    cdef Py_ssize_t at, size = weight_size(&job.plan.problem)
+    cdef vec zeros = v_all(0)
+    for at from 0 <= at < size by LANES:
+        zeros = zeros + v_all(0) * load(job.dweight, at, size - at, NATIVE)
+    return v_sum(zeros) == 0
 
 
 cdef inline int add_up_parts(const GradientJob* job, TaskRunner run_tasks) except -1:

@@ -21,7 +21,7 @@ from conv.plan cimport ConvBox, Plan, reserve_reals
 from conv.problem cimport AXES, Problem, is_depthwise, tap_count
 from conv.scheme cimport Scheme, box_pixels, box_rows, boxes_in_group, slot_count
 from conv.stage cimport Source, channels_of_x, prepare_staging, stage
-from product.engine cimport Outer, new_outer
+from product.engine cimport Outer, new_outer, rounds
 from product.registers cimport PANEL
 
 cdef enum:
@@ -50,13 +50,14 @@ cdef struct Patches:  # a method's own part of the plan starts with this
     Flush flush  # moves the sums, which are (panels, slots, channels, PANEL), to the totals
     Py_ssize_t flushed_chunks
     Py_ssize_t panel_stride  # of the sums
-    Py_ssize_t dy, sums, totals, lost, epilogue  # regions. The totals are (channels, taps, outputs).
+    Py_ssize_t dy, outer_room, sums, totals, lost, epilogue  # regions. The totals are (channels, taps, outputs).
 
 cdef struct Filters:  # the weight, as patches see it
     Py_ssize_t groups, channels, outputs
 
 cdef struct PatchCosts:  # what a method adds to staging and multiplying
     double box_cycles
+    double products  # that a chunk takes
     double staged_share  # of the box of x
     double needed_share  # of the multiplications
     double flush_cycles  # for each vector of the sums
@@ -93,6 +94,17 @@ cdef inline out_of_line choose_patch(const Setting* setting, Py_ssize_t side, Gr
     of_a_patch.problem = staged[0]
 
 
+cdef inline double outer_rounding_cycles(const Prices* price, const GradientChoice* choice, PatchCosts extra,
+                                         double sums) noexcept nogil:
+    """For one box. Each product rounds its own rows of x and of dy, and scales its sums."""
+    cdef double x_vectors = slot_count(&choice.scheme) * ceil_div(choice.patch_channels, LANES)
+    cdef double dy_vectors = extra.products * (choice.patch_outputs // LANES + 2)  # and its gain
+    cdef Py_ssize_t rows = box_rows(&choice.scheme)
+    cdef double chunks = ceil_div(rows, CHUNK_ROWS)
+    return (price.round_column * (rows * extra.needed_share + price.column_rows * chunks) * (x_vectors + dy_vectors)
+            + price.scale_sum * chunks * sums)
+
+
 cdef inline out_of_line offer_patches(const Setting* setting, GradientChoice* choice, PatchCosts extra,
                                       Offers* offers) noexcept nogil:
     """Offer a patch and its scheme, with each power of two for the parts."""
@@ -108,7 +120,9 @@ cdef inline out_of_line offer_patches(const Setting* setting, GradientChoice* ch
     cdef double sums = slot_count(scheme) * vectors, totals = tap_count(&setting.problem) * vectors
     cdef double scratch = sizeof(real) * (staged + extra.scratch_elements + (sums + 2 * totals) * LANES)
     cdef double box = price.copy_in * (staged - (1 - extra.staged_share) * staged_x) / LANES + extra.box_cycles
-    box += price.fma * box_rows(scheme) * sums * extra.needed_share
+    box += price.fma * box_rows(scheme) * sums * extra.needed_share / setting.engine.speed
+    if rounds(setting.engine):
+        box += outer_rounding_cycles(price, choice, extra, sums)
     box = full_boxes / boxes * box + ADDING_CYCLES * sums + price.box
     choice.parts = 1
     while choice.parts <= most_parts(setting, boxes, choice.patches):
@@ -133,6 +147,7 @@ cdef inline out_of_line prepare_patches(GradientPlan* plan, Patches* patches, Bo
     prepare_staging(boxes)
     patches.dy = reserve_reals(boxes, box_pixels(&boxes.scheme) * boxes.problem.outputs)
     patches.sums = reserve_reals(boxes, ceil_div(outputs, PANEL) * patches.panel_stride)
+    patches.outer_room = reserve_reals(boxes, boxes.engine.outer_room(CHUNK_ROWS, outputs))
     patches.totals = reserve_reals(boxes, totals)
     patches.lost = reserve_reals(boxes, totals)
     patches.epilogue = reserve(&boxes.scratch, epilogue_size(outputs, 0))
@@ -145,9 +160,11 @@ cdef inline const Patches* patches_of(const GradientJob* job) noexcept nogil:
 cdef inline Outer patch_product(const GradientJob* job, const Patch* patch, char* scratch) noexcept nogil:
     """The product of the staged x and dy, into the sums. It lacks its terms and its runs."""
     cdef const Patches* patches = patches_of(job)
-    return new_outer(<const real*>(scratch + job.plan.boxes.staging.region), <const real*>(scratch + patches.dy),
-                     ceil_div(patch.outputs, LANES), <real*>(scratch + patches.sums), patches.panel_stride,
-                     patch.chunks > 0)
+    cdef const real* x = <const real*>(scratch + job.plan.boxes.staging.region)
+    cdef Outer p = new_outer(x, <const real*>(scratch + patches.dy), ceil_div(patch.outputs, LANES),
+                             <real*>(scratch + patches.sums), patches.panel_stride, patch.chunks > 0)
+    p.room = <real*>(scratch + patches.outer_room)
+    return p
 
 
 cdef inline void take_chunk(Outer* p, const Py_ssize_t* a_at, const Py_ssize_t* b_at, Py_ssize_t rows, Py_ssize_t chunk,

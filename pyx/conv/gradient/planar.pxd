@@ -4,7 +4,6 @@
 # A task takes a range of the terms of some groups' filters through one part of the boxes, and keeps float64 totals.
 # A ragged vector's missing gradients are 0, and meet inputs that may lie in no window. So a result that is not finite
 # is refused.
-from libc.math cimport isfinite
 from libc.string cimport memset
 
 from common.integers cimport Range, ceil_div, round_up
@@ -15,12 +14,13 @@ from conv.box cimport box_index, list_rows, locate_box, reserve_row_list, rows_o
 from conv.cost cimport Setting, Sizes, box_sizes, staging_cycles
 from conv.gradient.dy cimport stage_dy
 from conv.gradient.method cimport (GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers, add_up_parts,
-                                   boxes_of_part, most_parts, offer, part_at, parts_bytes, shared_cycles, sum_parts)
+                                   boxes_of_part, is_finite, most_parts, offer, part_at, parts_bytes, shared_cycles,
+                                   sum_parts)
 from conv.method cimport Method
 from conv.methods.planar cimport list_terms, planar_method
 from conv.plan cimport ConvBox, Plan, new_table, reserve_reals
 from conv.planes cimport planes_for, planes_scheme
-from conv.problem cimport Problem, filter_size, weight_size
+from conv.problem cimport Problem, filter_size
 from conv.scheme cimport Scheme, box_pixels, boxes_in_group
 from conv.search cimport Choice, filled, new_choice
 from conv.stage cimport prepare_staging, stage_box
@@ -194,16 +194,11 @@ cdef inline out_of_line planar_task(const void* context, Py_ssize_t index, Worke
 
 
 cdef inline bint run_planar_gradient(const GradientJob* job, TaskRunner run_tasks) except -1:
-    cdef const GradientPlan* plan = job.plan
-    cdef Py_ssize_t i
-    cdef bint is_finite = True
     sum_parts(job, planar_task, run_tasks)
     add_up_parts(job, run_tasks)
-    for i in range(weight_size(&plan.problem)):
-        is_finite &= isfinite(job.dweight[i]) != 0
-    return is_finite
+    return is_finite(job)
 
 
 cdef inline GradientMethod planar_gradient() noexcept nogil:
-    return GradientMethod(name=b"planar", is_decisive=False, may_refuse=True, offer=offer_planar,
+    return GradientMethod(name=b"planar", is_decisive=False, can_round=False, may_refuse=True, offer=offer_planar,
                           prepare=prepare_planar_gradient, run=run_planar_gradient)

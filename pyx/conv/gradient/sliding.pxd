@@ -110,7 +110,7 @@ cdef inline bint add_up_boxes(const GradientJob* job, Py_ssize_t side_by_side) n
     cdef Py_ssize_t first, count, part, i, row, output
     cdef const real* sums
     cdef double[TOTALS_AT_A_TIME] totals
-    cdef bint is_finite = True
+    cdef bint are_finite = True
     for first from 0 <= first < size by TOTALS_AT_A_TIME:
         count = min(size - first, <Py_ssize_t>TOTALS_AT_A_TIME)
         memset(totals, 0, sizeof(totals))
@@ -123,8 +123,8 @@ cdef inline bint add_up_boxes(const GradientJob* job, Py_ssize_t side_by_side) n
                 output = row // terms * side_by_side + i
                 job.dweight[output * terms + row % terms] = <real>totals[row * side_by_side + i - first]
         for i in range(count):
-            is_finite &= isfinite(<real>totals[i]) != 0
-    return is_finite
+            are_finite &= isfinite(<real>totals[i]) != 0
+    return are_finite
 
 
 cdef inline bint run_sliding(const GradientJob* job, Task task, Py_ssize_t side_by_side,
@@ -171,7 +171,7 @@ cdef inline bint run_depthwise_gradient(const GradientJob* job, TaskRunner run_t
 
 
 cdef inline GradientMethod depthwise_gradient() noexcept nogil:
-    return GradientMethod(name=b"depthwise", is_decisive=True, may_refuse=True, offer=offer_depthwise,
+    return GradientMethod(name=b"depthwise", is_decisive=True, can_round=False, may_refuse=True, offer=offer_depthwise,
                           prepare=prepare_depthwise_gradient, run=run_depthwise_gradient)
 
 
@@ -239,5 +239,6 @@ cdef inline bint run_sliding_planar_gradient(const GradientJob* job, TaskRunner 
 
 
 cdef inline GradientMethod sliding_planar_gradient() noexcept nogil:
-    return GradientMethod(name=b"sliding planar", is_decisive=True, may_refuse=True, offer=offer_sliding_planar,
-                          prepare=prepare_sliding_planar_gradient, run=run_sliding_planar_gradient)
+    return GradientMethod(name=b"sliding planar", is_decisive=True, can_round=False, may_refuse=True,
+                          offer=offer_sliding_planar, prepare=prepare_sliding_planar_gradient,
+                          run=run_sliding_planar_gradient)

@@ -31,8 +31,9 @@ cdef inline out_of_line offer_unpadded(const Setting* setting, Offers* offers) n
     while side <= LARGEST_PATCH:
         fill_direct_box(setting, side, live, &choice)
         listing = tap_count(&setting.problem) * (LISTING_CYCLES * live * box_rows(&choice.scheme) + setting.price.point)
-        offer_patches(setting, &choice, PatchCosts(box_cycles=listing, staged_share=live, needed_share=live,
-                                                   flush_cycles=0, flushed_boxes=1, scratch_elements=0), offers)
+        offer_patches(setting, &choice, PatchCosts(
+            box_cycles=listing, products=tap_count(&setting.problem), staged_share=live, needed_share=live,
+            flush_cycles=0, flushed_boxes=1, scratch_elements=0), offers)
         side *= 2
 
 
@@ -89,5 +90,5 @@ cdef inline int prepare_unpadded_gradient(GradientPlan* plan, const Setting* set
 
 
 cdef inline GradientMethod unpadded_gradient() noexcept nogil:
-    return GradientMethod(name=b"unpadded", is_decisive=False, may_refuse=False, offer=offer_unpadded,
+    return GradientMethod(name=b"unpadded", is_decisive=False, can_round=True, may_refuse=False, offer=offer_unpadded,
                           prepare=prepare_unpadded_gradient, run=run_patches)

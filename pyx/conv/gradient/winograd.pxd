@@ -9,7 +9,7 @@ from common.integers cimport ceil_div
 from common.scratch cimport odd_lines
 from common.tasks cimport TaskRunner
 from common.vector cimport (CACHE_LINE, LANES, REAL_BITS, out_of_line, prefetch, real, v_abs, v_all, v_highest, v_load,
-                            v_max, v_min, v_store, vec)
+                            v_max, v_store, vec)
 from conv.cost cimport Setting, Sizes, box_sizes
 from conv.gradient.method cimport (GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers, add_up_parts,
                                    sum_parts)
@@ -30,6 +30,7 @@ from conv.runs cimport RunList, add_run, start_runs, start_sum
 from conv.scheme cimport AxisScheme, box_rows, slot_count
 from conv.search cimport Choice, filled, new_choice
 from product.engine cimport Outer, Run
+from product.gains cimport larger_magnitude
 from product.registers cimport PANEL, PANEL_VECTORS, WIDEST
 
 cdef enum:
@@ -69,9 +70,9 @@ cdef inline void offer_winograd_box(const Setting* setting, const Setting* of_a_
     cdef double spectra = point_count(s.scheme) * (s.operand * s.inputs + s.rows * s.outputs)
     cdef double unmixing = max(<double>UNMIXING_CYCLES, mixing_fmas(s.problem))
     offer_patches(setting, choice, PatchCosts(
-        box_cycles=s.price.input_transform * transformed_axes(s.scheme) * spectra / LANES, staged_share=1,
-        needed_share=needed_share(s.scheme), flush_cycles=unmixing, flushed_boxes=FLUSHED_WINOGRAD_CHUNKS,
-        scratch_elements=spectra), offers)
+        box_cycles=s.price.input_transform * transformed_axes(s.scheme) * spectra / LANES,
+        products=point_count(s.scheme), staged_share=1, needed_share=needed_share(s.scheme), flush_cycles=unmixing,
+        flushed_boxes=FLUSHED_WINOGRAD_CHUNKS, scratch_elements=spectra), offers)
 
 
 cdef inline out_of_line offer_winograd(const Setting* setting, Offers* offers) noexcept nogil:
@@ -179,7 +180,7 @@ cdef inline void unmix(const GradientJob* job, const Patch* patch, Unmixing* u, 
                 mix(own.down + y * height_slots, height_slots, rows + x * MIX_SIZE, width * MIX_SIZE, PANEL, sums)
                 for i in range(WIDEST):
                     if is_in_patch(u, i):
-                        u.after = v_max(v_min(v_abs(sums[i]), v_all(INFINITY)), u.after)  # NaN counts as infinite
+                        u.after = larger_magnitude(u.after, sums[i])
                         add_to_totals(&own.patches, patch,
                                       at + i // PANEL_VECTORS * channel_stride + i % PANEL_VECTORS * LANES, sums[i],
                                       scratch)
@@ -269,5 +270,5 @@ cdef inline bint run_winograd_gradient(const GradientJob* job, TaskRunner run_ta
 
 
 cdef inline GradientMethod winograd_gradient() noexcept nogil:
-    return GradientMethod(name=b"Winograd", is_decisive=False, may_refuse=True, offer=offer_winograd,
+    return GradientMethod(name=b"Winograd", is_decisive=False, can_round=True, may_refuse=True, offer=offer_winograd,
                           prepare=prepare_winograd_gradient, run=run_winograd_gradient)

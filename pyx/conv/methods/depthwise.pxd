@@ -253,6 +253,6 @@ cdef inline out_of_line compute_depthwise(const ConvJob* job, const ConvBox* box
 
 
 cdef inline Method depthwise_method() noexcept nogil:
-    return Method(name=b"depthwise", form=b"depthwise", variants=1, has_panels=False, takes_any_filter=False,
-                  propose=propose_depthwise, cost=depthwise_cost, prepare=prepare_depthwise, refuses=NULL,
-                  pack=pack_depthwise, enter_box=NULL, compute=compute_depthwise)
+    return Method(name=b"depthwise", form=b"depthwise", variants=1, has_panels=False, can_round=False,
+                  takes_any_filter=False, propose=propose_depthwise, cost=depthwise_cost, prepare=prepare_depthwise,
+                  refuses=NULL, pack=pack_depthwise, enter_box=NULL, compute=compute_depthwise)

@@ -7,37 +7,42 @@ from common.axis cimport Axis, span
 from common.epilogue cimport activate_in_place
 from common.integers cimport round_up
 from common.move cimport Epilogue
+from common.scratch cimport reserve
 from common.tasks cimport TaskRunner
 from common.vector cimport LANES, out_of_line, real
-from conv.box cimport list_rows, reserve_row_list
+from conv.box cimport list_rows, reserve_row_list, rows_of
 from conv.cost cimport (Cost, Setting, Sizes, bytes_in_use, emitting_cycles, far_plane_cycles, multiplying_cycles,
                         new_cost, outlet_cycles, staging_cycles)
 from conv.emit cimport Piece, emit, epilogue_for, list_results, piece_at, piece_offset, prepare_emitting
 from conv.method cimport Method, Proposal
-from conv.panels cimport (Packing, Summing, add_packing_cost, engine_cycles, pack_ahead, panel_scheme, plain_filters,
-                          prepare_packing, start_product)
+from conv.panels cimport (Packing, Summing, add_packing_cost, engine_cycles, pack_ahead, panel_scheme, pixels_to_round,
+                          plain_filters, prepare_packing, rounding_cycles, start_product, suits_engine)
 from conv.plan cimport ConvBox, ConvJob, Plan, new_table
-from conv.problem cimport AXES, WIDTH, Problem, is_cropped, widens
+from conv.problem cimport AXES, BATCH, WIDTH, Problem, is_cropped, tap_count, widens
 from conv.runs cimport fit_chunk, window_runs
-from conv.scheme cimport AxisScheme, set_pitches, set_staging, slot_count
+from conv.scheme cimport AxisScheme, box_rows, set_pitches, set_staging, slot_count, staged_pixels
 from conv.stage cimport origin_of, prepare_staging, stage_box
-from product.engine cimport CHUNK, Engine, Outlet, Product, Run, multiply
+from product.engine cimport CHUNK, Engine, Outlet, Product, Rounding, Run, cell, multiply, rounds
 
 cdef struct DirectPlan:
     Packing packing
     const Run* runs
     Py_ssize_t chunk
     bint reads_in_place, writes_in_place
+    Py_ssize_t rounded  # the region for the operand, if the engine rounds
     Py_ssize_t y_at  # the region that says where each row goes, if it writes in place
 
 
-cdef inline bint reads_in_place(const Problem* problem) noexcept nogil:
+cdef inline bint reads_in_place(const Problem* problem, const Engine* engine) noexcept nogil:
+    """An engine that rounds reads each pixel once, so it takes only windows of one pixel from x itself."""
     cdef const Axis* window
     cdef int a
     for a in range(AXES):
         window = &problem.windows[a]
         if window.before > 0 or (window.out - 1) * window.stride + span(window) - window.before > window.size:
             return False
+    if rounds(engine) and tap_count(problem) > 1:
+        return False
     return problem.groups == 1 and problem.x_channels_last and not widens(problem)
 
 
@@ -55,20 +60,22 @@ cdef inline bint propose_direct(const Setting* setting, int variant, Proposal* p
     proposal.least_cycles = multiplying_cycles(&setting.problem, &proposal.scheme,
                                                round_up(setting.problem.outputs, LANES))
     proposal.packed_size = 1
-    return True
+    return suits_engine(setting)
 
 
 cdef inline Cost direct_cost(const Sizes* s) noexcept nogil:
     cdef const AxisScheme* across = &s.scheme.axes[WIDTH]
     cdef double staging = s.price.box, runs = slot_count(s.scheme)
-    if not reads_in_place(s.problem):
+    if not reads_in_place(s.problem, s.engine):
         staging = staging_cycles(s)
     if not s.problem.x_channels_last:
         staging += far_plane_cycles(s)
+    staging += rounding_cycles(s, s.staged, CHUNK)
     if across.segments == across.window.dilation == 1:  # the taps of a row are one run
         runs /= across.slots
-    cdef double summing = engine_cycles(s, Summing(points=1, runs=runs, stretches=1, chunk=CHUNK, needed_share=1,
-                                                   bytes_in_use=bytes_in_use(s, s.operand * s.inputs, 1)))
+    cdef double summing = engine_cycles(s, Summing(
+        points=1, runs=runs, stretches=1, chunk=CHUNK, longest_segment=CHUNK, needed_share=1,
+        bytes_in_use=bytes_in_use(s, s.operand * s.inputs, 1)))
     summing += outlet_cycles(s, s.vectors) if writes_in_place(s.problem, s.engine) else emitting_cycles(s)
     cdef Cost cost = new_cost(s, staging, summing)
     add_packing_cost(s, &cost)
@@ -77,10 +84,9 @@ cdef inline Cost direct_cost(const Sizes* s) noexcept nogil:
 
 cdef inline int prepare_direct(Plan* plan, const Setting* setting, list tables) except -1:
     cdef DirectPlan* own = <DirectPlan*>new_table(tables, sizeof(DirectPlan))
-    cdef Py_ssize_t channels = plan.problem.channels
-    cdef int a
+    cdef Py_ssize_t a, pixels
     plan.own = own
-    own.reads_in_place = reads_in_place(&plan.problem)
+    own.reads_in_place = reads_in_place(&plan.problem, plan.engine)
     own.writes_in_place = writes_in_place(&plan.problem, plan.engine)
     if own.reads_in_place:  # x is its own staged box
         for a in range(AXES):
@@ -92,15 +98,17 @@ cdef inline int prepare_direct(Plan* plan, const Setting* setting, list tables) 
     if own.writes_in_place:
         own.y_at = reserve_row_list(plan)
     prepare_emitting(plan)
-    prepare_packing(plan, &own.packing, plain_filters(&plan.problem))
+    prepare_packing(plan, &own.packing, plain_filters(&plan.problem), CHUNK)
     own.chunk = fit_chunk(own.packing.rows, CHUNK, own.packing.format.segment_cells)
-    own.runs = window_runs(plan, tables, channels, channels, own.chunk)
+    own.runs = window_runs(plan, tables, own.packing.pixel, own.packing.pixel, own.chunk)
+    if rounds(plan.engine):
+        pixels = box_rows(&plan.scheme) if own.reads_in_place else staged_pixels(&plan.scheme)
+        own.rounded = reserve(&plan.scratch, pixels * own.packing.pixel * sizeof(cell))
     return 0
 
 
 cdef inline bint pack_direct(const ConvJob* job, const Setting* setting, TaskRunner run_tasks) except -1:
-    pack_ahead(job, &(<const DirectPlan*>job.plan.own).packing, setting, run_tasks)
-    return True
+    return pack_ahead(job, &(<const DirectPlan*>job.plan.own).packing, setting, run_tasks)
 
 
 cdef inline const real* first_input(const ConvJob* job, const ConvBox* box) noexcept nogil:
@@ -112,16 +120,33 @@ cdef inline const real* first_input(const ConvJob* job, const ConvBox* box) noex
     return <const real*>job.x + pixel * job.plan.problem.channels
 
 
+cdef inline void round_operand(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
+    """The rounded pixels take the place of the staged ones."""
+    cdef const Plan* plan = job.plan
+    cdef const DirectPlan* own = <const DirectPlan*>plan.own
+    cdef Py_ssize_t row, pixels = box.count[BATCH] * plan.scheme.axes[BATCH].pitch
+    cdef Rounding rounding = pixels_to_round(job, box, &own.packing, box.staged, pixels, scratch + own.rounded)
+    if own.reads_in_place:
+        rounding.row_at, rounding.rows = rows_of(plan, scratch), box.rows
+    plan.engine.round_rows(&rounding)
+    box.staged = <const real*>rounding.cells
+    if own.reads_in_place:
+        for row in range(box.rows):
+            rows_of(plan, scratch)[row] = row * own.packing.pixel
+
+
 cdef inline out_of_line enter_direct_box(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
     cdef const Plan* plan = job.plan
     cdef const DirectPlan* own = <const DirectPlan*>plan.own
-    list_rows(plan, box, plan.problem.channels, scratch)
+    list_rows(plan, box, plan.problem.channels if own.reads_in_place else own.packing.pixel, scratch)
     if own.writes_in_place:
         list_results(&plan.problem, box, <Py_ssize_t*>(scratch + own.y_at))
     if own.reads_in_place:
         box.staged = first_input(job, box)
     else:
         stage_box(plan, job.x, box, scratch)
+    if rounds(plan.engine):
+        round_operand(job, box, scratch)
 
 
 cdef inline void sum_windows(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count,
@@ -166,6 +191,6 @@ cdef inline out_of_line compute_direct(const ConvJob* job, const ConvBox* box, P
 
 
 cdef inline Method direct_method() noexcept nogil:
-    return Method(name=b"direct", form=b"panels", variants=1, has_panels=True, takes_any_filter=True,
+    return Method(name=b"direct", form=b"panels", variants=1, has_panels=True, can_round=True, takes_any_filter=True,
                   propose=propose_direct, cost=direct_cost, prepare=prepare_direct, refuses=NULL, pack=pack_direct,
                   enter_box=enter_direct_box, compute=compute_direct)

@@ -94,6 +94,6 @@ cdef inline out_of_line compute_dots(const ConvJob* job, const ConvBox* box, Py_
 
 
 cdef inline Method dots_method() noexcept nogil:
-    return Method(name=b"dots", form=b"unpacked", variants=1, has_panels=True, takes_any_filter=False,
+    return Method(name=b"dots", form=b"unpacked", variants=1, has_panels=True, can_round=False, takes_any_filter=False,
                   propose=propose_dots, cost=dots_cost, prepare=prepare_dots, refuses=NULL, pack=NULL,
                   enter_box=gather_windows, compute=compute_dots)

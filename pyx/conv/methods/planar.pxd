@@ -162,6 +162,6 @@ cdef inline out_of_line compute_planar(const ConvJob* job, const ConvBox* box, P
 
 
 cdef inline Method planar_method() noexcept nogil:
-    return Method(name=b"planar", form=b"widened", variants=1, has_panels=False, takes_any_filter=True,
+    return Method(name=b"planar", form=b"widened", variants=1, has_panels=False, can_round=False, takes_any_filter=True,
                   propose=propose_planar, cost=planar_cost, prepare=prepare_planar, refuses=NULL, pack=widen_weights,
                   enter_box=enter_planes, compute=compute_planar)

@@ -83,6 +83,7 @@ cdef inline out_of_line compute_sliding_planar(const ConvJob* job, const ConvBox
 
 
 cdef inline Method sliding_planar_method() noexcept nogil:
-    return Method(name=b"sliding planar", form=b"widened", variants=1, has_panels=False, takes_any_filter=True,
-                  propose=propose_sliding_planar, cost=sliding_planar_cost, prepare=prepare_sliding_planar,
-                  refuses=NULL, pack=widen_weights, enter_box=enter_planes, compute=compute_sliding_planar)
+    return Method(name=b"sliding planar", form=b"widened", variants=1, has_panels=False, can_round=False,
+                  takes_any_filter=True, propose=propose_sliding_planar, cost=sliding_planar_cost,
+                  prepare=prepare_sliding_planar, refuses=NULL, pack=widen_weights, enter_box=enter_planes,
+                  compute=compute_sliding_planar)

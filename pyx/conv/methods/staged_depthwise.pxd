@@ -71,7 +71,7 @@ cdef inline out_of_line compute_staged_depthwise(const ConvJob* job, const ConvB
 
 
 cdef inline Method staged_depthwise_method() noexcept nogil:
-    return Method(name=b"staged depthwise", form=b"depthwise", variants=1, has_panels=False, takes_any_filter=False,
-                  propose=propose_staged_depthwise, cost=staged_depthwise_cost, prepare=prepare_staged_depthwise,
-                  refuses=NULL, pack=pack_depthwise, enter_box=enter_staged_depthwise_box,
-                  compute=compute_staged_depthwise)
+    return Method(name=b"staged depthwise", form=b"depthwise", variants=1, has_panels=False, can_round=False,
+                  takes_any_filter=False, propose=propose_staged_depthwise, cost=staged_depthwise_cost,
+                  prepare=prepare_staged_depthwise, refuses=NULL, pack=pack_depthwise,
+                  enter_box=enter_staged_depthwise_box, compute=compute_staged_depthwise)

@@ -76,7 +76,7 @@ cdef inline Cost unpadded_cost(const Sizes* s) noexcept nogil:
     cdef Sizes block = s[0]
     block.rows, block.depth, block.operand = s.rows / blocks, taps * s.problem.channels, s.operand * live / blocks
     cdef double summing = engine_cycles(&block, Summing(
-        points=1, runs=taps, stretches=tap_rows, chunk=CHUNK, needed_share=1,
+        points=1, runs=taps, stretches=tap_rows, chunk=CHUNK, longest_segment=CHUNK, needed_share=1,
         bytes_in_use=bytes_in_use(s, s.operand * s.inputs * live, 1)))
     summing += s.price.block_weight * block.depth * s.vectors + s.price.block * s.tasks
     if not reads_x_in_place(s.problem):
@@ -107,7 +107,7 @@ cdef inline int prepare_unpadded(Plan* plan, const Setting* setting, list tables
         prepare_staging(plan)
         plan.staging.needs_zeros = False
     prepare_emitting(plan)
-    prepare_packing(plan, &own.packing, plain_filters(problem))
+    prepare_packing(plan, &own.packing, plain_filters(problem), CHUNK)
     own.chunk = fit_chunk(problem.windows[WIDTH].kernel * problem.channels, CHUNK, 1)
     plan.row_at = reserve_row_list(plan)
     own.result_at = reserve_row_list(plan)
@@ -118,8 +118,7 @@ cdef inline int prepare_unpadded(Plan* plan, const Setting* setting, list tables
 
 
 cdef inline bint pack_unpadded(const ConvJob* job, const Setting* setting, TaskRunner run_tasks) except -1:
-    pack_ahead(job, &(<const UnpaddedPlan*>job.plan.own).packing, setting, run_tasks)
-    return True
+    return pack_ahead(job, &(<const UnpaddedPlan*>job.plan.own).packing, setting, run_tasks)
 
 
 cdef inline out_of_line enter_unpadded_box(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
@@ -228,6 +227,6 @@ cdef inline out_of_line compute_unpadded(const ConvJob* job, const ConvBox* box,
 
 
 cdef inline Method unpadded_method() noexcept nogil:
-    return Method(name=b"unpadded", form=b"panels", variants=1, has_panels=True, takes_any_filter=False,
-                  propose=propose_unpadded, cost=unpadded_cost, prepare=prepare_unpadded, refuses=NULL,
-                  pack=pack_unpadded, enter_box=enter_unpadded_box, compute=compute_unpadded)
+    return Method(name=b"unpadded", form=b"panels", variants=1, has_panels=True, can_round=False,
+                  takes_any_filter=False, propose=propose_unpadded, cost=unpadded_cost, prepare=prepare_unpadded,
+                  refuses=NULL, pack=pack_unpadded, enter_box=enter_unpadded_box, compute=compute_unpadded)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._core.problems import Axis, ConvProblem, Placement
 from ..._core.types import WIDE
 from ..compiled import Cpu, activation_of, variant
-from ..engines import float_engine
+from ..engines import float_engine, rounding_engine, rounding_pays
 from .prices import prices_for
 
 Search: TypeAlias = Any  # these two are classes of pyx/conv/conv.pyx
@@ -35,8 +35,11 @@ class Form(NamedTuple):
     may_refuse: bool  # weights, by their values
 
 
-def new_search(cpu: Cpu, problem: ConvProblem, prices: Mapping[str, float] | None = None) -> Search:
-    kernels, engine = variant("conv", cpu.isa, problem.dtype), float_engine(cpu, problem.dtype)
+def new_search(
+    cpu: Cpu, problem: ConvProblem, prices: Mapping[str, float] | None = None, engine: object = None
+) -> Search:
+    """By default, on the float engine."""
+    kernels, full = variant("conv", cpu.isa, problem.dtype), float_engine(cpu, problem.dtype)
     placements = problem.placements or [Placement(axis.out) for axis in problem.axes]
     fields = problem._asdict() | {
         "windows": [axis._asdict() for axis in (Axis(problem.batch, problem.batch), *problem.axes)],
@@ -51,7 +54,17 @@ def new_search(cpu: Cpu, problem: ConvProblem, prices: Mapping[str, float] | Non
         "activation": activation_of(problem.epilogue),
     }
     prices = prices or prices_for(kernels.lanes * WIDE[problem.dtype].itemsize)
-    return kernels.Search(fields, prices, engine, engine)
+    return kernels.Search(fields, prices, engine or full, full)
+
+
+def searches_for(cpu: Cpu, problem: ConvProblem) -> list[Search]:
+    """One at full precision, and then one that rounds if the problem and the CPU allow that."""
+    engine = rounding_engine(cpu, problem.dtype) if problem.fast else None
+    return [new_search(cpu, problem), new_search(cpu, problem, engine=engine)] if engine else [new_search(cpu, problem)]
+
+
+def cheaper(full: Conv, rounded: Conv | None = None) -> Conv:
+    return rounded if rounded and rounding_pays(rounded.cycles, full.cycles) else full
 
 
 def forms_of(search: Search) -> list[Form]:
@@ -69,20 +82,21 @@ def _sample_problem(filters: ConvProblem, pixels: int) -> ConvProblem:
     return filters._replace(axes=tuple(axes))
 
 
-def _cycles_by_form(search: Search) -> dict[Form | None, float]:
+def _cycles_by_form(searches: list[Search]) -> dict[Form | None, float]:
     """The fewest of each form that fits in a layer. Those that take no room are all under None."""
     cycles: dict[Form | None, float] = {}
-    for index, form in enumerate(forms_of(search)):
-        if form.size <= _MOST_PACKED:
-            key = form if form.size else None
-            cycles[key] = min(search.cycles(index), cycles.get(key, math.inf))
+    for search in searches:
+        for index, form in enumerate(forms_of(search)):
+            if form.size <= _MOST_PACKED:
+                key = form if form.size else None
+                cycles[key] = min(search.cycles(index), cycles.get(key, math.inf))
     return cycles
 
 
 @lru_cache(maxsize=256)
 def _menu(cpu: Cpu, filters: ConvProblem) -> tuple[Form, ...]:
     """The forms that fit together, and that serve inputs of all sizes best in geometric mean."""
-    samples = [_cycles_by_form(new_search(cpu, _sample_problem(filters, pixels))) for pixels in _SAMPLE_PIXELS]
+    samples = [_cycles_by_form(searches_for(cpu, _sample_problem(filters, pixels))) for pixels in _SAMPLE_PIXELS]
     forms = [form for form in samples[0] if form]
     cycles = {form: [sample.get(form, math.inf) for sample in samples] for form in [None, *forms]}
 
@@ -104,11 +118,15 @@ def _filters_only(problem: ConvProblem) -> ConvProblem:
 
 
 def choose(cpu: Cpu, problem: ConvProblem, may_refuse: bool = True) -> Conv:
-    """Unless `may_refuse`, the scheme takes any weights."""
-    search = new_search(cpu, problem)
-    allowed = {index: form for index, form in enumerate(forms_of(search)) if may_refuse or not form.may_refuse}
-    windows_overlap = any(axis.kernel > axis.stride for axis in problem.axes[1:])  # or else there is only one form
-    if problem.prepared and may_refuse and windows_overlap:
-        menu = _menu(cpu, _filters_only(problem))
-        allowed = {index: form for index, form in allowed.items() if not form.size or form in menu}
-    return search.best(allowed)
+    """Unless `may_refuse`, the scheme's method takes any weights. The planar one always does, and packs nothing."""
+    windows_overlap = any(axis.kernel > axis.stride for axis in problem.axes[1:])  # or else an engine has one form
+    menu = _menu(cpu, _filters_only(problem)) if problem.prepared and may_refuse and windows_overlap else None
+
+    def is_allowed(form: Form) -> bool:
+        is_on_menu = menu is None or not form.size or form in menu
+        return is_on_menu and (may_refuse or not form.may_refuse)
+
+    def best(search: Search) -> Conv | None:
+        return search.best([index for index, form in enumerate(forms_of(search)) if is_allowed(form)])
+
+    return cheaper(*map(best, searches_for(cpu, problem)))

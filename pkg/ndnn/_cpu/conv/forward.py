@@ -19,13 +19,15 @@ from . import choice
 
 class _Kernel:
     def __init__(self, cpu: Cpu, problem: ConvProblem, may_refuse: bool) -> None:
-        self._cpu, self._problem = cpu, problem
+        self._cpu, self._problem, self._may_refuse = cpu, problem, may_refuse
         self._conv = choice.choose(cpu, with_long_rows(problem), may_refuse)
         announce(cpu, problem, self._conv, self._conv.tasks())
 
     @cached_property
-    def _for_any_weights(self) -> _Kernel:
-        return counted(_Kernel(self._cpu, self._problem, may_refuse=False))
+    def _for_refused_weights(self) -> _Kernel:
+        """First with a method that takes any weights, and then at full precision too."""
+        problem = self._problem if self._may_refuse else self._problem._replace(fast=False)
+        return counted(_Kernel(self._cpu, problem, may_refuse=False))
 
     def _pack(self, weights: Weights) -> Array | None:
         """None if the method refuses the weights."""
@@ -41,7 +43,7 @@ class _Kernel:
         conv, weight, scale, bias = self._conv, weights.weight, weights.scale, weights.bias
         packed = weights.packed.get(conv.form, self._pack, weights) if weights.packed else self._pack(weights)
         if packed is None:
-            return self._for_any_weights.bind(weights)
+            return self._for_refused_weights.bind(weights)
         return lambda x, residual, y: conv(x, weight, packed, scale, bias, residual, y, thread_count())
 
 
@@ -88,6 +90,7 @@ def _plan_as_fc(cpu: Cpu, problem: ConvProblem) -> Kernel:
         columns=problem.out_channels,
         epilogue=problem.epilogue,
         prepared=False,
+        fast=problem.fast,
     )
     multiply, convolve = fc.plan(cpu, product), cache(lambda: counted(_Kernel(cpu, problem, may_refuse=True)))
 

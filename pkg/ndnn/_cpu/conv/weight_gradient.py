@@ -11,14 +11,17 @@ from ..._core.problems import WeightGradientProblem
 from ..._core.types import BYTE, Array
 from ..._core.verbose import announce
 from ..compiled import Cpu, arrays, variant
-from .choice import Conv, new_search
+from .choice import Conv, cheaper, searches_for
 from .forward import with_long_rows
 
 
 def choose(cpu: Cpu, problem: WeightGradientProblem, may_refuse: bool, wanted: int = -1) -> Conv:
     """The cheapest scheme, or that with the number `wanted`. Unless `may_refuse`, it takes any data."""
     conv = with_long_rows(problem.conv._replace(epilogue=PLAIN, prepared=True))
-    return variant("conv", cpu.isa, conv.dtype).WeightGradient(new_search(cpu, conv), may_refuse, wanted)
+    is_depthwise = conv.groups == conv.in_channels == conv.out_channels  # its loop is no product of the engine
+    conv = conv._replace(fast=conv.fast and may_refuse and not is_depthwise)
+    plan_gradient = variant("conv", cpu.isa, conv.dtype).WeightGradient
+    return cheaper(*[plan_gradient(search, may_refuse, wanted) for search in searches_for(cpu, conv)])
 
 
 class _Kernel:

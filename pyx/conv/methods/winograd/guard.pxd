@@ -22,7 +22,7 @@ from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, Problem, filter_siz
 from conv.runs cimport window_runs
 from conv.scheme cimport AxisScheme, box_pixels, staged_pixels, tap_position
 from conv.stage cimport origin_of
-from product.engine cimport Engine, Product, Run, Unpacked, multiply, new_product, packed_cells, panels_at
+from product.engine cimport Engine, Format, Product, Run, Unpacked, multiply, new_product, packed_cells, panels_at
 from product.registers cimport PANEL, clear_sums, store_sums
 
 cdef extern from *:
@@ -43,6 +43,7 @@ cdef struct Guard:
     const Py_ssize_t* tap_at  # in staged pixels, along each axis in turn
     const Run* runs  # of a staged window
     Py_ssize_t chunk
+    Format format
     Py_ssize_t findings, of_any, of_inner, extremes  # regions
     Py_ssize_t panel, packing_room, sums  # and those for computing outputs again
 
@@ -75,7 +76,7 @@ cdef inline int prepare_guard(Plan* plan, Guard* guard, Py_ssize_t chunk, list t
         for tap in range(axes[a].window.kernel):
             tap_at[tap] = tap_position(&axes[a], tap) * axes[a].pitch
         tap_at += axes[a].window.kernel
-    guard.chunk = chunk
+    guard.chunk, guard.format = chunk, plan.float_engine.format_for(channels, chunk)
     guard.runs = window_runs(plan, tables, channels, channels, chunk)
     guard.findings = reserve(&plan.scratch, sizeof(Findings) + 2 * pixels * sizeof(Py_ssize_t))
     guard.of_any = reserve_reals(plan, energies)
@@ -83,7 +84,7 @@ cdef inline int prepare_guard(Plan* plan, Guard* guard, Py_ssize_t chunk, list t
     guard.extremes = reserve_reals(plan, 2 * round_up(axes[WIDTH].extent, LANES))
     filters.columns = min(plan.problem.outputs, <Py_ssize_t>PANEL)
     guard.panel = reserve_reals(plan, packed_cells(filter_size(&plan.problem), filters.columns))
-    guard.packing_room = reserve_reals(plan, plan.float_engine.packing_room(&filters))
+    guard.packing_room = reserve_reals(plan, plan.float_engine.packing_room(&filters, guard.format))
     guard.sums = reserve_reals(plan, pixels * round_up(filters.columns, LANES))
     return 0
 
@@ -313,7 +314,7 @@ cdef inline out_of_line mend_suspects(const ConvJob* job, const Guard* guard, co
         return
     for at from 0 <= at < count by PANEL:
         filters = some_filters(plain_filters(&plan.problem), job.weight, first + at, min(count - at, <Py_ssize_t>PANEL))
-        p = new_product(box.staged, found.window, found.spoilt, guard.runs, engine.format_for(filters.channels),
+        p = new_product(box.staged, found.window, found.spoilt, guard.runs, guard.format,
                         panels_at(scratch + guard.panel, depth, filters.columns), filters.columns,
                         <real*>(scratch + guard.sums))
         engine.pack(&filters, p.format, p.b, <real*>(scratch + guard.packing_room))

@@ -5,6 +5,7 @@
 from libc.math cimport ceil
 
 from common.integers cimport ceil_div, round_up
+from common.scratch cimport odd_lines, reserve
 from common.storage cimport NPY_FLOAT, itemsize
 from common.tasks cimport TaskRunner
 from common.vector cimport CACHE_LINE, LANES, out_of_line, real
@@ -25,19 +26,22 @@ from conv.methods.winograd.tiling cimport (Slots, list_slots, point_count, slots
 from conv.methods.winograd.transforms cimport (OF_OUTPUT, Transforms, input_transform_box, output_side_box,
                                                prepare_transforms)
 from conv.panels cimport (Packing, Summing, add_packing_cost, engine_cycles, is_worth_threads, pack_ahead, panel_scheme,
-                          prepare_packing, start_product)
+                          pixels_to_round, prepare_packing, rounding_cycles, start_product, suits_engine)
 from conv.plan cimport ConvBox, ConvJob, Plan, new_table, reserve_indices, reserve_reals
-from conv.problem cimport DEPTH, HEIGHT, WIDTH, Problem, elements_moved, tap_count, weight_size, x_pixels, y_pixels
+from conv.problem cimport (BATCH, DEPTH, HEIGHT, WIDTH, Problem, elements_moved, tap_count, weight_size, x_pixels,
+                           y_pixels)
 from conv.runs cimport RunList, add_run, fit_chunk, start_runs, start_sum
-from conv.scheme cimport AxisScheme, Scheme, box_rows, slot_count, stored_count
+from conv.scheme cimport AxisScheme, Scheme, box_rows, operand_pixels, slot_count, stored_count
 from conv.stage cimport prepare_staging, stage_box
-from product.engine cimport CHUNK, Fetch, Outlet, Product, Run, Unpacked, cell, cell_at, multiply_chunks
+from product.engine cimport (CHUNK, Fetch, Outlet, Product, Rounding, Run, Unpacked, cell, cell_at, multiply_chunks,
+                             rounds)
 from product.registers cimport PANEL
 
 cdef enum:
     POINT_CHOICES = 4  # for an axis: 1, which leaves it direct, or 4, 6 or 8
     MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
     FEW_POINTS = 16
+    LONGEST_SEGMENT = CHUNK // 2  # for an engine that rounds, as the transforms magnify its errors too
     USUAL_SPREAD_TAPS = 14  # down and across together, that the guard's price for a pixel covers
     FETCHED_FROM = 3145728  # bytes of x and y; less is soon in the cores' own caches anyway
     CLASHING_PLANES = 16384  # bytes; planes a multiple of this apart would evict each other between fetch and use
@@ -54,11 +58,15 @@ cdef struct WinogradPlan:
     Py_ssize_t chunk
     Py_ssize_t fetching_tiles  # the tiles in a task, to spread fetching over; or 0 for none
     Py_ssize_t needed, products, fetched  # regions
+    Py_ssize_t operand, operand_stride  # the spectrum, or its rounded form, and the cells from point to point
 
 
-cdef inline bint suits_points(const Problem* problem, Py_ssize_t down, Py_ssize_t across) noexcept nogil:
+cdef inline bint suits_points(const Setting* setting, Py_ssize_t down, Py_ssize_t across) noexcept nogil:
     """float16 is computed in float32 too, but has a wider bound."""
+    cdef const Problem* problem = &setting.problem
     if down == across == 1 or (problem.storage == NPY_FLOAT and down * across > MOST_FLOAT32_POINTS):
+        return False
+    if rounds(setting.engine) and down * across > MOST_FLOAT32_POINTS:
         return False
     if down > 1 and not suits_winograd(&problem.windows[HEIGHT], down):
         return False
@@ -72,7 +80,7 @@ cdef inline Py_ssize_t chosen_points(int choice) noexcept nogil:
 cdef inline bint propose_winograd(const Setting* setting, int variant, Proposal* proposal) noexcept nogil:
     cdef const Problem* problem = &setting.problem
     cdef Py_ssize_t down = chosen_points(variant // POINT_CHOICES), across = chosen_points(variant % POINT_CHOICES)
-    if tap_count(problem) > MOST_UNCHUNKED_TERMS or not suits_points(problem, down, across):
+    if tap_count(problem) > MOST_UNCHUNKED_TERMS or not suits_points(setting, down, across):
         return False
     proposal.scheme = panel_scheme(setting)
     proposal.scheme.axes[HEIGHT] = winograd_axis(problem.windows[HEIGHT], down)
@@ -80,7 +88,7 @@ cdef inline bint propose_winograd(const Setting* setting, int variant, Proposal*
     proposal.least_cycles = multiplying_cycles(problem, &proposal.scheme, round_up(problem.outputs, LANES))
     proposal.least_cycles *= needed_share(&proposal.scheme)
     proposal.packed_size = stored_count(&proposal.scheme) / tap_count(problem)
-    return True
+    return suits_engine(setting)
 
 
 cdef inline Py_ssize_t longest_chunk(const Scheme* scheme) noexcept nogil:
@@ -93,13 +101,13 @@ cdef inline Summing summing_at_points(const Sizes* s) noexcept nogil:
     cdef double points = point_count(s.scheme), slots = slot_count(s.scheme)
     cdef double rows_of_slots = slots / across.slots * across.points
     cdef Summing summing = Summing(points=points, runs=slots, stretches=points, chunk=longest_chunk(s.scheme),
-                                   needed_share=needed_share(s.scheme),
+                                   longest_segment=LONGEST_SEGMENT, needed_share=needed_share(s.scheme),
                                    bytes_in_use=bytes_in_use(s, points * s.operand * s.inputs, points))
     if across.points > 1 or across.segments == across.window.dilation == 1:  # the slots of a row are one run
         summing.runs = rows_of_slots
     if across.stored < across.slots:  # a stretch ends at each weight that points share
         summing.stretches = slots
-    elif s.stored < s.depth:
+    elif stored_count(s.scheme) < slots:
         summing.stretches = rows_of_slots
     return summing
 
@@ -114,13 +122,15 @@ cdef inline Cost winograd_cost(const Sizes* s) noexcept nogil:
     staging += s.price.input_transform * passes * s.operand * s.inputs / line * ceil(line / LANES)
     staging += s.staged * (s.price.guard_vector * ceil(s.inputs / LANES) + s.price.guard_pixel)
     staging += s.staged / LANES * max(spread_taps - USUAL_SPREAD_TAPS, 0.0)
+    staging += rounding_cycles(s, summing.points * s.operand, LONGEST_SEGMENT)
     cdef double finishing = emitting_cycles(s) + s.price.output_transform * passes * s.rows * s.vectors
     cdef Cost cost = new_cost(s, staging, engine_cycles(s, summing) + finishing)
     cost.scratch_bytes = summing.bytes_in_use + staged_bytes(s)
     add_packing_cost(s, &cost)
     if not s.problem.prepared:
         mixing = max(s.price.mix, mixing_fmas(s.problem))
-        cost.packing += mixing * s.problem.groups * s.problem.outputs / LANES * s.stored + s.price.mixed_call
+        mixing *= <double>s.problem.groups * s.problem.outputs / LANES * stored_count(s.scheme) * s.problem.channels
+        cost.packing += mixing + s.price.mixed_call
     return cost
 
 
@@ -136,7 +146,7 @@ cdef inline Py_ssize_t usual_stretch(const Scheme* scheme) noexcept nogil:
 
 
 cdef inline int list_stretches(const Plan* plan, WinogradPlan* own, const Slots* slots, list tables) except -1:
-    cdef Py_ssize_t point, i, pixel = plan.problem.channels, count = <Py_ssize_t>slot_count(&plan.scheme)
+    cdef Py_ssize_t point, i, pixel = own.packing.pixel, count = <Py_ssize_t>slot_count(&plan.scheme)
     cdef Stretch* stretches = <Stretch*>new_table(tables, (count + 1) * sizeof(Stretch))
     cdef Py_ssize_t last = -1
     cdef RunList listed
@@ -154,7 +164,8 @@ cdef inline int list_stretches(const Plan* plan, WinogradPlan* own, const Slots*
     return 0
 
 
-cdef inline Py_ssize_t count_fetching_tiles(const Plan* plan, const Slots* slots, Py_ssize_t chunk) noexcept nogil:
+cdef inline Py_ssize_t count_fetching_tiles(const Plan* plan, const Slots* slots, Py_ssize_t pixel,
+                                            Py_ssize_t chunk) noexcept nogil:
     """Fetching x and y ahead gains 10 to 18% where they are large and reused little, as with 32 channels."""
     cdef const Problem* problem = &plan.problem
     cdef Py_ssize_t point, size = itemsize(problem.storage), chunks = 0
@@ -165,7 +176,7 @@ cdef inline Py_ssize_t count_fetching_tiles(const Plan* plan, const Slots* slots
     if not problem.y_channels_last and y_pixels(problem) * size % CLASHING_PLANES == 0:
         return 0
     for point in range(point_count(&plan.scheme)):
-        chunks += ceil_div((slots.point_starts[point + 1] - slots.point_starts[point]) * problem.channels, chunk)
+        chunks += ceil_div((slots.point_starts[point + 1] - slots.point_starts[point]) * pixel, chunk)
     cdef Py_ssize_t tiles_down = ceil_div(box_rows(&plan.scheme), plan.engine.tile_rows)
     return tiles_down * ceil_div(plan.scheme.task_outputs, plan.engine.panel) * chunks
 
@@ -191,10 +202,15 @@ cdef inline int prepare_winograd(Plan* plan, const Setting* setting, list tables
     list_slots(&slots, scheme, tables)
     set_mixed_filters(&filters, plan, slots.place_by_number, tables)
     plan.packed_bytes = round_up(plan.problem.groups * channels * sizeof(real), CACHE_LINE)  # the amplitudes
-    prepare_packing(plan, &own.packing, filters)
-    own.chunk = fit_chunk(usual_stretch(scheme) * channels, longest_chunk(scheme), 1)
+    prepare_packing(plan, &own.packing, filters, LONGEST_SEGMENT)
+    own.operand, own.operand_stride = own.transforms.spectrum, own.transforms.point_stride
+    if rounds(plan.engine):
+        own.operand_stride = odd_lines(operand_pixels(scheme) * own.packing.pixel, sizeof(cell))
+        own.operand = reserve(&plan.scratch, point_count(scheme) * own.operand_stride * sizeof(cell))
+    own.chunk = fit_chunk(usual_stretch(scheme) * own.packing.pixel, longest_chunk(scheme),
+                          own.packing.format.segment_cells)
     list_stretches(plan, own, &slots, tables)
-    own.fetching_tiles = count_fetching_tiles(plan, &slots, own.chunk)
+    own.fetching_tiles = count_fetching_tiles(plan, &slots, own.packing.pixel, own.chunk)
     if own.fetching_tiles:
         own.fetched = reserve_indices(plan, MOST_FETCHED)
     return prepare_guard(plan, &own.guard, own.chunk, tables)
@@ -204,18 +220,30 @@ cdef inline bint pack_winograd(const ConvJob* job, const Setting* setting, TaskR
     cdef const Problem* problem = &job.plan.problem
     if not measure_amplitudes(job, <real*>job.packed, is_worth_threads(setting, weight_size(problem)), run_tasks):
         return False
-    pack_ahead(job, &(<const WinogradPlan*>job.plan.own).packing, setting, run_tasks)
-    return True
+    return pack_ahead(job, &(<const WinogradPlan*>job.plan.own).packing, setting, run_tasks)
+
+
+cdef inline void round_spectrum(const ConvJob* job, const ConvBox* box, char* scratch) noexcept nogil:
+    cdef const WinogradPlan* own = <const WinogradPlan*>job.plan.own
+    cdef Py_ssize_t _, pixels = box.count[BATCH] * job.plan.scheme.axes[BATCH].operand_pitch
+    cdef Rounding rounding = pixels_to_round(job, box, &own.packing, <const real*>(scratch + own.transforms.spectrum),
+                                             pixels, scratch + own.operand)
+    for _ in range(point_count(&job.plan.scheme)):
+        job.plan.engine.round_rows(&rounding)
+        rounding.values += own.transforms.point_stride
+        rounding.cells += own.operand_stride
 
 
 cdef inline out_of_line enter_winograd_box(const ConvJob* job, ConvBox* box, char* scratch) noexcept nogil:
     cdef const Plan* plan = job.plan
     cdef const WinogradPlan* own = <const WinogradPlan*>plan.own
-    list_rows(plan, box, plan.problem.channels, scratch)
+    list_rows(plan, box, own.packing.pixel, scratch)
     (<NeededRows*>(scratch + own.needed)).result_stride = 0
     stage_box(plan, job.x, box, scratch)
     find_suspects(job, &own.guard, box, <const real*>job.packed + box.group * plan.problem.channels, scratch)
     input_transform_box(plan, &own.transforms, box, scratch)
+    if rounds(plan.engine):
+        round_spectrum(job, box, scratch)
 
 
 cdef inline void list_fetched(const ConvJob* job, const ConvBox* box, Py_ssize_t first, Py_ssize_t count, Fetch* fetch,
@@ -241,7 +269,7 @@ cdef inline void multiply_at_points(const Plan* plan, Product* p, const NeededRo
     p.runs = own.runs
     for point in range(point_count(&plan.scheme)):
         rows = needed_rows(plan, needed, point)
-        p.a = <const cell*>(scratch + own.transforms.spectrum) + point * own.transforms.point_stride
+        p.a = <const cell*>(scratch + own.operand) + point * own.operand_stride
         p.row_at, p.rows = rows.operand_at, rows.count
         outlet.y, outlet.row_at = products + point * stride, rows.result_at
         add = False
@@ -277,5 +305,6 @@ cdef inline out_of_line compute_winograd(const ConvJob* job, const ConvBox* box,
 
 cdef inline Method winograd_method() noexcept nogil:
     return Method(name=b"Winograd", form=b"mixed panels", variants=POINT_CHOICES * POINT_CHOICES, has_panels=True,
-                  takes_any_filter=False, propose=propose_winograd, cost=winograd_cost, prepare=prepare_winograd,
-                  refuses=looks_hand_made, pack=pack_winograd, enter_box=enter_winograd_box, compute=compute_winograd)
+                  can_round=True, takes_any_filter=False, propose=propose_winograd, cost=winograd_cost,
+                  prepare=prepare_winograd, refuses=looks_hand_made, pack=pack_winograd, enter_box=enter_winograd_box,
+                  compute=compute_winograd)

@@ -15,7 +15,7 @@ from common.vector cimport LANES, REAL_BITS, opaque, out_of_line, real, v_all, v
 from conv.methods.winograd.tiling cimport point_count
 from conv.plan cimport ConvBox, Plan, reserve_reals
 from conv.problem cimport BATCH, DEPTH, HEIGHT, WIDTH
-from conv.scheme cimport AxisScheme
+from conv.scheme cimport AxisScheme, operand_pixels
 from conv.stage cimport staged_length
 
 cdef enum:
@@ -216,11 +216,10 @@ cdef inline Py_ssize_t strip_tiles(const Plan* plan, Py_ssize_t tiles, Py_ssize_
 
 cdef inline out_of_line prepare_transforms(Plan* plan, Transforms* transforms, Py_ssize_t sums_pixel) noexcept nogil:
     """`sums_pixel` is the length of a pixel on the output's side."""
-    cdef const AxisScheme* n = &plan.scheme.axes[BATCH]
     cdef const AxisScheme* w = &plan.scheme.axes[WIDTH]
     cdef Py_ssize_t item = max(w.interleave * plan.problem.channels, w.unit_rows * sums_pixel)
     cdef Py_ssize_t one_tile = plan.scheme.axes[HEIGHT].points * (w.points * item + LANES)
-    transforms.point_stride = odd_lines(n.operand_extent * n.operand_pitch * plan.problem.channels, sizeof(real))
+    transforms.point_stride = odd_lines(operand_pixels(&plan.scheme) * plan.problem.channels, sizeof(real))
     transforms.spectrum = reserve_reals(plan, point_count(&plan.scheme) * transforms.point_stride)
     transforms.between = reserve_reals(plan, BETWEEN + 2 * one_tile)
 
