@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ndnn
-from accuracy import FAST_BOUND, assert_close
+from accuracy import BOUNDS, FAST_BOUND, assert_close
 from cases import Case, check
-from rounding import always_rounding
+from rounding import always_rounding, rounds
 
 CHANNELS, SIDE = 64, 14
 F16, F32 = np.float16, np.float32
@@ -102,6 +102,15 @@ def diagonal(weight):
     return weight * np.eye(CHANNELS, dtype=F32)[..., None, None]
 
 
+def test_the_products_of_these_tests_are_really_rounded(cpu, product, draw):
+    dy, x, weight = product.operands(draw)
+    pairs = [(y, product.expected(x, weight)) for y in product.results(cpu, x, weight)]
+    of_x, of_weight = product.gradients(cpu, dy, x, weight)
+    may_scatter = product is PRODUCTS["strided"]  # which does not round
+    for actual, expected in [*pairs, of_weight] if may_scatter else [*pairs, of_weight, of_x]:
+        assert (np.abs(actual - expected).max() > BOUNDS[F32] * np.abs(expected).max()) == rounds(cpu)
+
+
 @pytest.mark.parametrize("dtype", [F16, F32])
 @pytest.mark.parametrize("is_diagonal", [False, True])
 def test_the_weights_make_up_for_input_channels_a_millionfold_apart(device, product, draw, is_diagonal, dtype):
@@ -139,7 +148,7 @@ def test_a_huge_channel_with_weights_of_zero(device, product, draw, size):
     product.check(device, dy, x, weight)
 
 
-@pytest.mark.parametrize("size", [1e3, 1e6, 1e20])
+@pytest.mark.parametrize("size", [5, 1e3, 1e20])
 @pytest.mark.parametrize(
     "place", [np.s_[1, 7, 5, 4], np.s_[1, :, 5, 4], np.s_[0, :, 3], np.s_[0]], ids=["value", "pixel", "row", "sample"]
 )

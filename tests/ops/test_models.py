@@ -9,6 +9,7 @@ import pytest
 import ndnn
 import reference
 from accuracy import BOUNDS, FLOATS, assert_close
+from rounding import LOGITS_BOUND, real_photos, rounds
 
 
 @functools.cache
@@ -92,6 +93,23 @@ def test_pretrained_resnet18(device):
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 def test_pretrained_resnet18_in_other_types(device, dtype):
     check_model(device, pretrained, [(1, 3, 65, 50)], dtype)
+
+
+def test_fast_precision_on_real_photos(cpu):
+    x, model = real_photos().transpose(0, 3, 1, 2), ndnn.models.ResNet(pretrained(), precision="fast")
+    fast, full = model(x), ndnn.models.ResNet(pretrained())(x)
+    for pair in zip(fast, full, strict=True):
+        assert_close(*pair, LOGITS_BOUND)
+    assert np.array_equal(fast, full) != rounds(cpu)
+
+
+@pytest.mark.parametrize("state", [resnet18, small_resnext])
+def test_every_layer_has_the_model_s_precision_also_after_a_pickle(state):
+    fast, full = (pickle.loads(pickle.dumps(ndnn.models.ResNet(state(), precision=each))) for each in ("fast", "full"))
+    assert repr(fast).count("precision='fast'") == repr(fast).count("<") - 1
+    assert "precision" not in repr(full)
+    with pytest.raises(ValueError, match="precision is 'half'"):
+        ndnn.models.ResNet(state(), precision="half")
 
 
 def test_a_batch_too_large_for_the_cache(cpu):

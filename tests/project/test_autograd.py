@@ -18,6 +18,7 @@ from accuracy import BOUNDS, assert_close
 from backends import map_arrays
 from cases.grad import main_result
 from processes import python
+from rounding import always_rounding
 from taping import TapedCase, by_path
 
 each_name = pytest.mark.parametrize("name", ndnn.grad.__all__)
@@ -182,3 +183,18 @@ def test_only_the_module_itself_needs_autograd():
             print(error)
     """
     assert python(script) == "ndnn.autograd needs autograd: install ndnn's autograd extra"
+
+
+@pytest.mark.parametrize("name", ["fc", "conv", "conv_transpose", "resnet_basic_block_training"])
+def test_the_precision_reaches_both_passes(draw, name):
+    case = TapedCase(draw, name)
+    case.arguments["precision"] = "fast"
+
+    def forward(x):
+        return main_result(case.call(getattr(nn, name), {"x": x}, by_position=False))
+
+    with always_rounding(), mock.patch.object(ndnn.grad, name, wraps=getattr(ndnn.grad, name)) as gradient:
+        backward, y = autograd.make_vjp(forward)(case.arrays["x"])
+        backward(case.dy)
+        np.testing.assert_array_equal(y, main_result(getattr(ndnn, name)(**case.arguments)))
+    assert gradient.call_args.kwargs["precision"] == "fast"

@@ -13,6 +13,7 @@ import ndnn
 from commands import PREPROCESSING, SAMPLE, assert_one_line, run
 from emulator import emulated
 from ndnn._cli import classify
+from rounding import rounds
 
 
 def test_the_sample_is_named_in_little_memory():
@@ -74,6 +75,13 @@ def test_json_has_a_line_for_each_photo_with_what_the_text_has(command, folder, 
     assert ("ms a photo" in done.stderr) == (top == 1)
     lines = [f"  {guess['probability']:6.1%}  {guess['label']}" for guess in first["top"]]
     assert command("--model", folder, "--top", top).stdout.splitlines() == [SAMPLE, *lines]
+
+
+def test_fast_precision_gives_nearly_the_same_probabilities(cpu, command, folder):
+    runs = [command("--model", folder, "--json", "--precision", each) for each in ("fast", "full")]
+    fast, full = ([guess["probability"] for guess in json.loads(done.stdout)["top"]] for done in runs)
+    assert fast == pytest.approx(full, rel=0.05)
+    assert (fast == full) != rounds(cpu)
 
 
 @pytest.mark.parametrize("top", ["0", "-1", "1.5", "all"])

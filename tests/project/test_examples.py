@@ -17,9 +17,10 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import reference
-from accuracy import assert_close
+from accuracy import FAST_MODEL_BOUND, assert_close
 from examples import convnext, efficientnet, filter_photo, imagenet, mobilenet, style_transfer, train_digits, unet
 from processes import in_fresh_process, linux_only, memory_in_use, unsanitized
+from rounding import LOGITS_BOUND, always_rounding, real_photos, rounds
 
 
 @pytest.mark.parametrize("name", ["efficientnet", "mobilenet", "convnext"])
@@ -62,6 +63,22 @@ def test_a_network_matches_float64(cpu, name):
     assert_close(cpu.call(network, x), expected, 1e-4)
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_in_fast_precision_is_near_float64(cpu, name):
+    (network, state), (_, x, expected) = NETWORKS[name], network_and_truth(name)
+    with always_rounding():
+        assert_close(cpu.call(network(state(), precision="fast"), x), expected, FAST_MODEL_BOUND)
+
+
+@pytest.mark.parametrize("name", ["efficientnet", "mobilenet", "convnext"])
+def test_fast_logits_of_real_photos_are_near_the_full_ones(cpu, name):
+    network, state = NETWORKS[name]
+    fast, full = (network(state(), precision=each)(real_photos()) for each in ("fast", "full"))
+    for pair in zip(fast, full, strict=True):
+        assert_close(*pair, LOGITS_BOUND)
+    assert np.array_equal(fast, full) != rounds(cpu)
+
+
 @pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenet_v3_small", "convnext_atto"])
 def test_the_benchmark_s_seeded_state_has_the_shapes_of_the_pretrained_one(name):
     network = networks.NETWORKS[name]
@@ -89,8 +106,9 @@ def test_a_filtered_picture_is_saved(run, tmp_path):
         assert (sample.size, other.size, other.getextrema()) == ((1200, 200), (1200, 500), ((77, 77),) * 3)
 
 
-def test_training_learns_the_digits(run, tmp_path):
-    done = run("train_digits", "--plot", "plots/loss.png")
+@pytest.mark.parametrize("precision", ["full", "fast"])
+def test_training_learns_the_digits(run, tmp_path, precision):
+    done = run("train_digits", "--precision", precision, "--plot", "plots/loss.png")
     assert float(re.match(r"([\d.]+)% right on 360 held-out digits", done.stdout)[1]) >= 98
     assert "100%" in done.stderr  # the progress bar
     with Image.open(tmp_path / "plots" / "loss.png") as plot:

@@ -16,7 +16,7 @@ LOGITS_BOUND = 2.5e-3  # of a pretrained network on a real photo, against full p
 @contextmanager
 def always_rounding():
     """Have the CPU take its int16 engine wherever that applies, however small the call is."""
-    with mock.patch.object(engines, "ALWAYS_ROUND", True, create=True):
+    with mock.patch.object(engines, "ALWAYS_ROUND", True):
         forget_plans()
         try:
             yield
