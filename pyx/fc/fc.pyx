@@ -12,13 +12,14 @@ from common.epilogue cimport activate_in_place
 from common.integers cimport ceil_div, round_up
 from common.move cimport Epilogue, epilogue_size, move_in, move_out, plain_move, prepare_epilogue
 from common.scratch cimport Scratch, no_scratch, odd_lines, reserve
-from common.storage cimport NATIVE, Storage, element, itemsize
+from common.storage cimport NATIVE, NPY_HALF, Storage, element, is_float16, itemsize, load
 from common.tasks cimport PyArrayObject, PyArray_STRIDE, TaskRunner, Worker, address, import_task_runner
-from common.vector cimport CACHE_LINE, LANES, real
+from common.vector cimport CACHE_LINE, LANES, real, v_store
 from product.dot cimport Dots, dots
 from product.engine cimport (CHUNK, Engine, Format, Outlet, Panels, Product, Rounding, Run, Unpacked, cell, cell_at,
-                             cells_for, engine_in, new_product, packed_cells, panels_at, rounds)
+                             cells_for, engine_in, new_product, packed_cells, panels_at, rounds, row_stride_at)
 from product.gains cimport GainJob, measure_gains
+from product.half_tiles cimport half_at, multiply_halves
 from product.pack cimport PackJob, from_columns, from_rows, pack_all
 from product.parts cimport Parts, add_parts
 from product.registers cimport PANEL, TILE_ROWS, WIDEST
@@ -32,6 +33,8 @@ cdef enum Reading:  # how a task gets at the weights, as in ndnn._cpu.fc
     PACK_ROWS
     PACK_COLUMNS
     DOTS
+    HALF_PANELS
+    WIDEN_PANELS
 
 cdef enum:
     PACKING_TASK_PANELS = 4  # so that a task reads long pieces of each row
@@ -40,6 +43,7 @@ cdef struct FCPlan:
     Py_ssize_t rows, depth, columns
     Py_ssize_t box_rows, box_columns, box_depth, chunk, slab
     Reading reading
+    Py_ssize_t packed_width  # the columns of packed panels, with any padding
     Storage x_storage, weight_storage, y_storage
     bint x_transposed
     bint copies_x  # to scratch, a slab at a time. A transposed x always is.
@@ -97,7 +101,7 @@ cdef Scratch lay_out(FCJob* job) noexcept:
         regions.x = reserve(&scratch, plan.box_rows * job.x_stride * sizeof(real))
     if rounds(job.engine):
         regions.rounded = reserve(&scratch, plan.box_rows * job.a_stride * sizeof(cell))
-    if plan.reading != PACKED and plan.reading != DOTS:
+    if plan.reading not in (PACKED, HALF_PANELS, DOTS):
         regions.panels = reserve(&scratch, (cells_for(job.format, plan.chunk) + 1) * plan.box_columns * sizeof(cell))
         regions.packing_room = reserve(&scratch, job.engine.packing_room(&largest, job.format) * sizeof(real))
     regions.sums = reserve(&scratch, box_size * sizeof(real))
@@ -108,15 +112,53 @@ cdef Scratch lay_out(FCJob* job) noexcept:
     return scratch
 
 
-cdef void multiply_packed(const FCJob* job, const FCBox* box, Product p, Py_ssize_t k, bint add) noexcept nogil:
+cdef Panels widen_chunk(const Product* p, Py_ssize_t depth, char* at) noexcept nogil:
+    """The product's part of float16 panels, in scratch. Each panel has a spare row, which takes any last vector."""
+    cdef Panels wide = p.b
+    cdef const char* source
+    cdef real* target
+    cdef Py_ssize_t column, i
+    wide.cells, wide.panel_stride = <cell*>at, (depth + 1) * PANEL
+    wide.whole_panels -= p.b_column // PANEL
+    for column from 0 <= column < p.vectors * LANES by PANEL:
+        source = half_at(p.b.cells, cell_at(&p.b, p.b_row, p.b_column + column))
+        target = <real*>cell_at(&wide, 0, column)
+        for i from 0 <= i < depth * row_stride_at(&wide, column) by LANES:
+            v_store(target + i, load(source, i, LANES, NPY_HALF))
+    return wide
+
+
+cdef void multiply_panels(const FCJob* job, const Product* p, bint add, const cell* next_b) noexcept nogil:
+    if is_float16(job.plan.weight_storage) and job.plan.reading == HALF_PANELS:
+        multiply_halves(p, p.runs.length, add, next_b)
+    else:
+        job.engine.multiply(p, p.runs.length, add, next_b)
+
+
+cdef void multiply_packed(const FCJob* job, const FCBox* box, Product p, Py_ssize_t k, bint add,
+                          char* scratch) noexcept nogil:
     cdef const FCPlan* plan = &job.plan
     cdef Py_ssize_t depth = p.runs.length, packed_rows = cells_for(job.format, plan.depth)
     p.b = panels_at(job.weight, packed_rows, plan.columns)
+    p.b.whole_panels, p.b.last_row_stride = plan.packed_width // PANEL, plan.packed_width % PANEL
     p.b_row, p.b_column = cells_for(job.format, k), box.column
     cdef const cell* next_b = cell_at(&p.b, p.b_row + depth, box.column)
     if p.b_row + depth == packed_rows:  # after the last chunk comes the next task's first
         next_b = cell_at(&p.b, 0, box.column + plan.box_columns)
-    job.engine.multiply(&p, depth, add, next_b)
+    if plan.reading == WIDEN_PANELS:
+        next_b = <const cell*>half_at(p.b.cells, next_b)
+        p.b = widen_chunk(&p, depth, scratch + job.regions.panels)
+        p.b_row = p.b_column = 0
+
+    # A wide tile would take a narrower panel that has all its vectors for a whole one, so such a panel goes alone.
+    cdef Py_ssize_t whole = p.b.whole_panels * PANEL - p.b_column
+    if p.b.last_row_stride > PANEL - LANES and 0 < whole < box.columns:
+        p.vectors = whole // LANES
+        multiply_panels(job, &p, add, next_b)
+        p.b_column += whole
+        p.c += whole
+        p.vectors = PANEL // LANES
+    multiply_panels(job, &p, add, next_b)
 
 
 cdef void pack_and_multiply(const FCJob* job, const FCBox* box, Product p, Py_ssize_t k, Py_ssize_t terms, bint add,
@@ -196,8 +238,8 @@ cdef void sum_slab(const FCJob* job, const FCBox* box, Py_ssize_t start, Py_ssiz
             p.outlet = outlet
         if plan.reading == DOTS:
             multiply_by_dots(job, box, <const real*>p.a + done, start + done, terms, done > 0)
-        elif plan.reading == PACKED:
-            multiply_packed(job, box, p, start + done, done > 0)
+        elif plan.reading in (PACKED, HALF_PANELS, WIDEN_PANELS):
+            multiply_packed(job, box, p, start + done, done > 0, worker.scratch)
         else:
             pack_and_multiply(job, box, p, start + done, terms, done > 0, worker.scratch)
 
@@ -326,7 +368,7 @@ cdef class FC:
         self.packed_bytes += self.gains_bytes
 
     def pack(self, weight, packed, /):
-        """For the reading PACKED. Tells whether the engine takes the weight."""
+        """For an engine that rounds. Tells whether it takes the weight."""
         cdef const FCPlan* plan = &self.job.plan
         cdef Storage storage = plan.weight_storage
         cdef bint has_columns = PyArray_STRIDE(<PyArrayObject*>weight, 1) != itemsize(storage)
@@ -341,10 +383,9 @@ cdef class FC:
         if has_columns:
             job.b = from_columns(address(weight), storage, stride, plan.depth, 1, plan.columns)
             job.column_stride, job.task_columns = stride, PANEL
-        if rounds(job.engine):
-            if not measure_gains(gains, True, run_tasks):
-                return False
-            job.b.gains = gains.gains
+        if not measure_gains(gains, True, run_tasks):
+            return False
+        job.b.gains = gains.gains
         pack_all(job, 1, True, run_tasks)
         return True
 

@@ -254,8 +254,8 @@ def test_every_reading_of_fc_weights_is_chosen_and_right(cpu, monkeypatch, fresh
                 for prepared in (False, True):
                     out = case.arguments["residual"].copy()
                     case.verify(case.function(prepared)(**case.arguments | {"residual": out}, out=out))
-    in_place = set() if dtype == np.float16 else {"IN_PLACE"}
-    assert run == {"PACKED", "PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | in_place
+    of_the_type = {"HALF_PANELS", "WIDEN_PANELS"} if dtype == np.float16 else {"PACKED", "IN_PLACE"}
+    assert run == {"PACK_ROWS", "PACK_COLUMNS", "DOTS", True, False} | of_the_type
 
 
 @pytest.mark.parametrize("order", "CF")

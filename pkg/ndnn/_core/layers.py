@@ -11,11 +11,16 @@ import numpy as np
 
 from .device import Device
 from .types import WIDE, Array, DType
-from .weights import Memo, Weights
+from .weights import Memo, StoredMatrix, Weights
 
 PICKLE_FORMAT = 1
 # Where the pickles of version 0.1.0 look for classes. Later ones name the public module.
 _FORMER_MODULES = "ndnn._fc", "ndnn._conv", "ndnn._block"
+
+
+def _stored(device: Device, array: Array | None, dtype: DType) -> Array | None:
+    with np.errstate(all="ignore"):
+        return None if array is None else device.store(np.ascontiguousarray(array, dtype))
 
 
 class StoredWeights:
@@ -29,12 +34,20 @@ class StoredWeights:
         return self._copies.get((device, dtype), self._upload, device, dtype)
 
     def _upload(self, device: Device, dtype: DType) -> Weights:
-        def upload(array: Array | None, dtype: DType) -> Array | None:
-            with np.errstate(all="ignore"):
-                return None if array is None else device.store(np.ascontiguousarray(array, dtype))
+        scale, bias = (_stored(device, each, WIDE[dtype]) for each in (self.scale, self.bias))
+        return Weights(_stored(device, self.weight, dtype), scale, bias, Memo())
 
-        wide = WIDE[dtype]
-        return Weights(upload(self.weight, dtype), upload(self.scale, wide), upload(self.bias, wide), Memo())
+
+class StoredFCWeights(StoredWeights):
+    """The CPU gets no copy of the weight, and asks the `StoredMatrix` for the form that it needs."""
+
+    weight: StoredMatrix
+
+    def _upload(self, device: Device, dtype: DType) -> Weights:
+        bias = _stored(device, self.bias, WIDE[dtype])
+        if device.name == "cpu":
+            return Weights(None, None, bias, Memo(), self.weight)
+        return Weights(device.store(self.weight.plain(dtype)), None, bias, Memo())
 
 
 def _slot_names(cls: type) -> list[str]:

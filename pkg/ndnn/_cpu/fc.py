@@ -19,6 +19,7 @@ from .compiled import Cpu, Kernels, activation_of, arrays, variant
 from .engines import float_engine, rounding_engine, rounding_pays
 from .integers import even_part, round_up
 from .machine import OWN_CACHE, PLANNED_CORES, SHARED_CACHE, THREADED_CYCLES
+from .packings import Columns, Panels
 
 FC: TypeAlias = Any  # the class of pyx/fc/fc.pyx
 
@@ -34,6 +35,7 @@ _LONE_VECTOR = 1.4  # a tile of one vector waits for its own results
 _DOT_EXTRA = 0.15  # what that slowdown comes to while weights stream from afar
 _STREAMING_ROWS = 4  # a product of so few rows takes the time of reading its weights
 _LONG_DOT_VECTORS = 16
+_ROWS_WORTH_WIDENING = 96  # a float16 panel once, for 5% more time. For fewer rows, each tile widens what it loads.
 _DOT_TILE_VECTORS = 3  # a box is a whole number of dot tiles, and of vectors
 _ROWS_WORTH_TRANSPOSING = 8  # for each column of the weight. Dot products then halve the time.
 
@@ -60,18 +62,33 @@ class Reading(IntEnum):
     PACK_ROWS = 2  # a chunk at a time, from contiguous rows
     PACK_COLUMNS = 3
     DOTS = 4  # their columns are contiguous
+    HALF_PANELS = 5  # packed in float16, and widened as they are loaded
+    WIDEN_PANELS = 6  # packed in float16, and widened a chunk at a time
 
 
-def _prefers_dots(kernels: Kernels, problem: FCProblem) -> bool:
+def _has_few_columns(kernels: Kernels, problem: FCProblem) -> bool:
     """Whether vectors along the sum beat vectors across the columns, when either layout is to be had.
 
     For a few columns they are twice as fast.
     """
     depth, columns, lanes = problem.depth, problem.columns, kernels.lanes
-    if problem.weight_dtype == FLOAT16 and problem.rows <= _STREAMING_ROWS and depth >= _LONG_DOT_VECTORS * lanes:
-        return True  # such weights are read as they are, at half the bytes
     dots = columns * (ceil_div(depth, lanes) + _SUM_ACROSS_LANES) * _DOT_SLOWDOWN
     return dots < depth * max(ceil_div(columns, lanes), _LONE_VECTOR)
+
+
+def _prefers_dots(kernels: Kernels, problem: FCProblem) -> bool:
+    """Dot products also read a float16 weight as it is, at half the bytes."""
+    streams = problem.rows <= _STREAMING_ROWS and problem.depth >= _LONG_DOT_VECTORS * kernels.lanes
+    return (streams and problem.weight_dtype == FLOAT16) or _has_few_columns(kernels, problem)
+
+
+def _prepared_reading(kernels: Kernels, problem: FCProblem) -> Reading:
+    """The weight alone decides between columns and panels, so that one packed form serves any number of rows."""
+    if _has_few_columns(kernels, problem):
+        return Reading.DOTS
+    if problem.weight_dtype != FLOAT16:
+        return Reading.PACKED
+    return Reading.WIDEN_PANELS if problem.rows >= _ROWS_WORTH_WIDENING else Reading.HALF_PANELS
 
 
 def _reading_of_rows(kernels: Kernels, problem: FCProblem) -> Reading:
@@ -109,7 +126,9 @@ def _limits(kernels: Kernels, problem: FCProblem, reading: Reading, copies_x: bo
     are_near, are_far = weight_bytes <= _NEAR_BYTES, weight_bytes > _FAR_BYTES
     if reading == Reading.DOTS:
         return _Limits(rows=_SHORT_BOX, columns=_DOTS_BOX, chunk=kernels.chunk * kernels.lanes // min(rows, 2))
-    if reading == Reading.PACKED:
+    if reading == Reading.WIDEN_PANELS:  # each task widens the weights anew
+        return _Limits(rows=_TALL_BOX, columns=_NARROW_BOX, chunk=2 * kernels.chunk)
+    if reading in (Reading.PACKED, Reading.HALF_PANELS):
         is_short = are_near or (copies_x and rows > _BOX and not are_far)
         columns = _WIDE_BOX if are_near or rows <= kernels.tile_rows else _NARROW_BOX
         return _Limits(rows=_SHORT_BOX if is_short else _BOX, columns=columns, chunk=2 * kernels.chunk)
@@ -176,6 +195,7 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = N
     kernels, engine = variant("fc", cpu.isa, problem.dtype), rounding or float_engine(cpu, problem.dtype)
     box = _box(kernels, problem, reading, kernels.segment_terms(engine, problem.depth))
     slab_chunks = max(1, min(_MOST_SLAB_CHUNKS, _SLAB // box.chunk))
+    width = Panels(kernels.panel, kernels.lanes).width(problem.columns)
     planned = {
         "rows": problem.rows,
         "depth": problem.depth,
@@ -186,6 +206,7 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = N
         "chunk": box.chunk,
         "slab": min(box.depth, slab_chunks * box.chunk),
         "reading": reading,
+        "packed_width": round_up(problem.columns, kernels.lanes) if rounding else width,
         "x_storage": problem.dtype.num,
         "weight_storage": problem.weight_dtype.num,
         "y_storage": (WIDE[problem.dtype] if problem.wide_result else problem.dtype).num,
@@ -202,23 +223,17 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = N
 
 class _Prepared:
     def __init__(self, cpu: Cpu, problem: FCProblem) -> None:
-        prefers_dots = _prefers_dots(variant("fc", cpu.isa, problem.dtype), problem)
-        self._reading = Reading.DOTS if prefers_dots else Reading.PACKED
-        self._kernel = _kernel(cpu, problem, self._reading)
-
-    def _pack(self, weight: Array) -> Array:
-        if self._reading == Reading.DOTS:
-            return np.asfortranarray(weight)
-        packed = arrays.empty((self._kernel.packed_bytes,), BYTE)
-        self._kernel.pack(weight, packed)
-        return packed
+        kernels = variant("fc", cpu.isa, problem.dtype)
+        reading = _prepared_reading(kernels, problem)
+        self._packing = Columns() if reading == Reading.DOTS else Panels(kernels.panel, kernels.lanes)
+        self._kernel, self._weight_dtype = _kernel(cpu, problem, reading), problem.weight_dtype
 
     def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
         self.bind(weights)(x, residual, y)
 
     def bind(self, weights: Weights) -> Kernel:
-        assert weights.packed
-        packed = weights.packed.get(self._reading, self._pack, weights.weight)
+        assert weights.stored
+        packed = weights.stored.packed(self._packing, self._weight_dtype)
         kernel, bias = self._kernel, weights.bias
         return lambda x, residual, y: kernel(x, packed, bias, residual, y)
 
@@ -260,8 +275,9 @@ class _Rounded:
     def _at_full_precision(self) -> Kernel:
         return counted(plan(self._cpu, self._problem._replace(fast=False)))
 
-    def _pack(self, weight: Array) -> Array | None:
+    def _pack(self, weights: Weights) -> Array | None:
         """None if the weight is not finite."""
+        weight = weights.stored.plain(self._problem.weight_dtype) if weights.stored else weights.weight
         packed = arrays.empty((self._kernel.packed_bytes,), BYTE)
         return packed if self._kernel.pack(weight, packed) else None
 
@@ -269,8 +285,8 @@ class _Rounded:
         self.bind(weights)(x, residual, y)
 
     def bind(self, weights: Weights) -> Kernel:
-        kernel, weight, bias = self._kernel, weights.weight, weights.bias
-        packed = weights.packed.get("rounded", self._pack, weight) if weights.packed else self._pack(weight)
+        kernel, bias = self._kernel, weights.bias
+        packed = weights.packed.get("rounded", self._pack, weights) if weights.packed else self._pack(weights)
         if packed is None:
             return bind(self._at_full_precision, weights)
         return lambda x, residual, y: kernel(x, packed, bias, residual, y)

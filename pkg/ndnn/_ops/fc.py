@@ -12,12 +12,12 @@ from .._core.device import Device, Kernel, make_kernel
 from .._core.epilogue import PLAIN, ActivationName, Epilogue, activation_name, check_activation
 from .._core.geometry import Layout, check_result_size
 from .._core.gradients import ProductGradients, Wrt, take_exactly, take_result, wanted_fields
-from .._core.layers import Layer, StoredWeights
+from .._core.layers import Layer, StoredFCWeights
 from .._core.options import flag, integer, memoised
 from .._core.precision import is_fast, may_round, precision_argument
 from .._core.problems import FCProblem
 from .._core.types import FLOAT16, FLOAT32, WIDE, Array, DType, Shape
-from .._core.weights import Weights
+from .._core.weights import StoredMatrix, Weights
 from .activation import before_activation, residual_gradient
 from .bias import bias_gradient
 
@@ -84,6 +84,11 @@ def _take_rows(x: Any, kept: int | None) -> tuple[Device, Array, bool]:
     if x.ndim == 2 and kept in (None, 1) and not x.flags.c_contiguous and device.is_ready(x.T):
         return device, x, True
     return device, device.dense(x, dtype), False
+
+
+def _is_narrow(device: Device, weight_dtype: DType, dtype: DType) -> bool:
+    """Whether the kernel is to read a float16 weight beside a float32 `x`."""
+    return device.widens_weights and weight_dtype == FLOAT16 and dtype == FLOAT32
 
 
 def _describe(
@@ -180,7 +185,7 @@ def fc(
     device, x, transposed = _take_rows(x, kept)
     dtype = x.dtype
     weight = _unpadded(adopt(device, "weight", weight), padding_weights)
-    narrow = device.widens_weights and weight.dtype == FLOAT16 and dtype == FLOAT32
+    narrow = _is_narrow(device, weight.dtype, dtype)
     epilogue, fast = check_activation(activation), is_fast(precision)
     shape, kernel = _plan(device, x.shape, dtype, weight.shape, kept, epilogue, False, fast, transposed, narrow)
     if bias is not None:
@@ -255,10 +260,10 @@ class FC(Layer):
     ) -> None:
         self._fast = is_fast(precision)
         self._kept, self._epilogue = _kept_axes(in_num_col_dims), check_activation(activation)
-        weight = host_copy("weight", weight)
+        weight = StoredMatrix(host_copy("weight", weight))
         if bias is not None:
             bias = _check_bias(host_copy("bias", bias), weight.shape[1], weight.shape[0])
-        self._weights, self._replays = StoredWeights(weight, None, bias), {}
+        self._weights, self._replays = StoredFCWeights(weight, None, bias), {}
         self._arguments = {
             "weight": weight,
             "bias": bias,
@@ -267,12 +272,17 @@ class FC(Layer):
             **precision_argument(self._fast),
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        weight = self._weights.weight
+        return super().__getstate__() | {"arguments": self._arguments | {"weight": weight.plain(weight.dtype)}}
+
     @replayed_method
     def __call__(self, x: Array, *, residual: Array | None = None, out: Array | None = None) -> Array:
         device, x, transposed = _take_rows(x, self._kept)
-        dtype, weight_shape = x.dtype, self._weights.weight.shape
+        dtype, weight = x.dtype, self._weights.weight
+        narrow = _is_narrow(device, weight.dtype, dtype)
         shape, kernel = _plan(
-            device, x.shape, dtype, weight_shape, self._kept, self._epilogue, True, self._fast, transposed
+            device, x.shape, dtype, weight.shape, self._kept, self._epilogue, True, self._fast, transposed, narrow
         )
         return run_product(device, kernel, shape, x, self._weights.on(device, dtype), residual, out)
 
