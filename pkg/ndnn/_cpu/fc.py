@@ -82,13 +82,15 @@ def _prefers_dots(kernels: Kernels, problem: FCProblem) -> bool:
     return (streams and problem.weight_dtype == FLOAT16) or _has_few_columns(kernels, problem)
 
 
-def _prepared_reading(kernels: Kernels, problem: FCProblem) -> Reading:
+def _prepared_reading(cpu: Cpu, kernels: Kernels, problem: FCProblem) -> Reading:
     """The weight alone decides between columns and panels, so that one packed form serves any number of rows."""
     if _has_few_columns(kernels, problem):
         return Reading.DOTS
     if problem.weight_dtype != FLOAT16:
         return Reading.PACKED
-    return Reading.WIDEN_PANELS if problem.rows >= _ROWS_WORTH_WIDENING else Reading.HALF_PANELS
+    # The baseline may have no instruction that widens. Doing so in every tile then takes three times as long.
+    least_rows = kernels.tile_rows + 1 if cpu.isa == "baseline" else _ROWS_WORTH_WIDENING
+    return Reading.WIDEN_PANELS if problem.rows >= least_rows else Reading.HALF_PANELS
 
 
 def _reading_of_rows(kernels: Kernels, problem: FCProblem) -> Reading:
@@ -224,7 +226,7 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = N
 class _Prepared:
     def __init__(self, cpu: Cpu, problem: FCProblem) -> None:
         kernels = variant("fc", cpu.isa, problem.dtype)
-        reading = _prepared_reading(kernels, problem)
+        reading = _prepared_reading(cpu, kernels, problem)
         self._packing = Columns() if reading == Reading.DOTS else Panels(kernels.panel, kernels.lanes)
         self._kernel, self._weight_dtype = _kernel(cpu, problem, reading), problem.weight_dtype
 
