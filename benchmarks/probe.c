@@ -23,7 +23,7 @@ const int operations_per_step = 2 * CHAINS * BYTES / sizeof(float);
 void multiply_add(long steps) {
     floats a = seed, b = seed, chain[CHAINS];
     for (int i = 0; i < CHAINS; i++) chain[i] = seed;
-    while (steps--) {
+    for (long step = 0; step < steps; step++) {  /* inside `while (steps--)`, GCC 12 ignores the pragma */
 #pragma GCC unroll 24
         for (int i = 0; i < CHAINS; i++) chain[i] = chain[i] * a + b;
     }

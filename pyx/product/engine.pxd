@@ -1,4 +1,4 @@
-# The product engine: C = A @ B for fc, convolution and their gradients.
+# The product engine: C = A @ B for fc, convolution, attention and their gradients.
 #
 # An engine is a record of tile sizes, a packer and micro-kernels. Each is a module of its own in this folder, and its
 # users reach it through a capsule. The sums are always of the compute type, but the operands are `cell`s, whose

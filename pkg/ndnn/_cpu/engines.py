@@ -1,4 +1,4 @@
-"""The product engines of pyx/product/, as the capsules that fc and convolution take."""
+"""The product engines of pyx/product/, as the capsules that fc, convolution and attention take."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from .._core.types import FLOAT32, WIDE, DType
 from .compiled import Cpu, variant
 
 ALWAYS_ROUND = False  # for tests: a fast problem takes the int16 engine wherever that applies, whatever it costs
-_MOST_ROUNDED_COST = (
-    0.9  # of full precision's estimate. The margin keeps an error of estimate from making a call slower.
-)
+ROUNDING_MARGIN = 1.12  # on the estimate of rounding's cost, so that an error in it does not make a call slower
 
 
 def float_engine(cpu: Cpu, dtype: DType) -> object:
@@ -23,4 +21,4 @@ def rounding_engine(cpu: Cpu, dtype: DType) -> object | None:
 
 
 def rounding_pays(rounded_cycles: float, full_cycles: float) -> bool:
-    return ALWAYS_ROUND or rounded_cycles < _MOST_ROUNDED_COST * full_cycles
+    return ALWAYS_ROUND or ROUNDING_MARGIN * rounded_cycles < full_cycles

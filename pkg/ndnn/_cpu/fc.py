@@ -40,8 +40,8 @@ _DOT_TILE_VECTORS = 3  # a box is a whole number of dot tiles, and of vectors
 _ROWS_WORTH_TRANSPOSING = 8  # for each column of the weight. Dot products then halve the time.
 
 # Rounding, in cycles for a vector: of x, of sums at the end of a segment, and of an unprepared weight, with its gains.
-_ROUNDING_X, _SCALING_SUMS, _ROUNDING_WEIGHTS = 4, 1.7, 8
-_ROUNDING_A_ROW, _ROUNDING_A_CALL, _PACKING_A_CALL = 10, 500, 10_000  # and beside the vectors
+_ROUNDING_X, _SCALING_SUMS, _ROUNDING_WEIGHTS = 4, 3.2, 14
+_ROUNDING_A_ROW, _ROUNDING_A_CALL, _PACKING_A_CALL = 18, 500, 80_000  # and beside the vectors
 
 # A box's rows stay in the core's cache while panels pass by, so taller boxes read the weights less often.
 _ROW_UNIT = 12  # whole tiles, of six rows or of four

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._core.problems import Axis, ConvProblem, Placement
 from ..._core.types import WIDE
 from ..compiled import Cpu, activation_of, variant
-from ..engines import float_engine, rounding_engine, rounding_pays
+from ..engines import ROUNDING_MARGIN, float_engine, rounding_engine, rounding_pays
 from .prices import prices_for
 
 Search: TypeAlias = Any  # these two are classes of pyx/conv/conv.pyx
@@ -85,26 +86,33 @@ def _sample_problem(filters: ConvProblem, pixels: int) -> ConvProblem:
 def _cycles_by_form(searches: list[Search]) -> dict[Form | None, float]:
     """The fewest of each form that fits in a layer. Those that take no room are all under None."""
     cycles: dict[Form | None, float] = {}
-    for search in searches:
+    for search, margin in zip(searches, (1, ROUNDING_MARGIN), strict=False):
         for index, form in enumerate(forms_of(search)):
             if form.size <= _MOST_PACKED:
                 key = form if form.size else None
-                cycles[key] = min(search.cycles(index), cycles.get(key, math.inf))
+                cycles[key] = min(margin * search.cycles(index), cycles.get(key, math.inf))
     return cycles
 
 
 @lru_cache(maxsize=256)
 def _menu(cpu: Cpu, filters: ConvProblem) -> tuple[Form, ...]:
-    """The forms that fit together, and that serve inputs of all sizes best in geometric mean."""
+    """The forms that fit together, and that serve inputs of all sizes best in geometric mean.
+
+    In fast precision, they must also serve each size as well as the menu of full precision does.
+    """
     samples = [_cycles_by_form(searches_for(cpu, _sample_problem(filters, pixels))) for pixels in _SAMPLE_PIXELS]
     forms = [form for form in samples[0] if form]
     cycles = {form: [sample.get(form, math.inf) for sample in samples] for form in [None, *forms]}
 
-    def product_of_cycles(menu: tuple[Form, ...]) -> float:
-        return math.prod(map(min, cycles[None], *[cycles[form] for form in menu]))
+    def cycles_with(menu: tuple[Form, ...]) -> list[float]:
+        return list(map(min, cycles[None], *[cycles[form] for form in menu]))
 
     menus = [menu for count in range(1, _MOST_FORMS + 1) for menu in itertools.combinations(forms, count)]
-    return min((menu for menu in menus if sum([form.size for form in menu]) <= _MOST_PACKED), key=product_of_cycles)
+    menus = [menu for menu in menus if sum([form.size for form in menu]) <= _MOST_PACKED]
+    if filters.fast:
+        limits = cycles_with(_menu(cpu, filters._replace(fast=False)))
+        menus = [menu for menu in menus if all(map(operator.le, cycles_with(menu), limits))]
+    return min(menus, key=lambda menu: math.prod(cycles_with(menu)))
 
 
 def _filters_only(problem: ConvProblem) -> ConvProblem:

@@ -57,12 +57,12 @@ _ESTIMATED = {
     "pack": (4, 12),
     "mix": (5, 12),  # into Winograd's form
     # An engine that rounds
-    "gain": (2, 3),  # to measure a vector of weights
+    "gain": (5, 6),  # to measure a vector of weights
     "round_row": (3, 4),
-    "round_segment": (10, 12),  # of a row, beside its vectors
-    "round_column": (3, 4),
+    "round_segment": (18, 20),  # of a row, beside its vectors
+    "round_column": (4, 5),
     "column_rows": (12, 12),  # finding the scales of a vector of columns costs as much as so many more rows
-    "scale_sum": (1.7, 2),  # at the end of a segment
+    "scale_sum": (3.2, 3.5),  # at the end of a segment
     "mixed_call": (15_000, 15_000),
     # Not prices, but the bytes that a task can count on
     "nearest_cache": (NEAREST_CACHE, NEAREST_CACHE),
