@@ -188,6 +188,28 @@ def test_no_sum_overflows(device, product, draw, kind, inputs, outputs, side):
     product.check(device, dy, x, weight)
 
 
+@pytest.mark.parametrize("tap", [0, 1, 2])
+def test_filters_that_one_weight_dominates(device, product, draw, tap):
+    """Every result is as large as the largest, which leaves Winograd's errors the least room."""
+    dy, x, weight = product.operands(draw, 128, 128, side=24)
+    weight, tap = weight / 30, min(tap, product.kernel - 1)
+    weight[:, :, tap, tap] += np.eye(128, dtype=F32)
+    product.check(device, np.sign(dy), np.sign(x), weight)
+
+
+@pytest.mark.parametrize("channels", [256, 384])
+@pytest.mark.parametrize("operand", ["x", "weight"])
+def test_tiny_terms_of_one_sign_beside_a_large_one(device, product, draw, operand, channels):
+    """As in a softmax. Each is just under half a step of int16, so all are rounded one way."""
+    dy, x, weight = (np.full_like(array, 0.7) for array in product.operands(draw, channels, channels, side=6))
+    peaked = np.eye(channels, dtype=F32)[..., None, None] + F32(1.4e-5)
+    if operand == "x":
+        dy, x = dy * peaked[:2], x * peaked[:2]
+    else:
+        weight = weight * peaked
+    product.check(device, dy, x, weight)
+
+
 def test_a_large_mean_and_rectified_data(device, product, draw):
     dy, x, weight = product.operands(draw)
     product.check(device, dy + 30, x + 100, weight)
