@@ -44,7 +44,7 @@ cdef inline Panels pack_transposed(const Call* call, Tokens tokens, void* cells)
     """Each token becomes a column. With one tap, the packer needs no room."""
     cdef Unpacked b = from_columns(tokens.values, call.plan.storage, tokens.stride, tokens.length, 1, tokens.count)
     cdef Panels panels = panels_at(cells, tokens.length, tokens.count)
-    call.engine.pack(&b, call.engine.format_for(tokens.length, CHUNK), panels, NULL)
+    call.engine.pack(&b, call.engine.format_for(tokens.length), panels, NULL)
     return panels
 
 
@@ -73,7 +73,7 @@ cdef inline out_of_line multiply_rows(const Engine* engine, const real* a, const
                                       bint add) noexcept nogil:
     """C = A @ B, or C += that. `first_column`, of B, starts a panel."""
     cdef Run run
-    cdef Product p = new_product(a, row_at, rows, &run, engine.format_for(terms, CHUNK), b, columns, c.values)
+    cdef Product p = new_product(a, row_at, rows, &run, engine.format_for(terms), b, columns, c.values)
     cdef Py_ssize_t done
     p.b_column, p.c_stride = first_column, c.stride
     for done from 0 <= done < terms by CHUNK:

@@ -21,7 +21,7 @@ from conv.problem cimport AXES, HEIGHT, WIDTH, Problem
 from conv.scatter cimport ScatterJob, ScatterPlan, prepare_scatter, scatter_task
 from conv.scheme cimport Scheme, box_length, fit_task_outputs
 from conv.search cimport MOST_SCRATCH, Choice, grow, new_choice, try_boxes
-from product.engine cimport CHUNK, Engine, cells_for, engine_in, rounds
+from product.engine cimport Engine, cells_for, engine_in, rounds
 
 cdef enum:
     NARROWEST_TASK = 2 * LANES  # output channels
@@ -94,7 +94,7 @@ cdef class Search:
         cdef const Candidate* each
         cdef const Engine* engine = self.setting.engine
         cdef Py_ssize_t channels = self.setting.problem.channels
-        cdef double cells_for_a_term = <double>cells_for(engine.format_for(channels, CHUNK // 2), channels) / channels
+        cdef double cells_for_a_term = <double>cells_for(engine.format_for(channels), channels) / channels
         forms = []
         for index in range(self.count):
             each = &self.candidates[<int>index]

@@ -66,7 +66,7 @@ cdef inline Sizes box_sizes(const Setting* setting, const Scheme* scheme) noexce
     s.vectors = ceil(s.outputs / LANES)
     s.tasks = ceil(s.outputs / scheme.task_outputs)
     s.depth = slot_count(scheme) * problem.channels
-    s.stored = stored_count(scheme) * cells_for(s.engine.format_for(problem.channels, CHUNK), problem.channels)
+    s.stored = stored_count(scheme) * cells_for(s.engine.format_for(problem.channels), problem.channels)
     return s
 
 

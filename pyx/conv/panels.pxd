@@ -11,8 +11,8 @@ from conv.cost cimport FMAS_IN_FLIGHT, Cost, Setting, Sizes, miss_rate, reorderi
 from conv.plan cimport ConvBox, ConvJob, Plan, reserve_reals
 from conv.problem cimport BATCH, Problem, filter_size, tap_count, weight_size
 from conv.scheme cimport Scheme, fit_task_outputs, is_one_box, plain_scheme, stored_count
-from product.engine cimport (Format, Product, Rounding, Unpacked, cell, cells_for, new_product, packed_cells, panels_at,
-                             rounds)
+from product.engine cimport (LONGEST_SEGMENT, Format, Product, Rounding, Unpacked, cell, cells_for, new_product,
+                             packed_cells, panels_at, rounds)
 from product.gains cimport GainJob, measure_gains
 from product.pack cimport PackJob, from_columns, pack_all, packed_rows
 
@@ -36,7 +36,6 @@ cdef struct Summing:  # a box's sums, as they bear on the micro-kernel's time
     double points  # separate products
     double runs, stretches  # in all those together
     double chunk
-    Py_ssize_t longest_segment
     double needed_share  # of the multiplications that whole tiles would take
     double bytes_in_use
 
@@ -76,15 +75,15 @@ cdef inline void add_packing_cost(const Sizes* s, Cost* cost) noexcept nogil:
                                                                     s.price.shared_cache)
 
 
-cdef inline double segments_in_pixel(const Sizes* s, Py_ssize_t longest_segment) noexcept nogil:
-    return ceil_div(s.problem.channels, longest_segment) if rounds(s.engine) else 0
+cdef inline double segments_in_pixel(const Sizes* s) noexcept nogil:
+    return ceil_div(s.problem.channels, LONGEST_SEGMENT) if rounds(s.engine) else 0
 
 
-cdef inline double rounding_cycles(const Sizes* s, double pixels, Py_ssize_t longest_segment) noexcept nogil:
+cdef inline double rounding_cycles(const Sizes* s, double pixels) noexcept nogil:
     if not rounds(s.engine):
         return 0
     return pixels * (s.price.round_row * ceil(s.inputs / LANES)
-                     + s.price.round_segment * segments_in_pixel(s, longest_segment))
+                     + s.price.round_segment * segments_in_pixel(s))
 
 
 cdef inline double engine_cycles(const Sizes* s, Summing summing) noexcept nogil:
@@ -97,7 +96,7 @@ cdef inline double engine_cycles(const Sizes* s, Summing summing) noexcept nogil
     cdef double chunks = summing.stretches * ceil(s.depth / summing.stretches / summing.chunk)
     cdef double operand_vectors = summing.points * s.operand * s.inputs / LANES / s.engine.speed
     cdef double far_vectors = operand_vectors * miss_rate(summing.bytes_in_use, s.price.own_cache)
-    cdef double segments = s.depth / s.problem.channels * segments_in_pixel(s, summing.longest_segment)
+    cdef double segments = s.depth / s.problem.channels * segments_in_pixel(s)
     return (s.depth / s.engine.speed * (s.price.fma * fmas * summing.needed_share + s.price.latency * idle)
             + s.price.scale_sum * segments * fmas * summing.needed_share
             + tiles * (s.price.tile * chunks + s.price.run * summing.runs)
@@ -116,11 +115,10 @@ cdef inline Unpacked some_filters(Unpacked filters, const void* weight, Py_ssize
     return filters
 
 
-cdef inline out_of_line prepare_packing(Plan* plan, Packing* packing, Unpacked filters,
-                                        Py_ssize_t longest_segment) noexcept nogil:
+cdef inline out_of_line prepare_packing(Plan* plan, Packing* packing, Unpacked filters) noexcept nogil:
     cdef const Problem* problem = &plan.problem
     packing.filters = filters
-    packing.format = plan.engine.format_for(problem.channels, longest_segment)
+    packing.format = plan.engine.format_for(problem.channels)
     packing.pixel = cells_for(packing.format, problem.channels)
     packing.rows = packed_rows(&filters, packing.format)
     packing.gains = plan.packed_bytes

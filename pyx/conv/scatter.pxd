@@ -146,7 +146,7 @@ cdef inline out_of_line prepare_scatter(ScatterPlan* plan, const Setting* settin
     prepare_emitting(result)
     plan.conv = conv[0]
     plan.threaded = products / LANES / FMAS_IN_A_CYCLE + weight_size(conv) / LANES > setting.price.threaded_cycles
-    plan.format = result.float_engine.format_for(conv.outputs, CHUNK)
+    plan.format = result.float_engine.format_for(conv.outputs)
     plan.chunk = fit_chunk(conv.outputs, CHUNK, 1)
     plan.dy_stride = odd_lines(conv.outputs, sizeof(real))
     plan.block_rows = min(max(2 * conv.outputs, <Py_ssize_t>LEAST_BLOCK_ROWS), <Py_ssize_t>MOST_BLOCK_ROWS)

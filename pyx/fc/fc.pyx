@@ -343,7 +343,7 @@ cdef void total_task(const void* context, Py_ssize_t index, Worker* worker) noex
 
 def segment_terms(engine, Py_ssize_t depth, /):
     """Parts, slabs and chunks must be whole segments."""
-    return engine_in(engine).format_for(depth, CHUNK).segment_terms
+    return engine_in(engine).format_for(depth).segment_terms
 
 
 cdef class FC:
@@ -355,7 +355,7 @@ cdef class FC:
     def __init__(self, FCPlan plan, engine):
         cdef FCJob* job = &self.job
         job.plan, job.engine = plan, engine_in(engine)
-        job.format = job.engine.format_for(plan.depth, CHUNK)
+        job.format = job.engine.format_for(plan.depth)
         job.x_stride = odd_lines(plan.slab, sizeof(real)) if plan.copies_x else plan.depth
         job.a_stride, self.gains_bytes = job.x_stride, 0
         if rounds(job.engine):

@@ -16,6 +16,7 @@ from product.registers cimport PANEL
 
 cdef enum:
     CHUNK = 256  # terms summed in one register (KC). On flat data, 256 roundings in float32 can lose 4e-6.
+    LONGEST_SEGMENT = 128  # terms. If all but one are rounded the same way, 128 can lose 2e-3.
 
 cdef struct cell:
     real bits
@@ -101,7 +102,7 @@ cdef struct Engine:
     const char* name
     Py_ssize_t tile_rows, panel  # MR and NR
     double speed  # terms in the time of one FMA
-    Format (*format_for)(Py_ssize_t terms, Py_ssize_t longest_segment) noexcept nogil
+    Format (*format_for)(Py_ssize_t terms) noexcept nogil
     Py_ssize_t (*packing_room)(const Unpacked* b, Format format) noexcept nogil  # elements of scratch, for `pack`
     void (*pack)(const Unpacked* b, Format format, Panels target, real* room) noexcept nogil
     void (*round_rows)(const Rounding* rows) noexcept nogil  # or NULL

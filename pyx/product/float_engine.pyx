@@ -5,7 +5,7 @@ from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, clear_su
 from product.tiles cimport Tiles, add_to_panels, finish_tile, for_each_tile, next_height, next_tile, spans_ragged_panels
 
 
-cdef Format format_for(Py_ssize_t terms, Py_ssize_t longest_segment) noexcept nogil:
+cdef Format format_for(Py_ssize_t terms) noexcept nogil:
     return Format(segment_terms=1, segment_cells=1)
 
 

@@ -14,8 +14,8 @@ from common.storage cimport NATIVE, load, store
 from common.vector cimport (LANES, i_all, i_shifted, ivec, opaque, prefetch_far, real, sum_each, v_abs, v_all, v_bits,
                             v_fma, v_from_bits, v_greater, v_highest, v_load, v_max, v_once, v_select, v_store, v_sum,
                             vec)
-from product.engine cimport (Engine, Format, Outer, Panels, Product, Rounding, Run, Unpacked, cell, cell_at, cells_for,
-                             engine_capsule, packed_cells, panels_at, row_stride_at)
+from product.engine cimport (LONGEST_SEGMENT, Engine, Format, Outer, Panels, Product, Rounding, Run, Unpacked, cell,
+                             cell_at, cells_for, engine_capsule, packed_cells, panels_at, row_stride_at)
 from product.gains cimport FAINTEST_GAIN
 from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, add_rows, clear_sums, for_tile_size, store_sums
 from product.tiles cimport Tiles, add_to_panels, finish_tile, for_each_tile, next_height, next_tile, spans_ragged_panels
@@ -76,8 +76,8 @@ cdef struct Columns:  # one segment of neighbouring columns, whose terms are row
     Py_ssize_t stride  # from one row of cells to the next
 
 
-cdef Format format_for(Py_ssize_t terms, Py_ssize_t longest) noexcept nogil:
-    cdef Py_ssize_t pairs = ceil_div(terms, 2 * ceil_div(terms, longest))
+cdef Format format_for(Py_ssize_t terms) noexcept nogil:
+    cdef Py_ssize_t pairs = ceil_div(terms, 2 * ceil_div(terms, LONGEST_SEGMENT))
     return Format(segment_terms=2 * pairs, segment_cells=pairs + 1)
 
 

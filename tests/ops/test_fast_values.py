@@ -197,6 +197,21 @@ def test_filters_that_one_weight_dominates(device, product, draw, tap):
     product.check(device, np.sign(dy), np.sign(x), weight)
 
 
+def test_one_pixel_of_dy_dominates_each_channel(device, product, draw):
+    """As after a global maximum. Every element of the weight's gradient is then as large as the largest."""
+    dy, x, weight = product.operands(draw, 128, 128, side=40)
+    spikes = dy == dy.max((0, 2, 3), keepdims=True)
+    product.check(device, dy / 10_000 + spikes, np.sign(x), weight)
+
+
+def test_one_channel_of_x_and_one_tap_dominate(device, product, draw):
+    dy, x, weight = product.operands(draw, 128, 128, side=24)
+    x, taps = np.sign(x), np.full(weight.shape[2:], 0.01, F32)
+    x[:, 1:] /= 1000
+    taps[-1, -1] = 1
+    product.check(device, dy, x, np.sign(weight) * taps + weight / 100)
+
+
 @pytest.mark.parametrize("channels", [256, 384])
 @pytest.mark.parametrize("operand", ["x", "weight"])
 def test_tiny_terms_of_one_sign_beside_a_large_one(device, product, draw, operand, channels):

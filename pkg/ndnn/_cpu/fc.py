@@ -294,10 +294,10 @@ class _Rounded:
         return lambda x, residual, y: kernel(x, packed, bias, residual, y)
 
 
-def _is_worth_rounding(kernels: Kernels, problem: FCProblem) -> bool:
+def _is_worth_rounding(kernels: Kernels, problem: FCProblem, engine: object) -> bool:
     """A product of few rows takes the time of reading its weights, which rounding halves too."""
     rows, depth, lanes = problem.rows, problem.depth, kernels.lanes
-    vectors, segments = ceil_div(problem.columns, lanes), ceil_div(depth, kernels.chunk)
+    vectors, segments = ceil_div(problem.columns, lanes), ceil_div(depth, kernels.segment_terms(engine, depth))
     full = max(rows, _STREAMING_ROWS) * depth * vectors / 2
     rounded = full / 2 + _ROUNDING_A_CALL
     rounded += rows * (_ROUNDING_X * ceil_div(depth, lanes) + segments * (_SCALING_SUMS * vectors + _ROUNDING_A_ROW))
@@ -310,6 +310,6 @@ def _is_worth_rounding(kernels: Kernels, problem: FCProblem) -> bool:
 
 def plan(cpu: Cpu, problem: FCProblem) -> Kernel:
     engine = rounding_engine(cpu, problem.dtype) if problem.fast else None
-    if engine and _is_worth_rounding(variant("fc", cpu.isa, problem.dtype), problem):
+    if engine and _is_worth_rounding(variant("fc", cpu.isa, problem.dtype), problem, engine):
         return _Rounded(cpu, problem, engine)
     return _Prepared(cpu, problem) if problem.prepared else _Unprepared(cpu, problem)

@@ -70,11 +70,11 @@ cdef inline Cost direct_cost(const Sizes* s) noexcept nogil:
         staging = staging_cycles(s)
     if not s.problem.x_channels_last:
         staging += far_plane_cycles(s)
-    staging += rounding_cycles(s, s.staged, CHUNK)
+    staging += rounding_cycles(s, s.staged)
     if across.segments == across.window.dilation == 1:  # the taps of a row are one run
         runs /= across.slots
     cdef double summing = engine_cycles(s, Summing(
-        points=1, runs=runs, stretches=1, chunk=CHUNK, longest_segment=CHUNK, needed_share=1,
+        points=1, runs=runs, stretches=1, chunk=CHUNK, needed_share=1,
         bytes_in_use=bytes_in_use(s, s.operand * s.inputs, 1)))
     summing += outlet_cycles(s, s.vectors) if writes_in_place(s.problem, s.engine) else emitting_cycles(s)
     cdef Cost cost = new_cost(s, staging, summing)
@@ -98,7 +98,7 @@ cdef inline int prepare_direct(Plan* plan, const Setting* setting, list tables) 
     if own.writes_in_place:
         own.y_at = reserve_row_list(plan)
     prepare_emitting(plan)
-    prepare_packing(plan, &own.packing, plain_filters(&plan.problem), CHUNK)
+    prepare_packing(plan, &own.packing, plain_filters(&plan.problem))
     own.chunk = fit_chunk(own.packing.rows, CHUNK, own.packing.format.segment_cells)
     own.runs = window_runs(plan, tables, own.packing.pixel, own.packing.pixel, own.chunk)
     if rounds(plan.engine):

@@ -76,7 +76,7 @@ cdef inline Cost unpadded_cost(const Sizes* s) noexcept nogil:
     cdef Sizes block = s[0]
     block.rows, block.depth, block.operand = s.rows / blocks, taps * s.problem.channels, s.operand * live / blocks
     cdef double summing = engine_cycles(&block, Summing(
-        points=1, runs=taps, stretches=tap_rows, chunk=CHUNK, longest_segment=CHUNK, needed_share=1,
+        points=1, runs=taps, stretches=tap_rows, chunk=CHUNK, needed_share=1,
         bytes_in_use=bytes_in_use(s, s.operand * s.inputs * live, 1)))
     summing += s.price.block_weight * block.depth * s.vectors + s.price.block * s.tasks
     if not reads_x_in_place(s.problem):
@@ -107,7 +107,7 @@ cdef inline int prepare_unpadded(Plan* plan, const Setting* setting, list tables
         prepare_staging(plan)
         plan.staging.needs_zeros = False
     prepare_emitting(plan)
-    prepare_packing(plan, &own.packing, plain_filters(problem), CHUNK)
+    prepare_packing(plan, &own.packing, plain_filters(problem))
     own.chunk = fit_chunk(problem.windows[WIDTH].kernel * problem.channels, CHUNK, 1)
     plan.row_at = reserve_row_list(plan)
     own.result_at = reserve_row_list(plan)

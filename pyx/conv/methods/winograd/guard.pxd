@@ -76,7 +76,7 @@ cdef inline int prepare_guard(Plan* plan, Guard* guard, Py_ssize_t chunk, list t
         for tap in range(axes[a].window.kernel):
             tap_at[tap] = tap_position(&axes[a], tap) * axes[a].pitch
         tap_at += axes[a].window.kernel
-    guard.chunk, guard.format = chunk, plan.float_engine.format_for(channels, chunk)
+    guard.chunk, guard.format = chunk, plan.float_engine.format_for(channels)
     guard.runs = window_runs(plan, tables, channels, channels, chunk)
     guard.findings = reserve(&plan.scratch, sizeof(Findings) + 2 * pixels * sizeof(Py_ssize_t))
     guard.of_any = reserve_reals(plan, energies)

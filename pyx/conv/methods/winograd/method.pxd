@@ -21,6 +21,7 @@ from conv.methods.winograd.fetch cimport MOST_FETCHED, list_input, list_output
 from conv.methods.winograd.guard cimport Guard, find_suspects, mend_suspects, prepare_guard
 from conv.methods.winograd.hand_made cimport looks_hand_made
 from conv.methods.winograd.mix cimport mixing_fmas, set_mixed_filters
+from conv.methods.winograd.peaks cimport are_peaked
 from conv.methods.winograd.tiling cimport (Slots, list_slots, point_count, slots_at, suits_winograd, transformed_axes,
                                            winograd_axis)
 from conv.methods.winograd.transforms cimport (OF_OUTPUT, Transforms, input_transform_box, output_side_box,
@@ -41,7 +42,6 @@ cdef enum:
     POINT_CHOICES = 4  # for an axis: 1, which leaves it direct, or 4, 6 or 8
     MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
     FEW_POINTS = 16
-    LONGEST_SEGMENT = CHUNK // 2  # for an engine that rounds, as the transforms magnify its errors too
     USUAL_SPREAD_TAPS = 14  # down and across together, that the guard's price for a pixel covers
     FETCHED_FROM = 3145728  # bytes of x and y; less is soon in the cores' own caches anyway
     CLASHING_PLANES = 16384  # bytes; planes a multiple of this apart would evict each other between fetch and use
@@ -101,7 +101,7 @@ cdef inline Summing summing_at_points(const Sizes* s) noexcept nogil:
     cdef double points = point_count(s.scheme), slots = slot_count(s.scheme)
     cdef double rows_of_slots = slots / across.slots * across.points
     cdef Summing summing = Summing(points=points, runs=slots, stretches=points, chunk=longest_chunk(s.scheme),
-                                   longest_segment=LONGEST_SEGMENT, needed_share=needed_share(s.scheme),
+                                   needed_share=needed_share(s.scheme),
                                    bytes_in_use=bytes_in_use(s, points * s.operand * s.inputs, points))
     if across.points > 1 or across.segments == across.window.dilation == 1:  # the slots of a row are one run
         summing.runs = rows_of_slots
@@ -122,7 +122,7 @@ cdef inline Cost winograd_cost(const Sizes* s) noexcept nogil:
     staging += s.price.input_transform * passes * s.operand * s.inputs / line * ceil(line / LANES)
     staging += s.staged * (s.price.guard_vector * ceil(s.inputs / LANES) + s.price.guard_pixel)
     staging += s.staged / LANES * max(spread_taps - USUAL_SPREAD_TAPS, 0.0)
-    staging += rounding_cycles(s, summing.points * s.operand, LONGEST_SEGMENT)
+    staging += rounding_cycles(s, summing.points * s.operand)
     cdef double finishing = emitting_cycles(s) + s.price.output_transform * passes * s.rows * s.vectors
     cdef Cost cost = new_cost(s, staging, engine_cycles(s, summing) + finishing)
     cost.scratch_bytes = summing.bytes_in_use + staged_bytes(s)
@@ -202,7 +202,7 @@ cdef inline int prepare_winograd(Plan* plan, const Setting* setting, list tables
     list_slots(&slots, scheme, tables)
     set_mixed_filters(&filters, plan, slots.place_by_number, tables)
     plan.packed_bytes = round_up(plan.problem.groups * channels * sizeof(real), CACHE_LINE)  # the amplitudes
-    prepare_packing(plan, &own.packing, filters, LONGEST_SEGMENT)
+    prepare_packing(plan, &own.packing, filters)
     own.operand, own.operand_stride = own.transforms.spectrum, own.transforms.point_stride
     if rounds(plan.engine):
         own.operand_stride = odd_lines(operand_pixels(scheme) * own.packing.pixel, sizeof(cell))
@@ -218,6 +218,8 @@ cdef inline int prepare_winograd(Plan* plan, const Setting* setting, list tables
 
 cdef inline bint pack_winograd(const ConvJob* job, const Setting* setting, TaskRunner run_tasks) except -1:
     cdef const Problem* problem = &job.plan.problem
+    if rounds(job.plan.engine) and are_peaked(problem, job.weight, job.scale):
+        return False
     if not measure_amplitudes(job, <real*>job.packed, is_worth_threads(setting, weight_size(problem)), run_tasks):
         return False
     return pack_ahead(job, &(<const WinogradPlan*>job.plan.own).packing, setting, run_tasks)
