@@ -2,12 +2,13 @@
 #
 # The errors are in proportion to a filter's length (2-norm), while the bound is a share of the largest result. Even on
 # data of ±1, a sum of many weights reaches several lengths somewhere. A filter that one weight dominates reaches only
-# one length, which leaves the errors too little room.
+# one length, which leaves the errors too little room. So does one that a tap dominates, if a channel dominates x.
 from libc.math cimport fabs, sqrt
 
-from common.storage cimport Storage, element, for_storage, load
+from common.storage cimport Storage, element, for_storage, load, load_one
 from common.vector cimport LANES, real, v_abs, v_all, v_fma, v_highest, v_max, v_sum, vec
-from conv.problem cimport Problem, filter_size
+from conv.methods.winograd.hand_made cimport SAMPLED_KERNELS, sampled
+from conv.problem cimport Problem, filter_size, tap_count
 from product.engine cimport LONGEST_SEGMENT
 
 cdef enum:
@@ -31,6 +32,19 @@ cdef inline void add_filter(const void* weights, Py_ssize_t size, double scale, 
         extent.reach = max(extent.reach, scale * power / peak)
 
 
+cdef inline bint a_tap_dominates(const Problem* problem, const void* weight) noexcept nogil:
+    """Whether one has over half of the power, and twice its share, in a sample of the kernels."""
+    cdef Py_ssize_t i, tap, taps = tap_count(problem), kernels = problem.groups * problem.outputs * problem.channels
+    cdef double value, power, most = 0, total = 0
+    for tap in range(taps):
+        power = 0
+        for i in range(min(kernels, SAMPLED_KERNELS)):
+            value = load_one(weight, sampled(i, SAMPLED_KERNELS, kernels) * taps + tap, problem.storage)
+            power += value * value
+        most, total = max(most, power), total + power
+    return most > total / 2 and most > 2 * total / taps
+
+
 cdef inline bint are_peaked(const Problem* problem, const void* weight, const real* scale) noexcept nogil:
     """Shorter segments are rounded more finely, and need less reach."""
     cdef Py_ssize_t group, output, size = filter_size(problem)
@@ -43,4 +57,4 @@ cdef inline bint are_peaked(const Problem* problem, const void* weight, const re
                         fabs(scale[output]) if scale else 1.0, &extent)
         if extent.reach < least_reach * extent.length:
             return True
-    return False
+    return a_tap_dominates(problem, weight)
