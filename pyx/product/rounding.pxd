@@ -190,11 +190,11 @@ cdef inline out_of_line round_columns(Columns c, Py_ssize_t vectors) noexcept no
     cdef int taken
     while vectors:
         taken = min(vectors, <Py_ssize_t>PANEL_VECTORS)
-        if taken == PANEL_VECTORS:
+        if taken >= PANEL_VECTORS:
             round_vectors(c, PANEL_VECTORS)
-        elif taken == 3:
+        elif taken >= 3:
             round_vectors(c, PANEL_VECTORS - 1)
-        elif taken == 2:
+        elif taken >= 2:
             round_vectors(c, PANEL_VECTORS // 2)
         else:
             round_vectors(c, 1)
