@@ -242,11 +242,16 @@ cdef void multiply_outer_by_vnni(const Outer* p) noexcept nogil:
     multiply_outer_by(p, True)
 
 
-# The two give the same bits, and have the same speed on record so that they also get the same plans.
-cdef Engine plain = Engine(name=b"int16", tile_rows=TILE_ROWS, panel=PANEL, speed=1.9, format_for=format_for,
-                           packing_room=packing_room, pack=pack, round_rows=round_rows, multiply=multiply,
-                           outer_room=outer_room, multiply_outer=multiply_outer)
-cdef Engine by_vnni = plain
-by_vnni.multiply, by_vnni.multiply_outer = multiply_by_vnni, multiply_outer_by_vnni
+cdef Engine record(bint vnni) noexcept:
+    """The two give the same bits, and have the same speed on record so that they also get the same plans."""
+    cdef Engine made = Engine(name=b"int16", tile_rows=TILE_ROWS, panel=PANEL, speed=1.9, format_for=&format_for,
+                              packing_room=&packing_room, pack=&pack, round_rows=&round_rows, multiply=multiply,
+                              outer_room=outer_room, multiply_outer=multiply_outer)
+    if vnni:
+        made.multiply, made.multiply_outer = multiply_by_vnni, multiply_outer_by_vnni
+    return made
+
+
+cdef Engine plain = record(False), by_vnni = record(True)
 engine_without_vnni = engine_capsule(&plain)
 engine = engine_capsule(&by_vnni) if cpu_has_vnni() else engine_without_vnni
