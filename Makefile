@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal
 QUICK_TESTS := $(addprefix tests/ops/test_,operators.py activations.py values.py arrays.py) \
   $(filter-out %/test_memory.py %/test_threads.py,$(wildcard tests/cpu/test_*.py))
 
-.PHONY: build quick test test-16-lanes test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-toy bench-gpu demo train fine-tune train-unet
+.PHONY: build quick test test-16-lanes test-cuda test-peers test-slow sanitize lint bench bench-cliffs bench-cores bench-toy bench-gpu demo train fine-tune train-unet
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -89,6 +89,10 @@ bench: build $(VENV)/peers
 # Ways of use that could be far slower than a close neighbour. For example: make bench-cliffs ARGS=long_windows
 bench-cliffs: build $(VENV)/peers
 	$(BIN)/python -m benchmarks.cliffs $(ARGS)
+
+# Networks on 4 to 64 simulated cores. For example: make bench-cores ARGS="training --worst 10"
+bench-cores: build $(VENV)/extra-text
+	$(BIN)/python -m benchmarks.cores $(ARGS)
 
 # With the environment's own Python, which must have the packages that docs/gpu.md lists.
 bench-gpu:

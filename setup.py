@@ -39,6 +39,8 @@ KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 # Arrays of vectors stay in registers only if their loops are unrolled, and not made calls to memset.
 GCC_FLAGS = ["-fno-tree-loop-distribute-patterns", "--param=max-completely-peeled-insns=2000"]
 GCC_FLAGS += ["--param=max-peel-branches=500"]
+if TARGET.endswith("x86_64"):  # its cores reorder instructions themselves, and unscheduled code compresses 4% better
+    GCC_FLAGS += ["-fno-schedule-insns2", "-falign-jumps=1"]
 BUILT_ONCE = "threads", "arrays", "replay", "cpu"  # they need no wide vectors
 DEVICE_NEUTRAL = ("replay",)
 DIRECTIVES = {

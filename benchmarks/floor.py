@@ -6,20 +6,16 @@ Convolutions count the operations of the direct algorithm, so Winograd can come 
 from __future__ import annotations
 
 import math
-import os
-import shlex
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import CDLL, c_int, c_long, c_size_t, c_void_p
+from ctypes import c_int, c_long, c_size_t, c_void_p
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from . import native
 from .cases import Case, Mode
 from .graph import Array
 from .workload import Workload
@@ -66,12 +62,7 @@ class Limits:
     def __init__(self, threads: int, avx2: bool) -> None:
         self._threads, self._pool = threads, ThreadPoolExecutor(threads)
         target = ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
-        with tempfile.TemporaryDirectory() as folder:
-            source, library = str(Path(__file__).with_name("probe.c")), str(Path(folder, "probe.so"))
-            compiler = shlex.split(os.environ.get("CC", "cc"))
-            flags = ["-O3", "-ffp-contract=fast", "-shared", "-fPIC", *target]
-            subprocess.run([*compiler, *flags, source, "-o", library], check=True)
-            self._probe = CDLL(library)
+        self._probe = native.load("probe.c", ["-ffp-contract=fast", *target])
         self._probe.multiply_add.argtypes = [c_long]
         self._probe.stream.argtypes = [c_void_p, c_size_t, c_void_p, c_size_t, c_int, c_long]
         operations = threads * FMA_STEPS * c_int.in_dll(self._probe, "operations_per_step").value
