@@ -13,7 +13,7 @@ from conv.box cimport box_count, locate_box, start_plan
 from conv.cost cimport Prices, Setting
 from conv.fold cimport FoldPlan, run_fold
 from conv.gradient.all cimport GRADIENT_METHOD_COUNT, list_gradient_methods
-from conv.gradient.method cimport GradientJob, GradientMethod, GradientPlan, Offers, is_finite
+from conv.gradient.method cimport GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers, is_finite
 from conv.method cimport Method, Proposal
 from conv.methods.all cimport METHOD_COUNT, list_methods
 from conv.plan cimport ConvBox, ConvJob, Plan, new_table
@@ -21,10 +21,8 @@ from conv.problem cimport AXES, HEIGHT, WIDTH, Problem
 from conv.scatter cimport ScatterJob, ScatterPlan, prepare_scatter, scatter_task
 from conv.scheme cimport Scheme, box_length, fit_task_outputs
 from conv.search cimport MOST_SCRATCH, Choice, grow, new_choice, try_boxes
+from conv.sharing cimport share_out
 from product.engine cimport Engine, cells_for, engine_in, rounds
-
-cdef enum:
-    NARROWEST_TASK = 2 * LANES  # output channels
 
 cdef double LEAST_OVERHEAD = 1.1  # of any scheme, over its multiplications
 cdef tuple OTHER_TASK_OUTPUTS = (16, 64, 160)  # that are tried for the best method
@@ -43,7 +41,7 @@ cdef struct Candidate:
 cdef struct Call:
     ConvJob job
     const Method* method
-    Py_ssize_t task_outputs, tasks_in_box
+    Py_ssize_t tasks_in_box
     Py_ssize_t box  # the region that holds the thread's ConvBox
 
 
@@ -128,28 +126,28 @@ cdef class Search:
             for outputs in OTHER_TASK_OUTPUTS:
                 start.scheme.task_outputs = fit_task_outputs(&self.setting.problem, outputs, self.setting.engine.panel)
                 try_boxes(&self.setting, new_choice(&self.setting, start.method, &start.scheme), &best)
-        return Conv.of(&self.setting, &best)
+        return Conv.of(&self.setting, &best, &self.candidates[winner].proposal.scheme)
 
     def grown(self, int index, int steps):
         """One candidate, with its box grown by so many steps or as far as it goes."""
         cdef Choice choice = self.smallest(index)
         while steps and grow(&self.setting, &choice):
             steps -= 1
-        return Conv.of(&self.setting, &choice)
+        return Conv.of(&self.setting, &choice, &self.candidates[index].proposal.scheme)
 
 
 cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const Call* call = <const Call*>context
     cdef const Plan* plan = call.job.plan
     cdef ConvBox* box = <ConvBox*>(worker.scratch + call.box)
-    cdef Py_ssize_t number = index // call.tasks_in_box, within = index % call.tasks_in_box * call.task_outputs
+    cdef Py_ssize_t number = index // call.tasks_in_box, within = index % call.tasks_in_box * plan.scheme.task_outputs
     if worker.memo != number:
         box.is_threads_first = worker.memo < 0
         worker.memo = number
         locate_box(plan, number, box)
         if call.method.enter_box:
             call.method.enter_box(&call.job, box, worker.scratch)
-    cdef Py_ssize_t count = min(call.task_outputs, box.groups * plan.problem.outputs - within)
+    cdef Py_ssize_t count = min(plan.scheme.task_outputs, box.groups * plan.problem.outputs - within)
     call.method.compute(&call.job, box, box.group * plan.problem.outputs + within, count, worker.scratch)
 
 
@@ -157,24 +155,31 @@ cdef class Conv:
     """One scheme, ready to run."""
 
     cdef Setting setting
+    cdef Choice choice
+    cdef Scheme smallest  # from which its box grew
     cdef Plan plan
     cdef const Method* method
     cdef list tables
-    cdef Py_ssize_t box, boxes
+    cdef dict by_threads  # None stands for itself
+    cdef Py_ssize_t box, tasks_in_box
+    cdef readonly Py_ssize_t tasks
     cdef readonly double cycles, scratch_bytes  # estimates
     cdef readonly Py_ssize_t packed_bytes
     cdef readonly tuple form
     cdef public bint threaded
 
     @staticmethod
-    cdef Conv of(const Setting* setting, const Choice* choice):
+    cdef Conv of(const Setting* setting, const Choice* choice, const Scheme* smallest):
         cdef Conv conv = Conv.__new__(Conv)
         conv.setting, conv.method, conv.tables = setting[0], choice.method, []
+        conv.choice, conv.smallest, conv.by_threads = choice[0], smallest[0], {}
         conv.cycles, conv.scratch_bytes = choice.cycles, choice.scratch_bytes
         conv.threaded = choice.cycles > setting.price.threaded_cycles
         conv.form = form_of(choice.method, &choice.scheme, setting.engine)
         start_plan(&conv.plan, setting, &choice.scheme)
-        conv.box, conv.boxes = reserve(&conv.plan.scratch, sizeof(ConvBox)), box_count(&conv.plan)
+        conv.box = reserve(&conv.plan.scratch, sizeof(ConvBox))
+        conv.tasks_in_box = ceil_div(choice.scheme.box_groups * setting.problem.outputs, choice.scheme.task_outputs)
+        conv.tasks = box_count(&conv.plan) * conv.tasks_in_box
         conv.method.prepare(&conv.plan, setting, conv.tables)
         conv.packed_bytes = conv.plan.packed_bytes
         return conv
@@ -182,20 +187,22 @@ cdef class Conv:
     def __str__(self):
         return describe(self.method.name, &self.plan)
 
-    cdef Py_ssize_t tasks_in_box(self, Py_ssize_t task_outputs) noexcept:
-        return ceil_div(self.plan.scheme.box_groups * self.plan.problem.outputs, task_outputs)
+    def for_threads(self, threads, /):
+        """One that gives the same bits, with tasks to suit so many threads. A layer's packed weights serve both."""
+        if not self.threaded:
+            return self
+        if threads not in self.by_threads:
+            self.by_threads[threads] = self.shared_out(threads)
+        return self.by_threads[threads] or self
 
-    def tasks(self):
-        return self.boxes * self.tasks_in_box(self.plan.scheme.task_outputs)
-
-    cdef Py_ssize_t task_outputs_for(self, int threads) noexcept:
-        """Narrower tasks give every thread one, and change no sum. A layer with one task then gains 60%."""
-        cdef Py_ssize_t outputs = self.plan.scheme.task_outputs
-        cdef bint weaves_phases = self.plan.problem.phases > 1 and not self.plan.problem.y_channels_last
-        if self.method.has_panels and not weaves_phases:
-            while outputs > NARROWEST_TASK and self.boxes * self.tasks_in_box(outputs) < threads:
-                outputs = min(outputs - NARROWEST_TASK, self.plan.engine.panel)
-        return outputs
+    cdef Conv shared_out(self, int threads):
+        cdef Choice choice = self.choice
+        share_out(&self.setting, self.smallest, threads, &choice)
+        if choice.boxes == self.choice.boxes and choice.tasks_in_box == self.choice.tasks_in_box:
+            return None
+        cdef Conv conv = Conv.of(&self.setting, &choice, &self.smallest)
+        conv.threaded = True
+        return conv
 
     def refuses(self, weight, /):
         return self.method.refuses != NULL and self.method.refuses(&self.plan.problem, address(weight))
@@ -206,28 +213,27 @@ cdef class Conv:
                                    scale=<real*>address(scale), bias=NULL, residual=NULL, y=NULL)
         return not self.method.pack or self.method.pack(&job, &self.setting, run_tasks)
 
-    def __call__(self, x, weight, packed, scale, bias, residual, y, int threads, /):
+    def __call__(self, x, weight, packed, scale, bias, residual, y, /):
         cdef Call call
         call.job = ConvJob(plan=&self.plan, x=address(x), weight=address(weight), packed=<char*>address(packed),
                            scale=<real*>address(scale), bias=<real*>address(bias), residual=address(residual),
                            y=address(y))
-        call.method, call.box = self.method, self.box
-        call.task_outputs = self.task_outputs_for(threads)
-        call.tasks_in_box = self.tasks_in_box(call.task_outputs)
-        run_tasks(conv_task, &call, self.boxes * call.tasks_in_box, self.plan.scratch, self.threaded)
+        call.method, call.box, call.tasks_in_box = self.method, self.box, self.tasks_in_box
+        run_tasks(conv_task, &call, self.tasks, self.plan.scratch, self.threaded)
 
 
 cdef class WeightGradient:
     """The cheapest scheme for the weight's gradient, or the one that is offered as number `wanted`."""
 
+    cdef Setting setting
     cdef GradientPlan plan
     cdef list tables
+    cdef dict by_threads  # None stands for itself
     cdef readonly Py_ssize_t offers, tasks, work_bytes
     cdef readonly double cycles
 
     def __init__(self, Search search, bint may_refuse, Py_ssize_t wanted=-1):
-        cdef Setting setting = search.setting
-        cdef GradientPlan* plan = &self.plan
+        cdef const Setting* setting = &search.setting
         cdef Offers offers
         cdef int index
         offers.count, offers.wanted, offers.kept.cycles = 0, wanted, INFINITY
@@ -236,22 +242,43 @@ cdef class WeightGradient:
             if rounds(setting.engine) and not offers.method.can_round:
                 continue
             if may_refuse or not offers.method.may_refuse:
-                offers.method.offer(&setting, &offers)
+                offers.method.offer(setting, &offers)
             if offers.count and offers.method.is_decisive and wanted < 0:
                 break
         if not offers.kept.cycles < INFINITY:
             raise IndexError(f"there are only {offers.count} offers")
-        plan.problem, plan.choice = setting.problem, offers.kept
-        plan.threaded = plan.choice.cycles > setting.price.threaded_cycles
+        self.offers = offers.count
+        self.prepare(setting[0], offers.kept)
+
+    cdef prepare(self, Setting setting, GradientChoice choice):
+        cdef GradientPlan* plan = &self.plan
+        self.setting, self.tables, self.by_threads = setting, [], {}
+        plan.problem, plan.choice = setting.problem, choice
+        plan.threaded = choice.cycles > setting.price.threaded_cycles
         setting.problem = plan.choice.staged
         start_plan(&plan.boxes, &setting, &plan.choice.scheme)
-        self.tables = []
         plan.choice.method.prepare(plan, &setting, self.tables)
-        self.offers, self.work_bytes = offers.count, plan.work_bytes
+        self.work_bytes = plan.work_bytes
         self.tasks, self.cycles = plan.choice.patches * plan.choice.parts, plan.choice.cycles
 
     def __str__(self):
         return describe(self.plan.choice.method.name, &self.plan.boxes)
+
+    def for_threads(self, threads, /):
+        """One that gives the same bits, with patches to suit so many threads."""
+        if threads not in self.by_threads:
+            self.by_threads[threads] = self.shared_out(threads)
+        return self.by_threads[threads] or self
+
+    cdef WeightGradient shared_out(self, int threads):
+        cdef GradientChoice choice = self.plan.choice
+        if self.plan.threaded and choice.method.share_out:
+            choice.method.share_out(&self.setting, threads, &choice)
+        if choice.patches == self.plan.choice.patches:
+            return None
+        cdef WeightGradient gradient = WeightGradient.__new__(WeightGradient)
+        gradient.prepare(self.setting, choice)
+        return gradient
 
     def __call__(self, x, dy, dweight, work, /):
         """Tell whether the result can be trusted. `work` has `work_bytes`."""

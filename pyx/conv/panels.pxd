@@ -87,7 +87,8 @@ cdef inline double rounding_cycles(const Sizes* s, double pixels) noexcept nogil
 
 
 cdef inline double engine_cycles(const Sizes* s, Summing summing) noexcept nogil:
-    cdef double tiles_down = ceil(s.rows / s.engine.tile_rows), tiles = tiles_down * ceil(s.outputs / s.engine.panel)
+    cdef double tiles_down = ceil(s.rows / s.engine.tile_rows)
+    cdef double tiles = tiles_down * max(ceil(s.outputs / s.engine.panel), s.tasks)
     cdef double fmas = s.rows * s.vectors  # for each term
     cdef double idle = max(FMAS_IN_FLIGHT * tiles - fmas, 0.0)
     cdef double last_task_outputs = s.outputs - (s.tasks - 1) * s.scheme.task_outputs

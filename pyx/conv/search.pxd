@@ -1,4 +1,5 @@
 # Searches for a convolution's cheapest scheme, from shapes alone and never from the thread count.
+# sharing.pxd then suits it to the threads.
 #
 # Each proposal starts from its smallest box, which grows while the estimate of its cycles falls. This is compiled
 # because a search takes hundreds of estimates, and every new shape needs one.
@@ -26,6 +27,10 @@ cdef struct Choice:
     const Method* method
     Scheme scheme
     double cycles, scratch_bytes
+    Cost cost
+    double reading  # cycles of all boxes, for the packed weights
+    double boxes, tasks_in_box
+    double mean_box  # its cost over that of a whole one
     double rows  # of a box's product
     double roomy_bytes  # a box with more scratch than this gains nothing by growing
 
@@ -50,7 +55,7 @@ cdef inline out_of_line estimate(const Setting* setting, Choice* choice) noexcep
     cdef Sizes s = box_sizes(setting, scheme)
     cdef Cost cost = choice.method.cost(&s)
     cdef double share = <double>setting.problem.groups / scheme.box_groups
-    cdef double boxes = ceil(share), full_boxes = share, reading
+    cdef double boxes = ceil(share), full_boxes = share, reading = 0
     cdef int a
     for a in range(AXES):
         share = <double>scheme.axes[a].units / scheme.axes[a].box_units
@@ -62,10 +67,13 @@ cdef inline out_of_line estimate(const Setting* setting, Choice* choice) noexcep
     cycles += cost.summing / s.tasks / 2 + (cost.staging if boxes % 2 else cost.staging / 2)
     if not cost.packs_in_task:  # in a network, the first pass over the weights finds them in no cache
         reading = boxes * weight_cycles(&s) + min(boxes, 2.0) * starved_cycles(&s, s.vectors * s.stored)
-        cycles += cost.read_share * reading
+        reading *= cost.read_share
+    cycles += reading
     cdef double halvings = max(log2(s.price.enough_tasks / (boxes * s.tasks)), 0.0)
     choice.cycles = cycles * (1 + HALVED_TASKS_PENALTY * halvings)
     choice.scratch_bytes, choice.rows = cost.scratch_bytes, s.rows
+    choice.cost, choice.reading = cost, reading
+    choice.boxes, choice.tasks_in_box, choice.mean_box = boxes, s.tasks, paid_boxes / boxes
     # Only reading large weights fewer times is worth a box that overflows the core's cache.
     choice.roomy_bytes = max(s.price.own_cache, s.outputs * s.stored * sizeof(real))
 

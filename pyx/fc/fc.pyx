@@ -15,6 +15,7 @@ from common.scratch cimport Scratch, no_scratch, odd_lines, reserve
 from common.storage cimport NATIVE, NPY_HALF, Storage, element, is_float16, itemsize, load
 from common.tasks cimport PyArrayObject, PyArray_STRIDE, TaskRunner, Worker, address, import_task_runner
 from common.vector cimport CACHE_LINE, LANES, real, v_store
+from fc.sharing cimport Sharing, Size, box_for_threads
 from product.dot cimport Dots, dots
 from product.engine cimport (CHUNK, Engine, Format, Outlet, Panels, Product, Rounding, Run, Unpacked, cell, cell_at,
                              cells_for, engine_in, new_product, packed_cells, panels_at, rounds, row_stride_at)
@@ -23,6 +24,8 @@ from product.half_tiles cimport half_at, multiply_halves
 from product.pack cimport PackJob, from_columns, from_rows, pack_all
 from product.parts cimport Parts, add_parts
 from product.registers cimport PANEL, TILE_ROWS, WIDEST
+
+from ndnn._cpu.compiled.threads import thread_count
 
 cdef TaskRunner run_tasks = import_task_runner()
 lanes, panel, tile_rows, widest, chunk = LANES, PANEL, TILE_ROWS, WIDEST, CHUNK
@@ -49,6 +52,8 @@ cdef struct FCPlan:
     bint copies_x  # to scratch, a slab at a time. A transposed x always is.
     Activation activation
     bint threaded
+    Py_ssize_t column_unit  # these two are for `Sharing`
+    Size overhead
 
 cdef struct FCRegions:  # offsets in scratch
     Py_ssize_t row_at, y_at, x, rounded, panels, packing_room, sums, totals, epilogue
@@ -350,6 +355,8 @@ cdef class FC:
     cdef FCJob job  # all but the arrays
     cdef Scratch scratch
     cdef Py_ssize_t gains_bytes  # that come before the packed panels
+    cdef int threads
+    cdef Size shared_box  # that suits so many threads
     cdef readonly Py_ssize_t tasks, packed_bytes
 
     def __init__(self, FCPlan plan, engine):
@@ -389,8 +396,20 @@ cdef class FC:
         pack_all(job, 1, True, run_tasks)
         return True
 
+    cdef void share_out(self, FCPlan* plan, int threads) noexcept:
+        """The box only shrinks, so the scratch still fits it."""
+        cdef Sharing sharing
+        if threads != self.threads:
+            sharing = Sharing(result=Size(rows=plan.rows, columns=plan.columns), parts=self.job.parts.count,
+                              column_unit=plan.column_unit, overhead=plan.overhead)
+            self.shared_box = box_for_threads(&sharing, Size(rows=plan.box_rows, columns=plan.box_columns), threads)
+            self.threads = threads
+        plan.box_rows, plan.box_columns = self.shared_box.rows, self.shared_box.columns
+
     def __call__(self, x, weight, bias, residual, y, /):
         cdef FCJob job = self.job
+        if job.plan.threaded:
+            self.share_out(&job.plan, thread_count())
         cdef const FCPlan* plan = &job.plan
         cdef int strided_axis = 1 if plan.reading in (PACK_COLUMNS, DOTS) else 0
         job.x, job.weight, job.bias = address(x), address(weight), <const real*>address(bias)
@@ -400,9 +419,9 @@ cdef class FC:
         else:
             job.weight_stride = PyArray_STRIDE(<PyArrayObject*>weight, strided_axis) // itemsize(plan.weight_storage)
         if job.parts.count == 1:
-            run_tasks(box_task, &job, self.tasks, self.scratch, plan.threaded)
+            run_tasks(box_task, &job, box_count(plan), self.scratch, plan.threaded)
             return
         cdef bytes parts = PyBytes_FromStringAndSize(NULL, job.parts.count * job.parts.size * sizeof(real))
         job.parts.sums = <real*><char*>parts
-        run_tasks(part_task, &job, self.tasks, self.scratch, plan.threaded)
+        run_tasks(part_task, &job, job.parts.count * box_count(plan), self.scratch, plan.threaded)
         run_tasks(total_task, &job, box_count(plan), self.scratch, False)

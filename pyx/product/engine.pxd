@@ -9,7 +9,7 @@
 # buffer. B is packed in panels of PANEL columns, the last of which is only as wide as it must be.
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 
-from common.integers cimport ceil_div, round_up
+from common.integers cimport Range, ceil_div, round_up
 from common.storage cimport Storage
 from common.vector cimport LANES, out_of_line, real
 from product.registers cimport PANEL
@@ -35,9 +35,8 @@ cdef struct Panels:  # B. All distances are in cells.
 
 cdef struct Unpacked
 
-# Writes a range of the channels, in the compute type, to panels whose rows go by slot and then by channel.
-ctypedef void (*Reorder)(const Unpacked* b, Py_ssize_t first, Py_ssize_t channels, Panels target,
-                         real* room) noexcept nogil
+# Writes the channels `taken`, in the compute type, to panels whose rows go by slot and then by the channels `held`.
+ctypedef void (*Reorder)(const Unpacked* b, Range taken, Range held, Panels target, real* room) noexcept nogil
 
 cdef struct Unpacked:  # B before it is packed. Its terms are `slots` times `channels`; for fc there is one slot.
     Reorder reorder
@@ -45,6 +44,7 @@ cdef struct Unpacked:  # B before it is packed. Its terms are `slots` times `cha
     Storage storage
     Py_ssize_t stride  # between the rows or the columns of `values`, whichever `reorder` reads
     Py_ssize_t slots, channels, columns
+    Range taken  # the channels to pack now, which are whole segments. At first it is all of them.
     const real* gains  # for each channel, if the engine rounds
     const void* details  # whatever else `reorder` needs
     Py_ssize_t room  # the elements of scratch that it needs

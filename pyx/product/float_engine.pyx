@@ -1,8 +1,10 @@
 """The engine whose operands are of the compute type, so that packing only reorders. engine.pxd has the contract."""
-from common.vector cimport CACHE_LINE, LANES, opaque, prefetch, prefetch_far, real, v_all, v_fma, v_load, v_once, vec
+from common.integers cimport Range
+from common.vector cimport CACHE_LINE, LANES, opaque, prefetch, real, v_all, v_fma, v_load, v_once, vec
 from product.engine cimport Engine, Format, Outer, Panels, Product, Run, Unpacked, cell, engine_capsule
-from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, clear_sums, for_tile_size
-from product.tiles cimport Tiles, add_to_panels, finish_tile, for_each_tile, next_height, next_tile, spans_ragged_panels
+from product.registers cimport PANEL, PANEL_VECTORS, TALLEST, TILE_ROWS, WIDEST, clear_sums, for_tile_size
+from product.tiles cimport (Tiles, add_to_panels, fetch_ahead, finish_tile, for_each_tile, next_height, next_tile,
+                            spans_ragged_panels, tallest_tile)
 
 
 cdef Format format_for(Py_ssize_t terms) noexcept nogil:
@@ -14,14 +16,14 @@ cdef Py_ssize_t packing_room(const Unpacked* b, Format format) noexcept nogil:
 
 
 cdef void pack(const Unpacked* b, Format format, Panels target, real* room) noexcept nogil:
-    b.reorder(b, 0, b.channels, target, room)
+    b.reorder(b, b.taken, Range(start=0, stop=b.channels), target, room)
 
 
 cdef inline void add_term(vec* sums, const real** a, Py_ssize_t k, const real* b, Py_ssize_t panel_gap, int rows,
                           int vectors) noexcept nogil:
     """The shorter side of the tile is held in registers while the longer passes by."""
     cdef vec[WIDEST] weights
-    cdef vec[TILE_ROWS] values
+    cdef vec[TALLEST] values
     cdef int outer, inner, i, j
     for outer in range(max(rows, vectors)):
         for inner in range(min(rows, vectors)):
@@ -41,7 +43,7 @@ cdef inline void add_term(vec* sums, const real** a, Py_ssize_t k, const real* b
 cdef inline void multiply_tile(const Product* p, const Tiles* tiles, int rows, int vectors) noexcept nogil:
     """The micro-kernel."""
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
-    cdef const real* a[TILE_ROWS]
+    cdef const real* a[TALLEST]
     cdef const real* b = <const real*>tiles.b
     cdef const Run* run = p.runs
     cdef const char* ahead = tiles.ahead
@@ -58,7 +60,7 @@ cdef inline void multiply_tile(const Product* p, const Tiles* tiles, int rows, i
         run += 1
         while True:
             add_term(sums, a, k, b, panel_gap, rows, vectors)
-            prefetch_far(ahead)
+            fetch_ahead(ahead, rows, vectors)
             ahead += tiles.ahead_step
             b += tiles.b_stride
             if spans_ragged_panels(vectors):
@@ -90,7 +92,7 @@ cdef inline void outer_tile(const Outer* p, const real* a_columns, const real* b
                             int vectors) noexcept nogil:
     """The micro-kernel's transpose: the tile's rows are neighbouring columns of A."""
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
-    cdef const real* a[TILE_ROWS]
+    cdef const real* a[TALLEST]
     cdef const real* row
     cdef Py_ssize_t term
     cdef int i
@@ -114,18 +116,18 @@ cdef void multiply_outer(const Outer* shared) noexcept nogil:
     cdef Outer p = shared[0]  # a copy can stay in registers, as no store can reach it
     cdef const Run* run
     cdef Py_ssize_t row, done, vector = 0
-    cdef int rows, vectors, most_rows
+    cdef int rows, vectors
     cdef real* c
     while vector < p.vectors:
-        vectors, most_rows = min(p.vectors - vector, <Py_ssize_t>PANEL_VECTORS), TILE_ROWS
+        vectors = min(p.vectors - vector, <Py_ssize_t>PANEL_VECTORS)
         if spans_ragged_panels(p.vectors - vector):  # a last lone vector would wait on latency
-            vectors, most_rows = 3, TILE_ROWS * PANEL_VECTORS // 3
+            vectors = 3
         c = p.c + vector // PANEL_VECTORS * p.panel_stride
         run, row = p.runs, 0
         while row < p.rows:
             done = 0
             while done < run.length:
-                rows = next_height(run.length - done, most_rows)
+                rows = next_height(run.length - done, tallest_tile(vectors))
                 for_tile_size(rows, vectors, outer_tile, &p, p.a + run.start + done, p.b + vector * LANES,
                               c + (row + done) * PANEL)
                 done += rows

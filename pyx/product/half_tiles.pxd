@@ -4,7 +4,7 @@
 from common.storage cimport NPY_HALF, element, load
 from common.vector cimport LANES, opaque, prefetch_far, real, v_all, v_fma, v_once, vec
 from product.engine cimport Product, cell
-from product.registers cimport PANEL_VECTORS, TILE_ROWS, WIDEST, clear_sums, for_tile_size
+from product.registers cimport PANEL_VECTORS, TALLEST, TILE_ROWS, WIDEST, clear_sums, for_tile_size
 from product.tiles cimport Tiles, finish_tile, for_each_tile, next_tile, spans_ragged_panels
 
 
@@ -16,7 +16,7 @@ cdef inline const char* half_at(const cell* start, const void* place) noexcept n
 cdef inline void half_tile(const Product* p, const Tiles* tiles, int rows, int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
     cdef vec[WIDEST] weights
-    cdef const real* a[TILE_ROWS]
+    cdef const real* a[TALLEST]
     cdef const char* b = half_at(p.b.cells, tiles.b)
     cdef const char* ahead = half_at(p.b.cells, tiles.ahead)
     cdef Py_ssize_t k, at, panel_gap = tiles.panel_gap
@@ -32,7 +32,7 @@ cdef inline void half_tile(const Product* p, const Tiles* tiles, int rows, int v
             for j in range(vectors):
                 sums[i * vectors + j] = v_fma(v_all(a[i][k]), weights[j], sums[i * vectors + j])
         prefetch_far(ahead)
-        ahead += tiles.ahead_step
+        ahead += tiles.ahead_step // 2
         b = element(b, tiles.b_stride, NPY_HALF)
         if spans_ragged_panels(vectors):
             panel_gap += tiles.gap_change

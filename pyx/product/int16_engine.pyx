@@ -3,13 +3,14 @@
 rounding.pxd makes the operands, and this file multiplies them.
 """
 from common.integers cimport ceil_div, round_up
-from common.vector cimport LANES, opaque, prefetch_far, real, v_abs, v_all, v_highest, v_load, v_max, v_once, vec
+from common.vector cimport LANES, opaque, real, v_abs, v_all, v_highest, v_load, v_max, v_once, vec
 from product.engine cimport Engine, Outer, Product, Run, cell, engine_capsule
 from product.gains cimport FAINTEST_GAIN
-from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, add_rows, clear_sums, for_tile_size, store_sums
+from product.registers cimport PANEL, PANEL_VECTORS, TALLEST, TILE_ROWS, WIDEST, add_rows, clear_sums, for_tile_size, store_sums
 from product.rounding cimport (LENGTH_OF_A, LENGTH_OF_B, Columns, format_for, inverse_of, pack, packing_room,
                                round_columns, round_rows)
-from product.tiles cimport Tiles, add_to_panels, finish_tile, for_each_tile, next_height, next_tile, spans_ragged_panels
+from product.tiles cimport (Tiles, add_to_panels, fetch_ahead, finish_tile, for_each_tile, next_height, next_tile,
+                            spans_ragged_panels)
 
 cdef extern from *:
     """
@@ -51,7 +52,7 @@ cdef inline void add_cell(vec* sums, const real** a, Py_ssize_t k, const real* b
                           int rows, int vectors) noexcept nogil:
     """The shorter side of the tile is held in registers while the longer passes by."""
     cdef vec[WIDEST] weights
-    cdef vec[TILE_ROWS] values
+    cdef vec[TALLEST] values
     cdef int outer, inner, i, j
     for outer in range(max(rows, vectors)):
         for inner in range(min(rows, vectors)):
@@ -81,7 +82,7 @@ cdef inline void scale_sums(vec* sums, const real** a, Py_ssize_t k, const real*
 cdef inline void multiply_tile(const Product* p, const Tiles* tiles, bint vnni, int rows, int vectors) noexcept nogil:
     """The micro-kernel. Between segments, the sums wait in C."""
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
-    cdef const real* a[TILE_ROWS]
+    cdef const real* a[TALLEST]
     cdef const real* b = <const real*>tiles.b
     cdef const Run* run = p.runs
     cdef const char* ahead = tiles.ahead
@@ -95,7 +96,7 @@ cdef inline void multiply_tile(const Product* p, const Tiles* tiles, bint vnni, 
         stop = k + p.format.segment_cells - 1
         while True:
             add_cell(sums, a, k, b, panel_gap, vnni, rows, vectors)
-            prefetch_far(ahead)
+            fetch_ahead(ahead, rows, vectors)
             ahead += tiles.ahead_step
             b += tiles.b_stride
             if spans_ragged_panels(vectors):
@@ -158,7 +159,7 @@ cdef struct OuterTile:
 
 cdef inline void outer_tile(OuterTile t, bint vnni, int rows, int vectors) noexcept nogil:
     cdef vec[TILE_ROWS * PANEL_VECTORS] sums
-    cdef const real* a[TILE_ROWS]
+    cdef const real* a[TALLEST]
     cdef const real* stop = t.a + t.pairs * OUTER_COLUMNS
     cdef int i
     clear_sums(sums, rows * vectors)
@@ -182,7 +183,7 @@ cdef inline void outer_tiles(OuterTile t, Py_ssize_t columns, Py_ssize_t all_vec
         vectors, done = min(all_vectors - vector, <Py_ssize_t>PANEL_VECTORS), 0
         tile.b = t.b + vector * LANES * (t.pairs + 1)
         while done < columns:
-            rows = next_height(columns - done, TILE_ROWS)
+            rows = next_height(columns - done, TALLEST if vectors == 1 else TILE_ROWS)
             tile.a, tile.c = t.a + done, t.c + vector // PANEL_VECTORS * t.panel_stride + done * PANEL
             for_tile_size(rows, vectors, outer_tile, tile, vnni)
             done += rows

@@ -3,6 +3,7 @@ from common.vector cimport LANES, REGISTERS, opaque, real, v_all, v_load, v_stor
 
 cdef enum:
     TILE_ROWS = 6  # MR, in the words of BLIS
+    TALLEST = 8  # rows in a tile of one vector, which with fewer waits for its own sums
     PANEL_VECTORS = REGISTERS // 8  # so that a tile takes three quarters of the registers
     PANEL = PANEL_VECTORS * LANES  # NR
     WIDEST = 8  # vectors in a tile of one row: enough independent sums to hide the latency of an FMA
@@ -17,7 +18,7 @@ cdef extern from *:
     #define for_tile_size(rows, vectors, ...) switch (16 * (rows) + (vectors)) { \\
         TILE_HEIGHT(1, __VA_ARGS__) TILE_HEIGHT(2, __VA_ARGS__) TILE_HEIGHT(3, __VA_ARGS__) \\
         TILE_HEIGHT(4, __VA_ARGS__) TILE_HEIGHT(5, __VA_ARGS__) TILE_HEIGHT(6, __VA_ARGS__) \\
-        TILE_SIZE(1, 8, __VA_ARGS__) }
+        TILE_SIZE(1, 8, __VA_ARGS__) TILE_SIZE(7, 1, __VA_ARGS__) TILE_SIZE(8, 1, __VA_ARGS__) }
     """
     # Calls a loop with its arguments, and then the rows and vectors as constants. The tile must fit the registers.
     void for_tile_size(int rows, int vectors, ...) noexcept nogil

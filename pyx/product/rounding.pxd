@@ -8,7 +8,7 @@
 # of A is rounded as finely as it counts in the result.
 from libc.math cimport INFINITY, NAN, sqrt
 
-from common.integers cimport ceil_div, round_up
+from common.integers cimport Range, ceil_div, round_up
 from common.storage cimport NATIVE, load, store
 from common.vector cimport (LANES, i_all, i_shifted, ivec, out_of_line, real, sum_each, v_abs, v_all, v_bits, v_fma,
                             v_from_bits, v_greater, v_highest, v_load, v_max, v_select, v_store, v_sum, vec)
@@ -219,12 +219,14 @@ cdef inline out_of_line pack(const Unpacked* b, Format format, Panels target, re
     cdef Py_ssize_t* row_at = <Py_ssize_t*>(room + round_up(b.room, LANES) + LANES)
     cdef real* factors = <real*>(row_at + most)
     cdef Panels reordered
+    cdef Range segment
     cdef Columns c
     c.row_at, c.factors, c.pairs, c.length = row_at, factors, format.segment_cells - 1, LENGTH_OF_B
-    for first from 0 <= first < b.channels by step:
+    for first from b.taken.start <= first < b.taken.stop by step:
         c.terms = min(step, b.channels - first)
         reordered = panels_at(factors + most, b.slots * c.terms, b.columns)
-        b.reorder(b, first, c.terms, reordered, room)
+        segment = Range(start=first, stop=first + c.terms)
+        b.reorder(b, segment, segment, reordered, room)
         for term in range(c.terms):
             factors[term] = inverse_of(b.gains[first + term])
         for column from 0 <= column < b.columns by PANEL:

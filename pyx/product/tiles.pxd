@@ -2,7 +2,7 @@
 from common.activation cimport floored
 from common.vector cimport CACHE_LINE, LANES, opaque_index, prefetch_far, real, v_fma, v_load, v_store, vec
 from product.engine cimport Fetch, Outlet, Product, cell, cell_at, row_stride_at
-from product.registers cimport PANEL, PANEL_VECTORS, TILE_ROWS, WIDEST, add_rows, store_sums
+from product.registers cimport PANEL, PANEL_VECTORS, TALLEST, TILE_ROWS, WIDEST, add_rows, store_sums
 
 cdef enum:
     FEW_ROWS = 3  # so few take tiles that are twice as wide as AVX2's panel, which gains 20 to 100%
@@ -28,6 +28,12 @@ cdef inline bint spans_ragged_panels(int vectors) noexcept nogil:
     return PANEL_VECTORS == 2 and vectors == 3
 
 
+cdef inline int tallest_tile(int vectors) noexcept nogil:
+    if vectors == 1:
+        return TALLEST
+    return TILE_ROWS * PANEL_VECTORS // 3 if spans_ragged_panels(vectors) else TILE_ROWS
+
+
 cdef inline void fetch_some(Fetch* fetch) noexcept nogil:
     cdef const char** line = fetch.next
     cdef const char** stop = line + min(fetch.rate, fetch.stop - line)
@@ -35,6 +41,23 @@ cdef inline void fetch_some(Fetch* fetch) noexcept nogil:
     while line < stop:
         prefetch_far(line[0])
         line += 1
+
+
+cdef inline int lines_for_a_term(int rows, int vectors) noexcept nogil:
+    """That a tile fetches of the next B.
+
+    With AVX-512, one would leave a part unfetched unless there are four tiles. That costs ResNet-18 10 to 15%.
+    """
+    if rows < FEW_ROWS or vectors * sizeof(vec) <= 2 * CACHE_LINE:
+        return 1
+    return vectors * sizeof(vec) // CACHE_LINE
+
+
+cdef inline void fetch_ahead(const char* ahead, int rows, int vectors) noexcept nogil:
+    """A micro-kernel calls this for each term, and then moves on by `ahead_step`."""
+    cdef int line
+    for line in range(lines_for_a_term(rows, vectors)):
+        prefetch_far(ahead + line * CACHE_LINE)
 
 
 cdef inline void next_tile(const Product* p, Tiles* tiles) noexcept nogil:
@@ -111,24 +134,37 @@ cdef inline void start_column(const Product* p, Tiles* tiles, Py_ssize_t column)
     tiles.gap_change = row_stride_at(&p.b, second_panel) - tiles.b_stride
 
 
-cdef inline Py_ssize_t go_across(const Product* p, Tiles* tiles, int vectors, TileLoop loop) noexcept nogil:
+cdef inline Py_ssize_t go_across(const Product* p, Tiles* tiles, int vectors, bint fetches, TileLoop loop) noexcept nogil:
     """Take few rows through as many whole tiles as there are, and tell how many vectors that was."""
     cdef int count = <size_t>p.vectors // vectors
     start_column(p, tiles, 0)
     tiles.row_jump, tiles.column_jump = 0, vectors * LANES
     tiles.b_jump = vectors // PANEL_VECTORS * p.b.panel_stride
-    tiles.ahead_jump = tiles.b_jump * sizeof(cell) if tiles.ahead_step else 0
+    tiles.ahead_step = tiles.ahead_jump = 0
+    if fetches:
+        tiles.ahead_step, tiles.ahead_jump = CACHE_LINE, tiles.b_jump * sizeof(cell)
     tiles.ahead = <const char*>tiles.b + tiles.ahead_jump
     loop(p, tiles, count, p.rows, vectors)
     return count * vectors
 
 
-cdef inline void go_down(const Product* p, Tiles* tiles, int most_rows, int vectors, TileLoop loop) noexcept nogil:
-    """Take all rows through one column of tiles, which differ in height by at most one."""
-    cdef int count = (<int>p.rows + most_rows - 1) // most_rows
+cdef inline void share_fetching(Tiles* tiles, const cell* next_b, int down, int vectors) noexcept nogil:
+    """The `down` tiles of a column each fetch a share of the next column."""
+    cdef int share = (vectors * <int>sizeof(vec) + down - 1) // down  # bytes for each term
+    tiles.ahead = <const char*>next_b
+    if not next_b:
+        tiles.ahead, tiles.ahead_step, tiles.ahead_jump = <const char*>tiles.b, 0, 0
+    elif vectors * LANES < tiles.b_stride:  # the rest of each row is another task's
+        tiles.ahead_step, tiles.ahead_jump = tiles.b_stride * sizeof(cell), share
+    else:
+        tiles.ahead_step = min(share, CACHE_LINE * lines_for_a_term(TILE_ROWS, vectors))
+        tiles.ahead_jump = tiles.ahead_step * tiles.depth
+
+
+cdef inline void go_down(const Product* p, Tiles* tiles, int count, int vectors, TileLoop loop) noexcept nogil:
+    """Take all rows through one column of `count` tiles, which differ in height by at most one."""
     cdef int rows = <int>p.rows // count, taller = <int>p.rows % count
     tiles.column_jump = tiles.b_jump = 0
-    tiles.ahead_jump = tiles.ahead_step * tiles.depth
     if taller:
         tiles.row_jump = rows + 1
         loop(p, tiles, taller, rows + 1, vectors)
@@ -142,31 +178,25 @@ cdef inline void for_each_tile(const Product* p, Py_ssize_t depth, bint add, con
 
     That gains 17 to 46% where few rows meet weights from memory.
     """
-    cdef int vectors, down = (<int>p.rows + TILE_ROWS - 1) // TILE_ROWS
+    cdef int vectors, down
     cdef Py_ssize_t done = 0
     cdef Tiles tiles
-    tiles.depth, tiles.add, tiles.ahead_step = depth, add, 0
-    if next_b:  # the tiles of a column share the fetching of the next
-        tiles.ahead_step = min(<int>CACHE_LINE, (<int>(PANEL_VECTORS * sizeof(vec)) + down - 1) // down)
+    tiles.depth, tiles.add = depth, add
     if p.rows == 1:
-        done = go_across(p, &tiles, WIDEST, loop)
+        done = go_across(p, &tiles, WIDEST, next_b != NULL, loop)
     elif p.rows <= FEW_ROWS:
-        done = go_across(p, &tiles, WIDEST // 2, loop)
-    elif down == 1 and not next_b:  # this gains 10 to 35% on a weight that is read in place
-        done = go_across(p, &tiles, PANEL_VECTORS, loop)
+        done = go_across(p, &tiles, WIDEST // 2, next_b != NULL, loop)
+    elif p.rows <= TILE_ROWS and not next_b:  # this gains 10 to 35% on a weight that is read in place
+        done = go_across(p, &tiles, PANEL_VECTORS, False, loop)
     while done < p.vectors:
         vectors = min(p.vectors - done, <Py_ssize_t>PANEL_VECTORS)
         if spans_ragged_panels(p.vectors - done):  # a last lone vector would wait on latency, and cost 12%
             vectors = 3
         start_column(p, &tiles, done * LANES)
         done += vectors
-        if not next_b:
-            tiles.ahead = <const char*>tiles.b
-        elif done < p.vectors:
-            tiles.ahead = <const char*>(tiles.b + tiles.panel_gap)
+        down = (<int>p.rows + tallest_tile(vectors) - 1) // tallest_tile(vectors)
+        if next_b and done < p.vectors:
+            share_fetching(&tiles, tiles.b + tiles.panel_gap, down, PANEL_VECTORS)
         else:
-            tiles.ahead = <const char*>next_b
-        if spans_ragged_panels(vectors):
-            go_down(p, &tiles, TILE_ROWS * PANEL_VECTORS // 3, vectors, loop)
-        else:
-            go_down(p, &tiles, TILE_ROWS, vectors, loop)
+            share_fetching(&tiles, next_b, down, min(vectors, <int>PANEL_VECTORS))
+        go_down(p, &tiles, down, vectors, loop)

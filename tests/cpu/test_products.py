@@ -23,6 +23,7 @@ from ndnn._core.types import FLOAT32
 from ndnn._cpu import fc
 from ndnn._cpu.compiled import variant
 from ndnn._cpu.conv import choice as conv_choice
+from ndnn._cpu.conv import forward as conv_forward
 from replanning import replanned
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
@@ -75,6 +76,7 @@ def under_each_scheme(monkeypatch, forget, call):
         return scheme
 
     monkeypatch.setattr(conv_choice, "choose", choose)
+    monkeypatch.setattr(conv_forward, "thread_count", lambda: 1)  # so that the box is not cut to suit the threads
     while done < count:
         forget()
         yield call(), str(scheme)

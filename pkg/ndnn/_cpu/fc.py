@@ -52,6 +52,7 @@ _ROUNDING_BOX = 128
 _STREAMED_CHUNK = 64  # rows of far weights that are packed at a time
 _IN_PLACE_ELEMENTS = 4096  # of the weights in a chunk, and of the sums in a box
 _LEAST_PART_DEPTH = 256  # half as much for two rows or fewer, whose parts cost little to add up
+_PACKING_ROWS, _READING_COLUMNS, _MOVING_COLUMNS = 16, 4, 24  # see `_overhead`
 
 
 class Reading(IntEnum):
@@ -192,6 +193,15 @@ def _box(kernels: Kernels, problem: FCProblem, reading: Reading, segment: int = 
     )
 
 
+def _overhead(reading: Reading, moves_x: bool) -> dict[str, int]:
+    """Of a task: its weights cost as much as so many more rows, and its x as so many more columns."""
+    packs = reading in (Reading.PACK_ROWS, Reading.PACK_COLUMNS, Reading.WIDEN_PANELS)
+    columns = _MOVING_COLUMNS if moves_x else _READING_COLUMNS
+    if reading == Reading.IN_PLACE:  # short pieces of rows stream badly
+        columns = _WIDE_BOX
+    return {"rows": _PACKING_ROWS if packs else _STREAMING_ROWS, "columns": columns}
+
+
 def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = None) -> FC:
     """On the float engine, unless one for `rounding` is given."""
     kernels, engine = variant("fc", cpu.isa, problem.dtype), rounding or float_engine(cpu, problem.dtype)
@@ -216,6 +226,8 @@ def _kernel(cpu: Cpu, problem: FCProblem, reading: Reading, rounding: object = N
         "copies_x": box.copies_x,
         "activation": activation_of(problem.epilogue),
         "threaded": box.threaded,
+        "column_unit": _DOT_TILE_VECTORS * kernels.lanes if reading == Reading.DOTS else kernels.panel,
+        "overhead": _overhead(reading, box.copies_x or rounding is not None),
     }
     kernel = kernels.FC(planned, engine)
     method = reading.name.lower().replace("_", " ")

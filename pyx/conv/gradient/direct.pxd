@@ -8,7 +8,7 @@ from conv.cost cimport Setting
 from conv.gradient.method cimport GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers
 from conv.gradient.patches cimport (CHUNK_ROWS, LARGEST_PATCH, MOST_PATCH_SCRATCH, SMALLEST_PATCH, Patch, PatchCosts,
                                     Patches, choose_patch, end_chunks, flush_taps, offer_patches, patch_product,
-                                    prepare_patches, run_patches, take_chunk)
+                                    prepare_patches, run_patches, share_patches, take_chunk)
 from conv.method cimport Method
 from conv.methods.direct cimport direct_method
 from conv.panels cimport panel_scheme
@@ -132,4 +132,4 @@ cdef inline int prepare_direct_gradient(GradientPlan* plan, const Setting* setti
 
 cdef inline GradientMethod direct_gradient() noexcept nogil:
     return GradientMethod(name=b"direct", is_decisive=False, can_round=True, may_refuse=False, offer=offer_direct,
-                          prepare=prepare_direct_gradient, run=run_patches)
+                          share_out=share_patches, prepare=prepare_direct_gradient, run=run_patches)

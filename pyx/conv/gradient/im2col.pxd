@@ -200,4 +200,4 @@ cdef inline bint run_im2col(const GradientJob* job, TaskRunner run_tasks) except
 
 cdef inline GradientMethod im2col_gradient() noexcept nogil:
     return GradientMethod(name=b"im2col", is_decisive=False, can_round=False, may_refuse=False, offer=offer_im2col,
-                          prepare=prepare_im2col, run=run_im2col)
+                          share_out=NULL, prepare=prepare_im2col, run=run_im2col)

@@ -60,6 +60,8 @@ cdef struct GradientMethod:
     bint can_round  # whether it works with an engine that rounds
     bint may_refuse  # the data of a call
     void (*offer)(const Setting* setting, Offers* offers) noexcept nogil  # the test of fit, and the costs
+    # Cuts the patches smaller, which changes no sum, to give more threads a task. Or NULL.
+    void (*share_out)(const Setting* setting, int threads, GradientChoice* choice) noexcept nogil
     int (*prepare)(GradientPlan* plan, const Setting* setting, list tables) except -1
     bint (*run)(const GradientJob* job, TaskRunner run_tasks) except -1  # tells whether the result can be trusted
 

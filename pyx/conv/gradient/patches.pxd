@@ -76,12 +76,11 @@ cdef inline Py_ssize_t pixel_length(Py_ssize_t channels) noexcept nogil:
     return channels + LANES if channels * sizeof(real) % CLASHING_PIXELS == 0 else channels
 
 
-cdef inline out_of_line choose_patch(const Setting* setting, Py_ssize_t side, GradientChoice* choice,
-                                     Setting* of_a_patch) noexcept nogil:
-    """Take patches of about `side` channels each way. A patch's own problem has the lengths of its staged pixels."""
+cdef inline out_of_line set_patch(const Setting* setting, Py_ssize_t channels, Py_ssize_t outputs,
+                                  GradientChoice* choice) noexcept nogil:
+    """A patch's own problem has the lengths of its staged pixels."""
     cdef Filters filters = filters_of(&setting.problem)
-    cdef Py_ssize_t outputs = even_part(filters.outputs, side, LANES if side < PANEL else PANEL)
-    choice.patch_channels = even_part(filters.channels, side, 1)
+    choice.patch_channels = channels
     choice.patch_outputs = min(outputs, round_up(filters.outputs, LANES))
     choice.patches = (filters.groups * ceil_div(filters.channels, choice.patch_channels)
                       * ceil_div(filters.outputs, choice.patch_outputs))
@@ -90,8 +89,35 @@ cdef inline out_of_line choose_patch(const Setting* setting, Py_ssize_t side, Gr
     staged.storage, staged.groups = NATIVE, 1
     staged.outputs = staged.y_channels = staged.block = pixel_length(choice.patch_outputs)
     staged.channels = staged.outputs if is_depthwise(&setting.problem) else pixel_length(choice.patch_channels)
+
+
+cdef inline void choose_patch(const Setting* setting, Py_ssize_t side, GradientChoice* choice,
+                              Setting* of_a_patch) noexcept nogil:
+    """Take patches of about `side` channels each way."""
+    cdef Filters filters = filters_of(&setting.problem)
+    cdef Py_ssize_t output_unit = LANES if side < PANEL else PANEL
+    set_patch(setting, even_part(filters.channels, side, 1), even_part(filters.outputs, side, output_unit), choice)
     of_a_patch[0] = setting[0]
-    of_a_patch.problem = staged[0]
+    of_a_patch.problem = choice.staged
+
+
+cdef inline out_of_line share_patches(const Setting* setting, int threads, GradientChoice* choice) noexcept nogil:
+    """Halve the longer side while each task still has a thread to itself.
+
+    An engine that rounds takes its gains from all the outputs of a patch, so those must stay together.
+    """
+    cdef GradientChoice halved = choice[0]
+    cdef Py_ssize_t channels, outputs
+    while True:
+        channels, outputs = choice.patch_channels, choice.patch_outputs
+        if outputs > max(channels, <Py_ssize_t>SMALLEST_PATCH) and not rounds(setting.engine):
+            outputs = round_up(outputs // 2, LANES)
+        elif channels > SMALLEST_PATCH:
+            channels = round_up(ceil_div(channels, 2), LANES)
+        set_patch(setting, channels, outputs, &halved)
+        if halved.patches == choice.patches or halved.patches * halved.parts > threads:
+            return
+        choice[0] = halved
 
 
 cdef inline double outer_rounding_cycles(const Prices* price, const GradientChoice* choice, PatchCosts extra,

@@ -201,4 +201,4 @@ cdef inline bint run_planar_gradient(const GradientJob* job, TaskRunner run_task
 
 cdef inline GradientMethod planar_gradient() noexcept nogil:
     return GradientMethod(name=b"planar", is_decisive=False, can_round=False, may_refuse=True, offer=offer_planar,
-                          prepare=prepare_planar_gradient, run=run_planar_gradient)
+                          share_out=NULL, prepare=prepare_planar_gradient, run=run_planar_gradient)

@@ -172,7 +172,7 @@ cdef inline bint run_depthwise_gradient(const GradientJob* job, TaskRunner run_t
 
 cdef inline GradientMethod depthwise_gradient() noexcept nogil:
     return GradientMethod(name=b"depthwise", is_decisive=True, can_round=False, may_refuse=True, offer=offer_depthwise,
-                          prepare=prepare_depthwise_gradient, run=run_depthwise_gradient)
+                          share_out=NULL, prepare=prepare_depthwise_gradient, run=run_depthwise_gradient)
 
 
 # With channels first
@@ -240,5 +240,5 @@ cdef inline bint run_sliding_planar_gradient(const GradientJob* job, TaskRunner 
 
 cdef inline GradientMethod sliding_planar_gradient() noexcept nogil:
     return GradientMethod(name=b"sliding planar", is_decisive=True, can_round=False, may_refuse=True,
-                          offer=offer_sliding_planar, prepare=prepare_sliding_planar_gradient,
+                          offer=offer_sliding_planar, share_out=NULL, prepare=prepare_sliding_planar_gradient,
                           run=run_sliding_planar_gradient)

@@ -15,7 +15,7 @@ from conv.gradient.method cimport (GradientChoice, GradientJob, GradientMethod, 
                                    sum_parts)
 from conv.gradient.patches cimport (CHUNK_ROWS, LARGEST_PATCH, MOST_PATCH_SCRATCH, SMALLEST_PATCH, Patch, PatchCosts,
                                     Patches, add_to_totals, choose_patch, end_chunks, offer_patches, patch_product,
-                                    patch_task, prepare_patches, take_chunk)
+                                    patch_task, prepare_patches, share_patches, take_chunk)
 from conv.method cimport Method, Proposal
 from conv.methods.winograd.edges cimport (NeededRows, Rows, list_needed_rows, needed_rows, needed_share,
                                           reserve_needed_rows)
@@ -271,4 +271,4 @@ cdef inline bint run_winograd_gradient(const GradientJob* job, TaskRunner run_ta
 
 cdef inline GradientMethod winograd_gradient() noexcept nogil:
     return GradientMethod(name=b"Winograd", is_decisive=False, can_round=True, may_refuse=True, offer=offer_winograd,
-                          prepare=prepare_winograd_gradient, run=run_winograd_gradient)
+                          share_out=share_patches, prepare=prepare_winograd_gradient, run=run_winograd_gradient)

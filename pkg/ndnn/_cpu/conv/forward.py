@@ -17,11 +17,20 @@ from ..compiled.threads import thread_count
 from . import choice
 
 
+def _pack(conv: choice.Conv, weights: Weights) -> Array | None:
+    """None if the method refuses the weights."""
+    if conv.refuses(weights.weight):
+        return None
+    packed = arrays.empty((conv.packed_bytes,), BYTE)
+    return packed if conv.pack(weights.weight, weights.scale, packed) else None
+
+
 class _Kernel:
     def __init__(self, cpu: Cpu, problem: ConvProblem, may_refuse: bool) -> None:
         self._cpu, self._problem, self._may_refuse = cpu, problem, may_refuse
         self._conv = choice.choose(cpu, with_long_rows(problem), may_refuse)
-        announce(cpu, problem, self._conv, self._conv.tasks())
+        shared = self._conv.for_threads(thread_count())
+        announce(cpu, problem, shared, shared.tasks)
 
     @cached_property
     def _for_refused_weights(self) -> _Kernel:
@@ -29,22 +38,22 @@ class _Kernel:
         problem = self._problem if self._may_refuse else self._problem._replace(fast=False)
         return counted(_Kernel(self._cpu, problem, may_refuse=False))
 
-    def _pack(self, weights: Weights) -> Array | None:
-        """None if the method refuses the weights."""
-        if self._conv.refuses(weights.weight):
-            return None
-        packed = arrays.empty((self._conv.packed_bytes,), BYTE)
-        return packed if self._conv.pack(weights.weight, weights.scale, packed) else None
-
     def __call__(self, x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:
-        self.bind(weights)(x, residual, y)
+        conv = self._conv.for_threads(thread_count())
+        packed = weights.packed.get(conv.form, _pack, conv, weights) if weights.packed else _pack(conv, weights)
+        if packed is None:
+            self._for_refused_weights(x, weights, residual, y)
+        else:
+            conv(x, weights.weight, packed, weights.scale, weights.bias, residual, y)
 
     def bind(self, weights: Weights) -> Kernel:
+        """For a layer's weights."""
+        assert weights.packed
         conv, weight, scale, bias = self._conv, weights.weight, weights.scale, weights.bias
-        packed = weights.packed.get(conv.form, self._pack, weights) if weights.packed else self._pack(weights)
+        packed = weights.packed.get(conv.form, _pack, conv, weights)
         if packed is None:
             return self._for_refused_weights.bind(weights)
-        return lambda x, residual, y: conv(x, weight, packed, scale, bias, residual, y, thread_count())
+        return lambda x, residual, y: conv.for_threads(thread_count())(x, weight, packed, scale, bias, residual, y)
 
 
 def with_long_rows(problem: ConvProblem) -> ConvProblem:

@@ -11,6 +11,7 @@ from ..._core.problems import WeightGradientProblem
 from ..._core.types import BYTE, Array
 from ..._core.verbose import announce
 from ..compiled import Cpu, arrays, variant
+from ..compiled.threads import thread_count
 from .choice import Conv, cheaper, searches_for
 from .forward import with_long_rows
 
@@ -28,14 +29,16 @@ class _Kernel:
     def __init__(self, cpu: Cpu, problem: WeightGradientProblem, may_refuse: bool) -> None:
         self._cpu, self._problem = cpu, problem
         self._gradient = choose(cpu, problem, may_refuse)
-        announce(cpu, problem, self._gradient, self._gradient.tasks)
+        shared = self._gradient.for_threads(thread_count())
+        announce(cpu, problem, shared, shared.tasks)
 
     @cached_property
     def _for_any_data(self) -> _Kernel:
         return counted(_Kernel(self._cpu, self._problem, may_refuse=False))
 
     def __call__(self, x: Array, dy: Array, dweight: Array, /) -> None:
-        if not self._gradient(x, dy, dweight, arrays.empty((self._gradient.work_bytes,), BYTE)):
+        gradient = self._gradient.for_threads(thread_count())
+        if not gradient(x, dy, dweight, arrays.empty((gradient.work_bytes,), BYTE)):
             self._for_any_data(x, dy, dweight)
 
 

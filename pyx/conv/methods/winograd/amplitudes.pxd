@@ -19,7 +19,7 @@ cdef extern from *:
     const real SMALLEST_NORMAL "(REAL_BITS == 32 ? 0x1p-126 : 0x1p-1022)"
 
 cdef enum:
-    POWER_PIECE = 64  # channels at a time
+    POWER_PIECE = 64  # channels in a task
 
 cdef struct PowerJob:
     const Problem* problem
@@ -56,24 +56,22 @@ cdef inline void sum_squares(const void* weights, Py_ssize_t stride, Py_ssize_t 
 cdef inline out_of_line power_task(const void* context, Py_ssize_t index, Worker* worker) noexcept nogil:
     cdef const PowerJob* job = <const PowerJob*>context
     cdef const Problem* problem = job.problem
-    cdef Py_ssize_t panels = ceil_div(problem.outputs, PANEL), within = index % panels * PANEL
-    cdef Py_ssize_t first = index // panels * problem.outputs + within, taps = tap_count(problem)
+    cdef Py_ssize_t pieces = ceil_div(problem.channels, POWER_PIECE), panels = ceil_div(problem.outputs, PANEL)
+    cdef Py_ssize_t panel = index // pieces, start = index % pieces * POWER_PIECE  # panels count through all groups
+    cdef Py_ssize_t within = panel % panels * PANEL, first = panel // panels * problem.outputs + within
     cdef Py_ssize_t outputs = min(problem.outputs - within, <Py_ssize_t>PANEL)
-    cdef const void* weights
-    cdef Py_ssize_t start, count, channel, tap
+    cdef Py_ssize_t channel, tap, taps = tap_count(problem)
+    cdef Py_ssize_t count = min(problem.channels - start, <Py_ssize_t>POWER_PIECE)
+    cdef const void* weights = element(job.weight, (first * problem.channels + start) * taps, problem.storage)
     cdef const real* scale = job.scale + first if job.scale else NULL
     cdef real* squares = <real*>worker.scratch
     cdef real total
-    for start from 0 <= start < problem.channels by POWER_PIECE:
-        count = min(problem.channels - start, <Py_ssize_t>POWER_PIECE)
-        weights = element(job.weight, (first * problem.channels + start) * taps, problem.storage)
-        for_storage(problem.storage, sum_squares, weights, problem.channels * taps, outputs, scale, count * taps,
-                    squares)
-        for channel in range(count):
-            total = 0
-            for tap in range(taps):
-                total += squares[channel * taps + tap]
-            job.power[index * problem.channels + start + channel] = total
+    for_storage(problem.storage, sum_squares, weights, problem.channels * taps, outputs, scale, count * taps, squares)
+    for channel in range(count):
+        total = 0
+        for tap in range(taps):
+            total += squares[channel * taps + tap]
+        job.power[panel * problem.channels + start + channel] = total
 
 
 cdef inline bint find_amplitudes(const Problem* problem, const real* power, real* amplitudes) noexcept nogil:
@@ -107,5 +105,6 @@ cdef inline bint measure_amplitudes(const ConvJob* job, real* amplitudes, bint t
     cdef bytes power = PyBytes_FromStringAndSize(NULL, panels * problem.channels * sizeof(real))
     cdef PowerJob work = PowerJob(problem=problem, weight=job.weight, scale=job.scale,
                                   power=<real*>PyBytes_AS_STRING(power))
-    run_tasks(power_task, &work, panels, one_region(POWER_PIECE * tap_count(problem) * sizeof(real)), threaded)
+    run_tasks(power_task, &work, panels * ceil_div(problem.channels, POWER_PIECE),
+              one_region(POWER_PIECE * tap_count(problem) * sizeof(real)), threaded)
     return find_amplitudes(problem, work.power, amplitudes)

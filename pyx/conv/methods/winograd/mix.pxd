@@ -1,6 +1,7 @@
 # Winograd's transform of the weights. Each slot is a mix of taps, by one matrix for the height and one for the width.
 from libc.math cimport pow
 
+from common.integers cimport Range
 from common.move cimport fill_lines
 from common.vector cimport LANES, out_of_line, real, v_all, v_fma, v_load, v_store, vec
 from conv.methods.winograd.tiling cimport Slot, longest_phase, slot_at, slot_number, slots_at
@@ -101,20 +102,22 @@ cdef inline void mix_channels(const Mixes* m, const real* lines, Py_ssize_t coun
             places += m.width_slots
 
 
-cdef inline out_of_line reorder_mixed(const Unpacked* b, Py_ssize_t first, Py_ssize_t channels, Panels target,
+cdef inline out_of_line reorder_mixed(const Unpacked* b, Range taken, Range held, Panels target,
                                       real* room) noexcept nogil:
     cdef Mixes m = (<const Mixes*>b.details)[0]  # a copy can stay in registers, as no store can reach it
-    cdef Py_ssize_t column, done, count, width, taps = m.depth * m.height * m.width
+    cdef Py_ssize_t column, first, count, width, taps = m.depth * m.height * m.width
     cdef real* lines = room + m.width * MIX_SIZE
     cdef real* panel
-    if b.columns % PANEL or channels % MIX_CHANNELS:  # what is mixed and never used should be no slow subnormal
+    if b.columns % PANEL or (taken.stop - taken.start) % MIX_CHANNELS:
+        # What is mixed and never used should be no slow subnormal.
         fill_lines(lines, 0, 1, TRANSPOSED_CHANNELS * taps * PANEL, 0)
     for column from 0 <= column < b.columns by PANEL:
         panel, width = <real*>cell_at(&target, 0, column), row_stride_at(&target, column)
-        for done from 0 <= done < channels by TRANSPOSED_CHANNELS:
-            count = min(channels - done, <Py_ssize_t>TRANSPOSED_CHANNELS)
-            transpose_columns(b, column, (first + done) * taps, count * taps, lines, PANEL)
-            mix_channels(&m, lines, count, panel + done * width, channels * width, width, room)
+        for first from taken.start <= first < taken.stop by TRANSPOSED_CHANNELS:
+            count = min(taken.stop - first, <Py_ssize_t>TRANSPOSED_CHANNELS)
+            transpose_columns(b, column, first * taps, count * taps, lines, PANEL)
+            mix_channels(&m, lines, count, panel + (first - held.start) * width, (held.stop - held.start) * width,
+                         width, room)
 
 
 cdef inline int set_mixed_filters(Unpacked* filters, const Plan* plan, const Py_ssize_t* place_by_number,
