@@ -6,7 +6,8 @@ from common.integers cimport ceil_div, round_up
 from common.vector cimport LANES, opaque, real, v_abs, v_all, v_highest, v_load, v_max, v_once, vec
 from product.engine cimport Engine, Outer, Product, Run, cell, engine_capsule
 from product.gains cimport FAINTEST_GAIN
-from product.registers cimport PANEL, PANEL_VECTORS, TALLEST, TILE_ROWS, WIDEST, add_rows, clear_sums, for_tile_size, store_sums
+from product.registers cimport (PANEL, PANEL_VECTORS, TALLEST, TILE_ROWS, WIDEST, add_rows, clear_sums, for_tile_size,
+                                store_sums)
 from product.rounding cimport (LENGTH_OF_A, LENGTH_OF_B, Columns, format_for, inverse_of, pack, packing_room,
                                round_columns, round_rows)
 from product.tiles cimport (Tiles, add_to_panels, fetch_ahead, finish_tile, for_each_tile, next_height, next_tile,

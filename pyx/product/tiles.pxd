@@ -134,7 +134,8 @@ cdef inline void start_column(const Product* p, Tiles* tiles, Py_ssize_t column)
     tiles.gap_change = row_stride_at(&p.b, second_panel) - tiles.b_stride
 
 
-cdef inline Py_ssize_t go_across(const Product* p, Tiles* tiles, int vectors, bint fetches, TileLoop loop) noexcept nogil:
+cdef inline Py_ssize_t go_across(const Product* p, Tiles* tiles, int vectors, bint fetches,
+                                 TileLoop loop) noexcept nogil:
     """Take few rows through as many whole tiles as there are, and tell how many vectors that was."""
     cdef int count = <size_t>p.vectors // vectors
     start_column(p, tiles, 0)

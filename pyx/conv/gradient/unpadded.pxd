@@ -6,8 +6,8 @@ from conv.cost cimport Setting
 from conv.gradient.direct cimport fill_direct_box
 from conv.gradient.method cimport GradientChoice, GradientJob, GradientMethod, GradientPlan, Offers
 from conv.gradient.patches cimport (CHUNK_ROWS, LARGEST_PATCH, SMALLEST_PATCH, Patch, PatchCosts, Patches, end_chunks,
-                                    flush_taps, offer_patches, patch_product, prepare_patches, run_patches, share_patches,
-                                    take_chunk)
+                                    flush_taps, offer_patches, patch_product, prepare_patches, run_patches,
+                                    share_patches, take_chunk)
 from conv.live cimport MOST_LIVE_SHARE, live_outputs, live_share
 from conv.plan cimport ConvBox, Plan, new_table
 from conv.problem cimport AXES, BATCH, DEPTH, HEIGHT, WIDTH, tap_count
