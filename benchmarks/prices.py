@@ -108,7 +108,7 @@ def time_schemes(backend: CpuDevice, problem: ConvProblem, schemes: Sequence[Con
     def normal(*lengths: int) -> Array:
         return np.random.default_rng(0).standard_normal(dtype=FLOAT32, out=backend.empty(lengths, FLOAT32))
 
-    axes, threads = problem.axes, ndnn.get_num_threads()
+    axes = problem.axes
     x = normal(problem.batch, problem.in_channels, *(axis.size for axis in axes))
     y = normal(problem.batch, problem.out_channels, *(axis.out for axis in axes))
     weight = normal(problem.out_channels, problem.in_channels // problem.groups, *(axis.kernel for axis in axes))
@@ -118,7 +118,7 @@ def time_schemes(backend: CpuDevice, problem: ConvProblem, schemes: Sequence[Con
         scheme.threaded, packed = True, backend.empty((scheme.packed_bytes,), BYTE)
         is_taken = scheme.pack(weight, None, packed)
         assert is_taken
-        return timeit.Timer(lambda: scheme(x, weight, packed, None, bias, None, y, threads))
+        return timeit.Timer(lambda: scheme(x, weight, packed, None, bias, None, y))
 
     timers = [timer(scheme) for scheme in schemes]
     return np.min([[min(each.repeat(_CALLS, 1)) for each in timers] for _ in range(_ROUNDS)], axis=0)

@@ -1,6 +1,7 @@
 # What the methods' estimates share. An estimate counts each kind of work, and multiplies by that kind's price.
 from libc.math cimport ceil
 
+from common.axis cimport ZEROS
 from common.move cimport FEW_CHANNELS
 from common.vector cimport LANES, real
 from conv.problem cimport AXES, WIDTH, Problem, filter_size
@@ -119,11 +120,21 @@ cdef inline double transposing_cycles(const Sizes* s, double pixels, double chan
     return price * rounded_up(pixels, LANES) * ceil(channels / LANES)
 
 
+cdef inline bint stages_whole_planes(const Sizes* s) noexcept nogil:
+    """Whether most boxes go by `stage_planes`."""
+    cdef const AxisScheme* across = &s.scheme.axes[WIDTH]
+    if not s.scheme.has_planes or s.problem.x_channels_last or s.problem.padding_mode != ZEROS or across.step > 2:
+        return False
+    return min(across.length, across.window.size // across.step) >= LANES
+
+
 cdef inline double staging_cycles(const Sizes* s) noexcept nogil:
     cdef const AxisScheme* across = &s.scheme.axes[WIDTH]
     cdef const Prices* price = s.price
     cdef bint planes = s.scheme.has_planes, channels_last = s.problem.x_channels_last
     cdef double rows = s.staged / across.length, vectors = s.staged / LANES, cycles = price.box
+    if stages_whole_planes(s):
+        return cycles + price.copy_in * s.inputs * rows * ceil(<double>across.length / LANES) * across.step
     cycles += price.row_in * rows
     if planes == channels_last:
         cycles += rows * transposing_cycles(s, across.length, s.inputs, price.transpose_in)

@@ -14,7 +14,7 @@ from conv.scheme cimport AxisScheme, Scheme, resize_box
 
 cdef enum:
     MOST_SCRATCH = 8 * 1024 * 1024
-    RAGGED_ROWS = 12  # with so few, the cost of a box jumps as it grows, by how well its tiles fit
+    RAGGED_ROWS = 32  # with so few, the cost of a box jumps as it grows, by how well its tiles and vectors fit
     ROW_OVERHEAD = 24  # staging and emitting a row costs about as much as so many pixels more
 
 cdef extern from *:
