@@ -50,11 +50,8 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def median_reading(readings: list[Reading]) -> Reading:
-    return sorted(readings)[len(readings) // 2]
-
-
 def time_call(simulator: Simulator, call: Callable[[], Any], cores: int, seconds: float) -> Reading:
+    """The fastest run. Any pause of this one core would hold up all the simulated ones."""
     simulator.set_cores(cores)
     call()
     readings: list[Reading] = []
@@ -63,7 +60,7 @@ def time_call(simulator: Simulator, call: Callable[[], Any], cores: int, seconds
         start = simulator.read()
         call()
         readings.append(simulator.read().since(start))
-    return median_reading(readings)
+    return min(readings)
 
 
 def describe(name: str, arguments: tuple[Any, ...], result: Any) -> str:
@@ -109,7 +106,7 @@ def watching(simulator: Simulator, log: list[tuple[str, Reading]]) -> Iterator[N
 def scalings(simulator: Simulator, build: Callable[[], Callable[[], Any]], cores: int) -> list[Scaling]:
     log: list[tuple[str, Reading]] = []
 
-    def median_calls(call: Callable[[], Any], count: int) -> dict[str, list[Reading]]:
+    def fastest_calls(call: Callable[[], Any], count: int) -> dict[str, list[Reading]]:
         simulator.set_cores(count)
         runs = []
         for _ in range(1 + LEAST_RUNS):
@@ -118,12 +115,12 @@ def scalings(simulator: Simulator, build: Callable[[], Callable[[], Any]], cores
             runs.append(log.copy())
         calls = defaultdict(list)
         for entries in zip(*runs[1:], strict=True):
-            calls[entries[0][0]].append(median_reading([reading for _, reading in entries]))
+            calls[entries[0][0]].append(min(reading for _, reading in entries))
         return calls
 
     with watching(simulator, log):
         call = build()
-        on_one, on_many = median_calls(call, 1), median_calls(call, cores)
+        on_one, on_many = fastest_calls(call, 1), fastest_calls(call, cores)
     return [
         Scaling(name, len(many), sum(one.seconds for one in on_one[name]), Reading(*map(sum, zip(*many, strict=True))))
         for name, many in on_many.items()

@@ -9,6 +9,7 @@ from conv.search cimport Choice, grow, new_choice
 cdef enum:
     NARROWEST_TASK = CACHE_LINE // sizeof(real)  # output channels, so that two tasks do not write to one line
     PLENTY_OF_TASKS = 8  # for each thread
+    TASK_CYCLES = 500  # to claim a task, and to start it with cold caches
 
 cdef extern from *:
     const double STRAGGLING "0.25"  # the share of a task by which the last thread ends late, as speeds differ
@@ -29,7 +30,7 @@ cdef inline double cycles_on(const Setting* setting, const Choice* choice, int t
     cdef double all_tasks = choice.boxes * choice.tasks_in_box, tasks = ceil(all_tasks / threads)
     cdef double entered = boxes_entered(choice, tasks, threads)
     cdef double staging = choice.cost.staging * (1 + (entered - 1) * choice.mean_box)
-    cdef double task = (choice.cost.summing + choice.reading / choice.boxes) / choice.tasks_in_box
+    cdef double task = (choice.cost.summing + choice.reading / choice.boxes) / choice.tasks_in_box + TASK_CYCLES
     if choice.method.has_panels and choice.scheme.task_outputs < min(setting.engine.panel, setting.problem.outputs):
         task *= NARROW_SLOWDOWN
     cdef double packing = choice.cost.packing / threads
