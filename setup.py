@@ -54,6 +54,10 @@ DIRECTIVES = {
 # Declarations in the C that Cython writes: of its own inline helpers, and of its conversions between dicts and structs.
 HELPER = re.compile(r"^static CYTHON_INLINE (?=[^(=\n]*\b__Pyx_\w+\()", re.MULTILINE)
 CONVERSION = re.compile(r"^static (?=[^(=\n]*\b(__pyx_convert_|__Pyx_carray_)\w+\()", re.MULTILINE)
+# And of what runs once for each plan of a convolution.
+PREPARING = re.compile(
+    r"^static CYTHON_INLINE (?=(int|void) __pyx_f_4conv_\w+_(prepare|offer|propose)_\w+\()", re.MULTILINE
+)
 FOR_SIZE = 'static __attribute__((noinline, optimize("Os"), minsize)) '  # GCC and Clang each know one of the last two
 ISA_PROBE = """
 #define _GNU_SOURCE
@@ -79,9 +83,12 @@ def module(source: Path) -> Extension:
 
 
 def shrink(source: Path) -> None:
-    """Keep the code that only reads plans from being inlined and optimised as kernels are. That saves a tenth."""
+    """Keep the code that only makes and reads plans from being optimised as kernels are. That saves a tenth."""
     code = source.read_text()
-    if (shrunk := CONVERSION.sub(FOR_SIZE, HELPER.sub("static ", code))) != code:
+    shrunk = HELPER.sub("static ", code)
+    for pattern in (CONVERSION, PREPARING):
+        shrunk = pattern.sub(FOR_SIZE, shrunk)
+    if shrunk != code:
         source.write_text(shrunk)
 
 

@@ -136,7 +136,7 @@ cdef inline Scheme scatter_scheme(const Setting* setting, const Problem* dx) noe
     return scheme
 
 
-cdef inline out_of_line prepare_scatter(ScatterPlan* plan, const Setting* setting) noexcept nogil:
+cdef inline void prepare_scatter(ScatterPlan* plan, const Setting* setting) noexcept nogil:
     cdef const Problem* conv = &setting.problem
     cdef Plan* result = &plan.result
     cdef Setting of_dx = result_setting(setting)

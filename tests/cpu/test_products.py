@@ -198,7 +198,7 @@ def test_winograd_tiles_that_overhang_by_any_amount(cpu, monkeypatch, fresh_plan
 def test_the_planner_chooses_every_method(cpu):
     chosen, shapes = set(), [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
     for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
-        for sizes in [(60, 60), (8, 9), (4000,), (2, 2), (1, 1)]:
+        for sizes in [(60, 60), (8, 9), (30, 3), (4000,), (2, 2), (1, 1)]:
             axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
             problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, PLAIN, len(set(sizes)) > 1)
             method = re.sub(r"\d", "N", str(conv_choice.choose(_arrays.CPU, problem)).partition(",")[0])

@@ -79,6 +79,8 @@ PRODUCTS = {
 def product(request, device):
     if device.is_emulated and request.param != "fc":
         pytest.skip("too large for the emulator, and a GPU rounds only in fc")
+    if device.name == "baseline" and request.param != "fc":
+        pytest.skip("it runs at full precision, which has stricter tests")
     with always_rounding():
         yield PRODUCTS[request.param]
 

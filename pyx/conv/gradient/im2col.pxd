@@ -63,7 +63,7 @@ cdef inline void choose_im2col_box(const Setting* setting, GradientChoice* choic
     choice.scheme.has_planes = True
 
 
-cdef inline out_of_line offer_im2col(const Setting* setting, Offers* offers) noexcept nogil:
+cdef inline void offer_im2col(const Setting* setting, Offers* offers) noexcept nogil:
     cdef const Problem* problem = &setting.problem
     cdef Py_ssize_t taps = tap_count(problem), width = problem.windows[WIDTH].kernel
     if width == 1 or problem.windows[WIDTH].dilation > 1:

@@ -64,7 +64,7 @@ cdef inline Scheme planar_gradient_scheme(const Setting* setting) noexcept nogil
     return filled(&of_a_box, smallest, BOX_VECTORS, setting.price.own_cache / 2 + 2 * smallest.scratch_bytes).scheme
 
 
-cdef inline out_of_line offer_planar(const Setting* setting, Offers* offers) noexcept nogil:
+cdef inline void offer_planar(const Setting* setting, Offers* offers) noexcept nogil:
     cdef const Problem* problem = &setting.problem
     if problem.outputs > MOST_PLANAR_OUTPUTS:
         return
