@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import re
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -25,6 +26,7 @@ from ndnn._cpu.compiled import variant
 from ndnn._cpu.conv import choice as conv_choice
 from ndnn._cpu.conv import forward as conv_forward
 from replanning import replanned
+from rounding import always_rounding
 
 # Each is (channels, outputs, groups, kernel, stride, dilation, sizes).
 CONVOLUTIONS = [
@@ -193,6 +195,29 @@ def test_winograd_tiles_that_overhang_by_any_amount(cpu, monkeypatch, fresh_plan
     case = Case("conv", {"x": draw.array((3, 9, side, 14 - side)), "weight": draw.weight(40, 9, (3, 3)), "padding": 1})
     for y, _ in under_each_scheme(monkeypatch, fresh_plans, lambda: cpu.conv(**case.arguments)):
         case.verify(y)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_planes_are_staged_right_whether_or_not_their_rows_fill_a_vector(cpu, monkeypatch, fresh_plans, stride, dtype):
+    draw, lanes = Draw(random.Random(0), dtype=dtype), variant("conv", cpu.name, np.dtype(dtype)).lanes
+    for width in range(stride * lanes - 1, stride * lanes + 2):
+        arguments = {"x": draw.array((2, 3, 9, width)), "weight": draw.array((3, 1, 3, 3)), "groups": 3}
+        case = Case("conv", arguments | {"stride": stride, "padding": 1})
+        for y, _ in under_each_scheme(monkeypatch, fresh_plans, partial(cpu.conv, **case.arguments)):
+            case.verify(y)
+
+
+@pytest.mark.parametrize("precision", ["full", "fast"])
+def test_tiles_of_one_vector_have_every_height(cpu, draw, precision):
+    lanes = variant("conv", cpu.name, FLOAT32).lanes
+    with always_rounding():
+        for rows in range(1, 19):
+            x, weight = draw.array((rows, 9)), draw.array((9, lanes))
+            check(cpu, "fc", x, weight=weight, precision=precision)
+            x, weight = draw.array((1, 9, 7, rows + 6)), draw.array((lanes, rows + 6, 1, 1))
+            options = {"weight": weight, "data_format": "NHWC", "precision": precision}
+            check(cpu, "grad.conv", x, dy=draw.array((1, 9, 7, lanes)), **options)
 
 
 def test_the_planner_chooses_every_method(cpu):

@@ -3,9 +3,11 @@
 import importlib
 import os
 import random
+import subprocess
 import sys
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -212,3 +214,14 @@ def test_fitted_prices_choose_as_those_that_made_the_timings_do():
     assert max(prices.regrets(trials, np.array([current[name] for name in conv_prices.FITTED]))) > 1.05
     seconds = prices.time_schemes(backend, problem, [rival.scheme for rival in rivals[:2]])
     assert seconds.shape == (2,)
+
+
+def test_the_simulator_runs_a_network_and_counts_its_tasks():
+    options = ["networks", "--match", "mobilenet", "--cores", "4", "--seconds", "0", "--worst", "50"]
+    command = [sys.executable, "-m", "benchmarks.cores", *options]
+    output = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
+    assert "Mean (worst) at full precision" in output
+    (stem,) = (line.split("|") for line in output.splitlines() if "Conv 1x224x224x3 to 1x112x112x16" in line)
+    jobs, tasks = map(int, stem[-3:-1])
+    assert jobs == 1
+    assert tasks >= 8  # on 16 cores
