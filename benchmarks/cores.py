@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
     """Of all a network's calls that have one description."""
 
     call: str
-    count: int
+    calls: int
     on_one: float  # seconds
     on_many: Reading
 
@@ -132,11 +132,11 @@ def call_line(case: Case, scaling: Scaling, whole: Reading, cores: int) -> str:
     cells = [
         f"{case.group}: {case.name}",
         scaling.call,
-        scaling.count,
+        scaling.calls,
         f"{scaling.on_one / many.seconds:.1f}",
         f"{scaling.lost_seconds(cores) / whole.seconds:.0%}",
         f"{1 - many.in_jobs / many.seconds:.0%}",
-        f"{many.jobs / scaling.count:.0f}",
+        f"{many.jobs / scaling.calls:.0f}",
         f"{many.tasks / max(many.jobs, 1):.0f}",
     ]
     return table_line(cells)

@@ -35,7 +35,7 @@ def program(w: Workload, prepared: bool, library: Any = ndnn) -> Program:
     return lambda x, _: partial(network if w.last_inside else forward, x)
 
 
-def _in_its_precision(w: Workload) -> Workload:
+def in_its_precision(w: Workload) -> Workload:
     if not w.case.is_fast:
         return w
     if w.case.mode is Mode.TRAINING:  # a step changes the parameters, which `build_float32` must find as they were
@@ -46,13 +46,13 @@ def _in_its_precision(w: Workload) -> Workload:
 def build_function(w: Workload) -> Call:
     if uses_layers(w) and (w.last_inside or w.nodes[0].op in ("ResNet", "example")):  # nobody runs a network unprepared
         raise NotImplementedError
-    return program(_in_its_precision(w), prepared=False)(w.x, w.dy)
+    return program(in_its_precision(w), prepared=False)(w.x, w.dy)
 
 
 def build_layer(w: Workload) -> Call:
     if not uses_layers(w):
         raise NotImplementedError
-    return program(_in_its_precision(w), prepared=True)(w.x, w.dy)
+    return program(in_its_precision(w), prepared=True)(w.x, w.dy)
 
 
 def build_float32(w: Workload) -> Call:

@@ -24,6 +24,7 @@ class Goal(NamedTuple):
 
 
 SPEEDUP, COPY_SHARE, HOST_TIME = "PyTorch's time over ndnn's", "share of a copy's bandwidth", "host microseconds"
+TF32_SPEEDUP = "PyTorch's time in TF32 over ndnn's"
 GOALS = {
     "memory-bound": Goal(SPEEDUP, geomean=2, each=1, or_copy_share=0.9),
     "256 MB": Goal(COPY_SHARE, each=0.8),
@@ -33,6 +34,8 @@ GOALS = {
     "conv float16": Goal(SPEEDUP, geomean=1.3, each=0.9),
     "conv adjoints float32": Goal(SPEEDUP, geomean=1.5),  # the gradients, and transposed convolution
     "conv adjoints float16": Goal(SPEEDUP, geomean=1),
+    "fc fast": Goal(TF32_SPEEDUP, each=0.95),
+    "conv fast": Goal(TF32_SPEEDUP, geomean=1.2),
     "one image": Goal(SPEEDUP, each=3),
     "training step": Goal(SPEEDUP, each=1.5),
     "tiny": Goal(HOST_TIME, each=15),
@@ -58,6 +61,9 @@ def _on_gpu(case: Case) -> Iterator[tuple[str, Case]]:
     larger, forward = _batched(case, 8), case.mode is Mode.FORWARD
     if case.group == "tiny":
         yield "tiny", case
+    elif case.is_fast:
+        if case.group == "fast-products":
+            yield f"{case.op} fast", larger
     elif case.mode is Mode.TRAINING and case.op == "resnet18":
         yield "training step", replace(case, shape=(_TRAINING_BATCH, *case.shape[1:]))
     elif case.op == "resnet18":
@@ -83,12 +89,14 @@ def _on_gpu(case: Case) -> Iterator[tuple[str, Case]]:
         family = "conv" if forward and case.op != "conv_transpose" else "conv adjoints"
         for dtype in dict.fromkeys([case.dtype, "float16"]):
             yield f"{family} {dtype}", replace(larger, dtype=dtype)
+        if case.group in ("conv", "block") and case.dtype == "float32":
+            yield "conv fast", replace(larger, group="fast-products")
 
 
 def gpu_cases(seed: int | None) -> list[tuple[str, Case]]:
     """Without those that need pretrained weights, since a GPU machine may have no network."""
     cases = FIXED if seed is None else fresh_cases(seed)
-    return [pair for case in cases if not (KINDS[case.op].downloads or case.is_fast) for pair in _on_gpu(case)]
+    return [pair for case in cases if not KINDS[case.op].downloads for pair in _on_gpu(case)]
 
 
 def passes(case: Case) -> int:

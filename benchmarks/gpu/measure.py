@@ -74,7 +74,7 @@ def _excess(w: Workload, result: Any) -> float:
     got = [torch.from_dlpack(part) for part in parts(result)]
     if w.case.channels_last:
         got[0] = got[0].movedim(-1, 1)
-    return excess(w, got, parts(exact()))
+    return excess(w, got, parts(exact()), fast=w.case.is_fast)
 
 
 class Bench:
@@ -112,7 +112,7 @@ class Bench:
             formats = {False, plain.x.ndim in torch_eager.LAST_FORMATS and case.op != "attention"}
             return min(seconds(_torch_calls(plain, channels_last, count)) for channels_last in formats)
 
-        own, work = make_workload(case, fused=True).converted(cupy.asarray), count_work(plain)
+        own, work = ours.in_its_precision(make_workload(case, fused=True)).converted(cupy.asarray), count_work(plain)
         bind = ours.program(own, prepared=ours.uses_layers(own))
         calls = [bind(copy.x, copy.dy) for copy in (own.with_data(cupy.copy) for _ in range(count))]
         times = Times(

@@ -12,7 +12,7 @@ from functools import partial
 import cupy
 import torch
 
-from .cases import COPY_SHARE, GOALS, HOST_TIME, SPEEDUP, WALL_CLOCK, gpu_cases
+from .cases import COPY_SHARE, GOALS, HOST_TIME, SPEEDUP, TF32_SPEEDUP, WALL_CLOCK, gpu_cases
 from .measure import Bench, Times
 from .optimiser import SIZES, measure_adamw
 
@@ -31,11 +31,18 @@ def _figures(times: Times) -> dict[str, float]:
     return {SPEEDUP: times.torch / times.ndnn, COPY_SHARE: times.copy / times.ndnn, HOST_TIME: times.host * 1e6}
 
 
+def _figure(times: Times, name: str) -> float:
+    if name == TF32_SPEEDUP:
+        assert times.torch_tf32
+        return times.torch_tf32 / times.ndnn
+    return _figures(times)[name]
+
+
 def _summarise(groups: dict[str, list[Times]]) -> None:
     _header("Group", "Figure", "Cases", "Geometric mean", "Target", "Worst", "Limit", "Met")
     for group, rows in groups.items():
         goal = GOALS[group]
-        figures = [_figures(times)[goal.figure] for times in rows]
+        figures = [_figure(times, goal.figure) for times in rows]
         mean, worst = statistics.geometric_mean(figures), (max if goal.figure == HOST_TIME else min)(figures)
         copy_share = statistics.geometric_mean(_figures(times)[COPY_SHARE] for times in rows)
         fast_enough = mean >= goal.geomean or copy_share >= goal.or_copy_share

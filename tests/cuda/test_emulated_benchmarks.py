@@ -53,6 +53,8 @@ def test_every_operator_and_gradient_has_a_case():
     [
         *first_of_each_operator(),
         case("unprepared", "fc", 9, 20, out=12, weight="padded"),
+        case("fast-products", "fc", 9, 20, out=12),
+        case("fast-products", "block", 1, 4, 6, 6, out=4, stride=1),
         case("views", "max_pool", 1, 3, 6, 8, k=2, stride=2, dtype="uint8", view="last"),
         case("training", "resnet20", 2, 3, 8, 8, thin=4),
         case("resnet18", "resnet18", 1, 3, 33, 40),
@@ -62,11 +64,11 @@ def test_every_operator_and_gradient_has_a_case():
 )
 def test_a_case_runs_on_the_device_and_is_right(small):
     with emulated(reverse=small.dtype == "float16") as cupy:
-        w = make_workload(small, fused=True).converted(cupy.asarray)
+        w = ours.in_its_precision(make_workload(small, fused=True)).converted(cupy.asarray)
         got = [part.get() for part in verify.parts(ours.program(w, ours.uses_layers(w))(w.x, w.dy)())]
     plain = make_workload(small, fused=False)
     assert got[0].dtype == np.dtype(small.dtype)
-    assert verify.excess(plain, got, verify.expected(plain)) <= 1
+    assert verify.excess(plain, got, verify.expected(plain), fast=small.is_fast) <= 1
 
 
 def test_its_tests_load_without_the_packages_that_a_gpu_machine_may_lack():

@@ -1,8 +1,8 @@
 """What the planners assume of the CPU.
 
-The sizes are those of an AMD Zen 3 core, and few current cores have less. They are not read from the machine, so a
-plan does not depend on its caches or its number of cores. It does depend on the instruction set, and a convolution's
-also on the CPU's vendor, whose prices (conv/prices.py) choose the method. Results may differ with either.
+The sizes are those of an AMD Zen 3 core, and few current cores have less. They are not read from the machine, so no
+sum depends on its caches or its number of cores. A plan does depend on the instruction set, and a convolution's also
+on the CPU's vendor, whose prices (conv/prices.py) choose the method. Results may differ with either.
 """
 
 CACHE_LINE = 64

@@ -2,8 +2,9 @@
 
 The figures are least-squares fits to timings of random shapes under several schemes: the first of each three on an AMD
 Zen 3 with AVX2, the second on an Intel Xeon with AVX-512, whose shared cache is much slower beside its arithmetic, and
-the third on an AMD Zen 5 with AVX-512. `python -m benchmarks.prices` makes such a fit. Data is counted in vectors
-unless stated.
+the third on an AMD Zen 5 with AVX-512. `python -m benchmarks.prices` makes such a fit. The third column is
+drawn a third of the way to the first, or more where a fitted price misled the weight's gradient or a photo's layers.
+Data is counted in vectors unless stated.
 """
 
 from __future__ import annotations
