@@ -240,6 +240,8 @@ class ResNet(Layer):
         array of shape (N, channels)
             The last block's result, averaged over its pixels.
         """
+        if getattr(x, "dtype", None) == np.uint8:  # converting its type alone would give a wrong answer
+            raise TypeError("x has type uint8; expected normalised floats: ((x / 255 - mean) / std).astype('float32')")
         _, x, _ = check_input(x)
         if x.ndim != 4 or x.shape[1] != 3 or 0 in x.shape[2:]:
             raise ValueError(f"x has shape {x.shape}; expected (N, 3, H, W){_axes_advice(x.shape)}")

@@ -376,3 +376,12 @@ def test_the_stub_has_every_public_name():
     stub = {"__package__": "ndnn"}
     exec(Path(ndnn.__file__).with_suffix(".pyi").read_text(), stub)
     assert {name: stub[name] for name in stub["__all__"]} == {name: getattr(ndnn, name) for name in ndnn.__all__}
+
+
+@pytest.mark.parametrize(
+    ("channels", "shape", "advice"),
+    [(3, (5, 5, 3, 8), "weight.transpose(3, 2, 0, 1)"), (8, (8, 1, 3, 3), "groups=8"), (8, (6, 4, 3, 3), "groups=2")],
+)
+def test_a_convolution_names_the_order_or_the_groups_that_would_fit_its_weight(channels, shape, advice):
+    with pytest.raises(ValueError, match=re.escape(f"{advice} would fit")):
+        ndnn.conv(np.ones((20, 21, channels)), np.ones(shape), data_format="HWC")

@@ -260,6 +260,11 @@ def test_images_on_other_axes_are_pointed_out():
     assert set(model.__getstate__()) == {"format", "arguments"}
 
 
+def test_a_uint8_photo_is_refused_with_the_advice_to_normalise_it():
+    with pytest.raises(TypeError, match="expected normalised floats"):
+        ndnn.models.ResNet(resnet18())(np.ones((1, 3, 8, 8), np.uint8))
+
+
 def test_a_state_dict_in_bfloat16(draw):
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     state, x = {key: value.astype(bfloat16) for key, value in small_resnext().items()}, draw.array((1, 3, 32, 32))

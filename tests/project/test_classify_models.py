@@ -6,6 +6,7 @@ import os
 import threading
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import pytest
 from PIL import Image
@@ -46,6 +47,15 @@ def test_a_model_with_its_own_classes_has_its_own_labels(command, folder, name, 
     _, best, *others = done.stdout.splitlines()
     assert best.endswith(f"%  {label}")
     assert len(others) == 2
+
+
+def test_bfloat16_weights_give_what_their_values_give_in_float32(folder, three_classes):
+    """In a new process, which has not imported ml_dtypes."""
+    short = {key: array.astype(ml_dtypes.bfloat16) for key, array in three_classes.items()}
+    save_file(short, folder / "short.safetensors")
+    save_file({key: array.astype(np.float32) for key, array in short.items()}, folder / "wide.safetensors")
+    done, wide = (run("classify", "--model", folder / f"{name}.safetensors") for name in ("short", "wide"))
+    assert (done.returncode, done.stdout) == (0, wide.stdout)
 
 
 def test_the_configuration_sets_the_preprocessing(folder):

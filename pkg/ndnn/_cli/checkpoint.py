@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401, as it teaches NumPy and safetensors bfloat16
 from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
@@ -55,6 +56,13 @@ def _download(repository: str, name: str) -> Path | None:
     raise UserError(f"cannot download {name} of {repository}: {why}")
 
 
+def _download_weights(repository: str) -> Path | None:
+    try:
+        return _download(repository, WEIGHTS)
+    except UserError as error:  # a mistyped folder may look like a Hub name
+        raise UserError(f"{error}. There is no folder of that name either") from None
+
+
 def _download_config(repository: str) -> Path | None:
     if constants.HF_HUB_OFFLINE and try_to_load_from_cache(repository, CONFIG) is None:
         # The cache does not say whether the Hub has one, so the defaults may be wrong.
@@ -78,7 +86,7 @@ def _locate(name: str) -> tuple[Path, Path | None]:
                 raise UserError(f"{name} has no {WEIGHTS}. {other.name} is a PyTorch checkpoint, and {_CONVERT}")
     elif name.endswith((".safetensors", *_PYTORCH_SUFFIXES)) or not _HUB_NAME.fullmatch(name):
         raise UserError(f"--model {name} is no file or folder, and no Hub name of the form owner/model")
-    elif downloaded := _download(name, WEIGHTS):
+    elif downloaded := _download_weights(name):
         return downloaded, _download_config(name)
     raise UserError(f"{name} has no {WEIGHTS}, and ndnn reads only safetensors")
 
@@ -106,7 +114,7 @@ def _load_weights(path: Path) -> dict[str, Any]:
     except (SafetensorError, OSError, TypeError, AttributeError) as error:  # the last two, for types NumPy lacks
         if path.name.endswith(_PYTORCH_SUFFIXES):
             raise UserError(f"{path} is named as a PyTorch checkpoint, and {_CONVERT}") from None
-        raise UserError(f"cannot read {path} as float16, 32 or 64 safetensors: {reason(error)}") from None
+        raise UserError(f"cannot read {path} as safetensors of bfloat16, float16, 32 or 64: {reason(error)}") from None
 
 
 def load_checkpoint(name: str, precision: str = "full") -> Checkpoint:

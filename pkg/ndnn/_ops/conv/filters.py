@@ -139,10 +139,22 @@ def in_either_layout(
     return device.dense(x, dtype), False
 
 
+def _weight_advice(x: Layout, filters: Filters) -> str:
+    """A sentence to end an error with, if the weight seems to be in Keras's order, or to lack its groups."""
+    rank, shape = len(x.spatial), filters.shape
+    if filters.transposed or filters.groups > 1 or len(shape) != rank + 2:
+        return ""
+    groups, spare = divmod(x.channels, shape[1])
+    if shape[-2] == x.channels and len(set(shape[:rank])) == 1:
+        return f". If it is (*kernel, in, out), {filters.name}.transpose{(rank + 1, rank, *range(rank))} would fit"
+    return f". groups={groups} would fit" if groups and not spare and shape[0] % groups == 0 else ""
+
+
 def read_input(shape: Shape, data_format: str | None, filters: Filters) -> Layout:
     """Name the axes of a user's `x`, which `filters` is to read."""
     x = read_layout(shape, data_format, least_rank=3)
     if why := misfit(x, filters):
         window_rank(x)  # with no spatial axis, the weight is not to blame
-        raise ValueError(why + format_advice(x, lambda other: not misfit(other, filters)))
+        advice = format_advice(x, lambda other: not misfit(other, filters)) + _weight_advice(x, filters)
+        raise ValueError(why + advice)
     return x
