@@ -145,7 +145,8 @@ def _weight_advice(x: Layout, filters: Filters) -> str:
     if filters.transposed or filters.groups > 1 or len(shape) != rank + 2:
         return ""
     groups, spare = divmod(x.channels, shape[1])
-    if shape[-2] == x.channels and len(set(shape[:rank])) == 1:
+    starts_with_kernel = len(set(shape[:rank])) == 1 and shape[-2] != shape[-1]
+    if starts_with_kernel and shape[-2] == x.channels:
         return f". If it is (*kernel, in, out), {filters.name}.transpose{(rank + 1, rank, *range(rank))} would fit"
     return f". groups={groups} would fit" if groups and not spare and shape[0] % groups == 0 else ""
 
