@@ -8,6 +8,13 @@ cdef extern from "numpy/ndarraytypes.h":
     void* PyArray_DATA(PyArrayObject* array)
     Py_ssize_t PyArray_STRIDE(PyArrayObject* array, int axis)
 
+# For kernels that cut their tasks smaller, to suit the number of threads.
+cdef enum:
+    PLENTY_OF_TASKS = 8  # for each thread
+
+cdef extern from *:
+    const double LEAST_SPEED_UP "1.04"  # that an estimate must promise, for smaller tasks to be taken
+
 
 cdef struct Worker:
     char* scratch  # this thread's own, aligned to 64 bytes, holding anything at first

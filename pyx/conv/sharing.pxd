@@ -1,6 +1,7 @@
 # Suits a chosen scheme to the number of threads. Smaller boxes and narrower tasks change no sum, and no packed weight.
 from libc.math cimport ceil, floor
 
+from common.tasks cimport LEAST_SPEED_UP, PLENTY_OF_TASKS
 from common.vector cimport CACHE_LINE, out_of_line, real
 from conv.cost cimport Setting
 from conv.scheme cimport Scheme
@@ -8,13 +9,11 @@ from conv.search cimport Choice, grow, new_choice
 
 cdef enum:
     NARROWEST_TASK = CACHE_LINE // sizeof(real)  # output channels, so that two tasks do not write to one line
-    PLENTY_OF_TASKS = 8  # for each thread
     TASK_CYCLES = 500  # to claim a task, and to start it with cold caches
 
 cdef extern from *:
     const double STRAGGLING "0.25"  # the share of a task by which the last thread ends late, as speeds differ
     const double NARROW_SLOWDOWN "1.1"  # of a task that is less than a panel wide, beyond what its estimate says
-    const double LEAST_GAIN "1.04"  # that an estimate must promise, for another scheme to be taken
 
 
 cdef inline double boxes_entered(const Choice* choice, double tasks, int threads) noexcept nogil:
@@ -36,7 +35,8 @@ cdef inline double cycles_on(const Setting* setting, const Choice* choice, int t
     cdef double packing = choice.cost.packing / threads
     if choice.cost.packs_in_task:
         packing = choice.cost.packing * tasks / all_tasks
-    return staging + task * (1 + (tasks - 1) * choice.mean_box + STRAGGLING) + packing
+    cdef double whole_tasks = 1 + (tasks - 1) * choice.mean_box + STRAGGLING
+    return staging + task * whole_tasks + packing
 
 
 cdef inline Py_ssize_t narrower(const Setting* setting, const Choice* choice) noexcept nogil:
@@ -55,7 +55,7 @@ cdef inline out_of_line share_out(const Setting* setting, Scheme smallest, int t
     """Replace `best` if a box that is no larger, and grows from `smallest`, ends sooner on so many threads."""
     if threads == 1 or best.boxes * best.tasks_in_box >= PLENTY_OF_TASKS * threads:
         return
-    cdef double fewest = cycles_on(setting, best, threads) / LEAST_GAIN, cycles
+    cdef double fewest = cycles_on(setting, best, threads) / LEAST_SPEED_UP, cycles
     cdef double most_rows = best.rows, most_groups = best.scheme.box_groups
     cdef Choice choice
     if best.method.has_panels:

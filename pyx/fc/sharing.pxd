@@ -1,12 +1,7 @@
 # Suits fc's boxes to the number of threads. A box of fewer rows or columns changes no sum.
 from common.integers cimport ceil_div, round_up
+from common.tasks cimport LEAST_SPEED_UP, PLENTY_OF_TASKS
 from product.registers cimport TILE_ROWS
-
-cdef enum:
-    PLENTY_OF_TASKS = 8  # for each thread
-
-cdef extern from *:
-    const double LEAST_GAIN "1.04"  # that an estimate must promise, for another box to be taken
 
 cdef struct Size:
     Py_ssize_t rows, columns
@@ -30,7 +25,7 @@ cdef inline double time_on(const Sharing* s, Size box, int threads) noexcept nog
 cdef inline Size box_for_threads(const Sharing* s, Size planned, int threads) noexcept nogil:
     """The box, no larger than the planned one, with which the last thread ends soonest."""
     cdef Size box, best = planned
-    cdef double least = time_on(s, planned, threads) / LEAST_GAIN
+    cdef double least = time_on(s, planned, threads) / LEAST_SPEED_UP
     box.columns = planned.columns
     while box.columns > 0:
         box.rows = planned.rows
