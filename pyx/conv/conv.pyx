@@ -151,7 +151,29 @@ cdef void conv_task(const void* context, Py_ssize_t index, Worker* worker) noexc
     call.method.compute(&call.job, box, box.group * plan.problem.outputs + within, count, worker.scratch)
 
 
-cdef class Conv:
+cdef class Shareable:
+    """A plan whose tasks can be cut smaller, to suit a number of threads."""
+
+    cdef dict by_threads  # None stands for itself, as a reference would make a cycle
+    cdef public bint threaded
+
+    def __cinit__(self):
+        self.by_threads = {}
+
+    def for_threads(self, threads, /):
+        """One that gives the same bits, with tasks to suit so many threads. A layer's packed weights serve both."""
+        if not self.threaded:
+            return self
+        if threads not in self.by_threads:
+            self.by_threads[threads] = self.shared_out(threads)
+        return self.by_threads[threads] or self
+
+    cdef Shareable shared_out(self, int threads):
+        """None if the tasks suit so many threads already."""
+        return None
+
+
+cdef class Conv(Shareable):
     """One scheme, ready to run."""
 
     cdef Setting setting
@@ -160,19 +182,17 @@ cdef class Conv:
     cdef Plan plan
     cdef const Method* method
     cdef list tables
-    cdef dict by_threads  # None stands for itself
     cdef Py_ssize_t box, tasks_in_box
     cdef readonly Py_ssize_t tasks
     cdef readonly double cycles, scratch_bytes  # estimates
     cdef readonly Py_ssize_t packed_bytes
     cdef readonly tuple form
-    cdef public bint threaded
 
     @staticmethod
     cdef Conv of(const Setting* setting, const Choice* choice, const Scheme* smallest):
         cdef Conv conv = Conv.__new__(Conv)
         conv.setting, conv.method, conv.tables = setting[0], choice.method, []
-        conv.choice, conv.smallest, conv.by_threads = choice[0], smallest[0], {}
+        conv.choice, conv.smallest = choice[0], smallest[0]
         conv.cycles, conv.scratch_bytes = choice.cycles, choice.scratch_bytes
         conv.threaded = choice.cycles > setting.price.threaded_cycles
         conv.form = form_of(choice.method, &choice.scheme, setting.engine)
@@ -187,15 +207,7 @@ cdef class Conv:
     def __str__(self):
         return describe(self.method.name, &self.plan)
 
-    def for_threads(self, threads, /):
-        """One that gives the same bits, with tasks to suit so many threads. A layer's packed weights serve both."""
-        if not self.threaded:
-            return self
-        if threads not in self.by_threads:
-            self.by_threads[threads] = self.shared_out(threads)
-        return self.by_threads[threads] or self
-
-    cdef Conv shared_out(self, int threads):
+    cdef Shareable shared_out(self, int threads):
         cdef Choice choice = self.choice
         share_out(&self.setting, self.smallest, threads, &choice)
         if choice.boxes == self.choice.boxes and choice.tasks_in_box == self.choice.tasks_in_box:
@@ -222,13 +234,12 @@ cdef class Conv:
         run_tasks(conv_task, &call, self.tasks, self.plan.scratch, self.threaded)
 
 
-cdef class WeightGradient:
+cdef class WeightGradient(Shareable):
     """The cheapest scheme for the weight's gradient, or the one that is offered as number `wanted`."""
 
     cdef Setting setting
     cdef GradientPlan plan
     cdef list tables
-    cdef dict by_threads  # None stands for itself
     cdef readonly Py_ssize_t offers, tasks, work_bytes
     cdef readonly double cycles
 
@@ -252,9 +263,9 @@ cdef class WeightGradient:
 
     cdef prepare(self, Setting setting, GradientChoice choice):
         cdef GradientPlan* plan = &self.plan
-        self.setting, self.tables, self.by_threads = setting, [], {}
+        self.setting, self.tables = setting, []
         plan.problem, plan.choice = setting.problem, choice
-        plan.threaded = choice.cycles > setting.price.threaded_cycles
+        self.threaded = plan.threaded = choice.cycles > setting.price.threaded_cycles
         setting.problem = plan.choice.staged
         start_plan(&plan.boxes, &setting, &plan.choice.scheme)
         plan.choice.method.prepare(plan, &setting, self.tables)
@@ -264,15 +275,9 @@ cdef class WeightGradient:
     def __str__(self):
         return describe(self.plan.choice.method.name, &self.plan.boxes)
 
-    def for_threads(self, threads, /):
-        """One that gives the same bits, with patches to suit so many threads."""
-        if threads not in self.by_threads:
-            self.by_threads[threads] = self.shared_out(threads)
-        return self.by_threads[threads] or self
-
-    cdef WeightGradient shared_out(self, int threads):
+    cdef Shareable shared_out(self, int threads):
         cdef GradientChoice choice = self.plan.choice
-        if self.plan.threaded and choice.method.share_out:
+        if choice.method.share_out:
             choice.method.share_out(&self.setting, threads, &choice)
         if choice.patches == self.plan.choice.patches:
             return None
