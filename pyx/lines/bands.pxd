@@ -7,7 +7,7 @@ from common.integers cimport ceil_div, round_up
 from common.move cimport Move, move_in, move_out_plain, plain_move
 from common.regions cimport Regions, take_region
 from common.storage cimport NATIVE, Storage, element
-from common.vector cimport LANES, out_of_line, real
+from common.vector cimport LANES, out_of_line, real, v_all, v_store
 from lines.matrix cimport Matrix, PlaceTable, place_sums_bytes
 from norm.channels cimport Moments, take_doubles, take_moments, take_reals
 
@@ -114,6 +114,12 @@ cdef inline void choose_band(Band* band, Py_ssize_t index) noexcept nogil:
     band.lines = round_up(band.inners * band.inner_step, LANES if plan.by_column else 1)
     band.staged = plan.transposed or plan.storage != NATIVE or band.lines > band.outers * band.inners
     band.source = band.job.x
+
+
+cdef inline out_of_line fill(const Band* band, real* table, real value) noexcept nogil:
+    cdef Py_ssize_t i, lines = band.lines
+    for i from 0 <= i < lines by LANES:
+        v_store(table + i, v_all(value))
 
 
 cdef inline Py_ssize_t box_start(const Band* band, Py_ssize_t place) noexcept nogil:

@@ -5,28 +5,25 @@ One task takes a small band through a whole recipe while it is in cache. For lon
 recipe, and all threads share each step.
 """
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from libc.math cimport INFINITY, fabs, hypot, isnan, sqrt
+from libc.math cimport INFINITY, sqrt
 from libc.string cimport memcpy, memset
 
 from common.elementary cimport v_log
 from common.integers cimport ceil_div
 from common.regions cimport Regions, regions_at
 from common.scratch cimport Scratch
-from common.storage cimport NATIVE
 from common.tasks cimport TaskRunner, Worker, address, import_task_runner
 from common.vector cimport LANES, real, v_all, v_load, v_store
-from lines.bands cimport (Band, LineJob, LinePlan, StagedBox, box_start, choose_band, count_bands, emit_box, line_room,
-                          open_box, start_bands, stats_start, take_staging, take_tables)
-from lines.matrix cimport (SHORT_COLUMN, LineTables, Matrix, PlaceTable, merged, run_short_columns, run_step,
-                           set_gradient_terms)
+from lines.bands cimport (Band, LineJob, LinePlan, StagedBox, choose_band, count_bands, emit_box, fill, line_room,
+                          open_box, start_bands, take_staging, take_tables)
+from lines.matrix cimport SHORT_COLUMN, LineTables, Matrix, PlaceTable, run_short_columns, run_step, set_gradient_terms
+from lines.moments cimport as_channels, rescued_gain, standardise_by_stats, write_stats
+from lines.parts cimport merge_parts, share_step, start_totals
 from lines.steps cimport (DOT, DY_SUM, EXPONENTIATE, EXP_SUM, HIGHEST, LOG_SOFTMAX_GRADIENT, MOMENTS, MULTIPLY,
                           NORMALISE, NORM_GRADIENT, NORM_SUMS, SCALE, SOFTMAX_GRADIENT, SQUARES, SUBTRACT, Step,
-                          count_totals, reads_dy, writes)
+                          count_totals, writes)
 from norm.box cimport NormArrays, NormBox, NormTable
-from norm.channels cimport LEAST_VARIANCE, Moments, find_moments, finish_moments, guess_shifts, rescue, take_doubles
-
-cdef enum:
-    FARTHEST_MEAN = 8  # in standard deviations from 0; beyond it, a mean that was rounded to `real` is too coarse
+from norm.channels cimport LEAST_VARIANCE, Moments, find_moments, finish_moments, guess_shifts, take_doubles
 
 ctypedef int (*Recipe)(Band* band) except -1 nogil
 
@@ -34,74 +31,11 @@ cdef struct RecipeCall:
     const LineJob* job
     Recipe recipe
 
-cdef struct SharedStep:
-    const Band* band
-    Step step
-
 lanes = LANES
 cdef TaskRunner run_tasks = import_task_runner()
 cdef real[LANES] ALL_ONE, ALL_ZERO
 v_store(ALL_ONE, v_all(1))
 v_store(ALL_ZERO, v_all(0))
-
-
-cdef void start_totals(const Band* band, Matrix* m, Step step) noexcept nogil:
-    cdef Py_ssize_t i, lines = band.lines
-    cdef double* first = m.first
-    if count_totals(step):
-        for i in range(lines):
-            first[i] = -INFINITY if step == HIGHEST else 0
-    if count_totals(step) == 2:
-        memset(m.second, 0, lines * sizeof(double))
-
-
-cdef inline double* totals_of_part(const Band* band, Py_ssize_t part) noexcept nogil:
-    return band.part_totals + 2 * part * line_room(band.job.plan)
-
-
-cdef void part_task(const void* context, Py_ssize_t part, Worker* worker) noexcept nogil:
-    cdef const Band* band = (<const SharedStep*>context).band
-    cdef Step step = (<const SharedStep*>context).step
-    cdef const LinePlan* plan = band.job.plan
-    cdef Py_ssize_t box, place, places, boxes = plan.length // plan.box_length, first = part * boxes // plan.parts
-    cdef Matrix m = band.matrix
-    cdef Regions regions = regions_at(worker.scratch)
-    cdef StagedBox staging = take_staging(&regions, plan)
-    m.first = totals_of_part(band, part)
-    m.second = m.first + line_room(plan)
-    start_totals(band, &m, step)
-    for box in range(first, (part + 1) * boxes // plan.parts):
-        place = box * plan.box_length
-        places = plan.box_length if box + 1 < boxes else plan.length - place
-        m.scale.values = band.job.scale.values + place * m.scale.step
-        m.bias.values = band.job.bias.values + place * m.bias.step
-        open_box(band, place, places, reads_dy(step), staging, &m)
-        run_step(&m, step, False)
-        if band.staged and writes(step):
-            emit_box(band, place, places, staging)
-
-
-cdef int share_step(const Band* band, Step step) except -1:
-    cdef const LinePlan* plan = band.job.plan
-    cdef SharedStep shared = SharedStep(band=band, step=step)
-    cdef Regions regions = regions_at(NULL)
-    take_staging(&regions, plan)
-    return run_tasks(part_task, &shared, plan.parts, regions.scratch, plan.threaded)
-
-
-cdef void merge_parts(const Band* band, Step step) noexcept nogil:
-    """Add the totals of the parts to the band's, in order."""
-    cdef double* first = band.matrix.first
-    cdef double* second = band.matrix.second
-    cdef Py_ssize_t part, i, room = line_room(band.job.plan)
-    cdef const double* totals
-    for part in range(band.job.plan.parts):
-        totals = totals_of_part(band, part)
-        for i in range(band.lines):
-            first[i] = merged(first[i], totals[i], step)
-        if count_totals(step) == 2:
-            for i in range(band.lines):
-                second[i] += totals[room + i]
 
 
 cdef int take_step(Band* band, Step step) except -1 nogil:
@@ -112,7 +46,7 @@ cdef int take_step(Band* band, Step step) except -1 nogil:
         run_step(&m, step, False)
     else:
         with gil:
-            share_step(band, step)
+            share_step(band, step, run_tasks)
         if count_totals(step):
             merge_parts(band, step)
     if writes(step):
@@ -124,12 +58,6 @@ cdef void keep(const Band* band, const double* totals, real* table) noexcept nog
     cdef Py_ssize_t i, lines = band.lines
     for i in range(lines):
         table[i] = totals[i]
-
-
-cdef void fill(const Band* band, real* table, real value) noexcept nogil:
-    cdef Py_ssize_t i, lines = band.lines
-    for i from 0 <= i < lines by LANES:
-        v_store(table + i, v_all(value))
 
 
 cdef int sum_exponentials(Band* band, Step step) except -1 nogil:
@@ -202,22 +130,6 @@ cdef int log_softmax_gradient(Band* band) except -1 nogil:
     return take_step(band, LOG_SOFTMAX_GRADIENT)
 
 
-cdef NormBox as_channels(const Band* band, NormArrays* arrays) noexcept nogil:
-    """The band's lines as the channels of a norm: in its matrix, or if it is in parts, in the user's array."""
-    cdef const LinePlan* plan = band.job.plan
-    cdef const Matrix* m = &band.matrix
-    cdef Py_ssize_t start = 0, lines = band.lines, line_step = m.pitch, place_step = 1
-    arrays.x, arrays.storage = <const char*>m.x, NATIVE
-    if plan.parts:
-        arrays.x, arrays.storage = <const char*>band.job.x, plan.storage
-        start, lines = box_start(band, 0), band.outers * band.inners
-        line_step = plan.length if plan.inner == 1 else 1
-        place_step = plan.inner
-    elif m.by_column:
-        line_step, place_step = 1, m.pitch
-    return NormBox(start=start, rows=plan.length, channels=lines, length=1, row_step=place_step, channel_step=line_step)
-
-
 cdef int standardise(Band* band) except -1 nogil:
     """Find each line's moments as the other norms do, and the terms that standardise it."""
     cdef LineTables terms = band.matrix.lines
@@ -244,18 +156,6 @@ cdef int standardise(Band* band) except -1 nogil:
     return 0
 
 
-cdef double rescued_gain(Band* band, Py_ssize_t line) noexcept nogil:
-    """That of RMS norm, for a line whose squares are out of range. The mean square is mean**2 + var."""
-    cdef NormArrays arrays
-    cdef NormBox box = as_channels(band, &arrays)
-    cdef real shift
-    rescue(&arrays, &box, line, band.job.epsilon, &shift, band.moments)
-    if isnan(band.moments.invstd[line]):  # only an infinity, or NaN, is to blame
-        return 1 / band.matrix.first[line]
-    cdef double root = hypot(1 / band.moments.invstd[line], shift + band.moments.offset[line])
-    return 1 / root if root else 0
-
-
 cdef int standardise_about_zero(Band* band) except -1 nogil:
     cdef LineTables terms = band.matrix.lines
     cdef const double* squares = band.matrix.first
@@ -273,41 +173,6 @@ cdef int standardise_about_zero(Band* band) except -1 nogil:
             terms.gain[i] = rescued_gain(band, i)
     memcpy(terms.invstd, terms.gain, band.lines * sizeof(real))
     return 0
-
-
-cdef bint standardise_by_stats(Band* band) noexcept nogil:
-    """Take the terms from the forward call's statistics, if they are precise enough.
-
-    That saves a step, and makes the gradient of 1576x768 1.5 times as fast.
-    """
-    cdef LineTables terms = band.matrix.lines
-    cdef Py_ssize_t outer, inner, line, at
-    cdef real mean, invstd
-    fill(band, terms.shift, 0)
-    fill(band, terms.gain, 0)
-    fill(band, terms.offset, 0)
-    fill(band, terms.invstd, 0)
-    for outer in range(band.outers):
-        for inner in range(band.inners):
-            line = inner * band.inner_step + outer
-            at = stats_start(band, outer) + inner
-            mean, invstd = band.job.mean[at], band.job.invstd[at]
-            if not fabs(mean * invstd) <= FARTHEST_MEAN:
-                return False
-            terms.shift[line], terms.gain[line], terms.invstd[line] = mean, invstd, invstd
-    return True
-
-
-cdef void write_stats(const Band* band) noexcept nogil:
-    cdef const LineJob* job = band.job
-    cdef Py_ssize_t outer, inner, line, at
-    for outer in range(band.outers):
-        for inner in range(band.inners):
-            line = inner * band.inner_step + outer
-            at = stats_start(band, outer) + inner
-            job.mean[at] = band.matrix.lines.shift[line] + band.moments.offset[line]
-            job.var[at] = band.moments.var[line]
-            job.invstd[at] = band.moments.invstd[line]
 
 
 cdef int layer_norm(Band* band) except -1 nogil:
