@@ -98,10 +98,11 @@ cdef inline double engine_cycles(const Sizes* s, Summing summing) noexcept nogil
     cdef double operand_vectors = summing.points * s.operand * s.inputs / LANES / s.engine.speed
     cdef double far_vectors = operand_vectors * miss_rate(summing.bytes_in_use, s.price.own_cache)
     cdef double segments = s.depth / s.problem.channels * segments_in_pixel(s)
-    return (s.depth / s.engine.speed * (s.price.fma * fmas * summing.needed_share + s.price.latency * idle)
-            + s.price.scale_sum * segments * fmas * summing.needed_share
-            + tiles * (s.price.tile * chunks + s.price.run * summing.runs)
-            + s.tasks * (s.price.point * summing.stretches + s.price.far_operand * far_vectors))
+    cdef double for_a_term = s.price.fma * fmas * summing.needed_share + s.price.latency * idle
+    cdef double scaling = s.price.scale_sum * segments * fmas * summing.needed_share
+    cdef double for_a_tile = s.price.tile * chunks + s.price.run * summing.runs
+    cdef double for_a_task = s.price.point * summing.stretches + s.price.far_operand * far_vectors
+    return s.depth / s.engine.speed * for_a_term + scaling + tiles * for_a_tile + s.tasks * for_a_task
 
 
 cdef inline Unpacked plain_filters(const Problem* problem) noexcept nogil:

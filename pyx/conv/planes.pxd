@@ -13,7 +13,8 @@ from conv.box cimport list_rows, reserve_row_list, rows_of
 from conv.cost cimport Cost, Setting, Sizes, emitting_cycles, far_plane_cycles, new_cost, outlet_cycles, staging_cycles
 from conv.emit cimport epilogue_for, prepare_emitting
 from conv.plan cimport ConvBox, ConvJob, Plan
-from conv.problem cimport BATCH, DEPTH, HEIGHT, WIDTH, Problem, filter_size, placed_pixel, weight_size, widens, y_pixels
+from conv.problem cimport (BATCH, DEPTH, HEIGHT, WIDTH, Problem, filter_size, placed_pixel, weight_size, widens,
+                           y_pixels, y_row_step)
 from conv.scheme cimport Scheme, axis_scheme, plain_scheme
 from conv.stage cimport prepare_staging, stage_box
 from product.registers cimport WIDEST
@@ -149,7 +150,7 @@ cdef inline void let_out_channel(PlanarOutlet outlet, int channel, vec* sums, co
 cdef inline out_of_line activate_planes(const Problem* problem, const ConvBox* box, real* y,
                                         Py_ssize_t channels) noexcept nogil:
     cdef Py_ssize_t n, z, channel, at
-    cdef Py_ssize_t row_stride = problem.placements[HEIGHT].step * problem.placements[WIDTH].size
+    cdef Py_ssize_t row_stride = y_row_step(problem)
     for n in range(box.first[BATCH], box.first[BATCH] + box.count[BATCH]):
         for channel in range(channels):
             for z in range(box.first[DEPTH], box.first[DEPTH] + box.count[DEPTH]):

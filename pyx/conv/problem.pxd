@@ -58,6 +58,11 @@ cdef inline Py_ssize_t y_pixels(const Problem* problem) noexcept nogil:
     return problem.placements[DEPTH].size * problem.placements[HEIGHT].size * problem.placements[WIDTH].size
 
 
+cdef inline Py_ssize_t y_row_step(const Problem* problem) noexcept nogil:
+    """The pixels of y from one row of outputs to the next."""
+    return problem.placements[HEIGHT].step * problem.placements[WIDTH].size
+
+
 cdef inline double outputs_in_plane(const Problem* problem) noexcept nogil:
     return <double>problem.windows[DEPTH].out * problem.windows[HEIGHT].out * problem.windows[WIDTH].out
 

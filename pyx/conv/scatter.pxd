@@ -26,7 +26,7 @@ from product.pack cimport from_rows
 
 cdef enum:
     MOST_SUMS = 65536  # in a box: half of a core's own cache
-    MOST_HUGE_SUMS = 524288  # in a box that must be so large to hold a few windows
+    MOST_HUGE_SUMS = 512 * 1024  # in a box that must be so large to hold a few windows
     WINDOWS_IN_A_BOX = 4  # along an axis that is cut. Both boxes multiply a window that crosses the cut.
     WANTED_ROWS = 48  # in a box's product, to repay packing the weight for it
     # A block of the product. A shallow one costs little to pack for, so it is short and stays in the nearest cache.
@@ -34,7 +34,7 @@ cdef enum:
     MOST_BLOCK_ROWS = 192
     BLOCK_COLUMNS = 256
     BLOCK_STRIDE = BLOCK_COLUMNS + LANES  # which spreads the rows over the sets of the cache
-    MOST_STAGED = 262144  # elements of dy in a block
+    MOST_STAGED = 256 * 1024  # elements of dy in a block
 
 cdef struct ScatterPlan:
     Problem conv  # whose adjoint this is

@@ -23,6 +23,11 @@ cdef struct Source:
     bint is_clear  # whether scratch already has zeros where the padding goes, or needs none
 
 
+cdef inline Py_ssize_t source_pixels(const Source* s) noexcept nogil:
+    """In one channel of one sample of the array."""
+    return s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * s.axes[WIDTH].window.size
+
+
 cdef inline Py_ssize_t staged_length(const AxisScheme* axes, const ConvBox* box, int a) noexcept nogil:
     return axes[a].length - (box_length(&axes[a]) - box.padded[a]) * axes[a].advance
 
@@ -53,7 +58,7 @@ cdef inline void copy_pixels(const Source* s, const void* row, Py_ssize_t first,
     cdef Move m = plain_move(element(row, first * (s.all_channels if s.channels_last else 1), s.storage),
                              axis.step * s.all_channels, target, s.pixel, count, s.channels)
     if not s.channels_last:
-        m.source_stride = s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * axis.window.size
+        m.source_stride = source_pixels(s)
         m.step = axis.step
     if s.plane_stride:
         m.target_stride, m.lines, m.length = s.plane_stride, s.channels, count
@@ -151,7 +156,7 @@ cdef inline void stage_segments(const Source* s, const ConvBox* box, Py_ssize_t 
     cdef Range rows = inside_segment(s, box, HEIGHT, down), columns = inside_segment(s, box, WIDTH, across)
     cdef Py_ssize_t y = origin_of(s.axes, box, HEIGHT) + down * h.segment_step + rows.start * h.step
     cdef Py_ssize_t x = origin_of(s.axes, box, WIDTH) + across * w.segment_step + columns.start * w.step
-    cdef Py_ssize_t channel, plane = s.axes[DEPTH].window.size * h.window.size * w.window.size
+    cdef Py_ssize_t channel, plane = source_pixels(s)
     cdef Move m = plain_move(NULL, h.step * w.window.size, NULL, h.pitch, rows.stop - rows.start,
                              columns.stop - columns.start)
     target += (down * h.length + rows.start) * h.pitch + across * w.length + columns.start
@@ -201,7 +206,7 @@ cdef inline out_of_line stage_axis(const Source* s, const ConvBox* box, int a, c
 
 
 cdef inline void stage(Source s, const ConvBox* box, real* staged) noexcept nogil:
-    cdef Py_ssize_t pixels = s.axes[DEPTH].window.size * s.axes[HEIGHT].window.size * s.axes[WIDTH].window.size
+    cdef Py_ssize_t pixels = source_pixels(&s)
     cdef Py_ssize_t channel_stride = 1 if s.channels_last else pixels
     stage_axis(&s, box, BATCH, element(s.array, s.first_channel * channel_stride, s.storage), pixels * s.all_channels,
                staged)

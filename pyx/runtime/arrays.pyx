@@ -43,12 +43,14 @@ cdef enum:
     PAGE = 4096
     PAGE_OFFSET = PAGE // 2
     ROOM_TO_PLACE = PAGE + 64  # for that, and for the Allocation
-    HUGE_PAGE = 2097152
-    MAPPED_FROM = 33554432  # glibc maps so large a block afresh, and keeps resident the smaller ones freed for it
+    HUGE_PAGE = 2 * 1024 * 1024
+    # glibc maps so large a block afresh, and keeps resident the smaller ones freed for it.
+    MAPPED_FROM = 32 * 1024 * 1024
     RECYCLED_FROM = 16384  # bytes; a smaller array gains less than changing the handler costs
     IDLE_ALLOCATIONS = 128  # a training step frees about so many, and then needs the same again
-    KEPT_BYTES = 268435456  # of freed arrays that stay resident: idle here, or free in the C library's heap
-    PEAK_SLACK = 16777216  # by which idle allocations may raise the peak, so that a loop over a few sizes finds each
+    KEPT_BYTES = 256 * 1024 * 1024  # of freed arrays that stay resident: idle here, or free in the C library's heap
+    # Idle allocations may raise the peak by so much, so that a loop over a few sizes finds each.
+    PEAK_SLACK = 16 * 1024 * 1024
 
 cdef struct Allocation:  # stands just before an array's data
     void* start

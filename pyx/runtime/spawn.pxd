@@ -43,7 +43,8 @@ cdef extern from "runtime/platform.h" nogil:
 cdef enum:
     MOST_THREADS = 1024
     SPARE_THREADS = 2  # their room is left for OpenMP's own allocations, and for the rest of the program
-    MALLOC_ARENA_BYTES = 67108864  # the address space that glibc takes, if it can, for a new thread's allocations
+    # The address space that glibc takes, if it can, for a new thread's allocations.
+    MALLOC_ARENA_BYTES = 64 * 1024 * 1024
     TURN_POLL_MICROSECONDS = 250
     MOST_TURN_POLLS = 2000  # half a second, in case the process whose turn it is has been stopped
 

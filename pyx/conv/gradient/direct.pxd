@@ -22,7 +22,7 @@ from product.registers cimport PANEL, add_rows, clear_sums, store_sums
 
 cdef enum:
     DIRECT_BOX_ROWS = 2048
-    DIRECT_BOX_BYTES = 262144  # of staged x and dy: half of a core's own cache
+    DIRECT_BOX_BYTES = 256 * 1024  # of staged x and dy: half of a core's own cache
     MOST_BOX_GROWTH = 8  # past that, for padding that is not staged
     DEPTHWISE_PLANES = 32  # channels in a depthwise patch, so that memory is read in long runs: with channels first
     DEPTHWISE_CHANNELS = 256  # and last

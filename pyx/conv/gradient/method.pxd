@@ -17,7 +17,7 @@ from product.parts cimport Parts, add_parts
 
 cdef enum:
     TOTAL_TASK_SIZE = 8192  # elements of the weight that a task adds up from the parts
-    MOST_PARTS_BYTES = 4194304
+    MOST_PARTS_BYTES = 4 * 1024 * 1024
     FEWEST_PARTS = 2  # so many are allowed however large the weight is
 
 cdef extern from *:

@@ -28,7 +28,7 @@ cdef enum:
     SMALLEST_PATCH = 16  # channels on a side
     LARGEST_PATCH = 256
     CLASHING_PIXELS = 512  # bytes; pixels a multiple of this apart compete for a few sets of the nearest cache
-    MOST_PATCH_SCRATCH = 12582912
+    MOST_PATCH_SCRATCH = 12 * 1024 * 1024  # bytes
     CHUNK_ROWS = 128  # terms that are summed in a register
     FLUSHED_CHUNKS = 32  # that the sums take before they are flushed
     ADDING_CYCLES = 4  # for each vector of the sums, when a box adds to it

@@ -32,7 +32,7 @@ cdef enum:
     MOST_PLANAR_OUTPUTS = 16  # in a group. With more, vectors along the output channels are full.
     BOX_VECTORS = CHUNK * 3 // 4  # a box may grow a third past this, and each lane sums all its vectors in a register
     LARGE_FILTER = 4096  # terms. A box then has one group, so that it fits in scratch.
-    MOST_TASK_TOTALS = 131072
+    MOST_TASK_TOTALS = 128 * 1024
 
 cdef struct PlanarGradient:
     const Py_ssize_t* term_at

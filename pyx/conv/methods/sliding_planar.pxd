@@ -9,7 +9,7 @@ from conv.method cimport MOST_UNCHUNKED_TERMS, Method, Proposal
 from conv.plan cimport ConvBox, ConvJob, Plan, new_table
 from conv.planes cimport (PlanarOutlet, Planes, enter_planes, filter_at, finish_channels, let_out_channel, planes_cost,
                           planes_for, planes_scheme, prepare_planes, task_outlet, tile_places, widen_weights)
-from conv.problem cimport HEIGHT, WIDTH, Problem, filter_size
+from conv.problem cimport HEIGHT, WIDTH, Problem, filter_size, y_row_step
 from conv.scheme cimport axis_scheme
 from conv.sliding cimport Sliding, slide, slide_down
 from product.registers cimport WIDEST, store_sums
@@ -62,7 +62,7 @@ cdef inline out_of_line compute_sliding_planar(const ConvJob* job, const ConvBox
     cdef Sliding sliding = (<const SlidingPlanarPlan*>plan.own).sliding
     cdef PlanarOutlet outlet = task_outlet(job, box, first, count, scratch)
     cdef Py_ssize_t channel, row, i, width = box.padded[WIDTH], across = box.units[WIDTH]
-    cdef Py_ssize_t y_row_stride = problem.placements[HEIGHT].step * problem.placements[WIDTH].size
+    cdef Py_ssize_t y_row_stride = y_row_step(problem)
     cdef vec[WIDEST] sums
     cdef const real* weights
     cdef real* target

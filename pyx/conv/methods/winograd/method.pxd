@@ -43,7 +43,7 @@ cdef enum:
     MOST_FLOAT32_POINTS = 36  # in both axes together; more lose too much precision
     FEW_POINTS = 16
     USUAL_SPREAD_TAPS = 14  # down and across together, that the guard's price for a pixel covers
-    FETCHED_FROM = 3145728  # bytes of x and y; less is soon in the cores' own caches anyway
+    FETCHED_FROM = 3 * 1024 * 1024  # bytes of x and y; less is soon in the cores' own caches anyway
     CLASHING_PLANES = 16384  # bytes; planes a multiple of this apart would evict each other between fetch and use
 
 cdef struct Stretch:  # terms of a point's sum whose weights are neighbouring rows of a packed panel
