@@ -256,3 +256,12 @@ def test_arrays_on_two_devices_are_refused(device, draw, name):
     assert_close(device.call(layer, x), y := layer(x), bound=4e-5)
     with pytest.raises(TypeError, match="out is on cpu"):
         layer(device.put(x), out=y)
+
+
+def test_an_out_on_another_device_is_told_where_the_query_is(device):
+    if device.is_cpu:
+        pytest.skip("needs a second device")
+    out = np.zeros((2, 1, 4), np.float32)
+    tokens = device.put(out)
+    with pytest.raises(TypeError, match=r"out is on cpu; .*where query is"):
+        ndnn.attention(tokens, tokens, tokens, out=out)

@@ -272,16 +272,18 @@ def result(
     dtype: DType,
     inputs: tuple[Array | None, ...] = (),
     elementwise: tuple[Array | None, ...] = (),
+    first: str = "x",
 ) -> Array:
     """The array for a kernel to write: `out` where that is safe, or else a new one. `deliver` takes it from there.
 
-    `out` may be the very memory of an `elementwise` input, but must not overlap any in another way.
+    `out` may be the very memory of an `elementwise` input, but must not overlap any in another way. It must be on
+    the device of the `first` argument.
     """
     if out is None:
         return device.empty(shape, dtype)
     ready = device.is_ready(out)
     if not ready:
-        _check_home(device, out)
+        _check_home(device, out, first)
     _check_out(out, shape, dtype)
     if out.size and (ready or device.is_dense(out)) and not _overlaps(device, out, inputs, elementwise):
         return out
@@ -300,12 +302,12 @@ def _overlaps(
     return False
 
 
-def _check_home(device: Device, out: Any) -> None:
+def _check_home(device: Device, out: Any, first: str) -> None:
     home = _locate("out", out)
     if home is None or not home.owns(out):
         raise TypeError(f"out is a {type(out).__name__}; expected a NumPy or CuPy array")
     if home is not device:
-        raise TypeError(f"out is on {home.name}; expected it on {device.name}, where x is")
+        raise TypeError(f"out is on {home.name}; expected it on {device.name}, where {first} is")
 
 
 def _check_out(out: Array, shape: Shape, dtype: DType) -> None:

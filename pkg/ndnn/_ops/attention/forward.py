@@ -122,7 +122,8 @@ def attention(
     """
     device, inputs, call = take_arguments(query, key, value, mask, causal, lengths, scale)
     kernel = plan_forward(device, call)
-    y = result(device, out, call.y_shape, call.query.dtype, (inputs.query, inputs.key, inputs.value, inputs.mask))
+    arrays = inputs.query, inputs.key, inputs.value, inputs.mask
+    y = result(device, out, call.y_shape, call.query.dtype, arrays, first="query")
     if flag("return_stats", return_stats):
         return run_kernel(device, partial(run_with_stats, device, kernel), (*inputs, y), y, out, paired=True)
     return run_kernel(device, kernel, (*inputs, y, None, None), y, out)
