@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Hashable
 from functools import cache
-from typing import Any, Protocol, TypeAlias, TypedDict
+from typing import Any, Protocol, TypeAlias
 
 from ..._core.epilogue import Epilogue
 from ..._core.types import WIDE, DType
@@ -23,13 +23,9 @@ class Cpu(Hashable, Protocol):
     isa: str
 
 
-class Activation(TypedDict):
-    kind: int
-    slope: float
-
-
-def activation_of(epilogue: Epilogue) -> Activation:
-    return Activation(kind=epilogue.activation, slope=epilogue.slope)
+def activation_of(epilogue: Epilogue) -> dict[str, Any]:
+    """The struct `Activation`."""
+    return {"kind": epilogue.activation, "slope": epilogue.slope}
 
 
 @cache
