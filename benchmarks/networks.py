@@ -14,17 +14,17 @@ _UNET_WIDTHS = (32, 64, 128, 256)
 _STYLE_WIDTH = 32
 
 
-def _example(name: str) -> Any:
+def import_example(name: str) -> Any:
     """Not imported at the top: a peer's process must not load ndnn's OpenMP."""
     return importlib.import_module(f"examples.{name}")
 
 
 def _style_transfer_state(g: Graph, thin: int) -> State:
-    return _example("style_transfer").seeded_state(width=_STYLE_WIDTH // thin)
+    return import_example("style_transfer").seeded_state(width=_STYLE_WIDTH // thin)
 
 
 def _unet_state(g: Graph, thin: int) -> State:
-    return _example("unet").seeded_state(widths=[width // thin for width in _UNET_WIDTHS], classes=2)
+    return import_example("unet").seeded_state(widths=[width // thin for width in _UNET_WIDTHS], classes=2)
 
 
 class Network(NamedTuple):
@@ -33,14 +33,14 @@ class Network(NamedTuple):
     seeded_state: Callable[[Graph, int], State]  # the number divides the widths, so that a toy run is quick
 
     def build(self, state: State, **options: str) -> Any:
-        return getattr(_example(self.example), self.class_name)(state, **options)
+        return getattr(import_example(self.example), self.class_name)(state, **options)
 
     def describe(self, g: Graph, thin: int = 1) -> None:
         from . import tracing  # it imports ndnn
 
         state = {key: array.astype(g.dtype, copy=False) for key, array in self.seeded_state(g, thin).items()}
         traced = Graph(g.shapes[INPUT], g.dtype, fused=False) if g.fused else g
-        with mock.patch.object(_example(self.example), "ndnn", tracing):
+        with mock.patch.object(import_example(self.example), "ndnn", tracing):
             self.build(state)(tracing.Value(traced, INPUT))
         if g.fused:
             g.add("example", INPUT, state, shape=traced.shapes[-1], build=self.build)

@@ -6,7 +6,6 @@ ndnn runs the example's own class. The others run the nodes that tracing it give
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ import numpy as np
 
 from . import photos
 from .graph import INPUT, Array, Function, Graph, State
+from .networks import import_example
 
 _TOY_WORDS = 1000
 
@@ -72,17 +72,12 @@ def _traced_attention(
     return x.then("self_attention", past, channels // 3, heads=heads, causal=causal, lengths=ragged)
 
 
-def _example(name: str) -> Any:
-    """Not imported at the top: a peer's process must not load ndnn's OpenMP."""
-    return importlib.import_module(f"examples.{name}")
-
-
 @contextmanager
 def _tracing(example: str) -> Iterator[None]:
     ndnn = SimpleNamespace(FC=_traced_fc, layer_norm=_traced_norm, Conv=mock.Mock())
     with (
-        mock.patch.multiple(_example("transformer"), ndnn=ndnn, self_attention=_traced_attention),
-        mock.patch.object(_example(example), "ndnn", ndnn, create=True),
+        mock.patch.multiple(import_example("transformer"), ndnn=ndnn, self_attention=_traced_attention),
+        mock.patch.object(import_example(example), "ndnn", ndnn, create=True),
     ):
         yield
 
@@ -92,7 +87,7 @@ def _pretrained(example: str, toy: bool) -> State:
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
 
-    with safe_open(hf_hub_download(_example(example).HUB_NAME, "model.safetensors"), "numpy") as file:
+    with safe_open(hf_hub_download(import_example(example).HUB_NAME, "model.safetensors"), "numpy") as file:
         keys = [key for key in list(file.keys()) if not (toy and re.search(r"\.[1-9]\d*\.", key))]
         words = slice(_TOY_WORDS if toy else None)
         return {key: file.get_slice(key)[words if re.search("word|wte", key) else slice(None)] for key in keys}
@@ -148,7 +143,7 @@ class Transformer(NamedTuple):
     run: Callable[..., Run]  # takes the graph, the model and the case's `args`
 
     def model(self, state: State, **options: str) -> Any:
-        return getattr(_example(self.example), self.class_name)(state, **options)
+        return getattr(import_example(self.example), self.class_name)(state, **options)
 
     def build(self, bind: Callable[[Any], Function], state: State, **options: str) -> Function:
         return bind(self.model(state, **options))
