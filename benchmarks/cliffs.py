@@ -18,6 +18,7 @@ from .cases import Case, case
 from .comparisons import Comparison, in_fresh_process, mean_seconds, normal, resident_bytes
 from .contenders import CONTENDERS, OURS, drop_blas_settings
 from .graph import Array
+from .tables import table_head, table_line
 from .training import autograd_step, optimiser
 from .workload import make_workload
 
@@ -212,12 +213,12 @@ def main() -> None:
     if unknown := set(names) - set(by_name):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     drop_blas_settings()
-    print("| Case | Cost | Beside | Cost | Ratio | At most |\n|---|---|---|---|---|---|")
+    print(table_head(["Case", "Cost", "Beside", "Cost", "Ratio", "At most"]))
     for name in names:
         for row in in_fresh_process(run, by_name[name]):
             ratio = row.cost / row.neighbour_cost
             own, other = (f"{cost / UNITS[row.unit]:.3g} {row.unit}" for cost in (row.cost, row.neighbour_cost))
-            print(f"| {row.name} | {own} | {row.neighbour} | {other} | {ratio:.2f} | {row.most} |", flush=True)
+            print(table_line([row.name, own, row.neighbour, other, f"{ratio:.2f}", row.most]), flush=True)
             missed += ratio > row.most
     sys.exit(f"{missed} cases are past their limits" if missed else 0)
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from .cases import FIXED, Case
 from .simulator import Reading, Simulator
+from .tables import table_head, table_line
 
 GROUPS = "resnet18", "networks", "training", "transformers", "fast-networks", "fast-training", "fast-transformers"
 LEAST_RUNS = 3
@@ -140,14 +141,6 @@ def call_line(case: Case, scaling: Scaling, whole: Reading, cores: int) -> str:
         f"{many.tasks / max(many.jobs, 1):.0f}",
     ]
     return table_line(cells)
-
-
-def table_line(cells: list[Any]) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def table_head(titles: list[str]) -> str:
-    return f"{table_line(titles)}\n{'|---' * len(titles)}|"
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .cases import TARGETS
 from .results import Results, Row, Summary
+from .tables import table_line
 
 _CASE_COLUMNS = {
     "Group": 17,
@@ -30,7 +31,7 @@ _RIVALS = {
 
 
 def _line(cells: Iterable[object], columns: dict[str, int]) -> str:
-    return "| " + " | ".join(f"{cell!s:<{width}}" for cell, width in zip(cells, columns.values(), strict=True)) + " |"
+    return table_line(f"{cell!s:<{width}}" for cell, width in zip(cells, columns.values(), strict=True))
 
 
 def _header(columns: dict[str, int]) -> str:

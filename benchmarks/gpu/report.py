@@ -12,13 +12,14 @@ from functools import partial
 import cupy
 import torch
 
+from ..tables import table_line
 from .cases import COPY_SHARE, GOALS, HOST_TIME, SPEEDUP, TF32_SPEEDUP, WALL_CLOCK, gpu_cases
 from .measure import Bench, Times
 from .optimiser import SIZES, measure_adamw
 
 
 def _row(*cells: object) -> None:
-    print("|", " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells), "|")
+    print(table_line(f"{cell:.3g}" if isinstance(cell, float) else cell for cell in cells))
 
 
 def _header(*names: str) -> None:
