@@ -59,7 +59,8 @@ class _Passes(PassBoxes):
         self.order = min(itertools.permutations(axes), key=self._cost)
         self.pieces = list(map(self._piece, self.gathers, self.walks))
         self.cost = self._cost(self.order)
-        self.fused = len(axes) == 2 and 0 not in axes and self._fused_cost() <= self.cost
+        takes_height_and_width = axes == [_LAST_AXIS - 1, _LAST_AXIS]
+        self.fused = takes_height_and_width and self._fused_cost() <= self.cost
         if self.fused:
             self.order, self.cost = tuple(axes), self._fused_cost()
         for at in range(AXES):

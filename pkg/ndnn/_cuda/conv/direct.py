@@ -106,6 +106,12 @@ def suits(shape: ConvShape) -> bool:
     return (is_narrow(shape) and short) or shape.x_pixels == 0
 
 
+def _tile_channels(shape: ConvShape) -> int:
+    if is_depthwise(shape):
+        return vector_for(shape.problem.dtype, shape.problem.out_channels)
+    return 1 if shape.outputs % _TILE_CHANNELS else _TILE_CHANNELS
+
+
 def _tile_rows(height: int, channels: int) -> int:
     """The tallest tile that a result of that height more than half fills."""
     if channels == 1 and 2 * height > _LONE_CHANNEL_ROWS:
@@ -118,7 +124,7 @@ def plan(device: CudaDevice, shape: ConvShape) -> Kernel:
     dtype, out_channels, terms = problem.dtype, problem.out_channels, shape.inputs * shape.taps
     depth, height, width = axes = upright(problem.axes) if shape.y_last else problem.axes
     depthwise = is_depthwise(shape)
-    channels = vector_for(dtype, out_channels) if depthwise else 1 if shape.outputs % _TILE_CHANNELS else _TILE_CHANNELS
+    channels = _tile_channels(shape)
     rows = _tile_rows(height.out, channels)
     sliding = slides(height) and height.kernel <= MOST_SLIDING_TAPS
     taps, slide, load_rows = (height.kernel, height.stride, 1) if sliding else (1, 1, height.stride)
