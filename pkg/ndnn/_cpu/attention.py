@@ -69,7 +69,8 @@ def _forward_tiling(kernels: Kernels, problem: AttentionProblem, threaded: bool)
     tile_rows = min(_TILE_ROWS, rows, cached)
     in_place = rows <= _FEW_ROWS and shape.depth <= kernels.chunk * kernels.lanes
     tiles = problem.sequences * shape.key_heads * ceil_div(rows, tile_rows)
-    parts = max(min(ceil_div(_WANTED_TASKS, tiles), keys // _LEAST_PART_KEYS), 1) if threaded else 1
+    most_parts = max(keys // _LEAST_PART_KEYS, 1) if threaded else 1
+    parts = min(ceil_div(_WANTED_TASKS, tiles), most_parts)
     part_keys = round_up(ceil_div(keys, parts), kernels.lanes)
     # If the heads of a token lie together, a task that takes them all reads memory in order.
     takes_all_heads = in_place and abs(problem.views.key.head) < abs(problem.views.key.token)
@@ -90,7 +91,8 @@ def _gradient_tiling(kernels: Kernels, problem: AttentionProblem, threaded: bool
     heads = shape.key_heads * (math.prod(shape.leading) * shape.keys // keys)  # short sequences count in proportion
     long_parts = min(ceil_div(_WANTED_TASKS, heads), keys // _LEAST_PART_KEYS)
     short_parts = min(PLANNED_CORES // heads, keys // _SHORT_PART_KEYS)
-    parts = max(min(max(long_parts, short_parts), rows // _LEAST_PART_ROWS), 1) if threaded else 1
+    most_parts = max(rows // _LEAST_PART_ROWS, 1) if threaded else 1  # the rows are cut as often as the keys
+    parts = min(max(long_parts, short_parts, 1), most_parts)
     part_rows, part_keys = ceil_div(rows, parts), round_up(ceil_div(keys, parts), kernels.lanes)
     return _Tiling(
         tile_rows=even_part(part_rows, min(_GRADIENT_TILE_ROWS, cached), kernels.tile_rows),

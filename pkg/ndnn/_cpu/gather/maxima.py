@@ -33,7 +33,7 @@ def _plan_by_pixel(kernels: Kernels, problem: GatherProblem, boxes: Boxes) -> Ke
     """It is 1.5 times as fast as a scatter for ResNet's pooling with channels last."""
     for dim in range(CHANNELS):
         boxes.shrink(dim, 1, lambda: math.prod(boxes.box) * problem.dtype.itemsize / BOX_BYTES)
-    return kernels.MaxPoolGradient(gather_plan(problem, boxes, in_totals=False), True)
+    return kernels.MaxPoolGradient(gather_plan(problem, boxes, in_totals=False), by_pixel=True)
 
 
 def _plan_scatter(kernels: Kernels, problem: GatherProblem, boxes: Boxes) -> Kernel:
@@ -48,7 +48,7 @@ def _plan_scatter(kernels: Kernels, problem: GatherProblem, boxes: Boxes) -> Ker
             boxes.box[dim] = min(boxes.box[dim], most)
         if boxes.box[dim] > 1:
             break
-    return kernels.MaxPoolGradient(gather_plan(problem, boxes, in_totals), False)
+    return kernels.MaxPoolGradient(gather_plan(problem, boxes, in_totals), by_pixel=False)
 
 
 def plan(cpu: CpuDevice, problem: MaxPoolGradientProblem) -> Kernel:

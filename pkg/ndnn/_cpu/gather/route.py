@@ -54,7 +54,7 @@ class _Passes(PassBoxes):
         super().__init__(target_shape(problem), estimated_cycles(problem))
         self.problem, self.source_shape = problem, source_shape(problem)
         self.lanes, self.gathers = kernels.lanes, problem.gathers
-        self.walks = [Walk.BESIDE, Walk.BESIDE, width_walk or self._width_walk()]
+        self.walks = [Walk.BESIDE, Walk.BESIDE, self._width_walk() if width_walk is None else width_walk]
         axes = [at for at, gather in enumerate(self.gathers) if gather != Gather() or at == _LAST_AXIS]
         self.order = min(itertools.permutations(axes), key=self._cost)
         self.pieces = list(map(self._piece, self.gathers, self.walks))

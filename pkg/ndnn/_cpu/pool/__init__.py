@@ -53,8 +53,9 @@ class Division(PassBoxes):
         # On two cores, a global average of 112x112x96 is then 1.9 times as fast.
         taps = [sweep.most_taps for sweep in self.sweeps]
         self.parted_axis = max(range(AXES), key=lambda at: min(taps[at], _LEAST_PART_TAPS * ENOUGH_TASKS))
-        room = SCRATCH_ELEMENTS // 2 // (self.count * math.prod(self.box))
-        self.parts = max(min(self.wanted_tasks // self.count, room, taps[self.parted_axis] // _LEAST_PART_TAPS), 1)
+        room = SCRATCH_ELEMENTS // 2 // (self.count * math.prod(self.box))  # for so many parts' results
+        most_parts = min(room, taps[self.parted_axis] // _LEAST_PART_TAPS)
+        self.parts = max(min(self.wanted_tasks // self.count, most_parts), 1)
 
     @property
     def method(self) -> str:

@@ -107,7 +107,10 @@ def _beside_cycles(kernels: Kernels, sweep: Sweep, width: int, above: Sweep) -> 
 
 
 def _in_squares(sweep: Sweep, lanes: int, windows: int) -> tuple[int, int]:
-    """How many windows' worth of a row go through transposed squares, of which `windows` may, and how many go alone."""
+    """The lanes that a row's windows take in transposed squares, and the count of those that go alone.
+
+    Only `windows` of them may go in a square.
+    """
     axis = sweep.axis
     if axis.out == 1 or (windows > 0 and axis.size == axis.out * axis.stride and sweep.interior == axis.out):
         return axis.out, 0  # the rows join

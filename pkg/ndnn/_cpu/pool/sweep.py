@@ -89,7 +89,7 @@ def arrange(kernels: Kernels, problem: PoolProblem) -> Pooling:
         while sweeps and not sweeps[0].pooled:
             planes *= sweeps.pop(0).axis.size
     while len(sweeps) > 1 and sweeps[-1].is_global and sweeps[-2].is_global:  # a volume's slices, each taken whole
-        sweeps.append(_global(sweeps.pop().axis.size * sweeps.pop().axis.size))
+        sweeps[-2:] = [_global(sweeps[-2].axis.size * sweeps[-1].axis.size)]
     if 0 < len(sweeps) < AXES and sweeps[-1].is_global and 1 < channels < unrolled:
         # A few channels fill vectors only if several pixels make a row. A photo's mean is then 20 times as fast.
         size = sweeps[-1].axis.size
