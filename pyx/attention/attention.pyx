@@ -41,7 +41,8 @@ cdef class Attention:
         """`axes` has a row for each LeadingAxis. It and `starts` are arrays of `intp`, or None."""
         self.axes, self.starts, self.compute_type = axes, starts, compute_type
         self.call.plan, self.call.engine = plan, engine_in(engine)
-        self.call.axes, self.call.axis_count = <const LeadingAxis*>address(axes), 0 if axes is None else len(axes)
+        self.call.axes = <const LeadingAxis*>address(axes)
+        self.call.axis_count = 0 if axes is None else len(axes)
         self.call.starts = <const Py_ssize_t*>address(starts)
         self.boxes = box_count(&plan)
 

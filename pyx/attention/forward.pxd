@@ -250,7 +250,8 @@ cdef inline void emit_rows(const Call* call, const Box* box, Running running, St
             for at from 0 <= at < width by LANES:
                 store(call.y, number * width + at, v_load(sums + at) * factor, width - at, storage)
             if call.maxima:
-                call.maxima[number] = running.largest[0] if total > 0 else -INFINITY + total  # or NaN, with that
+                # A row that sees no key has a total of 0, and gets -inf. One whose total is NaN gets NaN.
+                call.maxima[number] = running.largest[0] if total > 0 else -INFINITY + total
                 call.totals[number] = total
             running = rows_from(running, 1)
             next_row(plan, &row)
@@ -260,16 +261,22 @@ cdef inline out_of_line emit(const Call* call, const Box* box, Running running) 
     for_storage(call.plan.y_storage, emit_rows, call, box, running)
 
 
+cdef inline Py_ssize_t boxes_down(const Plan* plan) noexcept nogil:
+    return ceil_div(plan.queries * plan.group, plan.box_rows)
+
+
+cdef inline Py_ssize_t boxes_across(const Plan* plan) noexcept nogil:
+    return ceil_div(plan.key_heads, plan.box_heads)
+
+
 cdef inline Py_ssize_t box_count(const Plan* plan) noexcept nogil:
-    cdef Py_ssize_t down = ceil_div(plan.queries * plan.group, plan.box_rows)
-    return plan.sequences * ceil_div(plan.key_heads, plan.box_heads) * down
+    return plan.sequences * boxes_across(plan) * boxes_down(plan)
 
 
 cdef inline bint find_box(const Call* call, Py_ssize_t index, Py_ssize_t parts, Box* box) noexcept nogil:
     """False if the sequence is too short to have it. The last rows come first, as they may see the most keys."""
     cdef const Plan* plan = &call.plan
-    cdef Py_ssize_t down = ceil_div(plan.queries * plan.group, plan.box_rows)
-    cdef Py_ssize_t across = ceil_div(plan.key_heads, plan.box_heads)
+    cdef Py_ssize_t down = boxes_down(plan), across = boxes_across(plan)
     box.row = (down - 1 - index % down) * plan.box_rows
     index //= down
     box.key_head = index % across * plan.box_heads

@@ -98,7 +98,7 @@ cdef inline void stage_mask_row(const Plan* plan, const char* mask, Py_ssize_t k
 
 
 cdef inline out_of_line stage_mask(const Plan* plan, Tile* tile, const TileSpace* space) noexcept nogil:
-    """And drop the keys at either end that it hides from every row."""
+    """Make the tile's bias from the mask, and drop the keys at either end that it hides from every row."""
     cdef bint rows_agree = plan.mask.token == 0 and (plan.mask.head == 0 or plan.group == 1)
     cdef Py_ssize_t i, at, first = 0, stop = tile.keys, rows = 1 if rows_agree else tile.rows
     cdef real* viewers = space.viewers

@@ -1,6 +1,7 @@
 # Images of bool and of small integers, all of which float32 holds exactly.
 #
-# A box of one is widened into scratch, and its maxima are narrowed again, so no other loop knows these types.
+# Pooling widens a box of one into scratch, and narrows its maxima again, so its other loops know only floats. A gather
+# reads and writes them where they lie, with the vectors of gather/integers.pxd.
 from libc.stdint cimport int8_t, int16_t, int32_t, uint8_t, uint16_t
 
 from common.storage cimport Storage, itemsize

@@ -261,7 +261,8 @@ cdef inline void move_out(Move m, const Epilogue* e, bint transposed, bint chann
                                     y=m.target, y_stride=m.target_stride, lines=m.lines, length=m.length,
                                     storage=storage, activation=e.activation)
     cdef Epilogue affine = e[0]
-    affine.residual, m.target, m.target_stride = NULL, e.spare, m.length
+    affine.residual = NULL
+    m.target, m.target_stride = e.spare, m.length
     move_floored(m, &affine, transposed, channels_last, NATIVE)
     finish(rest)
 
@@ -290,7 +291,8 @@ cdef inline out_of_line spread_out(Move m, Py_ssize_t step, const Epilogue* e, b
     cdef Epilogue affine = e[0]
     cdef Move gathered = m
     cdef Py_ssize_t line, size = m.lines * m.length
-    affine.residual, affine.floor, gathered.target, gathered.target_stride = NULL, -INFINITY, e.spare, m.length
+    affine.residual, affine.floor = NULL, -INFINITY
+    gathered.target, gathered.target_stride = e.spare, m.length
     move_floored(gathered, &affine, transposed, False, NATIVE)
     if e.residual:
         for line in range(m.lines):

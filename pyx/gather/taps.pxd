@@ -2,7 +2,6 @@
 from common.axis cimport Axis, span
 from common.integers cimport Range, ceil_div
 from common.vector cimport real
-from common.view cimport Range
 from gather.filters cimport Filter, Filtering, filter_total, filter_weight, inputs_before
 from pool.windows cimport Sweep, series_from
 

@@ -1,8 +1,8 @@
 # How a norm's data is divided. x is (samples, outer, channels, inner), and a row is one place on `outer`.
 #
 # A band is a range of one sample's channels, and has a table of their terms. A box is a band, or one of its parts.
-# It assumes that a box of columns has whole planes, and that rows are joined only if the band has every channel.
-# Nor are planes cut where a box has several channels of a group.
+# It assumes that a box has whole planes if it is taken as columns, or has several channels of a group. Rows are joined
+# only if the band has every channel.
 from libc.string cimport memcpy, memset
 
 from common.activation cimport Activation

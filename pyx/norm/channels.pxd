@@ -80,7 +80,7 @@ cdef inline out_of_line guess_shifts(const NormArrays* arrays, const NormBox* bo
     cdef Py_ssize_t[MOST_SAMPLED] places
     cdef Py_ssize_t i, place, channel = 0, size = box.rows * box.length
     cdef Py_ssize_t count = MOST_SAMPLED // 4
-    cdef vec first, deviation, total, spread
+    cdef vec first, value, total, spread
     if size >= LARGE_CHANNEL:
         count = MOST_SAMPLED
     elif size >= MEDIUM_CHANNEL:
@@ -92,9 +92,9 @@ cdef inline out_of_line guess_shifts(const NormArrays* arrays, const NormBox* bo
         first = load_channels(arrays, box, places[0] + channel * box.channel_step, box.channels - channel)
         total = spread = v_all(0)
         for i in range(1, count):
-            deviation = load_channels(arrays, box, places[i] + channel * box.channel_step, box.channels - channel)
-            total = total + (deviation - first)
-            spread = v_max(spread, v_abs(deviation - first))
+            value = load_channels(arrays, box, places[i] + channel * box.channel_step, box.channels - channel)
+            total = total + (value - first)
+            spread = v_max(spread, v_abs(value - first))
         # Round off digits far below the spread, which every subtraction would lose in the same direction.
         spread = spread * v_all(2.0**15 if REAL_BITS == 32 else 2.0**44)
         v_store(shifts + channel, (first + total * v_all(1.0 / count) + spread) - spread)

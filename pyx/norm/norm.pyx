@@ -262,7 +262,7 @@ cdef void channel_sum_task(const void* context, Py_ssize_t index, Worker* worker
     cdef Py_ssize_t band = index // job.plan.parts, part = index % job.plan.parts
     cdef NormBox box = part_box(job, band, part)
     memset(space.channels.shift, 0, job.plan.channel_room * sizeof(real))
-    space.channels.sum = <double*>job.shared + part * job.plan.bands * job.plan.band_size + band * job.plan.band_size
+    space.channels.sum = <double*>job.shared + (part * job.plan.bands + band) * job.plan.band_size
     sum_box(job, box, &space.channels, &space.columns)
 
 

@@ -131,7 +131,7 @@ cdef inline void fold_series(const Fold* fold, const Series* series, Py_ssize_t 
     packing.windows = 0
     packing.order = i_count()
     cdef bint dense = windows.source >= windows.target == fold.width and windows.count * fold.width >= LANES
-    if dense and (walk == NARROW or walk == SINGLE and LANES >= LEAST_PERMUTED_LANES):
+    if dense and (walk == NARROW or (walk == SINGLE and LANES >= LEAST_PERMUTED_LANES)):
         packing = find_packing(fold.width, windows.source)
     for row in range(rows.count):
         fold_windows(fold, at + row * rows.source, to + row * rows.target, windows, packing, taps, vectors, walk, how,

@@ -253,7 +253,7 @@ cdef inline void fold_within(const Fold* fold, Py_ssize_t at, Py_ssize_t to, Py_
 
 cdef inline void fold_short_each(const Fold* fold, Py_ssize_t at, Py_ssize_t advance, Py_ssize_t to, Py_ssize_t taps,
                                  Reduction how, Storage storage) noexcept nogil:
-    """LANES windows of fewer contiguous taps, without indices. It reads a whole vector from the start of each."""
+    """LANES windows of under LANES contiguous taps, without indices. It reads a whole vector from each one's start."""
     cdef vec[LANES] values
     cdef int v
     for v in range(LANES):
@@ -268,7 +268,7 @@ cdef inline void fold_short_each(const Fold* fold, Py_ssize_t at, Py_ssize_t adv
 
 cdef inline void fold_within_each(const Fold* fold, Py_ssize_t at, Py_ssize_t advance, Py_ssize_t to, Py_ssize_t taps,
                                   Reduction how, Storage storage) noexcept nogil:
-    """LANES such windows, without indices. One transposition brings together the lanes of them all."""
+    """As `fold_within` for LANES windows, without indices. One transposition brings together the lanes of them all."""
     cdef vec[LANES] values
     cdef Py_ssize_t v, done = 0
     cdef Partial total

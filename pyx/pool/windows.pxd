@@ -5,7 +5,6 @@
 from common.axis cimport Axis, span
 from common.integers cimport Range, ceil_div
 from common.vector cimport real
-from common.view cimport Range
 
 cdef struct Sweep:  # how one axis is pooled
     Axis axis

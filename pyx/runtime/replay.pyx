@@ -273,7 +273,8 @@ cdef class Replayed:
     def __call__(self, *arguments, **options):
         cdef Signature signature
         cdef bint is_method = self.replays is None
-        if len(arguments) < is_method or not sign(&signature, arguments, is_method, options):
+        cdef Py_ssize_t first = 1 if is_method else 0  # the layer is no part of the signature
+        if len(arguments) < first or not sign(&signature, arguments, first, options):
             return self.function(*arguments, **options)
         cdef dict replays = arguments[0]._replays if is_method else self.replays
         cdef object key = digest(&signature)

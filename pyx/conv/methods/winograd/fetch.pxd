@@ -19,7 +19,7 @@ cdef struct Region:  # a box of an array's pixels, and a range of its channels
 
 cdef inline out_of_line list_lines(Fetch* fetch, const void* array, const Region* r, Storage storage) noexcept nogil:
     cdef Py_ssize_t[5] first, count, size
-    cdef Py_ssize_t a, i, n, j, k, m, run, at = 0, room = MOST_FETCHED - (fetch.stop - fetch.next)
+    cdef Py_ssize_t a, i, n, j, k, m, run, at
     cdef int channel_axis = 4 if r.channels_last else 1
     for a in range(AXES):
         i = a + (a >= channel_axis)
@@ -35,7 +35,7 @@ cdef inline out_of_line list_lines(Fetch* fetch, const void* array, const Region
     cdef const char* line
     cdef const char* stop
     cdef const char** listed = fetch.stop
-    cdef const char** full = listed + room
+    cdef const char** full = fetch.next + <Py_ssize_t>MOST_FETCHED
     for n in range(first[0], first[0] + count[0]):
         for j in range(first[1], first[1] + count[1]):
             for k in range(first[2], first[2] + count[2]):

@@ -138,7 +138,7 @@ cdef inline void clear_slice(real* energy, Py_ssize_t pixels, const AxisScheme* 
     """Set to 0 all pixels at one position of an axis."""
     cdef Py_ssize_t start, i
     for start from position * axes[a].pitch <= start < pixels by axes[a - 1].pitch:
-        energy[start] = 0  # apart from the loop, which along the width has nothing more to do
+        energy[start] = 0  # before the inner loop, so that the width, whose pitch is 1, never enters it
         for i in range(1, axes[a].pitch):
             energy[start + i] = 0
 

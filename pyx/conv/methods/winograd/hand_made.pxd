@@ -18,7 +18,10 @@ cdef extern from *:
 
 cdef inline Py_ssize_t sampled(Py_ssize_t index, Py_ssize_t samples, Py_ssize_t count) noexcept nogil:
     """Where to take one of so many samples."""
-    return index if count <= samples else <Py_ssize_t>((index * GOLDEN_RATIO - floor(index * GOLDEN_RATIO)) * count)
+    if count <= samples:
+        return index
+    cdef double turns = index * GOLDEN_RATIO
+    return <Py_ssize_t>((turns - floor(turns)) * count)
 
 
 cdef inline bint are_hand_made(const Problem* problem, const void* values, Py_ssize_t filters) noexcept nogil:

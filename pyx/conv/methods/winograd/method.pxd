@@ -2,6 +2,7 @@
 #
 # tiling.pxd has the tiles and their slots, transforms.pxd and mix.pxd the arithmetic, and edges.pxd the points that
 # need not be computed. guard.pxd keeps a strong input from spoiling its neighbours, with the help of amplitudes.pxd.
+# hand_made.pxd and peaks.pxd tell which weights it refuses, and fetch.pxd lists what to fetch ahead.
 from libc.math cimport ceil
 
 from common.integers cimport ceil_div, round_up
@@ -62,11 +63,10 @@ cdef struct WinogradPlan:
 
 
 cdef inline bint suits_points(const Setting* setting, Py_ssize_t down, Py_ssize_t across) noexcept nogil:
-    """float16 is computed in float32 too, but has a wider bound."""
+    """float16 is computed in float32 too, but its error bound is wider, so it may have more points unless it rounds."""
     cdef const Problem* problem = &setting.problem
-    if down == across == 1 or (problem.storage == NPY_FLOAT and down * across > MOST_FLOAT32_POINTS):
-        return False
-    if rounds(setting.engine) and down * across > MOST_FLOAT32_POINTS:
+    cdef bint is_limited = problem.storage == NPY_FLOAT or rounds(setting.engine)
+    if down == across == 1 or (is_limited and down * across > MOST_FLOAT32_POINTS):
         return False
     if down > 1 and not suits_winograd(&problem.windows[HEIGHT], down):
         return False

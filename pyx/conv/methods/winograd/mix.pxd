@@ -47,14 +47,14 @@ cdef inline double mixing_fmas(const Problem* problem) noexcept nogil:
 
 cdef inline const real* mix_matrix(const AxisScheme* axis, bint transposed, list tables) except NULL:
     """As (slots, taps), unless transposed."""
-    cdef Py_ssize_t point, index, tap, number, taps = axis.window.kernel
+    cdef Py_ssize_t point, index, tap, number, at, taps = axis.window.kernel
     cdef real* matrix = <real*>new_table(tables, axis.stored * taps * sizeof(real))
     for point in range(axis.points):
         for index in range(slots_at(axis, point)):
             number = slot_number(axis, point, index)
             for tap in range(taps):
-                matrix[tap * axis.stored + number if transposed else number * taps + tap] = tap_share(
-                    axis, point, index, tap)
+                at = tap * axis.stored + number if transposed else number * taps + tap
+                matrix[at] = tap_share(axis, point, index, tap)
     return matrix
 
 
