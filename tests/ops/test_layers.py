@@ -227,6 +227,17 @@ def test_from_conv_bn_takes_a_scale_that_float16_lacks():
     assert ndnn.Conv.from_conv_bn(unit, epsilon=0)(np.full((1, 1, 1), 2.0**-10, np.float16)) == 1000
 
 
+@pytest.mark.parametrize("options", [{}, {"precision": "fast"}])
+def test_from_conv_bn_keeps_the_precision_that_a_subclass_sets(options):
+    class FastConv(ndnn.Conv):
+        def __init__(self, *arguments, **others):
+            super().__init__(*arguments, **others, precision="fast")
+
+    layer = FastConv.from_conv_bn(ndnn.ConvBN([[[2]]], scale=[3], bias=[1], mean=[2], var=[4]), epsilon=0, **options)
+    assert "precision='fast'" in repr(layer)
+    assert layer(np.full((1, 1, 1), 3.0)) == 7
+
+
 def test_the_example_of_from_conv_bn():
     (example,) = doctest.DocTestFinder().find(ndnn.Conv.from_conv_bn, "from_conv_bn", globs={"np": np, "ndnn": ndnn})
     assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)

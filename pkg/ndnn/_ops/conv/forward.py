@@ -257,7 +257,8 @@ class Conv(Layer):
             **window,
         )
         # The scale stays apart from the weight, as their product may be out of float16's range.
-        layer._prepare(**layer._arguments, scale=folded.scale, precision=precision)
+        arguments = layer._arguments | precision_argument(is_fast(precision))  # a subclass may have set its own
+        layer._prepare(**arguments, scale=folded.scale)
         return layer
 
     def _prepare(
