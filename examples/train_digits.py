@@ -34,7 +34,8 @@ def initial_state(rng: np.random.Generator, dtype: Any = np.float32, xp: Any = n
         for field, value in {"scale": 1, "bias": 0, "mean": 0, "var": 1}.items():
             state[f"{name}.{field}"] = np.full(outputs, value)
 
-    add_unit("stem", 1, channels := WIDTH, 3)
+    add_unit("stem", 1, WIDTH, 3)
+    channels = WIDTH
     for block, stride in STRIDES.items():
         add_unit(f"{block}.conv1", channels, channels * stride, 3)
         add_unit(f"{block}.conv2", channels * stride, channels * stride, 3)

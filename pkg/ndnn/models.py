@@ -214,7 +214,7 @@ class ResNet(Layer):
         self._prepare(state_dict, precision=precision)
 
     def _prepare(self, state_dict: Any = None, layers: Any = None, precision: str = "full") -> None:
-        """A pickle holds `layers`, so that the weights are kept once. One from version 0.1.0 holds `state_dict`."""
+        """A pickle holds `layers`, so that the weights are kept once. The earliest ones hold `state_dict`."""
         if layers is None:
             reader = _StateReader(state_dict, precision)
             layers = reader.stem(), reader.stages(), reader.head()

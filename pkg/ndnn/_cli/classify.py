@@ -96,7 +96,8 @@ def classify(
     if device == "cuda":
         count_gpus()
     model, preprocessing, labels = load_checkpoint(model_name, precision)
-    describe, done = _as_json if as_json else _as_text, 0
+    describe = _as_json if as_json else _as_text
+    done = 0
     for names, batch in _batches(paths, preprocessing):
         rows = zip(names, _logits(model, device, batch), strict=True)
         tqdm.write("\n".join(describe(name, _guesses(name, logits, labels, top)) for name, logits in rows), sys.stdout)

@@ -297,8 +297,10 @@ def _overlaps(
     for at, array in enumerate(inputs + elementwise):
         if array is not None and array.size:
             low, high = device.span(array)
-            if low < stop and start < high and (at < len(inputs) or (low, high) != (start, stop)):
-                return True
+            if low < stop and start < high:
+                is_in_place = at >= len(inputs) and (low, high) == (start, stop)
+                if not is_in_place:
+                    return True
     return False
 
 

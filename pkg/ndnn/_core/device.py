@@ -17,7 +17,7 @@ Planners: TypeAlias = Mapping[type, Callable[[Any, Any], Kernel]]  # by a proble
 
 
 class Problem(Protocol[Arguments]):
-    """Any record of problems.py."""
+    """A record that declares its kernel, as those of problems.py do."""
 
     def kernel(self, *arguments: Arguments.args, **options: Arguments.kwargs) -> None: ...
 

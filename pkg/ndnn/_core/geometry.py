@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .options import text
+from .options import Frozen, per_axis, text
 from .problems import Axes, Axis, PaddingMode
 from .types import Shape
 
@@ -70,6 +70,11 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def outer_and_inner(batch: int, channels: int, channels_last: bool) -> tuple[int, int]:
+    """The elements before an array's spatial axes, and after them."""
+    return (batch, channels) if channels_last else (batch * channels, 1)
+
+
 def check_result_size(shape: Shape) -> Shape:
     if math.prod(length or 1 for length in shape) > _LARGEST_RESULT:
         raise ValueError(f"the result would have shape {shape}, which is too large to allocate")
@@ -120,6 +125,14 @@ def window_rank(layout: Layout) -> int:
     if not layout.spatial:
         raise ValueError(f"x has shape {layout.shape} and its data_format names no spatial axis; expected 1 to 3")
     return len(layout.spatial)
+
+
+def axes_to_size(x: Layout, output_size: Frozen) -> list[Axis]:
+    """For resizing and adaptive pooling, where only each axis's `size` and `out` count."""
+    outs = per_axis("output_size", output_size, window_rank(x))
+    if not x.pixels:
+        raise ValueError(f"x has shape {x.shape}; expected at least one element on each spatial axis")
+    return [Axis(size=size, out=out) for size, out in zip(x.spatial, outs, strict=True)]
 
 
 def window_axis(

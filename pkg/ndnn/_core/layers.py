@@ -14,7 +14,7 @@ from .types import WIDE, Array, DType
 from .weights import Memo, StoredMatrix, Weights
 
 PICKLE_FORMAT = 1
-# Where the pickles of version 0.1.0 look for classes. Later ones name the public module.
+# Where the earliest pickles look for classes. Later ones name the public module.
 _FORMER_MODULES = "ndnn._fc", "ndnn._conv", "ndnn._block"
 
 

@@ -17,13 +17,14 @@ class Lines(NamedTuple):
 
 
 def freeze_axes(axis: Any) -> int | tuple[int, ...]:
-    if type(axis) is int:
-        return axis
-    return tuple([integer("axis", item) for item in axis]) if isinstance(axis, tuple | list) else integer("axis", axis)
+    if isinstance(axis, (tuple, list)):
+        return tuple([integer("axis", item) for item in axis])
+    return integer("axis", axis)
 
 
 def read_lines(shape: Shape, axis: int | tuple[int, ...]) -> Lines:
-    rank, given = len(shape), axis if isinstance(axis, tuple) else (axis,)
+    rank = len(shape)
+    given = axis if isinstance(axis, tuple) else (axis,)
     if not all(-rank <= each < rank for each in given):
         expected = f"{-rank} to {rank - 1}" if rank else "x to have at least one axis"
         raise ValueError(f"axis is {axis}, and x has shape {shape}; expected {expected}")

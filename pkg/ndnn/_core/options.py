@@ -43,6 +43,8 @@ def forget_plans() -> None:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if not isinstance(value, bool | np.bool_):
         with suppress(TypeError):
             return operator.index(value)

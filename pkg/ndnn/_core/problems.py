@@ -34,6 +34,15 @@ class Axis(NamedTuple):
         """The elements from a window's first tap to its last."""
         return (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def padded_size(self) -> int:
+        return self.before + self.size + self.after
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is one window, of every element and no padding."""
+        return self._replace(stride=1) == Axis(size=self.size, kernel=self.size)
+
 
 Axes: TypeAlias = tuple[Axis, ...]  # always three; lower ranks are led by Axis()
 

@@ -13,11 +13,11 @@ Shape: TypeAlias = tuple[int, ...]
 FLOAT16, FLOAT32, FLOAT64, INT32, BYTE = map(np.dtype, ("float16", "float32", "float64", "int32", "uint8"))
 # For each storage type, the compute type: that of sums, statistics and a product's bias.
 WIDE: dict[DType, DType] = {FLOAT16: FLOAT32, FLOAT32: FLOAT32, FLOAT64: FLOAT64}
-IMAGE_INTEGERS = frozenset(map(np.dtype, ("bool", "uint8", "int8", "uint16", "int16")))  # which pooling also stores
+IMAGE_INTEGERS = frozenset(map(np.dtype, ("bool", "uint8", "int8", "uint16", "int16")))  # for pooling and resizing
 
 
 def compute_type(dtype: DType) -> DType:
-    """As `WIDE`, for any type that pooling takes."""
+    """As `WIDE`, for any type that pooling and resizing take."""
     return FLOAT32 if dtype in IMAGE_INTEGERS else WIDE[dtype]
 
 

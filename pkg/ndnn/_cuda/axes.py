@@ -47,7 +47,7 @@ def window_sizes(axis: Axis, exclusive: bool) -> Sizes:
         "stride": axis.stride,
         "dilation": Divisor(axis.dilation),
         "before": axis.before,
-        "counted_end": 0 if exclusive else axis.before + axis.size + axis.after,
+        "counted_end": 0 if exclusive else axis.padded_size,
     }
 
 

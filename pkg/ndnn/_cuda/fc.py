@@ -118,7 +118,8 @@ def _plan_cublas(device: CudaDevice, problem: FCProblem) -> Kernel:
     split_depth, split_bytes = piece * _PIECES_IN_A_SPLIT, rows * columns * wide.itemsize
     splits = ceil_div(depth, split_depth)
     note_step("cublas in TF32" if in_tf32 else "cublas")
-    finish, y_holds_sums = _plan_finish(device, problem, splits), _result_type(problem) == wide and splits == 1
+    finish = _plan_finish(device, problem, splits)
+    y_holds_sums = _result_type(problem) == wide and splits == 1
     x_form, x_leading, x_step = (_TRANSPOSED, rows, rows * item) if problem.x_transposed else (_AS_STORED, depth, item)
     has_activation = problem.epilogue != PLAIN
     zero = _ZERO_AND_ONE[wide].ctypes.data
@@ -208,12 +209,9 @@ def _plan_any(device: CudaDevice, problem: FCProblem) -> Kernel:
     beyond_cublas = max(rows, depth, columns) > LARGEST_INT
     if small or long_sums or beyond_cublas:
         return _plan_dot_products(device, problem)
-    if (
-        problem.prepared
-        and not (problem.x_transposed or problem.wide_result)
-        and (depth <= _SHALLOW[dtype] or (columns <= _FEW_LINES and dtype == FLOAT32))
-        and depth % widest_vector(dtype) == 0
-    ):
+    is_plain_layer = problem.prepared and not (problem.x_transposed or problem.wide_result)
+    shallow_or_thin = depth <= _SHALLOW[dtype] or (columns <= _FEW_LINES and dtype == FLOAT32)
+    if is_plain_layer and shallow_or_thin and depth % widest_vector(dtype) == 0:
         return _plan_as_convolution(device, problem)
     return _plan_cublas(device, problem)
 

@@ -1,4 +1,4 @@
-"""Weighted gathers, for resizing and the gradients of resizing and pooling. A maximum's weighs by its indices."""
+"""Weighted gathers, for resizing and the gradients of resizing and pooling. A maximum's indices mask its taps."""
 
 from __future__ import annotations
 

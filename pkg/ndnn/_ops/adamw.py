@@ -136,7 +136,7 @@ def adamw_step(
         raise TypeError(f"parameter has type {parameter.dtype}; expected float32 or float64, to keep small updates")
     gradient = _take_alike(device, parameter, "gradient", gradient)
     mean, var = _take_alike(device, parameter, "mean", mean), _take_alike(device, parameter, "var", var)
-    step, rate = step if type(step) is int else integer("step", step), real("rate", rate)
+    step, rate = integer("step", step), real("rate", rate)
     factors = _factors(step, rate, _take_betas(betas), real("epsilon", epsilon), real("weight_decay", weight_decay))
     if not parameter.size:
         return

@@ -67,8 +67,10 @@ def _kept_axes(in_num_col_dims: Any) -> int | None:
 def _plan_product(device: Device, problem: FCProblem) -> Kernel | None:
     """None for an empty result."""
     dtype, rows, columns = problem.dtype, problem.rows, problem.columns
-    if problem.depth or not rows * columns:
-        return make_kernel(device, problem) if rows * columns else None
+    if not rows * columns:
+        return None
+    if problem.depth:
+        return make_kernel(device, problem)
     kernel = make_kernel(device, problem._replace(depth=1, prepared=False, narrow_weight=False))
 
     def empty_sum(x: Array, weights: Weights, residual: Array | None, y: Array, /) -> None:

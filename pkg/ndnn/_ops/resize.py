@@ -8,9 +8,9 @@ from .._core.arrays import check_input, result
 from .._core.calls import replayed, run_kernel
 from .._core.device import Device, Kernel, make_kernel
 from .._core.gather import Filter, Gather, Rule, gather_problem
-from .._core.geometry import read_layout, window_rank
+from .._core.geometry import axes_to_size, outer_and_inner, read_layout
 from .._core.gradients import Wrt, take_exactly, take_result, wanted_fields
-from .._core.options import Frozen, Ints, flag, freeze, memoised, per_axis, text
+from .._core.options import Frozen, Ints, flag, freeze, memoised, text
 from .._core.problems import Axis
 from .._core.types import IMAGE_INTEGERS, Array, DType, Shape, pooled_type
 
@@ -70,15 +70,13 @@ def _plan(
 ) -> _Plan:
     _check_mode(mode, align_corners, antialias)
     x = read_layout(shape, data_format, least_rank=4)
-    axes = list(map(Axis, x.spatial, per_axis("output_size", output_size, window_rank(x))))
-    if not x.pixels:
-        raise ValueError(f"x has shape {shape}; expected at least one element on each spatial axis")
+    axes = axes_to_size(x, output_size)
     if any(axis.size * axis.out > _LARGEST_PRODUCT for axis in axes):
         raise ValueError(
             f"output_size is {output_size} and x has shape {shape}; expected a product of at most 2**60 on each axis"
         )
     resized = x.resized(x.channels, axes).shape
-    outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
+    outer, inner = outer_and_inner(x.batch, x.channels, x.channels_last)
     widens = dtype in IMAGE_INTEGERS and mode in _MIXING_MODES
     if not outer * inner:
         return _Plan(resized, pooled_type(dtype, widens), None)

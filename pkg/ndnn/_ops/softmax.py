@@ -23,7 +23,7 @@ def _plan(device: Device, shape: Shape, dtype: DType, axis: int, log: bool) -> K
 def _forward(x: Any, axis: Any, out: Any, log: bool) -> Array:
     device, x, out = take_input_and_out(x, out)
     shape, dtype = x.shape, x.dtype
-    kernel = _plan(device, shape, dtype, axis if type(axis) is int else integer("axis", axis), log)
+    kernel = _plan(device, shape, dtype, integer("axis", axis), log)
     y = result(device, out, shape, dtype, (), (x,))
     return run_kernel(device, kernel, (x, y), y, out)
 
@@ -87,9 +87,7 @@ def _backward(dy: Any, x: Any, axis: Any, y: Any, wrt: Wrt, log: bool) -> Array:
     device, x = take_input(x)
     shape, dtype = x.shape, x.dtype
     from_result = y is not None and dtype != FLOAT16  # a float16 result is too coarse to keep the bound
-    kernel = _plan_gradient(
-        device, shape, dtype, axis if type(axis) is int else integer("axis", axis), log, from_result
-    )
+    kernel = _plan_gradient(device, shape, dtype, integer("axis", axis), log, from_result)
     dy, y = take_exactly(device, "dy", dy, shape, dtype), take_result(device, y, shape, dtype)
     if not wanted_fields(wrt, x=x):
         return None

@@ -40,7 +40,7 @@ def _tile_constants(problem: AttentionProblem, own_tokens: int, columns: int) ->
         "OWN": 1 if own_tokens <= _SIDE else each,
         "OTHER": each,
         "COLUMNS": (_NARROW_BAND if columns <= _NARROW_BAND else _WIDE_BAND) // _SIDE,
-        "DOUBLE_MASK": problem.mask_type is not None and problem.mask_type == FLOAT64,
+        "DOUBLE_MASK": problem.mask_type is not None and problem.mask_type == FLOAT64,  # NumPy reads None as float64
     }
 
 

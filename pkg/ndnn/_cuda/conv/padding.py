@@ -93,16 +93,16 @@ def farthest_repeat(axes: tuple[Axis, ...]) -> int:
 
 def plan_fold(device: CudaDevice, problem: FoldPaddingProblem) -> Kernel:
     axes, inner, vector = problem.axes, problem.inner, vector_for(problem.dtype, problem.inner)
-    lengths = [axis.before + axis.size + axis.after for axis in axes]
+    padded_pixels = math.prod(axis.padded_size for axis in axes)
     sizes: Sizes = {
         name: {
             "size": axis.size,
             "elements": Divisor(axis.size),
             "before": axis.before,
-            "padded": length,
+            "padded": axis.padded_size,
             **repeat_sizes(axis, problem.mode),
         }
-        for name, axis, length in zip("dhw", axes, lengths, strict=True)
+        for name, axis in zip("dhw", axes, strict=True)
     }
     return flat_launch(
         device,
@@ -110,7 +110,7 @@ def plan_fold(device: CudaDevice, problem: FoldPaddingProblem) -> Kernel:
         _FOLD_PADDING,
         problem.dtype,
         count=problem.outer * math.prod(axis.size for axis in axes) * inner // vector,
-        reach=max(problem.outer * math.prod(lengths) * inner, farthest_repeat(axes)),
+        reach=max(problem.outer * padded_pixels * inner, farthest_repeat(axes)),
         constants={"VECTOR": vector},
         sizes={"outer": problem.outer, "vectors": Divisor(inner // vector), **sizes},
     )

@@ -30,7 +30,8 @@ _SECTORS_IN_A_LINE = CACHE_LINE // SECTOR_BYTES
 
 def plan_affine(device: CudaDevice, problem: AffineProblem) -> Kernel:
     """Its kernel also takes a `mean` of (samples, channels), which the norms need."""
-    channels, (walk, held) = problem.shape.channels, walk_to_map(device, problem)
+    channels = problem.shape.channels
+    walk, held = walk_to_map(device, problem)
     launches = walk.launches("affine", source.AFFINE, walk.teams().split(held * BURST, MAP_THREADS), HELD=held)
 
     def affine(

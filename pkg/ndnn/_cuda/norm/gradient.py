@@ -20,7 +20,8 @@ def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
     dtype, shape, group = problem.dtype, problem.shape, problem.group
     layout = AffineProblem(dtype=dtype, shape=shape, epilogue=PLAIN, rectifies=problem.rectifies)
     planes = shape.samples * shape.channels
-    walk, (map_walk, bursts) = walk_to_sum(device, layout), walk_to_map(device, layout)
+    walk = walk_to_sum(device, layout)
+    map_walk, bursts = walk_to_map(device, layout)
     sizes = {
         "group": Divisor(group),
         "group_elements": shape.outer * group * shape.inner,
@@ -45,7 +46,8 @@ def plan_gradient(device: CudaDevice, problem: NormGradientProblem) -> Kernel:
     ) -> None:
         formats = parameter_formats(shape.channels, moments.mean, moments.var, scale, None)
         given = moments.invstd, moments.mean, moments.var, scale, None, formats, moments.epsilon
-        own_moments, partial, terms = moments.invstd is not None, None, None
+        own_moments = moments.invstd is not None
+        partial = terms = None
         if own_moments or out.scale is not None or out.bias is not None:
             partial = device.empty((planes * parts, _SUMS_WORDS), FLOAT64)
             measure(dy, x if own_moments or out.scale is not None else None, y, partial, *given)

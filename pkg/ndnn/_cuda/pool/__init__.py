@@ -27,7 +27,7 @@ _OUTPUTS_WORTH_TILES = 256
 
 
 def _upright(problem: PoolProblem) -> PoolProblem:
-    is_global = all(axis._replace(stride=1) == Axis(size=axis.size, kernel=axis.size) for axis in problem.axes)
+    is_global = all(axis.is_whole for axis in problem.axes)
     return problem._replace(axes=upright(problem.axes)) if problem.inner > 1 and not is_global else problem
 
 

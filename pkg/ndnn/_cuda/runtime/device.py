@@ -18,11 +18,10 @@ import numpy as np
 from cupy.cuda.runtime import CUDARuntimeError, getDevice
 
 from ..._core.device import AdjointPrices, Planners
-from ..._core.types import WIDE, Array, DType, Shape
+from ..._core.types import BYTE, WIDE, Array, DType, Shape
 from ..machine import VECTOR_BYTES
 
 LARGEST_INT = 2**31 - 1
-_BYTE = np.dtype("uint8")
 _FIRST_WITH_TF32 = 80  # compute capability 8.0
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
@@ -185,6 +184,6 @@ def _has_plain_elements(array: Array) -> bool:
 
 
 def _copied_by_bytes(array: Array) -> Array:
-    source = cupy.ndarray((*array.shape, array.itemsize), _BYTE, array.data, (*array.strides, 1))
-    copy = (source if array.dtype.isnative else source[..., ::-1]).astype(_BYTE, order="C")
+    source = cupy.ndarray((*array.shape, array.itemsize), BYTE, array.data, (*array.strides, 1))
+    copy = (source if array.dtype.isnative else source[..., ::-1]).astype(BYTE, order="C")
     return cupy.ndarray(array.shape, array.dtype.newbyteorder("="), copy.data)

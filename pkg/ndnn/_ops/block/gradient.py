@@ -66,7 +66,8 @@ class _Unit(NamedTuple):
     ) -> _Backward:
         """Back through ReLU, whose result was `y`, and through the norm."""
         fields = ["x"] + ["residual"] * residual + ["scale", "bias"] * (self.name in wanted)
-        g, parameters = self.norm.backward(dy, y, self.moments, fields, spare), None
+        g = self.norm.backward(dy, y, self.moments, fields, spare)
+        parameters = None
         if self.name in wanted:
             weight = self.products.weight_gradient(self.source, g.x, self.weights.weight.shape)
             parameters = UnitGradients(weight=weight, scale=g.scale, bias=g.bias)

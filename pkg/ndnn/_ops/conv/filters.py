@@ -62,7 +62,7 @@ def freeze_window(stride: Ints, padding: Padding, dilation: Ints, groups: int) -
         "stride": freeze("stride", stride),
         "padding": freeze("padding", padding),
         "dilation": freeze("dilation", dilation),
-        "groups": groups if type(groups) is int else integer("groups", groups),
+        "groups": integer("groups", groups),
     }
 
 
@@ -78,11 +78,11 @@ def check_filters(
     transposed: bool = False,
     fast: bool = False,
 ) -> Filters:
-    rank, (first, second) = len(shape) - 2, ("in", "out") if transposed else ("out", "in")
+    rank = len(shape) - 2
+    first, second = ("in", "out") if transposed else ("out", "in")
     if not 1 <= rank <= 3 or 0 in shape:
-        advice = (
-            f". For one filter on one channel, pass {name}[None, None]" if rank < 1 and shape and all(shape) else ""
-        )
+        is_bare_kernel = len(shape) in (1, 2) and 0 not in shape
+        advice = f". For one filter on one channel, pass {name}[None, None]" if is_bare_kernel else ""
         raise ValueError(
             f"{name} has shape {shape}; expected ({first}_channels, {second}_channels / groups, *kernel), "
             f"with 1 to 3 kernel axes and none empty{advice}"

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..._core.arrays import filled
 from ..._core.device import Device, Kernel, make_kernel
-from ..._core.geometry import ceil_div, padding_period
+from ..._core.geometry import ceil_div, outer_and_inner, padding_period
 from ..._core.options import memoised
 from ..._core.problems import Axis, ConvProblem, FoldPaddingProblem, PaddingMode
 from ..._core.types import FLOAT64, Array
@@ -31,7 +31,7 @@ _ALWAYS_AFFORDABLE = 1 << 16  # elements of a padded x, which take less time tha
 
 def plan_input_gradient(device: Device, conv: ConvProblem) -> InputGradient:
     """`conv` has a padding mode, and is in its compute type, since the terms of a fold may cancel."""
-    padded_pixels = math.prod(axis.before + axis.size + axis.after for axis in conv.axes)
+    padded_pixels = math.prod(axis.padded_size for axis in conv.axes)
     x_pixels = math.prod(axis.size + axis.kernel - 1 for axis in conv.axes)  # with an undilated filter's padding
     dy_pixels = math.prod(axis.out for axis in conv.axes)
     padded_size = conv.batch * conv.in_channels * padded_pixels
@@ -39,11 +39,6 @@ def plan_input_gradient(device: Device, conv: ConvProblem) -> InputGradient:
     if padded_size <= max(_MOST_PADDED_GROWTH * arrays_size, _ALWAYS_AFFORDABLE):
         return _plan_through_padded_x(device, conv, padded_size)
     return _plan_tap_by_tap(device, conv)
-
-
-def _outer_and_inner(batch: int, channels: int, channels_last: bool) -> tuple[int, int]:
-    """The elements before an array's spatial axes, and after them."""
-    return (batch, channels) if channels_last else (batch * channels, 1)
 
 
 @memoised
@@ -60,9 +55,9 @@ def _fold(device: Device, padded: Array, outer: int, axes: tuple[Axis, ...], inn
 
 
 def _plan_through_padded_x(device: Device, conv: ConvProblem, padded_size: int) -> InputGradient:
-    axes = tuple(axis._replace(size=axis.before + axis.size + axis.after, before=0, after=0) for axis in conv.axes)
+    axes = tuple(axis._replace(size=axis.padded_size, before=0, after=0) for axis in conv.axes)
     adjoint = Adjoint(device, conv._replace(axes=axes, padding_mode=PaddingMode.ZEROS))
-    outer, inner = _outer_and_inner(conv.batch, conv.in_channels, conv.x_channels_last)
+    outer, inner = outer_and_inner(conv.batch, conv.in_channels, conv.x_channels_last)
 
     def input_gradient(dy: Array, weights: Weights) -> Array:
         padded = adjoint.run(dy, weights, None, device.empty((padded_size,), conv.dtype))
@@ -112,7 +107,7 @@ def _scatter_periodic(device: Device, lines: Array, axis: Axis, start: int, mode
 
 def _scatter(device: Device, conv: ConvProblem, array: Array, channels: int, tap: tuple[int, ...]) -> Array:
     """From the pixels of dy to those of x, one axis at a time. Axes that shrink go first, so no step is large."""
-    outer, inner = _outer_and_inner(conv.batch, channels, conv.x_channels_last)
+    outer, inner = outer_and_inner(conv.batch, channels, conv.x_channels_last)
     lengths = [axis.out for axis in conv.axes]
     for at, axis in sorted(enumerate(conv.axes), key=lambda each: each[1].size / each[1].out):
         if axis.size == axis.out == 1:

@@ -73,7 +73,8 @@ def phases_by_axis(device: Device, conv: ConvProblem) -> list[list[AxisPhase]]:
     """Axes are merged from the last, whose phases are neighbours in memory."""
     is_lone_plane = conv.in_channels == 1 and not conv.x_channels_last
     pays = not is_lone_plane or conv.out_channels >= _WORTH_WEAVING
-    by_axis, merged, can_merge = [], 1, device.merges_phases and conv.groups == 1 and pays
+    can_merge = device.merges_phases and conv.groups == 1 and pays
+    by_axis, merged = [], 1
     for axis in reversed(conv.axes):
         divides = axis.stride > 1 and axis.kernel % axis.stride == 0 and axis.dilation == 1
         if can_merge and divides and merged * axis.stride <= _MOST_MERGED:

@@ -80,10 +80,13 @@ def check_groups(groups: Any) -> int:
     return bounded("groups", integer("groups", groups), 1)
 
 
+def new_sums(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None) -> Array:
+    """An array of the compute type for a kernel to write, or zeros if there is none to run."""
+    return device.empty(shape, WIDE[dtype]) if kernel else filled(device, shape, WIDE[dtype], 0)
+
+
 def new_stats(device: Device, shape: Shape, dtype: DType, kernel: Kernel | None) -> StatsArrays:
-    """Arrays for a kernel to write, or zeros if there is none to run."""
-    wide = WIDE[dtype]
-    mean, var, invstd = [device.empty(shape, wide) if kernel else filled(device, shape, wide, 0) for _ in range(3)]
+    mean, var, invstd = [new_sums(device, shape, dtype, kernel) for _ in range(3)]
     return StatsArrays(mean=mean, var=var, invstd=invstd)
 
 
@@ -114,6 +117,13 @@ def take_gates(device: Device, scale: Any, bias: Any, x: Layout) -> tuple[Array 
     """The parameters of `affine_channel`, and whether either has a row for each sample."""
     scale, bias = _take_gate(device, "scale", scale, x), _take_gate(device, "bias", bias, x)
     return scale, bias, (scale is not None and scale.ndim == 2) or (bias is not None and bias.ndim == 2)
+
+
+def take_mean_and_var(device: Device, mean: Any, var: Any, x: Layout) -> tuple[Array, Array]:
+    return (
+        take_channels(device, "mean", mean, x.channels, None, x),
+        take_channels(device, "var", var, x.channels, None, x),
+    )
 
 
 def take_scale_and_bias(device: Device, scale: Any, bias: Any, x: Layout) -> tuple[Array | None, Array | None]:
@@ -213,8 +223,7 @@ def batch_norm(
     device, x, out = take_input_and_out(x, out)
     epsilon, data_format = check_epsilon(epsilon), text("data_format", data_format)
     layout, kernel = plan_affine(device, x.shape, x.dtype, data_format, check_activation(activation), False)
-    mean = take_channels(device, "mean", mean, layout.channels, None, layout)
-    var = take_channels(device, "var", var, layout.channels, None, layout)
+    mean, var = take_mean_and_var(device, mean, var, layout)
     scale, bias = take_scale_and_bias(device, scale, bias, layout)
     residual = take_residual(device, residual, x.shape, x.dtype)
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))
@@ -376,8 +385,7 @@ def batch_norm_training(
     device, x, out = take_input_and_out(x, out)
     momentum, epsilon, epilogue = check_momentum(momentum), check_epsilon(epsilon), check_activation(activation)
     layout, kernel = plan_standardize(device, x.shape, x.dtype, text("data_format", data_format), epilogue, False, None)
-    mean = take_channels(device, "mean", mean, layout.channels, None, layout)
-    var = take_channels(device, "var", var, layout.channels, None, layout)
+    mean, var = take_mean_and_var(device, mean, var, layout)
     scale, bias = take_scale_and_bias(device, scale, bias, layout)
     residual = take_residual(device, residual, x.shape, x.dtype)
     y = result(device, out, x.shape, x.dtype, (mean, var, scale, bias), (x, residual))

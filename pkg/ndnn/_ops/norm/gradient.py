@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ..._core.arrays import take_channels, take_input, take_residual
+from ..._core.arrays import take_input, take_residual
 from ..._core.conversion import converted
 from ..._core.device import Device
 from ..._core.epilogue import PLAIN, RELU, ActivationName, Epilogue, check_activation
@@ -16,7 +16,15 @@ from ..._core.options import check_epsilon, check_momentum, flag, memoised, text
 from ..._core.problems import KnownMoments
 from ..._core.types import WIDE, Array
 from ..activation import before_activation, residual_gradient
-from .forward import check_groups, new_stats, plan_affine, plan_standardize, take_gates, take_scale_and_bias
+from .forward import (
+    check_groups,
+    new_stats,
+    plan_affine,
+    plan_standardize,
+    take_gates,
+    take_mean_and_var,
+    take_scale_and_bias,
+)
 from .gradient_plan import Norm, take_stats
 
 _Forward = Callable[[Epilogue], Array]
@@ -94,7 +102,8 @@ def _by_own_moments(
     layout, _ = plan_standardize(device, shape, dtype, data_format, PLAIN, per_sample, groups)
     scale, bias = take_scale_and_bias(device, scale, bias, layout)
     wanted = wanted_fields(wrt, x=x, scale=scale, bias=bias, residual=residual)
-    dy, (y, stats) = take_exactly(device, "dy", dy, shape, dtype), take_paired_result(device, result, shape, dtype)
+    dy = take_exactly(device, "dy", dy, shape, dtype)
+    y, stats = take_paired_result(device, result, shape, dtype)
     residual = take_residual(device, residual, shape, dtype)
     stats_shape = (layout.batch, groups or layout.channels) if per_sample else (layout.channels,)
     known = [] if stats is None else [take_stats(device, "result[1]", stats, stats_shape, dtype)]
@@ -200,11 +209,8 @@ def batch_norm_gradient(
     """
     device, x = take_input(x)
     layout = _layout_of(x.shape, text("data_format", data_format))
-    moments = KnownMoments(
-        mean=take_channels(device, "mean", mean, layout.channels, None, layout),
-        var=take_channels(device, "var", var, layout.channels, None, layout),
-        epsilon=check_epsilon(epsilon),
-    )
+    mean, var = take_mean_and_var(device, mean, var, layout)
+    moments = KnownMoments(mean=mean, var=var, epsilon=check_epsilon(epsilon))
     norm = Norm(device, x, layout, *take_scale_and_bias(device, scale, bias, layout))
     return _by_stored_moments(norm, dy, moments, activation, residual, data_format, result, wrt)
 
@@ -251,8 +257,7 @@ def batch_norm_training_gradient(
     device, x = take_input(x)
     layout = _layout_of(x.shape, text("data_format", data_format))
     check_momentum(momentum)
-    take_channels(device, "mean", mean, layout.channels, None, layout)
-    take_channels(device, "var", var, layout.channels, None, layout)
+    take_mean_and_var(device, mean, var, layout)
     options = epsilon, activation, residual, data_format, result, wrt
     return _by_own_moments(device, dy, x, scale, bias, False, None, *options)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._core.arrays import adopt, filled, result, take_input, take_input_and_out
+from ..._core.arrays import adopt, result, take_input, take_input_and_out
 from ..._core.calls import replayed, run_kernel
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.gradients import (
@@ -20,7 +20,7 @@ from ..._core.lines import Lines, freeze_axes, read_lines
 from ..._core.options import Ints, check_epsilon, flag, memoised
 from ..._core.problems import LayerNormGradientProblem, LayerNormProblem
 from ..._core.types import WIDE, Array, DType, Shape
-from .forward import with_stats
+from .forward import new_sums, with_stats
 
 
 @memoised
@@ -108,11 +108,6 @@ def _take_moments(device: Device, stats: Any, lines: Lines, dtype: DType) -> tup
     )
 
 
-def _parameter_gradient(device: Device, lines: Lines, dtype: DType, kernel: Kernel | None) -> Array:
-    """An array for the kernel to write, or zeros if there is none to run."""
-    return device.empty(lines.along, WIDE[dtype]) if kernel else filled(device, lines.along, WIDE[dtype], 0)
-
-
 def layer_norm_gradient(
     dy: Array,
     x: Array,
@@ -159,8 +154,8 @@ def layer_norm_gradient(
     mean, invstd = _take_moments(device, take_paired_result(device, result, shape, dtype)[1], lines, dtype)
     wanted = wanted_fields(wrt, x=x, scale=scale, bias=bias, residual=None)
     dx = device.empty(shape, dtype) if "x" in wanted else None
-    dscale = _parameter_gradient(device, lines, dtype, kernel) if "scale" in wanted else None
-    dbias = _parameter_gradient(device, lines, dtype, kernel) if "bias" in wanted else None
+    dscale = new_sums(device, lines.along, dtype, kernel) if "scale" in wanted else None
+    dbias = new_sums(device, lines.along, dtype, kernel) if "bias" in wanted else None
     if kernel and wanted:
         kernel(dy, x, scale, epsilon, mean, invstd, dx, dscale, dbias)
     return NormGradients(x=dx, scale=dscale, bias=dbias, residual=None)
@@ -246,7 +241,7 @@ def rms_norm_gradient(
     take_result(device, result, shape, dtype)
     wanted = wanted_fields(wrt, x=x, scale=scale)
     dx = device.empty(shape, dtype) if "x" in wanted else None
-    dscale = _parameter_gradient(device, lines, dtype, kernel) if "scale" in wanted else None
+    dscale = new_sums(device, lines.along, dtype, kernel) if "scale" in wanted else None
     if kernel and wanted:
         kernel(dy, x, scale, epsilon, None, None, dx, dscale, None)
     return RmsNormGradients(x=dx, scale=dscale)

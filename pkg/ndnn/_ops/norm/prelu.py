@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._core.arrays import filled, result, take_channels, take_input, take_input_and_out
+from ..._core.arrays import result, take_channels, take_input, take_input_and_out
 from ..._core.calls import replayed, run_kernel
 from ..._core.device import Device, Kernel, make_kernel
 from ..._core.epilogue import PLAIN
@@ -10,8 +10,8 @@ from ..._core.geometry import Layout, read_layout
 from ..._core.gradients import PreluGradients, Wrt, take_exactly, take_result, wanted_fields
 from ..._core.options import memoised, text
 from ..._core.problems import AffineProblem, GradientArrays, KnownMoments, NormGradientProblem
-from ..._core.types import WIDE, Array, DType, Shape
-from .forward import norm_shape
+from ..._core.types import Array, DType, Shape
+from .forward import new_sums, norm_shape
 
 
 @memoised
@@ -94,9 +94,7 @@ def prelu_gradient(
     take_result(device, result, shape, dtype)
     wanted = wanted_fields(wrt, x=x, slope=slope)
     dx = device.empty(shape, dtype) if "x" in wanted else None
-    dslope = None
-    if "slope" in wanted:
-        dslope = device.empty(slope.shape, WIDE[dtype]) if kernel else filled(device, slope.shape, WIDE[dtype], 0)
+    dslope = new_sums(device, slope.shape, dtype, kernel) if "slope" in wanted else None
     if kernel and wanted:
         kernel(dy, x, None, KnownMoments(), slope, GradientArrays(x=dx, scale=dslope))
     return PreluGradients(x=dx, slope=dslope)

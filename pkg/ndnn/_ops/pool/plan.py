@@ -12,7 +12,16 @@ import numpy as np
 from ..._core.arrays import deliver, result
 from ..._core.calls import run_kernel
 from ..._core.device import Device, Kernel, make_kernel
-from ..._core.geometry import Layout, format_advice, read_layout, three_axes, window_axis, window_rank
+from ..._core.geometry import (
+    Layout,
+    axes_to_size,
+    format_advice,
+    outer_and_inner,
+    read_layout,
+    three_axes,
+    window_axis,
+    window_rank,
+)
 from ..._core.options import Frozen, memoised, padding_per_axis, per_axis
 from ..._core.problems import Axis, PoolProblem
 from ..._core.types import INT32, Array, DType, Shape, pooled_type
@@ -72,7 +81,7 @@ def _simplified(axes: Sequence[Axis], adaptive: bool) -> tuple[Sequence[Axis], b
         return axes, True
     if adaptive:
         axes = [axis._replace(kernel=axis.size // axis.out, stride=axis.size // axis.out) for axis in axes]
-    if all(axis._replace(stride=1) == Axis(size=axis.size, kernel=axis.size) for axis in axes):
+    if all(axis.is_whole for axis in axes):
         pixels, long_axes = math.prod(axis.size for axis in axes), [axis for axis in axes if axis.size > 1]
         axes = long_axes if len(long_axes) == 1 else [Axis(size=pixels, kernel=pixels)]
     return axes, False
@@ -96,7 +105,7 @@ def _plan(device: Device, x: Layout, dtype: DType, axes: Sequence[Axis], adaptiv
     shape, y_type = x.resized(x.channels, axes).shape, pooled_type(dtype, how.average)
     if how.indices and x.pixels >= 2**31:
         raise ValueError(f"a channel of x has {x.pixels} elements; expected under 2**31 with return_indices")
-    outer, inner = (x.batch, x.channels) if x.channels_last else (x.batch * x.channels, 1)
+    outer, inner = outer_and_inner(x.batch, x.channels, x.channels_last)
     if not outer * inner:
         return PoolPlan(shape, y_type, None, how.indices)
     windows = Windows(x, tuple(axes), adaptive, how)
@@ -176,9 +185,7 @@ def plan_adaptive(
     device: Device, shape: Shape, dtype: DType, data_format: str | None, output_size: Frozen, how: Reduction
 ) -> PoolPlan:
     x = read_layout(shape, data_format, least_rank=4)
-    axes = list(map(Axis, x.spatial, per_axis("output_size", output_size, window_rank(x))))
-    if not x.pixels:
-        raise ValueError(f"x has shape {shape}; expected at least one element on each spatial axis")
+    axes = axes_to_size(x, output_size)
     return _plan(device, x, dtype, axes, True, how)
 
 
