@@ -24,7 +24,7 @@ from .floor import Work, count_work
 from .graph import Array
 from .workload import Workload, make_workload
 
-LONG_CALL_SECONDS = 0.3  # waking the threads and filling the caches are no noticeable part of such a call
+LONG_CALL_SECONDS = 2  # a longer call is timed once in a round, with none to warm up
 
 
 class WorkerError(Exception):

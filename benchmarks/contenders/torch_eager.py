@@ -168,7 +168,8 @@ def _step(node: Node, mode: Mode) -> Function:
 
 def _backward_alone(y: Any, leaves: list[Any], dy: Any) -> Call:
     """Where one backward operator gives every gradient, it is called without autograd's engine."""
-    sources = [id(getattr(source, "variable", None)) for source, _ in y.grad_fn.next_functions]
+    inputs = [source for source, _ in y.grad_fn.next_functions]
+    sources = [id(getattr(source, "variable", None)) for source in inputs]
     unused_outputs = [None] * (len(y.grad_fn._input_metadata) - 1)  # such as a group norm's statistics
 
     def by_engine() -> list[Any]:
@@ -179,7 +180,8 @@ def _backward_alone(y: Any, leaves: list[Any], dy: Any) -> Call:
             found = y.grad_fn(dy, *unused_outputs)
         return [found[sources.index(id(leaf))] for leaf in leaves] if isinstance(found, tuple) else [found]
 
-    if not all(id(leaf) in sources for leaf in leaves):
+    has_earlier_steps = any(source is not None and not hasattr(source, "variable") for source in inputs)
+    if has_earlier_steps or not all(id(leaf) in sources for leaf in leaves):
         return by_engine
     # It is the engine that sums the gradient of a broadcast bias.
     return by_operator if [part.shape for part in by_operator()] == [leaf.shape for leaf in leaves] else by_engine
@@ -255,9 +257,7 @@ def build(w: Workload, channels_last: bool = False) -> Call:
 
         return gradients
     forward = _inference(w, channels_last, "cpu")
-    if case.view:  # whoever passes a view does not mind the result's strides
-        return lambda: as_case(forward(in_format(tensor(x), channels_last))).numpy()
-    if case.channels_last or channels_last:
+    if case.view or case.channels_last or channels_last:
         return lambda: as_case(forward(in_format(tensor(x), channels_last))).contiguous().numpy()
     return lambda: forward(torch.from_numpy(x)).contiguous().numpy()
 
