@@ -9,6 +9,7 @@ from benchmarks.cliffs import AWKWARD_LAYERS
 
 import ndnn
 from emulator import emulated
+from ndnn._core import replay
 from ndnn._core.arrays import take_input
 from planning import planned_for
 
@@ -25,6 +26,7 @@ def test_launches_and_memory(layer, wrt, dtype):
         x, weight = cupy.ndarray(layer.x, dtype), cupy.ndarray(layer.weight, dtype)
         dy, (device, _) = ndnn.conv(x, weight, **options), take_input(x)
         launched.clear()
+        replay.forget()  # a replay would keep the device's own `empty`
         allocations, empty = [], device.empty
         with mock.patch.object(device, "empty", lambda *layout: allocations.append(layout) or empty(*layout)):
             if wrt:

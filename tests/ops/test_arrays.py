@@ -223,7 +223,7 @@ def test_dlpack_tensors_are_not_copied(draw):
 
 
 @each_call
-@drawn(2)
+@drawn(2, elements=3000)
 def test_lists_follow_x(device, draw, name):
     case = draw.case(name)
     lists = map_arrays(np.ndarray.tolist, case.arguments) | {case.first: case.arguments[case.first]}
