@@ -8,6 +8,9 @@
 # where TYPE does. It first completes an empty function, which uses up those two words, and then starts the real one:
 #
 #     static CYTHON_INLINE void spent_7(void) {}  static __attribute__((noinline)) void name(...)
+#
+# Assign such a function in a statement of its own. In `a, b = name, c`, Cython declares a temporary with the macro,
+# which Clang refuses.
 from libc.stdint cimport uint16_t
 
 cdef extern from "common/vector.h" nogil:

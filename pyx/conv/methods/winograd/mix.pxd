@@ -130,7 +130,8 @@ cdef inline int set_mixed_filters(Unpacked* filters, const Plan* plan, const Py_
     m.across = mix_matrix(&axes[WIDTH], False, tables)
     m.place_by_number = place_by_number
     filters[0] = plain_filters(&plan.problem)
-    filters.reorder, filters.details = reorder_mixed, m
+    filters.reorder = reorder_mixed
+    filters.details = m
     filters.slots = <Py_ssize_t>stored_count(&plan.scheme)
     filters.room = m.width * MIX_SIZE + TRANSPOSED_CHANNELS * tap_count(&plan.problem) * PANEL
     return 0
