@@ -130,6 +130,7 @@ AWKWARD_LAYERS = [
     Layer("an STFT", (1, 1, 34_048), (1026, 1, 1024), stride=256),
     Layer("7x7 to one pixel", (64, 256, 7, 7), (100, 256, 7, 7)),
     Layer("a 63x63 filter", (1, 1, 256, 256), (1, 1, 63, 63)),
+    Layer("a 100x100 filter on 128x128", (1, 1, 128, 128), (1, 1, 100, 100)),
     Layer("a filter of 2,001 taps", (1, 1, 100_000), (1, 1, 2001)),
     Layer("3x3 at a dilation of 18", (1, 256, 33, 33), (64, 256, 3, 3), dilation=18, padding=18),
 ]

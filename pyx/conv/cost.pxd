@@ -175,8 +175,8 @@ cdef inline double emitting_cycles(const Sizes* s) noexcept nogil:
     return cycles
 
 
-cdef inline double reordering_cycles(const Sizes* s) noexcept nogil:
-    """For reading and transposing the whole weight, unless a layer has done that."""
+cdef inline double reordering_cycles(const Sizes* s, double filters) noexcept nogil:
+    """For reading and transposing so many filters, unless a layer has done that."""
     if s.problem.prepared:
         return 0
-    return s.price.pack * s.problem.groups * s.problem.outputs / LANES * filter_size(s.problem)
+    return s.price.pack * filters / LANES * filter_size(s.problem)

@@ -63,8 +63,10 @@ cdef inline bint packs_in_task(const Problem* problem, const Scheme* scheme) noe
 
 
 cdef inline void add_packing_cost(const Sizes* s, Cost* cost) noexcept nogil:
-    cdef double vectors = <double>s.problem.groups * s.problem.outputs / LANES * s.stored
-    cost.packing += reordering_cycles(s)
+    # A group of few filters still fills a vector of its panel.
+    cdef double filters = <double>s.problem.groups * max(s.problem.outputs, <Py_ssize_t>LANES)
+    cdef double vectors = filters / LANES * s.stored
+    cost.packing += reordering_cycles(s, filters)
     if rounds(s.engine) and not s.problem.prepared:
         cost.packing += s.price.gain * weight_size(s.problem) / LANES + 2 * s.price.round_column * vectors
     cost.packs_in_task = packs_in_task(s.problem, s.scheme)

@@ -1,5 +1,5 @@
 # The sliding tile: WIDEST neighbouring outputs, whose taps a stride apart share the pixels that they load.
-# The depthwise methods, the sliding planar method and their gradients are built on it.
+# The depthwise methods, the sliding planar ones and their gradients are built on it.
 from common.integers cimport ceil_div
 from common.storage cimport Storage, load
 from common.vector cimport likely, opaque_index, real, v_all, v_fma, v_load, v_once, vec

@@ -46,6 +46,10 @@ CONVOLUTIONS = [
     (19, 70, 1, (3, 3), 1, 7, (12, 17)),
     (300, 17, 1, (3, 5), (2, 1), (9, 1), (8, 3)),
     (8, 10, 2, (2, 3, 3), 1, (3, 1, 4), (2, 2, 9)),
+    (2, 2, 1, (5, 19, 7), (1, 2, 1), (1, 1, 3), (2, 9, 50)),
+    # Long filters, with tiles down the height and along a row.
+    (3, 3, 3, (25, 23), 1, 1, (30, 61)),
+    (2, 3, 1, (3, 70), (1, 2), (2, 1), (3, 300)),
 ]
 # Their phases are merged on some axes. Each is (channels, outputs, kernel, stride, padding, output_padding, sizes).
 TRANSPOSED = [
@@ -220,9 +224,55 @@ def test_tiles_of_one_vector_have_every_height(cpu, draw, precision):
             check(cpu, "grad.conv", x, dy=draw.array((1, 9, 7, lanes)), **options)
 
 
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "symmetric", "edge", "wrap"])
+@pytest.mark.parametrize("padding", [[(23, 23), (22, 22)], [(0, 11), (20, 0)]], ids=str)
+def test_long_filters_skip_no_padding_but_zeros(cpu, monkeypatch, fresh_plans, draw, padding, mode):
+    arguments = {"x": draw.array((2, 1, 26, 27)), "weight": draw.weight(2, 1, (24, 23))}
+    case, methods = Case("conv", arguments | {"padding": padding, "padding_mode": mode}), []
+    for y, scheme in under_each_scheme(monkeypatch, fresh_plans, lambda: cpu.conv(**case.arguments)):
+        case.verify(y)
+        methods.append(scheme.partition(",")[0])
+    assert methods.count("long sliding") == 2
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "padding", "outputs", "is_long"),
+    [
+        ((300, 300), (22, 22), 0, 1, False),
+        ((300, 300), (23, 23), 0, 1, True),  # too long for one sum
+        ((9, 9), (22, 22), 21, 1, True),  # mostly padding
+        ((29, 29), (100, 100), 99, 16, True),
+        ((29, 29), (100, 100), 99, 17, False),
+        ((100_000,), (2001,), 0, 1, True),
+        ((100_000,), (3,), 0, 1, False),
+    ],
+    ids=str,
+)
+def test_long_filters_take_sliding_tiles(cpu, size, kernel, padding, outputs, is_long):
+    axes = [window_axis("weight", *axis, 1, 1, (padding, padding)) for axis in zip(size, kernel, strict=True)]
+    problem = ConvProblem(FLOAT32, 4, 1, outputs, 1, three_axes(axes), False, False, PLAIN, False)
+    assert str(conv_choice.choose(_arrays.CPU, problem)).startswith("long sliding") == is_long
+
+
+@pytest.mark.parametrize(("size", "kernel"), [((307, 315), (300, 300)), ((1, 90_127), (1, 90_000))], ids=str)
+def test_a_long_filter_of_equal_terms_keeps_the_bound(cpu, size, kernel):
+    x, weight = np.full((1, 1, *size), 0.1, np.float32), np.full((1, 1, *kernel), 0.7, np.float32)
+    with replanned(conv_choice, "choose") as plans:
+        y = cpu.conv(x, weight)
+    assert_close(y, np.full(y.shape, weight.size * float(x.flat[0]) * float(weight.flat[0])))
+    assert str(plans[0]).startswith("long sliding")
+
+
+@pytest.mark.parametrize(("size", "kernel"), [((7, 7), (45, 45)), ((46,), (1277,))], ids=str)
+def test_a_function_packs_no_panels_for_one_huge_filter(cpu, size, kernel):
+    axes = three_axes([window_axis("weight", *axis, 1, 1, None) for axis in zip(size, kernel, strict=True)])
+    problem = ConvProblem(FLOAT32, 1, 384, 3, 3, axes, False, False, PLAIN, False)
+    assert conv_choice.choose(_arrays.CPU, problem).packed_bytes == 0
+
+
 def test_the_planner_chooses_every_method(cpu):
     chosen, shapes = set(), [(1, 1, 1), (3, 5, 1), (96, 96, 96), (128, 128, 1)]
-    for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9), (False, True)):
+    for (channels, outputs, groups), kernel, last in itertools.product(shapes, (1, 3, 9, 25), (False, True)):
         for sizes in [(60, 60), (8, 9), (30, 3), (4000,), (2, 2), (1, 1)]:
             axes = three_axes([window_axis("weight", size, kernel, 1, 1, None) for size in sizes])
             problem = ConvProblem(FLOAT32, 4, channels, outputs, groups, axes, last, last, PLAIN, len(set(sizes)) > 1)
@@ -236,6 +286,7 @@ def test_the_planner_chooses_every_method(cpu):
         "staged depthwise",
         "planar",
         "sliding planar",
+        "long sliding",
         ("Winograd at N points", 3),
         ("Winograd at N points", 9),  # in pieces
         "Winograd at NxN points",

@@ -68,6 +68,18 @@ def test_convolutions_and_their_gradients(cpu, seeds, set_threads, name, layer, 
             assert_same_bits(set_threads, call, f"seed {seed}")
 
 
+@pytest.mark.parametrize(("size", "kernel"), [((75, 83), (41, 37)), ((43, 90), (40, 75)), ((1, 3000), (1, 2100))])
+@pytest.mark.parametrize("padding", [0, "same"])
+def test_long_filters_whose_tiles_skip_padding(cpu, draw, set_threads, size, kernel, padding):
+    x, weight = draw.array((1, 1, *size)), draw.array((1, 1, *kernel))
+
+    def call():
+        y = ndnn.conv(x, weight, padding=padding)
+        return y, ndnn.grad.conv(y, x, weight, padding=padding)
+
+    assert_same_bits(set_threads, call, "")
+
+
 @pytest.mark.parametrize("precision", ["full", "fast"])
 def test_fc_and_its_gradients(cpu, seeds, set_threads, precision):
     with always_rounding() if precision == "fast" else nullcontext():

@@ -9,7 +9,7 @@ from accuracy import FLOATS, assert_close
 from adjoints import adjoints_by
 from cases import Case, check, drawn
 from layouts import laid_out
-from ndnn._core.arrays import take_input
+from ndnn._core.arrays import CPU, take_input
 from ndnn._core.epilogue import PLAIN
 from ndnn._core.geometry import three_axes, window_axis
 from ndnn._core.problems import ConvProblem
@@ -84,3 +84,9 @@ def test_the_choice_avoids_each_way_s_cliffs(device, batch, channels, outputs, s
     axes = three_axes([window_axis("weight", *axis, stride, 1, (0, 0)) for axis in zip(sizes, kernel, strict=True)])
     conv = ConvProblem(FLOAT32, batch, channels, outputs, 1, axes, False, False, PLAIN, False)
     assert adjoint.prefers_scatter(take_input(device.put(np.zeros(1)))[0], conv) == scatters
+
+
+@pytest.mark.parametrize(("sizes", "kernel"), [((128, 128), (100, 100)), ((5000,), (4500,))], ids=str)
+def test_one_large_filter_goes_by_phases_that_skip_the_padding(cpu, sizes, kernel):
+    axes = three_axes([window_axis("weight", *axis, 1, 1, (0, 0)) for axis in zip(sizes, kernel, strict=True)])
+    assert not adjoint.prefers_scatter(CPU, ConvProblem(FLOAT32, 8, 1, 1, 1, axes, False, False, PLAIN, False))

@@ -3,6 +3,7 @@ from conv.method cimport Method
 from conv.methods.depthwise cimport depthwise_method
 from conv.methods.direct cimport direct_method
 from conv.methods.dots cimport dots_method
+from conv.methods.long_sliding cimport long_sliding_method
 from conv.methods.planar cimport planar_method
 from conv.methods.sliding_planar cimport sliding_planar_method
 from conv.methods.staged_depthwise cimport staged_depthwise_method
@@ -10,7 +11,7 @@ from conv.methods.unpadded cimport unpadded_method
 from conv.methods.winograd.method cimport winograd_method
 
 cdef enum:
-    METHOD_COUNT = 8
+    METHOD_COUNT = 9
 
 
 cdef inline void list_methods(Method* methods) noexcept nogil:
@@ -22,3 +23,4 @@ cdef inline void list_methods(Method* methods) noexcept nogil:
     methods[5] = depthwise_method()
     methods[6] = staged_depthwise_method()
     methods[7] = unpadded_method()
+    methods[8] = long_sliding_method()

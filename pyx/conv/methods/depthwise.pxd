@@ -82,7 +82,7 @@ cdef inline Cost depthwise_cost(const Sizes* s) noexcept nogil:
         each_pixel += s.price.ragged_depthwise
     each_pixel += s.price.sliding_fma * s.vectors * s.depth * live_share(s.problem)
     cdef Cost cost = new_cost(s, s.price.box, s.pixels * each_pixel)
-    cost.packing = reordering_cycles(s)
+    cost.packing = reordering_cycles(s, s.problem.groups)
     return cost
 
 

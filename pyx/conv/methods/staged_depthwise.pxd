@@ -31,7 +31,7 @@ cdef inline bint propose_staged_depthwise(const Setting* setting, int variant, P
 cdef inline Cost staged_depthwise_cost(const Sizes* s) noexcept nogil:
     cdef Cost cost = new_cost(s, staging_cycles(s),
                               s.price.sliding_fma * s.pixels * s.vectors * s.depth + emitting_cycles(s))
-    cost.packing = reordering_cycles(s)
+    cost.packing = reordering_cycles(s, s.problem.groups)
     return cost
 
 

@@ -8,6 +8,7 @@ multiplies only what the forward pass does, but must then add each product to it
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from ..._core.device import AdjointPrices, Device, make_kernel
 from ..._core.geometry import ceil_div
@@ -19,6 +20,9 @@ from .phases import AxisPhase, Phases, phases_by_axis
 _VECTOR = 16  # elements: a product with fewer columns costs as much as with so many
 _FEWEST_ROWS = 4  # likewise, as it then waits for its weights
 _WINOGRAD_TAPS = 3  # along an axis, from which a convolution of many channels takes about 2/3 of its multiplications
+_SLIDING_VECTORS = 8  # of outputs, that skip padding together where vectors run along the width
+_SLIDING_SLOWDOWN = 1.5  # of a multiplication in such a tile
+_SHARING_TAPS = 4  # that read the same inputs, from which such a tile is as fast as that
 
 
 def _whole_vectors(count: int) -> int:
@@ -31,6 +35,27 @@ def _multiplications(conv: ConvProblem, by_axis: list[list[AxisPhase]], skips_pa
     for phases in by_axis:
         taps = [min(each.axis.kernel, each.axis.size) if skips_padding else each.axis.kernel for each in phases]
         count *= sum(each.axis.out * each.placement.phases * read for each, read in zip(phases, taps, strict=True))
+    return count
+
+
+def _sliding_tiles(conv: ConvProblem) -> Iterator[tuple[int, int, int]]:
+    """The sliding tiles that suit the filter, as their outputs along each axis."""
+    _, height, width = conv.axes
+    if height.dilation == 1 and height.kernel >= _SHARING_TAPS * height.stride:
+        yield 1, _SLIDING_VECTORS, _VECTOR
+    if width.dilation == 1 and width.kernel >= _SHARING_TAPS * width.stride * _VECTOR:
+        yield 1, 1, _SLIDING_VECTORS * _VECTOR
+
+
+def _sliding_multiplications(conv: ConvProblem, by_axis: list[list[AxisPhase]], tile: tuple[int, ...]) -> float:
+    """For one channel of dy and one of dx, where a tile multiplies the taps that any of its outputs needs."""
+    count = float(conv.batch)
+    for phases, unit in zip(by_axis, tile, strict=True):
+        along_axis = 0
+        for _, axis, placement in phases:
+            outputs_of_a_tap = min(ceil_div(axis.out, unit) * unit, axis.size + unit - 1)
+            along_axis += outputs_of_a_tap * axis.kernel * placement.phases
+        count *= along_axis
     return count
 
 
@@ -53,6 +78,9 @@ def _cost_of_a_filter(price: AdjointPrices, conv: ConvProblem, by_axis: list[lis
         for_few_rows = 1 + _FEWEST_ROWS / conv.batch  # an output with live taps of its own has a row for each sample
         for_short_sums = 1 + price.short_sum * conv.groups / conv.out_channels
         costs.append(live * across * for_few_rows * for_short_sums)
+    if price.skips_padding and channels * merged <= _VECTOR:
+        for tile in _sliding_tiles(conv):
+            costs.append(_SLIDING_SLOWDOWN * channels * _sliding_multiplications(conv, by_axis, tile))
     return min(costs)
 
 
